@@ -1,0 +1,23 @@
+"""Variable-length sequences for Keras: padding never changes the answer."""
+
+from keras_varlen import cells, layers, ops, testing
+from keras_varlen._engine.unroll import unroll
+from keras_varlen._export import export
+from keras_varlen._packing import PackedSequence, pack, unpack
+from keras_varlen._padding import pad, unpad
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PackedSequence",
+    "cells",
+    "export",
+    "layers",
+    "ops",
+    "pack",
+    "pad",
+    "testing",
+    "unpack",
+    "unpad",
+    "unroll",
+]

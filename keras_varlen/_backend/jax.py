@@ -1,0 +1,163 @@
+"""Backend primitives on JAX. `tensorflow.py` documents them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax import lax
+from keras.src.backend.common.variables import AutocastScope
+
+from keras_varlen._types import Nest, Size, Tensor
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+def is_ragged(x: Any) -> bool:
+    return False
+
+
+where = jnp.where
+pad = jnp.pad
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype != array.dtype and dtype.kind in "iu" and (array.astype(dtype) != array).any():
+        raise ValueError(
+            f"JAX would wrap the {array.dtype} value "
+            f"{array[array.astype(dtype) != array].flat[0]} to {dtype}. "
+            "Set JAX_ENABLE_X64=1 to keep 64-bit integers."
+        )
+    return jnp.asarray(array, dtype)
+
+
+def take_steps(x: Tensor, steps: Tensor) -> Tensor:
+    return x[jnp.arange(x.shape[0])[:, None], steps]
+
+
+def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
+    # That loop carries no seed and no counter, so only `x` tells its steps apart.
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype("float32"), "uint32")
+    return seed + jnp.sum(bits)
+
+
+def shapes_are_static() -> bool:
+    return True
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
+    return x
+
+
+def scan(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+    state: Nest,
+    inputs: Nest,
+    example_output: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest]:
+    # Variables that a step changes, seeds above all, must travel in the carry:
+    # otherwise every step would draw the same random numbers.
+    with AutocastScope(None):
+        current = [(v, v.value) for v in variables]
+    changing = [(v, value) for v, value in current if not v.trainable]
+
+    def body(carry: Nest, step_input: Nest) -> tuple[Nest, Nest]:
+        state, values = carry
+        carried = [(v, value) for (v, _), value in zip(changing, values, strict=True)]
+        with keras.StatelessScope(current + carried) as scope:
+            state, output = step(state, step_input)
+        return (state, [scope.get_current_value(v) for v, _ in changing]), output
+
+    start = state, [value for _, value in changing]
+    (state, values), outputs = lax.scan(body, start, inputs)
+    for (variable, _), value in zip(changing, values, strict=True):
+        variable.assign(value)
+    return state, outputs
+
+
+def differentiate(
+    function: Callable[[Nest], tuple[Tensor, Nest]],
+    inputs: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest, list[Tensor]]:
+    def pure(inputs: Nest, values: list[Tensor]) -> tuple[Tensor, Nest]:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(inputs)
+
+    values = [v.value for v in variables]
+    gradients, result = jax.grad(pure, argnums=(0, 1), has_aux=True)(inputs, values)
+    return result, *gradients
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function)
+
+
+staged = jax.jit
+
+
+def with_gradient(
+    primal: Callable[..., Nest],
+    forward: Callable[..., tuple[Nest, Nest]],
+    backward: Callable[..., Nest],
+) -> Callable[[Nest, Nest], Nest]:
+    def forward_rule(inputs: Nest, constants: Nest) -> tuple[Nest, Nest]:
+        result, saved = forward(inputs, constants)
+        return result, (inputs, constants, saved)
+
+    call = jax.custom_vjp(lambda inputs, constants: primal(inputs, constants))
+    call.defvjp(forward_rule, lambda kept, d_result: (backward(*kept, d_result), None))
+    return call
+
+
+def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
+    return jax.vjp(function, *args)[1](d_result)
+
+
+def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:
+    return lax.fori_loop(0, count, body, carry)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return x.at[rows].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return x.at[rows].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_block(x: Tensor, index: Tensor) -> Tensor:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    return lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+
+
+def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
+    return jnp.zeros((count, *shape), dtype)
+
+
+store = set_block
+
+
+def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return take_block(blocks, index)
+
+
+def read(variable: keras.Variable) -> Tensor:
+    return variable.value

@@ -1,0 +1,281 @@
+"""Backend primitives on TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import record
+from tensorflow.python.ops import control_flow_util
+
+from keras_varlen._types import Nest, Size, Tensor
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Whether the values of a tensor can be read now."""
+    return not tf.is_symbolic_tensor(x) and (
+        tf.executing_eagerly() or not isinstance(x, tf.Variable)
+    )
+
+
+def is_ragged(x: Any) -> bool:
+    return isinstance(x, tf.RaggedTensor)
+
+
+def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
+    return tf.RaggedTensor.from_tensor(x, lengths=tf.cast(lengths, "int64"))
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Selects without Keras' type promotion, which narrows 64-bit values."""
+    return tf.where(condition, x, y)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """Converts an array, keeping its dtype if the backend has it."""
+    return tf.convert_to_tensor(array)
+
+
+def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
+    """Pads with zeros, by amounts that may be tensors. Padding by none copies nothing."""
+    padded = tf.pad(x, widths, constant_values="" if x.dtype == tf.string else 0)
+    same = [all(isinstance(n, int) and n == 0 for n in pair) for pair in widths]
+    padded.set_shape([n if keep else None for n, keep in zip(x.shape, same, strict=True)])
+    return padded
+
+
+def take_steps(x: Tensor, steps: Tensor) -> Tensor:
+    """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
+    return tf.gather(x, steps, batch_dims=1)
+
+
+def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
+    """The seed for a step on `x` in Keras' own loop. `seed` was drawn before it."""
+    return generator
+
+
+def shapes_are_static() -> bool:
+    """Whether XLA will compile the calling code, fixing the size of every buffer."""
+    graph = tf.compat.v1.get_default_graph()
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def on_accelerator() -> bool:
+    return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+
+
+def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
+    """Returns `x`, raising at run time unless all of `ok` holds, where a graph can."""
+    if shapes_are_static():
+        return x
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(ok), message())]):
+        return tf.identity(x)
+
+
+def scan(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+    state: Nest,
+    inputs: Nest,
+    example_output: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest]:
+    """Runs `step(state, input) -> (state, output)` over axis 0, differentiably.
+
+    `example_output` is the output of one step; `variables` are those it may use.
+    """
+
+    def array(step_shape: tf.TensorShape, dtype: tf.DType) -> tf.TensorArray:
+        return tf.TensorArray(dtype, size=steps, element_shape=step_shape)
+
+    def body(t: Tensor, carry: list[Tensor], written: list[Any]) -> Any:
+        step_input = tree.pack_sequence_as(inputs, [a.read(t) for a in unstacked])
+        new_state, output = step(tree.pack_sequence_as(state, carry), step_input)
+        carry = [
+            tf.ensure_shape(new, old.shape)
+            for new, old in zip(tree.flatten(new_state), carry, strict=True)
+        ]
+        pairs = zip(written, tree.flatten(output), strict=True)
+        return t + 1, carry, [a.write(t, y) for a, y in pairs]
+
+    steps = tf.shape(tree.flatten(inputs)[0])[0]
+    unstacked = [array(x.shape[1:], x.dtype).unstack(x) for x in tree.flatten(inputs)]
+    empty = [array(y.shape, y.dtype) for y in tree.flatten(example_output)]
+    _, carry, written = tf.while_loop(
+        lambda t, *_: t < steps,
+        body,
+        (0, tree.flatten(state), empty),
+        maximum_iterations=steps,  # XLA sizes the gradient's buffers by it.
+    )
+    return (
+        tree.pack_sequence_as(state, carry),
+        tree.pack_sequence_as(example_output, [a.stack() for a in written]),
+    )
+
+
+def differentiate(
+    function: Callable[[Nest], tuple[Tensor, Nest]],
+    inputs: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest, list[Tensor]]:
+    """Runs `function(inputs) -> (loss, result)`.
+
+    Returns the result, and the loss's gradients for `inputs` and for `variables`.
+    """
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        loss, result = function(inputs)
+    sources = inputs, [v.value for v in variables]
+    gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
+    return result, *tree.map_structure(tf.convert_to_tensor, gradients)
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function` with XLA, once for each set of shapes."""
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+# The rest serves the fused engine.
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes eager calls of `function` run as a graph, with few traces."""
+    graph = tf.function(function, reduce_retracing=True, autograph=False)
+    return lambda *args: (graph if tf.executing_eagerly() else function)(*args)
+
+
+def with_gradient(
+    primal: Callable[..., Nest],
+    forward: Callable[..., tuple[Nest, Nest]],
+    backward: Callable[..., Nest],
+) -> Callable[[Nest, Nest], Nest]:
+    """Gives `primal(inputs, constants)` a hand-written gradient for `inputs`.
+
+    `forward` returns the same result and what it saved for
+    `backward(inputs, constants, saved, d_result)`.
+    """
+
+    def call(inputs: Nest, constants: Nest) -> Nest:
+        # Only a guess at whether a gradient will follow; a wrong one costs time.
+        recording = record.could_possibly_record()
+        result = saved = None
+
+        @tf.custom_gradient
+        def flat_call(*flat: Tensor) -> Any:
+            nonlocal result, saved
+            args = tree.pack_sequence_as(inputs, flat), constants
+            with record.stop_recording():
+                result, saved = forward(*args) if recording else (primal(*args), None)
+
+            def flat_backward(*d_flat: Tensor) -> list[Tensor]:
+                d_result = tree.pack_sequence_as(result, d_flat)
+                kept = saved if recording else forward(*args)[1]
+                return tree.flatten(backward(*args, kept, d_result))
+
+            def gradient(*d_flat: Tensor) -> list[Tensor]:
+                dense = [tf.convert_to_tensor(d) for d in d_flat]
+                with record.stop_recording():
+                    gradients = flat_backward(*dense)
+                return _first_order_only(gradients, [*flat, *dense])
+
+            return tree.flatten(result), gradient
+
+        flat_result = flat_call(*tree.flatten(inputs))
+        return tree.pack_sequence_as(result, flat_result)
+
+    return call
+
+
+def _first_order_only(gradients: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+    """Makes a derivative of `gradients` raise, rather than come out as zero."""
+
+    def refuse(*_: Tensor) -> None:
+        raise NotImplementedError("The fused engine has no second derivative. Pass engine='loop'.")
+
+    gradients = [tf.identity(g) for g in gradients]
+    record.record_operation("FirstOrderOnly", gradients, sources, refuse)
+    return gradients
+
+
+def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
+    """The gradients for `args` of `function(*args)`, given that of its result."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(args)
+        result = function(*args)
+    return tape.gradient(result, args, d_result, unconnected_gradients="zero")
+
+
+def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:
+    """Runs `carry = body(i, carry)` for `i` in `range(count)`, with no gradient."""
+
+    def keep_shape(new: Any, old: Any) -> Any:
+        if isinstance(new, tf.Tensor):
+            new.set_shape(old.shape)
+        return new
+
+    return tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, old: (i + 1, tf.nest.map_structure(keep_shape, body(i, old), old)),
+        (0, carry),
+        parallel_iterations=1,
+    )[1]
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`, for rows that are in range."""
+    return tf.gather(x, rows)
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """A copy of `x` with `x[rows] = values`."""
+    return tf.tensor_scatter_nd_update(x, rows[:, None], values)
+
+
+def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """A copy of `x` with `x[rows] += values`, summed over repeated rows."""
+    return tf.tensor_scatter_nd_add(x, rows[:, None], values)
+
+
+def take_block(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]` under XLA, where plain indexing would recompile for each index."""
+    return tf.gather(x, index)
+
+
+def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    """A copy of `x` with `x[index] = value`. XLA only."""
+    start = tf.stack([index, *[0] * value.shape.rank])
+    return xla.dynamic_update_slice(x, value[None], start)
+
+
+def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
+    """Room for `count` blocks. Outside XLA, only those written take memory."""
+    if shapes_are_static():
+        return tf.zeros((count, *shape), dtype)
+    known = [size if isinstance(size, int) else None for size in shape]
+    return tf.raw_ops.TensorListReserve(
+        element_shape=[-1 if size is None else size for size in known],
+        num_elements=count,
+        element_dtype=dtype,
+    )
+
+
+def store(blocks: Any, index: Tensor, value: Tensor) -> Any:
+    if blocks.dtype != tf.variant:
+        return set_block(blocks, index, value)
+    return tf.raw_ops.TensorListSetItem(input_handle=blocks, index=index, item=value)
+
+
+def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    if blocks.dtype != tf.variant:
+        return take_block(blocks, index)
+    block = tf.raw_ops.TensorListGetItem(
+        input_handle=blocks, index=index, element_shape=-1, element_dtype=dtype
+    )
+    return tf.reshape(block, shape)
+
+
+def read(variable: keras.Variable) -> Tensor:
+    """A variable's value as a plain tensor, which a custom gradient can track."""
+    return tf.convert_to_tensor(variable.value)

@@ -1,0 +1,73 @@
+"""Backend primitives on PyTorch. `tensorflow.py` documents them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import tree
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+from keras_varlen._types import Nest, Tensor
+
+
+def is_concrete(x: Tensor) -> bool:
+    # Keras infers shapes on the meta device, and by a run on made-up values.
+    return not (in_symbolic_scope() or x.is_meta or torch.compiler.is_compiling())
+
+
+def is_ragged(x: Any) -> bool:
+    return False
+
+
+where = torch.where
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    return keras.ops.convert_to_tensor(array.copy(), dtype=array.dtype.name)
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    return torch.nn.functional.pad(x, [n for pair in reversed(widths) for n in pair])
+
+
+def take_steps(x: Tensor, steps: Tensor) -> Tensor:
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], steps.long()]
+
+
+def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
+    return generator
+
+
+def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
+    return x
+
+
+def scan(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+    state: Nest,
+    inputs: Nest,
+    example_output: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest]:
+    outputs = []
+    for flat_input in zip(*(x.unbind() for x in tree.flatten(inputs)), strict=True):
+        state, output = step(state, tree.pack_sequence_as(inputs, flat_input))
+        outputs.append(output)
+    return state, tree.map_structure(lambda *steps: torch.stack(steps), *outputs)
+
+
+def differentiate(
+    function: Callable[[Nest], tuple[Tensor, Nest]],
+    inputs: Nest,
+    variables: Sequence[keras.Variable],
+) -> tuple[Nest, Nest, list[Tensor]]:
+    inputs = tree.map_structure(lambda x: x.detach().requires_grad_(), inputs)
+    loss, result = function(inputs)
+    sources = inputs, [v.value for v in variables]
+    flat = tree.flatten(sources)
+    gradients = [torch.zeros_like(x) for x in flat]
+    if loss.requires_grad:
+        gradients = torch.autograd.grad(loss, flat, materialize_grads=True)
+    return result, *tree.pack_sequence_as(sources, list(gradients))

@@ -1,0 +1,1 @@
+"""Every loop over time. `docs/architecture.md` explains the design."""

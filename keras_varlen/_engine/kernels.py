@@ -1,0 +1,202 @@
+"""The compiled kernels of the fused engine: one chunk forward, and one backward.
+
+Only the recurrent matmul runs step by step. Every other matmul covers the whole
+chunk. States wait between steps in a table with a row for each row of the batch.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._engine.equations import Equations, Tensors
+from keras_varlen._engine.projection import Projection, Transposed
+from keras_varlen._engine.schedule import lane_counts
+from keras_varlen._types import Nest, Size, Tensor
+
+Saving = Literal["nothing", "states", "gates"]
+_P = TypeVar("_P", Projection, Transposed)
+
+
+class Weights(NamedTuple):
+    input: Projection
+    recurrent: tuple[Projection, ...]
+    bias: Tensors  # None, the input's, or the input's and the recurrent one
+
+
+class Chunk(NamedTuple):
+    x: Tensor  # (slots, features), with any values in idle slots
+    row: Tensor  # (slots,): each slot's row of the batch, -1 if idle
+    choice: Tensor  # Index into `lane_counts`
+    steps_left: Tensor  # Of the whole schedule, at the chunk's start
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The options that shape the compiled code."""
+
+    equations: Equations
+    narrow: bool
+    sequences: bool
+
+    def forward(
+        self, saving: Saving, weights: Weights, chunk: Chunk, table: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        """Returns the new table, the slots' outputs if wanted, and what was saved.
+
+        That is each slot's previous state, followed by its gates.
+        """
+
+        def step(lanes: _Lanes, inputs: Nest, state: Tensors) -> tuple[Tensors, Tensors]:
+            recurrent = [lanes.select(p) for p in weights.recurrent]
+            gates = self.equations.gates(inputs, state[0], recurrent, weights.bias[1:])
+            new_state = self.equations.update(gates, state)
+            outputs = (lanes.or_zero(new_state[0]),) if self.sequences else ()
+            return new_state, (*outputs, *self.saved(saving, state, gates))
+
+        projected = self._project(weights, chunk)
+        units = table[0].shape[1]
+        sizes = (units,) * self.sequences + self.saved_sizes(saving, table)
+        table, written = self._run(step, chunk, projected, table, sizes, reverse=False)
+        return table, written[: self.sequences], written[self.sequences :]
+
+    def backward(
+        self,
+        weights: Weights,
+        transposed: tuple[Transposed, ...],
+        chunk: Chunk,
+        saved: Tensors,
+        d_outputs: Tensors,
+        d_table: Tensors,
+    ) -> tuple[Tensors, Tensor, Tensors]:
+        """Returns the gradients of the earlier table, of `chunk.x` and of the weights.
+
+        `transposed` and the last result list the input's kernel first; biases follow.
+        """
+        equations, whole = self.equations, _Lanes(chunk.row, direct=False)
+        state, gates = saved[: len(d_table)], saved[len(d_table) :]
+        h = whole.or_zero(state[0])
+        recurrent = [whole.select(p) for p in weights.recurrent]
+        if not gates:
+            projected = self._project(weights, chunk)
+            gates = equations.gates(projected, h, recurrent, weights.bias[1:])
+
+        def step(lanes: _Lanes, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
+            gates, state, d_outputs = inputs
+            d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
+            d_gates, d_state = native.vjp(equations.update, (gates, state), d_new)
+            d_gates = tuple(lanes.or_zero(d) for d in d_gates)
+            d_gates, d_h = equations.backward(
+                gates, d_gates, state[0], [lanes.select(t) for t in transposed[1:]]
+            )
+            return (d_state[0] + d_h, *d_state[1:]), d_gates
+
+        sizes = tuple(gate.shape[1] for gate in gates)
+        inputs = gates, state, d_outputs
+        d_table, d_gates = self._run(step, chunk, inputs, d_table, sizes, reverse=True)
+
+        d_projected = equations.input_gradient(d_gates)
+        products = [
+            (whole.or_zero(chunk.x), d_projected),
+            *equations.products(gates, d_gates, h),
+        ]
+        projections = [whole.select(weights.input), *recurrent]
+        d_kernels = [
+            p.kernel_gradient(*pair) for p, pair in zip(projections, products, strict=True)
+        ]
+        d_biases = [ops.sum(d, axis=0) for _, d in products[: len(weights.bias)]]
+        d_x = whole.or_zero(whole.select(transposed[0])(d_projected))
+        return d_table, d_x, (*d_kernels, *d_biases)
+
+    @staticmethod
+    def saved(saving: Saving, state: Tensors, gates: Tensors) -> Tensors:
+        return {"nothing": (), "states": state, "gates": (*state, *gates)}[saving]
+
+    def saved_sizes(self, saving: Saving, state: Tensors) -> tuple[int, ...]:
+        units = state[0].shape[1]
+        gates = tuple(size * units for size in self.equations.gate_sizes)
+        return self.saved(saving, (units,) * len(state), gates)
+
+    @staticmethod
+    def _project(weights: Weights, chunk: Chunk) -> Tensor:
+        whole = _Lanes(chunk.row, direct=False)
+        return sum(weights.bias[:1], whole.select(weights.input)(whole.or_zero(chunk.x)))
+
+    def _run(
+        self,
+        step: Callable[["_Lanes", Nest, Tensors], tuple[Tensors, Tensors]],
+        chunk: Chunk,
+        inputs: Nest,
+        table: Tensors,
+        sizes: tuple[int, ...],
+        reverse: bool,
+    ) -> tuple[Tensors, Tensors]:
+        """Steps through a chunk, at the number of lanes that the schedule chose.
+
+        `step` returns the lanes' new states, and one output for each of `sizes`.
+        """
+        rows, slots = ops.shape(table[0])[0], ops.shape(chunk.row)[0]
+
+        def run(count: Size, direct: bool) -> tuple[Tensors, Tensors]:
+            def by_step(x: Tensor) -> Tensor:
+                return ops.reshape(x, (slots // count, count, *x.shape[1:]))
+
+            def body(t: Tensor, carry: Nest) -> Nest:
+                table, written = carry
+                t = steps - 1 - t if reverse else t
+                row, step_inputs = tree.map_structure(lambda x: native.take_block(x, t), blocks)
+                lanes = _Lanes(row, direct)
+                state, outputs = step(lanes, step_inputs, tuple(map(lanes.read, table)))
+                return (
+                    tuple(map(lanes.write, table, state)),
+                    tuple(
+                        native.set_block(buffer, t, output)
+                        for buffer, output in zip(written, outputs, strict=True)
+                    ),
+                )
+
+            # A dynamic trip count would make an accelerator wait for the host.
+            steps = slots // count
+            if self.narrow:
+                steps = ops.minimum(steps, chunk.steps_left)
+            blocks = tree.map_structure(by_step, (chunk.row, inputs))
+            empty = tuple(by_step(ops.zeros((slots, n), table[0].dtype)) for n in sizes)
+            # Idle lanes write to a spare first row.
+            start = table if direct else tuple(ops.pad(x, [(1, 0), (0, 0)]) for x in table)
+            end, written = native.repeat(steps, body, (start, empty))
+            return (
+                end if direct else tuple(x[1:] for x in end),
+                tuple(ops.reshape(x, (slots, x.shape[-1])) for x in written),
+            )
+
+        branches = [
+            functools.partial(run, count, direct=index == 0)
+            for index, count in enumerate(lane_counts(rows, self.narrow))
+        ]
+        return ops.switch(chunk.choice, branches) if branches[1:] else branches[0]()
+
+
+class _Lanes(NamedTuple):
+    """The rows of the batch that some slots serve."""
+
+    row: Tensor  # -1 where idle
+    direct: bool  # Whether slot `i` serves row `i`, so that nothing need be gathered
+
+    def or_zero(self, x: Tensor) -> Tensor:
+        return ops.where(self.row[:, None] >= 0, x, 0)
+
+    def select(self, projection: _P) -> _P:
+        if self.direct or not projection.masks:
+            return projection
+        return projection.for_rows(ops.maximum(self.row, 0))
+
+    def read(self, table: Tensor) -> Tensor:
+        return table if self.direct else native.take_rows(table, self.row + 1)
+
+    def write(self, table: Tensor, state: Tensor) -> Tensor:
+        if self.direct:
+            return ops.where(self.row[:, None] >= 0, state, table)
+        return native.set_rows(table, self.row + 1, state)

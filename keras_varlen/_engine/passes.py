@@ -1,0 +1,175 @@
+"""The fused engine's forward and backward passes: loops over the chunks in use.
+
+On TensorFlow these loops stay outside XLA unless the caller compiles them. The
+kernels then never see the padded width, and only real steps take memory.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._engine import schedule
+from keras_varlen._engine.equations import Tensors
+from keras_varlen._engine.kernels import Chunk, Kernels, Saving, Weights
+from keras_varlen._engine.projection import Projection
+from keras_varlen._types import Nest, Size, Tensor
+
+
+class Inputs(NamedTuple):
+    """What has a gradient."""
+
+    x: Tensor  # (batch, time, features)
+    state: Tensors
+    kernels: Tensors  # The input's, then the parts of the recurrent one
+    bias: Tensors
+
+
+class Constants(NamedTuple):
+    mask: Tensor  # (batch, time)
+    dropout: tuple[Tensors, ...]  # The masks of each kernel
+
+
+@functools.lru_cache(maxsize=256)
+def build(kernels: Kernels, reverse: bool, saving: Saving) -> Callable[[Inputs, Constants], Nest]:
+    """A differentiable function that returns `(outputs, state)`, both tuples.
+
+    `outputs` is empty unless `kernels.sequences`. Neither batch nor time may be 0.
+    """
+    infer = native.staged(functools.partial(_forward, kernels, reverse, "nothing"))
+    return native.with_gradient(
+        lambda inputs, constants: infer(inputs, constants)[0],
+        native.staged(functools.partial(_forward, kernels, reverse, saving)),
+        native.staged(functools.partial(_backward, kernels, saving)),
+    )
+
+
+# Cached apart from `build`, so that both directions share their compiled code.
+@functools.lru_cache(maxsize=256)
+def _forward_kernel(kernels: Kernels, saving: Saving) -> Callable[..., Nest]:
+    def forward_chunk(*args: Nest) -> Nest:
+        return kernels.forward(saving, *args)
+
+    return native.jit(forward_chunk)
+
+
+@functools.lru_cache(maxsize=256)
+def _backward_kernel(kernels: Kernels) -> Callable[..., Nest]:
+    def backward_chunk(*args: Nest) -> Nest:
+        return kernels.backward(*args)
+
+    return native.jit(backward_chunk)
+
+
+class _Batch:
+    """Moves values between a padded batch and the shapes that the kernels take."""
+
+    def __init__(self, kernels: Kernels, inputs: Inputs, constants: Constants) -> None:
+        self.size, self.time, _ = ops.shape(inputs.x)
+        self.rows, self.slots = schedule.chunk_shape(
+            self.size, self.time, inputs.kernels[0].shape[1], kernels.narrow
+        )
+        self.x = self.flat(inputs.x)
+        first, *recurrent = (
+            Projection(kernel, self.table(masks))
+            for kernel, masks in zip(inputs.kernels, constants.dropout, strict=True)
+        )
+        self.weights = Weights(first, tuple(recurrent), inputs.bias)
+
+    def table(self, tensors: Tensors) -> Tensors:
+        if self.rows is self.size:
+            return tensors
+        extra = [(0, self.rows - self.size), (0, 0)]
+        return tuple(ops.reshape(ops.pad(x, extra), (self.rows, x.shape[1])) for x in tensors)
+
+    def from_table(self, tensors: Tensors) -> Tensors:
+        return tuple(x[: self.size] for x in tensors)
+
+    def flat(self, x: Tensor) -> Tensor:
+        return ops.reshape(x, (self.size * self.time, x.shape[2]))
+
+    def from_flat(self, x: Tensor) -> Tensor:
+        return ops.reshape(x, (self.size, self.time, x.shape[1]))
+
+    def zeros(self, features: Size) -> Tensor:
+        return ops.zeros((self.size * self.time, features), self.x.dtype)
+
+    def chunk(self, plan: schedule.Schedule, index: Tensor) -> tuple[Chunk, Tensor]:
+        """A chunk, and the positions of its slots. Idle ones have position 0."""
+        source = native.take_rows(plan.source, index)
+        position = ops.maximum(source, 0)
+        steps_left = plan.steps - index * (self.slots // plan.lanes)
+        x = native.take_rows(self.x, position)
+        return Chunk(x, source // self.time, plan.choice, steps_left), position
+
+
+def _forward(
+    kernels: Kernels, reverse: bool, saving: Saving, inputs: Inputs, constants: Constants
+) -> tuple[Nest, Nest]:
+    batch = _Batch(kernels, inputs, constants)
+    plan = schedule.plan(constants.mask, reverse, batch.rows, batch.slots, kernels.narrow)
+    kernel = _forward_kernel(kernels, saving)
+
+    def body(index: Tensor, carry: Nest) -> Nest:
+        table, outputs, stores = carry
+        chunk, position = batch.chunk(plan, index)
+        table, chunk_outputs, saved = kernel(batch.weights, chunk, table)
+        return (
+            table,
+            tuple(
+                native.add_to_rows(y, position, values)
+                for y, values in zip(outputs, chunk_outputs, strict=True)
+            ),
+            tuple(native.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
+        )
+
+    outputs = (batch.zeros(inputs.state[0].shape[1]),) if kernels.sequences else ()
+    stores = tuple(
+        native.new_store(ops.shape(plan.source)[0], (batch.slots, size), inputs.x.dtype)
+        for size in kernels.saved_sizes(saving, inputs.state)
+    )
+    start = batch.table(inputs.state), outputs, stores
+    table, outputs, stores = native.repeat(plan.chunks, body, start)
+    result = tuple(map(batch.from_flat, outputs)), batch.from_table(table)
+    return result, (plan, stores)
+
+
+def _backward(
+    kernels: Kernels,
+    saving: Saving,
+    inputs: Inputs,
+    constants: Constants,
+    kept: Nest,
+    d_result: Nest,
+) -> Inputs:
+    batch = _Batch(kernels, inputs, constants)
+    plan, stores = kept
+    weights, dtype = batch.weights, inputs.x.dtype
+    transposed = tuple(p.transposed() for p in (weights.input, *weights.recurrent))
+    d_outputs = [batch.flat(d) for d in d_result[0]]
+    sizes = kernels.saved_sizes(saving, inputs.state)
+    kernel = _backward_kernel(kernels)
+
+    def body(done: Tensor, carry: Nest) -> Nest:
+        d_table, d_x, totals = carry
+        index = plan.chunks - 1 - done
+        chunk, position = batch.chunk(plan, index)
+        saved = tuple(
+            native.load(s, index, (batch.slots, size), dtype)
+            for s, size in zip(stores, sizes, strict=True)
+        )
+        d_chunk = tuple(native.take_rows(d, position) for d in d_outputs)
+        d_table, d_chunk_x, d_weights = kernel(weights, transposed, chunk, saved, d_chunk, d_table)
+        totals = tree.map_structure(lambda a, b: a + ops.cast(b, a.dtype), totals, d_weights)
+        return d_table, native.add_to_rows(d_x, position, d_chunk_x), totals
+
+    # Sums over many chunks would lose their last terms in 16 bits.
+    precise = "float64" if "float64" in str(dtype) else "float32"
+    totals = tuple(ops.zeros(w.shape, precise) for w in (*inputs.kernels, *inputs.bias))
+    start = batch.table(d_result[1]), batch.zeros(inputs.x.shape[2]), totals
+    d_table, d_x, totals = native.repeat(plan.chunks, body, start)
+    totals = tuple(ops.cast(total, dtype) for total in totals)
+    count = len(inputs.kernels)
+    return Inputs(batch.from_flat(d_x), batch.from_table(d_table), totals[:count], totals[count:])

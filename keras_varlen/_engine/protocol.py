@@ -1,0 +1,153 @@
+"""What Keras expects of a recurrent cell, as functions that suit any cell."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import layers, ops, tree
+
+from keras_varlen._backend import DropoutRNNCell, compute_output_spec, sublayers
+from keras_varlen._types import Nest, Size
+from keras_varlen._values import dtype_of, to_tensor
+
+Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
+"""Takes one step's inputs and the state to its outputs and the next state."""
+
+KERAS_CELLS = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)
+
+
+def is_cell(cell: Any) -> bool:
+    described = hasattr(cell, "get_initial_state") or "state_size" in dir(cell)
+    return described and isinstance(cell, keras.Layer) and not isinstance(cell, layers.RNN)
+
+
+def check_cell(cell: Any, name: str = "cell") -> None:
+    if not is_cell(cell):
+        raise TypeError(
+            f"`{name}` must be a recurrent cell, such as `keras.layers.LSTMCell(8)`: a "
+            "layer with `call(inputs, states)` and `state_size` or `get_initial_state`. "
+            f"Received: {name}={cell!r}"
+        )
+
+
+def step_shape(sequences_shape: Nest) -> Nest:
+    """Drops the time axis from nested shapes."""
+    return tree.map_shape_structure(lambda s: (s[0], *s[2:]), sequences_shape)
+
+
+def build(cell: Any, input_shape: Nest) -> None:
+    """Builds a cell for steps of `input_shape`, unless it is built."""
+    if cell.built:
+        return
+    if type(cell).build is keras.Layer.build:
+        _trace_step(cell, input_shape)  # Its layers build when they are first called.
+    else:
+        cell.build(input_shape)
+
+
+def output_spec(cell: Any, input_shape: Nest) -> Nest:
+    """Builds a cell, and returns `KerasTensor`s that describe one step's outputs."""
+    build(cell, input_shape)
+    if type(cell) in KERAS_CELLS:
+        return keras.KerasTensor((None, cell.units), cell.compute_dtype)
+    if hasattr(cell, "_output_spec"):
+        return cell._output_spec(input_shape)
+    return _trace_step(cell, input_shape)
+
+
+def _trace_step(cell: Any, input_shape: Nest) -> Nest:
+    def first_step(inputs: Nest) -> Nest:
+        with fresh_dropout(cell):
+            return step(cell, False)(inputs, initial_state(cell, 2))[0]
+
+    inputs = tree.map_shape_structure(
+        lambda shape: keras.KerasTensor((2, *shape[1:]), cell.compute_dtype), input_shape
+    )
+    return any_batch(compute_output_spec(first_step, inputs))
+
+
+def state_spec(cell: Any) -> Nest:
+    """`KerasTensor`s that describe the state of a built cell."""
+    return any_batch(compute_output_spec(lambda _: initial_state(cell, 2), keras.KerasTensor(())))
+
+
+def any_batch(nest: Nest) -> Nest:
+    return tree.map_structure(lambda x: keras.KerasTensor((None, *x.shape[1:]), dtype_of(x)), nest)
+
+
+def shapes(nest: Nest) -> Nest:
+    return tree.map_structure(lambda x: tuple(x.shape), nest)
+
+
+def initial_state(cell: Any, batch: Size) -> Nest:
+    if hasattr(cell, "get_initial_state"):
+        return tree.map_structure(to_tensor, cell.get_initial_state(batch_size=batch))
+
+    def zeros(size: Any) -> Nest:
+        if isinstance(size, list):  # Keras' tracked lists must not become states.
+            return [zeros(s) for s in size]
+        if isinstance(size, dict):
+            return {key: zeros(s) for key, s in size.items()}
+        if isinstance(size, tuple):
+            parts = [zeros(s) for s in size]
+            return type(size)(*parts) if hasattr(size, "_fields") else tuple(parts)
+        shape = (size,) if isinstance(size, int) else tuple(size)
+        return ops.zeros((batch, *shape), cell.compute_dtype)
+
+    state = zeros(cell.state_size)
+    return state if tree.is_nested(state) else [state]
+
+
+def conform(given: Nest, expected: Nest, name: str) -> Nest:
+    """Checks a state, and gives it the structure and dtypes of `expected`."""
+    flat, flat_expected = [to_tensor(x) for x in tree.flatten(given)], tree.flatten(expected)
+
+    def fits(x: Any, like: Any) -> bool:
+        sizes = zip(x.shape, like.shape, strict=False)
+        return len(x.shape) == len(like.shape) and all(
+            a is None or b is None or a == b for a, b in sizes
+        )
+
+    def keys(nest: Nest) -> list[Any]:
+        paths = [path for path, _ in tree.flatten_with_path(nest)]
+        return [key for path in paths for key in path if isinstance(key, str)]
+
+    misnamed = keys(given) and keys(expected) and keys(given) != keys(expected)
+    if misnamed or len(flat) != len(flat_expected) or not all(map(fits, flat, flat_expected)):
+        raise ValueError(
+            f"{name} must match the cell's `get_initial_state`, whose shapes are "
+            f"{shapes(expected)}. Received shapes {shapes(tree.pack_sequence_as(given, flat))}."
+        )
+    pairs = zip(flat, flat_expected, strict=True)
+    return tree.pack_sequence_as(expected, [ops.cast(x, like.dtype) for x, like in pairs])
+
+
+def step(cell: Any, training: bool | None) -> Step:
+    """One step of a cell. The new state has the structure of the old one."""
+
+    def call(inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        # Cells written for `keras.layers.RNN` expect even one tensor in a list.
+        states = state if tree.is_nested(state) else [state]
+        outputs, new_state = cell(inputs, states, training=training)
+        return outputs, conform(new_state, state, f"The state that {cell.name!r} returns")
+
+    return call
+
+
+def reset_dropout(cell: Any) -> None:
+    """Forgets the masks that cells keep from one step to the next."""
+    for layer in sublayers(cell):
+        if isinstance(layer, DropoutRNNCell):
+            DropoutRNNCell.reset_dropout_mask(layer)
+            DropoutRNNCell.reset_recurrent_dropout_mask(layer)
+
+
+@contextlib.contextmanager
+def fresh_dropout(cell: Any) -> Iterator[None]:
+    """Gives one sequence its own dropout masks."""
+    reset_dropout(cell)
+    try:
+        yield
+    finally:
+        reset_dropout(cell)

@@ -1,0 +1,167 @@
+"""Runs a cell for one step or for a whole sequence, through one interface.
+
+A cell made of other cells states once, in `_compose`, how data passes between
+them. The runner that it is handed decides what running one of them means.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import keras
+from keras import ops, tree
+
+from keras_varlen import _masking
+from keras_varlen._backend import sublayers
+from keras_varlen._engine import fused, loop, protocol
+from keras_varlen._engine.protocol import Step
+from keras_varlen._types import Nest, Tensor
+
+Wrapper = Callable[[keras.Layer, Step], Step]
+"""Changes each step of a cell, as zoneout does."""
+
+
+class Composite(keras.Layer):
+    """A cell that composes others, each of which can unroll on its best engine."""
+
+    _looks_ahead = False
+    _is_chain = False  # Whether `_compose` is just `run.chain`
+
+    def _compose(self, run: "Stepper", inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        raise NotImplementedError
+
+    def call(self, inputs: Nest, states: Nest, training: bool = False) -> tuple[Nest, Nest]:
+        """Runs one step, and returns its outputs and the next state."""
+        for layer in sublayers(self):
+            if getattr(layer, "_looks_ahead", False):
+                raise ValueError(
+                    f"Cell {self.name!r} cannot run one step, because {layer.name!r} "
+                    "is bidirectional and needs the whole sequence. Use its `unroll`, "
+                    "or `kv.layers.RNN`."
+                )
+        batch = ops.shape(tree.flatten(inputs)[0])[0]
+        state = protocol.conform(states, protocol.initial_state(self, batch), "`states`")
+        return self._compose(Stepper(training=bool(training)), inputs, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stepper:
+    """Runs cells on `(batch, ...)` inputs."""
+
+    training: bool
+    wrappers: tuple[Wrapper, ...] = ()
+    reverse: bool = False
+    sequences: bool = True  # False: an `Unroller` returns the last output alone
+
+    def __call__(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        if type(cell) is keras.layers.StackedRNNCells:
+            return self.chain(cell.cells, inputs, state)
+        # A subclass with its own `call` means something else than `_compose` says.
+        if type(cell).call is Composite.call:
+            return self._composite(cell, inputs, state)
+        return self._leaf(cell, inputs, state)
+
+    def chain(self, cells: Sequence[Any], inputs: Nest, states: Nest) -> tuple[Nest, Nest]:
+        """Feeds each cell's outputs to the next."""
+        runners = [replace(self, sequences=True)] * (len(cells) - 1) + [self]
+        new_states = []
+        for run, cell, state in zip(runners, cells, states, strict=True):
+            inputs, new_state = run(cell, inputs, state)
+            new_states.append(new_state)
+        return inputs, new_states
+
+    def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        """Runs a step function, which may use the variables of `owner`."""
+        return step(inputs, state)
+
+    def clear(self, x: Tensor) -> Tensor:
+        """Zeroes the padding."""
+        return x
+
+    def first_step(self, x: Tensor) -> Tensor:
+        return x
+
+    def each_step(self, x: Tensor) -> Tensor:
+        """Lets a value of one step broadcast against the inputs."""
+        return x
+
+    def wrapping(self, wrapper: Wrapper) -> Self:
+        return replace(self, wrappers=(wrapper, *self.wrappers))
+
+    def reversed(self) -> Self:
+        return replace(self, reverse=not self.reverse)
+
+    def _composite(self, cell: Composite, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        return cell._compose(self, inputs, state)
+
+    def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        return self._step(cell)(inputs, state)
+
+    def _step(self, cell: Any) -> Step:
+        step = protocol.step(cell, self.training)
+        for wrapper in self.wrappers:
+            step = wrapper(cell, step)
+        return step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unroller(Stepper):
+    """Runs cells on `(batch, time, ...)` inputs, whose padding may hold anything."""
+
+    mask: Tensor
+    engine: str
+    variables: Sequence[keras.Variable]  # All that a wrapped step may use
+
+    def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        if self.engine == "fused":
+            raise _cannot_fuse(owner, "it changes every step")
+        return loop.unroll(
+            step, inputs, self.mask, state, reverse=self.reverse, variables=self.variables
+        )
+
+    def clear(self, x: Tensor) -> Tensor:
+        return _masking.fill(x, self.mask)
+
+    def first_step(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+    def each_step(self, x: Tensor) -> Tensor:
+        return x[:, None]
+
+    def _composite(self, cell: Composite, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        with protocol.fresh_dropout(cell):
+            if cell._is_chain:
+                return cell._compose(self, inputs, state)
+            return self._finish(*cell._compose(replace(self, sequences=True), inputs, state))
+
+    def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        reason = fused.obstacle(cell, inputs)
+        if self.wrappers:
+            reason = "zoneout or variational recurrent dropout changes its every step"
+        if reason and self.engine == "fused":
+            raise _cannot_fuse(cell, reason)
+        with protocol.fresh_dropout(cell):
+            if reason or self.engine == "loop":
+                return self._finish(*self.recur(self._step(cell), cell, inputs, state))
+            return fused.unroll(
+                cell,
+                inputs,
+                self.mask,
+                state,
+                reverse=self.reverse,
+                training=self.training,
+                sequences=self.sequences,
+            )
+
+    def _finish(self, outputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        if self.sequences:
+            return outputs, state
+        take = _masking.take_first if self.reverse else _masking.take_last
+        return tree.map_structure(lambda y: take(y, self.mask), outputs), state
+
+
+def _cannot_fuse(cell: keras.Layer, reason: str) -> ValueError:
+    return ValueError(
+        f"engine='fused' cannot run {type(cell).__name__} {cell.name!r}: {reason}. "
+        "Use engine='auto' or 'loop'."
+    )

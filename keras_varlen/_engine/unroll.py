@@ -1,0 +1,156 @@
+"""`kv.unroll`: checks its arguments, and hands the cell to a runner."""
+
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen import _lengths, _masking
+from keras_varlen._backend import call_context_training, get_mask, native, set_mask
+from keras_varlen._engine import protocol
+from keras_varlen._engine.runners import Unroller
+from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._values import check_choice, to_tensor
+
+ENGINES = ("auto", "fused", "loop")
+
+
+def unroll(
+    cell: keras.Layer,
+    inputs: Nest,
+    valid_length: Any = None,
+    *,
+    mask: Tensor | None = None,
+    initial_state: Nest = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    training: bool | None = None,
+    engine: str = "auto",
+) -> tuple[Nest, Nest]:
+    """Runs a cell over the valid steps of each row.
+
+    Args:
+        cell: Any Keras recurrent cell. It is built if need be.
+        inputs: Tensors of shape `(batch, time, ...)`, in any nesting.
+        valid_length: Each row's number of valid steps, counted from the start.
+        mask: Instead of lengths, booleans that are true at valid steps, shaped like
+            the first two axes of `inputs`. With neither, the inputs' Keras mask
+            applies, and without one every step is valid.
+        initial_state: Structured like `cell.get_initial_state`, which is the default.
+        reverse: Whether to read each row from its last valid step to its first.
+            Outputs stay aligned with the inputs.
+        time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
+        training: Whether dropout is on. By default, as in the calling layer.
+        engine: `"fused"` is fast, and serves Keras' LSTM, GRU and simple cells.
+            `"loop"` serves any cell. `"auto"` picks for each cell of a stack.
+
+    Returns:
+        The outputs, which are zero at padded steps, and the state after each row's
+        last valid step. Batch-major outputs carry the Keras mask.
+
+    Example:
+        >>> x, valid_length = kv.pad([np.ones((3, 2)), np.ones((1, 2))], np.nan)
+        >>> outputs, (h, c) = kv.unroll(keras.layers.LSTMCell(4), x, valid_length)
+        >>> tuple(outputs.shape), tuple(h.shape)
+        ((2, 3, 4), (2, 4))
+    """
+    protocol.check_cell(cell)
+    for x in tree.flatten((inputs, valid_length, mask, initial_state)):
+        if isinstance(x, keras.KerasTensor):
+            raise TypeError(
+                "`unroll` received a symbolic tensor, but a functional model is made of "
+                "layers. Use `kv.layers.RNN(cell, return_sequences=True)`."
+            )
+        if native.is_ragged(x):
+            raise TypeError("`inputs` is ragged. Pad it with `kv.pad` or `kv.layers.Pad`.")
+    attached = None if time_major else _lengths.one_mask(tree.map_structure(get_mask, inputs))
+    inputs = tree.map_structure(to_tensor, inputs)
+    check_inputs(inputs)
+    if time_major:
+        inputs = tree.map_structure(_swap, inputs)
+        mask = None if mask is None else _swap(to_tensor(mask))
+    mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
+
+    outputs, state = run(
+        cell,
+        inputs,
+        mask,
+        initial_state,
+        reverse=reverse,
+        training=call_context_training() if training is None else training,
+        engine=engine,
+    )
+    if time_major:
+        return tree.map_structure(_swap, outputs), state
+    for y in tree.flatten(outputs):
+        set_mask(y, mask)
+    return outputs, state
+
+
+def check_inputs(inputs: Nest) -> None:
+    """Requires tensors that share a batch axis and a time axis."""
+    flat = tree.flatten(inputs)
+    sizes = [{x.shape[axis] for x in flat if len(x.shape) > 1} - {None} for axis in (0, 1)]
+    if not flat or any(len(x.shape) < 2 for x in flat) or any(len(s) > 1 for s in sizes):
+        raise ValueError(
+            "The inputs must be arrays or tensors of shape (batch, time, ...) that agree "
+            f"in batch and time. Received shapes {protocol.shapes(inputs)}. Lists are "
+            "read as nested inputs, so pad sequences with `kv.pad`, and pass lengths as "
+            "`valid_length` or through `kv.layers.SequenceMask`."
+        )
+
+
+def run(
+    cell: keras.Layer,
+    inputs: Nest,
+    mask: Tensor | None,
+    initial_state: Nest,
+    *,
+    reverse: bool,
+    training: bool | None,
+    engine: str,
+    sequences: bool = True,
+) -> tuple[Nest, Nest]:
+    """`unroll` on checked, batch-major tensors. Without `sequences`, the last output."""
+    check_choice("engine", engine, ENGINES)
+    first = tree.flatten(inputs)[0]
+    batch, time = ops.shape(first)[:2]
+    protocol.build(cell, protocol.step_shape(protocol.shapes(inputs)))
+    state = protocol.initial_state(cell, batch)
+    if initial_state is not None:
+        state = protocol.conform(initial_state, state, "`initial_state`")
+    if mask is None:
+        mask = _masking.full_mask(first)
+
+    # An axis that may be empty gets one masked entry, so that no engine need care.
+    extra_rows, extra_steps = _masking.shortfall(batch), _masking.shortfall(time)
+    inputs, mask = tree.map_structure(
+        lambda x: _masking.extend(_masking.extend(x, extra_rows, 0), extra_steps),
+        (inputs, mask),
+    )
+    state = tree.map_structure(lambda s: _masking.extend(s, extra_rows, 0), state)
+    runner = Unroller(
+        mask=mask,
+        reverse=reverse,
+        training=bool(training),
+        engine=engine,
+        sequences=sequences,
+        variables=cell.variables,
+    )
+    outputs, state = runner(cell, inputs, state)
+    kept = (batch, time) if sequences else (batch,)
+    return (
+        tree.map_structure(lambda y: _crop(y, kept), outputs),
+        tree.map_structure(lambda s: _crop(s, (batch,)), state),
+    )
+
+
+def _crop(x: Tensor, sizes: tuple[Size, ...]) -> Tensor:
+    if all(not ops.is_tensor(n) and n == m for n, m in zip(sizes, x.shape, strict=False)):
+        return x
+    shape = (*sizes, *ops.shape(x)[len(sizes) :])
+    return ops.slice(x, (0,) * len(shape), shape)
+
+
+def _swap(x: Tensor) -> Tensor:
+    return ops.swapaxes(x, 0, 1)

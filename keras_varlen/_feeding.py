@@ -1,0 +1,156 @@
+"""Works out how a model takes its sequences, and calls it on padded batches."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen import _lengths, _masking
+from keras_varlen._backend import native, set_mask, sublayers
+from keras_varlen._padding import pad
+from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import is_float, to_tensor
+from keras_varlen.layers import SequenceMask
+
+
+class Feeder:
+    """Gives every model the same form: `feeder(x, valid_length)`.
+
+    `x` is a list with one right-padded batch for each of the model's sequence
+    inputs, which share their lengths. The model may take those lengths as an
+    input, as a `valid_length` argument, as ragged rows, or as a padding value.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+        if not model.built:
+            raise ValueError(f"Model {model.name!r} is not built. Fit it or call it first.")
+        self.model = model
+        self._layers = sublayers(model)
+        self._structure = _input_specs(model)
+        self._specs = tree.flatten(self._structure)
+        self._keyword = "valid_length" in inspect.signature(model.call).parameters
+        self._lengths_at = None if self._keyword else _find_lengths(self._specs)
+        self.specs = [s for i, s in enumerate(self._specs) if i != self._lengths_at]
+        if any(len(spec.shape) < 2 for spec in self.specs):
+            raise ValueError(
+                f"The inputs of {model.name!r} must be sequences, with at most one input "
+                f"for their lengths. Its inputs have shapes {[s.shape for s in self._specs]}."
+            )
+        self.ragged = any(spec.ragged for spec in self.specs) or any(
+            getattr(layer, "_ragged", False) for layer in self._layers
+        )
+
+    @property
+    def takes_lengths(self) -> bool:
+        return self._keyword or self._lengths_at is not None or self.ragged
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each sequence input."""
+        if len(self.specs) == 1:
+            return ["x"]
+        paths = [path for path, _ in tree.flatten_with_path(self._structure)]
+        kept = [path for i, path in enumerate(paths) if i != self._lengths_at]
+        return [p[-1] if isinstance(p[-1], str) else f"x{i}" for i, p in enumerate(kept)]
+
+    def split(self, sequences: Any) -> list[Any]:
+        """The sequences of each input, from a dict or tuple if there are several."""
+        if len(self.specs) == 1:
+            only = isinstance(sequences, Mapping) and len(sequences) == 1
+            return list(sequences.values()) if only else [sequences]
+        if isinstance(sequences, Mapping) and set(sequences) == set(self.names):
+            return [sequences[name] for name in self.names]
+        if isinstance(sequences, tuple) and len(sequences) == len(self.specs):
+            return list(sequences)
+        raise ValueError(
+            f"Model {self.model.name!r} has the sequence inputs {self.names}. Give their "
+            "sequences in a dict with those keys, or in a tuple in that order."
+        )
+
+    def pad(self, parts: list[Any], **options: Any) -> tuple[list[np.ndarray], np.ndarray]:
+        """Pads the sequences of each input, in a dtype that suits the model."""
+        batches = []
+        for sequences, spec in zip(parts, self.specs, strict=True):
+            x, lengths = pad(sequences, "" if spec.dtype == "string" else 0, **options)
+            if is_float(x.dtype) and is_float(spec.dtype):
+                x = x.astype("float64" if spec.dtype == "float64" else "float32")
+            elif spec.dtype != "string" and not is_float(spec.dtype):
+                x = pad(x, dtype=spec.dtype)[0].reshape(x.shape)
+            batches.append((x, lengths))
+        for name, (_, lengths) in zip(self.names, batches, strict=True):
+            if not np.array_equal(lengths, batches[0][1]):
+                raise ValueError(
+                    f"The inputs must share their lengths, but {name!r} has {lengths} "
+                    f"and {self.names[0]!r} has {batches[0][1]}."
+                )
+        return [x for x, _ in batches], batches[0][1]
+
+    def __call__(self, x: list[Tensor], valid_length: Any, **kwargs: Any) -> Nest:
+        x = [to_tensor(part) for part in x]
+        lengths = _lengths.tensor_lengths(valid_length, *ops.shape(x[0])[:2])
+        flat = [
+            self._present(part, spec, lengths) for part, spec in zip(x, self.specs, strict=True)
+        ]
+        if self._keyword:
+            kwargs["valid_length"] = lengths
+        elif self._lengths_at is not None:
+            rank = len(self._specs[self._lengths_at].shape)
+            flat.insert(self._lengths_at, lengths if rank == 1 else lengths[:, None])
+        return self.model(tree.pack_sequence_as(self._structure, flat), **kwargs)
+
+    @property
+    def side(self) -> str:
+        """Where the model expects its padding."""
+        masks = [layer for layer in self._layers if isinstance(layer, SequenceMask)]
+        return masks[0].side if masks else "right"
+
+    def _present(self, x: Tensor, spec: keras.KerasTensor, lengths: Tensor) -> Tensor:
+        """One padded input, in the form that the model takes."""
+        if self.ragged:
+            return native.to_ragged(x, lengths)
+        if isinstance(self.model, keras.Function) and spec.shape[1] is not None:
+            x = _masking.extend(x, spec.shape[1] - ops.shape(x)[1])
+        batch, time = ops.shape(x)[:2]
+        mask = _lengths.mask_from_lengths(lengths, batch, time, self.side)
+        if self.side == "left":
+            source = ops.arange(time, dtype="int32") - (time - lengths[:, None])
+            x = native.take_steps(x, ops.maximum(source, 0))
+        if self.takes_lengths:
+            return x
+        value = self._padding_value()
+        if isinstance(value, float) and not is_float(x.dtype) and not value.is_integer():
+            x = ops.cast(x, "float32")
+        x = _masking.fill(x, mask, value)
+        set_mask(x, mask)
+        return x
+
+    def _padding_value(self) -> Any:
+        """The value by which the model knows padding. None is zero."""
+        for layer in self._layers:
+            for name in ("infer_from", "mask_value", "padding_id"):
+                if getattr(layer, name, None) is not None:
+                    return getattr(layer, name)
+        return None
+
+
+def _input_specs(model: keras.Model) -> Nest:
+    """`KerasTensor`s in the structure of the model's first argument."""
+    if isinstance(model, keras.Function):
+        return model.input
+    if inputs := getattr(model, "inputs", None):
+        return inputs[0]
+    config = model.get_build_config() or {}
+    shape = config.get("input_shape") or next(iter(config.get("shapes_dict", {}).values()), None)
+    return tree.map_shape_structure(keras.KerasTensor, shape or (None, None))
+
+
+def _find_lengths(specs: list[keras.KerasTensor]) -> int | None:
+    """The index of the input that holds one number a row, beside others."""
+    found = [i for i, s in enumerate(specs) if len(s.shape) == 1]
+    found = found or [i for i, s in enumerate(specs) if s.shape[1:] == (1,)]
+    return found[-1] if found and len(specs) > 1 else None

@@ -1,0 +1,174 @@
+"""Cells that connect other cells: in a stack, round a shortcut, or in both directions."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._engine import protocol
+from keras_varlen._engine.runners import Stepper
+from keras_varlen._types import Nest, Size
+from keras_varlen.cells._base import Cell, WrapperCell, state_size
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class StackedCell(Cell):
+    """Cells in a row, each fed the outputs of the one before.
+
+    The state is a list with one entry for each cell. Unrolling goes cell by cell,
+    so each runs on its own best engine.
+
+    Args:
+        cells: The first cells. `add` appends more.
+
+    Example:
+        >>> stack = kv.cells.StackedCell([keras.layers.LSTMCell(4)])
+        >>> stack.add(kv.cells.ResidualCell(keras.layers.GRUCell(4)))
+        >>> outputs, [[h, c], [gru_h]] = stack.unroll(np.ones((2, 5, 3)), [5, 2])
+        >>> len(stack), tuple(outputs.shape)
+        (2, (2, 5, 4))
+    """
+
+    _is_chain = True
+
+    def __init__(self, cells: Iterable[keras.Layer] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cells: list[keras.Layer] = []
+        for cell in cells:
+            self.add(cell)
+
+    def add(self, cell: keras.Layer) -> None:
+        """Puts a cell on top of a stack that has not been built yet."""
+        protocol.check_cell(cell)
+        if self.built:
+            raise ValueError(
+                f"Stack {self.name!r} is built, so it cannot take {cell.name!r}. Make a "
+                "new one, which shares its weights: `StackedCell([*stack, cell])`."
+            )
+        self.cells.append(cell)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __bool__(self) -> bool:
+        return True  # Keras tests layers for truth, and must not miss an empty stack.
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self.cells)[index]
+
+    def __iter__(self) -> Iterator[keras.Layer]:
+        return iter(self.cells)
+
+    @property
+    def state_size(self) -> list[Nest]:
+        return [state_size(cell) for cell in self.cells]
+
+    def get_initial_state(self, batch_size: Size = None) -> list[Nest]:
+        return [protocol.initial_state(cell, batch_size) for cell in self.cells]
+
+    def _output_spec(self, input_shape: Nest) -> Nest:
+        if not self.cells:
+            raise ValueError(f"Stack {self.name!r} has no cells. Give it one with `add`.")
+        for cell in self.cells:
+            outputs = protocol.output_spec(cell, input_shape)
+            input_shape = protocol.shapes(outputs)
+        return outputs
+
+    def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        return run.chain(self.cells, inputs, state)
+
+    def get_config(self) -> dict[str, Any]:
+        cells = [keras.saving.serialize_keras_object(cell) for cell in self.cells]
+        return {**super().get_config(), "cells": cells}
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class ResidualCell(WrapperCell):
+    """Adds a cell's inputs to its outputs. The state is the cell's own.
+
+    Args:
+        cell: A cell whose outputs have the shape of its inputs.
+
+    Example:
+        >>> cell = kv.cells.ResidualCell(keras.layers.GRUCell(3))
+        >>> tuple(cell.unroll(np.ones((2, 5, 3)), [5, 2])[0].shape)
+        (2, 5, 3)
+    """
+
+    def _output_spec(self, input_shape: Nest) -> Nest:
+        outputs = super()._output_spec(input_shape)
+        inputs = tree.map_shape_structure(lambda s: keras.KerasTensor((None, *s[1:])), input_shape)
+        if [x.shape for x in tree.flatten(inputs)] != [y.shape for y in tree.flatten(outputs)]:
+            raise ValueError(
+                f"ResidualCell {self.name!r} cannot add inputs of shape "
+                f"{protocol.shapes(inputs)} to outputs of shape {protocol.shapes(outputs)}. "
+                "Give the cell as many units as the input has features."
+            )
+        return outputs
+
+    def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        outputs, state = run(self.cell, inputs, state)
+        pairs = zip(tree.flatten(inputs), tree.flatten(outputs), strict=True)
+        sums = [y + ops.cast(run.clear(x), y.dtype) for x, y in pairs]
+        return tree.pack_sequence_as(outputs, sums), state
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class BidirectionalCell(Cell):
+    """Two cells that read each row in opposite directions. It unrolls, but cannot step.
+
+    Their outputs are aligned with the input and joined on the last axis, forward
+    first. The state is `(forward, backward)`.
+
+    Args:
+        forward: The cell that starts at each row's first valid step.
+        backward: The cell that starts at its last.
+
+    Example:
+        >>> cell = kv.cells.BidirectionalCell(keras.layers.GRUCell(4), keras.layers.GRUCell(2))
+        >>> tuple(cell.unroll(np.ones((2, 5, 3)), [5, 2])[0].shape)
+        (2, 5, 6)
+    """
+
+    _looks_ahead = True
+
+    def __init__(self, forward: keras.Layer, backward: keras.Layer, **kwargs: Any) -> None:
+        protocol.check_cell(forward, "forward")
+        protocol.check_cell(backward, "backward")
+        super().__init__(**kwargs)
+        # On torch, `forward` is a method of every layer.
+        self.forward_cell = forward
+        self.backward_cell = backward
+
+    @property
+    def state_size(self) -> tuple[Nest, Nest]:
+        return state_size(self.forward_cell), state_size(self.backward_cell)
+
+    def get_initial_state(self, batch_size: Size = None) -> tuple[Nest, Nest]:
+        return (
+            protocol.initial_state(self.forward_cell, batch_size),
+            protocol.initial_state(self.backward_cell, batch_size),
+        )
+
+    def _output_spec(self, input_shape: Nest) -> Nest:
+        return _join(
+            protocol.output_spec(self.forward_cell, input_shape),
+            protocol.output_spec(self.backward_cell, input_shape),
+        )
+
+    def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        forward, forward_state = run(self.forward_cell, inputs, state[0])
+        backward, backward_state = run.reversed()(self.backward_cell, inputs, state[1])
+        return _join(forward, backward), (forward_state, backward_state)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "forward": keras.saving.serialize_keras_object(self.forward_cell),
+            "backward": keras.saving.serialize_keras_object(self.backward_cell),
+        }
+
+
+def _join(forward: Nest, backward: Nest) -> Nest:
+    return tree.map_structure(lambda *pair: ops.concatenate(pair, axis=-1), forward, backward)

@@ -1,0 +1,134 @@
+"""How this package's layers receive lengths, masks and ragged input."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen import _lengths, _masking
+from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask
+from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import is_traced, to_tensor
+
+
+class SequenceLayer(keras.Layer):
+    """A layer whose first argument is a batch of sequences.
+
+    Subclasses attach masks to their outputs in `call`, since a mask that comes from
+    lengths is beyond the reach of `compute_mask`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.autocast = False  # Casting would round lengths and sentinels.
+        self.supports_masking = True
+        self.supports_jit = True
+        self._ragged: bool | None = None  # Decided by the first input that shows it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nest:
+        args, kwargs = self._lengths_by_keyword(args, kwargs)
+        lengths = kwargs.get("valid_length")
+        if is_traced(lengths):
+            _lengths.check_traced_lengths(lengths)
+        elif isinstance(lengths, list | tuple) and any(map(is_traced, lengths)):
+            kwargs["valid_length"] = ops.stack(lengths)
+        elif lengths is not None:
+            # Keras would reject a list, and some backends would wrap a huge length.
+            kwargs["valid_length"] = _lengths.host_lengths(lengths)
+        if args and isinstance(args[0], np.ndarray):
+            args = (to_tensor(args[0]), *args[1:])
+        inputs = tree.flatten(args[0] if args else next(iter(kwargs.values()), None))
+        self._note_raggedness(inputs)
+
+        outputs = super().__call__(*args, **kwargs)
+
+        if isinstance(inputs[0], keras.KerasTensor):
+            sources = [*map(get_mask, inputs), *tree.flatten(kwargs.get("mask"))]
+            given = lengths is not None or any(mask is not None for mask in sources)
+            for y in self._masked_outputs(outputs, given or bool(self._ragged)):
+                set_mask(y, _AttachedMask()(y))
+        return outputs
+
+    def _lengths_by_keyword(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return args, kwargs
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        """The symbolic outputs that will carry a mask when the model runs."""
+        return tree.flatten(outputs) if input_is_masked else []
+
+    def _note_raggedness(self, inputs: list[Any]) -> None:
+        symbolic = isinstance(inputs[0], keras.KerasTensor)
+        if any(x.ragged if symbolic else native.is_ragged(x) for x in inputs):
+            self.supports_jit = False  # XLA cannot make a ragged tensor dense.
+            self._ragged = self._ragged is not False
+        elif not (symbolic or in_symbolic_scope()):
+            if self._ragged:
+                raise TypeError(
+                    f"Layer {self.name!r} was built on ragged input but received a dense "
+                    "tensor, whose padding it would take for data. Pass a "
+                    "`tf.RaggedTensor`. To export the model, use `kv.export`: "
+                    "`model.export` makes ragged inputs dense."
+                )
+            self._ragged = False
+
+    def _masked_input(
+        self, inputs: Nest, valid_length: Any, mask: Nest, side: str = "right"
+    ) -> tuple[Nest, Tensor | None]:
+        """The inputs, made dense, and their one checked mask if they have any."""
+        flat = tree.flatten(inputs)
+        attached = [get_mask(x) for x in flat]
+        # With several tensor arguments, Keras leaves `mask` unfilled.
+        explicit = [m for m in tree.flatten(mask) if not any(m is a for a in attached)]
+        for index, x in enumerate(flat):
+            if native.is_ragged(x):
+                flat[index], attached[index] = _to_dense(x, attached[index])
+            _lengths.check_rank(flat[index], "inputs")
+        mask = _lengths.choose_mask(
+            flat[0], valid_length, _lengths.one_mask(explicit), _lengths.one_mask(attached), side
+        )
+        return tree.pack_sequence_as(inputs, flat), mask
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        return {**config, "ragged": True} if config and self._ragged else config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if config.get("ragged"):
+            self._ragged, self.supports_jit = True, False
+        super().build_from_config(config)
+
+
+def _to_dense(ragged: Any, mask: Any) -> tuple[Tensor, Tensor]:
+    if any(size is None for size in ragged.shape[2:]):
+        raise ValueError(
+            f"Only the time axis may be ragged. Received shape {ragged.shape}. With "
+            "`tf.ragged.constant`, pass `ragged_rank=1`."
+        )
+    dense = ragged.to_tensor()
+    valid = _lengths.mask_from_lengths(ragged.row_lengths(), *ops.shape(dense)[:2])
+    return dense, valid if mask is None else valid & mask.to_tensor()
+
+
+def with_mask(outputs: Nest, mask: Tensor | None) -> Nest:
+    """Attaches a mask to tensors, which must not be the caller's own."""
+    for y in tree.flatten(outputs):
+        set_mask(y, mask)
+    return outputs
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "AttachedMask")
+class _AttachedMask(keras.Operation):
+    """In a functional model, stands for the mask that a tensor has at run time."""
+
+    def call(self, x: Tensor) -> Tensor:
+        mask = get_mask(x)
+        return _masking.full_mask(x) if mask is None else mask
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(x.shape[:2], "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name}

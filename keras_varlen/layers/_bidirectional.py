@@ -1,0 +1,126 @@
+"""Keras' bidirectional wrapper, on this package's engines."""
+
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._types import Nest, Tensor
+from keras_varlen.layers._base import with_mask
+from keras_varlen.layers._recurrent import OneWayLayer, RecurrentLayer, layer_spec, run_layer
+
+_KNOWN_CALLS = [
+    cls.call
+    for cls in (
+        OneWayLayer,
+        keras.layers.RNN,
+        keras.layers.LSTM,
+        keras.layers.GRU,
+        keras.layers.SimpleRNN,
+    )
+]
+_MERGES = {
+    "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
+    "sum": ops.add,
+    "mul": ops.multiply,
+    "ave": lambda a, b: (a + b) / 2,
+}
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
+    """`keras.layers.Bidirectional`, with its arguments and weights.
+
+    The backward layer starts at each row's last valid step, and its outputs are
+    aligned with the input. Padded outputs are zero, and the mask goes on. Call it
+    with a Keras mask or with `valid_length=`.
+
+    Args:
+        layer: An `RNN`, `LSTM`, `GRU` or `SimpleRNN`, of this package or of Keras.
+
+    Example:
+        >>> layer = kv.layers.Bidirectional(kv.layers.LSTM(4, return_sequences=True))
+        >>> tuple(layer(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
+        (2, 5, 8)
+    """
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        merge_mode: str | None = "concat",
+        weights: Any = None,
+        backward_layer: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for name, given in (("layer", layer), ("backward_layer", backward_layer)):
+            if given is not None and getattr(type(given), "call", None) not in _KNOWN_CALLS:
+                raise TypeError(
+                    f"`{name}` must be an RNN, LSTM, GRU or SimpleRNN layer that does not "
+                    f"override `call`. Received: {name}={given!r}. For cells, use "
+                    "`kv.cells.BidirectionalCell`."
+                )
+        super().__init__(layer, merge_mode, None, backward_layer, **kwargs)
+        for direction in self._directions():
+            direction._will_be_flipped = False
+        self._initial_weights = (lambda: weights) if weights else None  # Untracked
+
+    def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
+        super().build(sequences_shape)
+        if self._initial_weights:
+            self.set_weights(self._initial_weights())
+
+    def call(
+        self,
+        sequences: Nest,
+        initial_state: Nest = None,
+        mask: Nest = None,
+        training: bool | None = None,
+        valid_length: Any = None,
+    ) -> Nest:
+        sequences, mask = self._checked_input(sequences, valid_length, mask)
+        layers = self._directions()
+        results = [
+            run_layer(layer, sequences, mask, state, training)
+            for layer, state in zip(layers, self._split(initial_state), strict=True)
+        ]
+        for layer, (outputs, state) in zip(layers, results, strict=True):
+            self._regularize(layer, (outputs, state) if self.return_state else outputs)
+        merged = self._merge(*results)
+        if self.return_sequences:
+            with_mask(self._sequence_outputs(merged), mask)
+        return merged
+
+    def _directions(self) -> tuple[keras.layers.RNN, ...]:
+        return self.forward_layer, self.backward_layer
+
+    def _split(self, initial_state: Nest) -> tuple[Nest, Nest]:
+        if initial_state is None:
+            return None, None
+        flat = tree.flatten(initial_state)
+        count = len(tree.flatten(self.forward_layer.get_initial_state(1)))
+        return flat[:count], flat[count:]
+
+    def _regularize(self, layer: keras.Layer, results: Nest) -> None:
+        """Adds the activity loss that calling the inner layer would have added."""
+        if layer.activity_regularizer is not None:
+            for y in tree.flatten(results):
+                rows = ops.cast(ops.shape(y)[0], y.dtype)
+                self.add_loss(ops.divide_no_nan(layer.activity_regularizer(y), rows))
+
+    def _merge(self, forward: tuple[Nest, Nest], backward: tuple[Nest, Nest]) -> Nest:
+        outputs: tuple[Nest, ...] = forward[0], backward[0]
+        if self.merge_mode is not None:
+            outputs = (tree.map_structure(_MERGES[self.merge_mode], *outputs),)
+        if self.return_state:
+            return (*outputs, *forward[1], *backward[1])
+        return outputs if self.merge_mode is None else outputs[0]
+
+    def _spec(self, sequences_shape: Nest) -> Nest:
+        return self._merge(
+            layer_spec(self.forward_layer, sequences_shape),
+            layer_spec(self.backward_layer, sequences_shape),
+        )
+
+    def _sequence_outputs(self, results: Nest) -> list[Tensor]:
+        count = 2 if self.merge_mode is None else 1
+        return tree.flatten(results[:count] if self.return_state else results)

@@ -1,0 +1,240 @@
+"""Keras' recurrent layers, with their arguments and weights, on this package's engines."""
+
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen import _lengths, _masking
+from keras_varlen._engine import protocol, unroll
+from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._values import cast_floats, check_choice, is_float
+from keras_varlen.cells import StackedCell
+from keras_varlen.cells._base import state_size
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+def run_layer(
+    layer: keras.layers.RNN,
+    sequences: Nest,
+    mask: Tensor | None,
+    initial_state: Nest,
+    training: bool | None,
+) -> tuple[Nest, list[Nest]]:
+    """Runs any `keras.layers.RNN`. Outputs stay aligned with the input."""
+    if layer.stateful:
+        rows = tree.flatten(layer.states)[0].shape[0]
+        received = tree.flatten(sequences)[0].shape[0]
+        if received not in (None, rows):
+            raise ValueError(
+                f"Stateful layer {layer.name!r} holds the state of {rows} rows, but the "
+                f"batch has {received}. Fill it up with rows of length 0."
+            )
+        if initial_state is None:
+            # A copy, because torch would assign over what autograd still needs.
+            initial_state = [ops.copy(v.value) for v in tree.flatten(layer.states)]
+    outputs, state = unroll.run(
+        layer.cell,
+        sequences,
+        mask,
+        initial_state,
+        reverse=layer.go_backwards,
+        training=training,
+        engine=getattr(layer, "engine", "auto"),
+        sequences=layer.return_sequences,
+    )
+    if layer.stateful:
+        for variable, value in zip(tree.flatten(layer.states), tree.flatten(state), strict=True):
+            variable.assign(ops.cast(value, variable.dtype))
+    outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
+    return outputs, _entries(state)
+
+
+def layer_spec(layer: keras.layers.RNN, sequences_shape: Nest) -> tuple[Nest, list[Nest]]:
+    """`KerasTensor`s that describe the results of `run_layer`."""
+    first = tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0]
+    lead = first.shape[: 2 if layer.return_sequences else 1]
+    step = protocol.output_spec(layer.cell, protocol.step_shape(sequences_shape))
+    outputs = tree.map_structure(
+        lambda y: keras.KerasTensor(
+            (*lead, *y.shape[1:]), layer.compute_dtype if is_float(y.dtype) else y.dtype
+        ),
+        step,
+    )
+    if not layer.return_state:
+        return outputs, []
+    state = tree.map_structure(
+        lambda s: keras.KerasTensor((lead[0], *s.shape[1:]), s.dtype),
+        protocol.state_spec(layer.cell),
+    )
+    return outputs, _entries(state)
+
+
+def _entries(state: Nest) -> list[Nest]:
+    return list(state) if isinstance(state, list | tuple) else [state]
+
+
+class RecurrentLayer(SequenceLayer):
+    """What one-way and bidirectional layers share: symbolic results and masks."""
+
+    def _spec(self, sequences_shape: Nest) -> Nest:
+        raise NotImplementedError
+
+    def _sequence_outputs(self, results: Nest) -> list[Tensor]:
+        return tree.flatten(results[0] if self.return_state else results)
+
+    def compute_output_spec(self, sequences: Nest, *args: Any, **kwargs: Any) -> Nest:
+        unroll.check_inputs(sequences)
+        return self._spec(protocol.shapes(sequences))
+
+    def compute_output_shape(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> Nest:
+        return protocol.shapes(self._spec(sequences_shape))
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return self._sequence_outputs(outputs) if input_is_masked and self.return_sequences else []
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
+        mask = _lengths.one_mask(previous_mask) if self.return_sequences else None
+        if ops.is_tensor(mask) and getattr(self, "go_backwards", False):
+            mask = _masking.prefix_mask(ops.cast(mask, "bool"))
+        masks = [mask] * (1 if getattr(self, "merge_mode", "concat") else 2)
+        if self.return_state:
+            cells = [layer.cell for layer in self._directions()]
+            return masks + [None for cell in cells for _ in state_size(cell)]
+        return masks if masks[1:] else mask
+
+    def _directions(self) -> tuple[keras.layers.RNN, ...]:
+        return (self,)
+
+    def _checked_input(self, sequences: Nest, valid_length: Any, mask: Nest) -> tuple[Nest, Any]:
+        unroll.check_inputs(sequences)
+        return self._masked_input(sequences, valid_length, mask)
+
+
+class OneWayLayer(RecurrentLayer):
+    """Replaces the loop of the Keras layer that follows it among a class's bases."""
+
+    _will_be_flipped = False
+
+    def __init__(self, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
+        check_choice("engine", engine, unroll.ENGINES)
+        super().__init__(*args, **kwargs)
+        self.engine = engine
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Only Keras' own wrapper sets this on a finished layer. It goes on to flip
+        # the outputs together with their padding, so `call` must refuse a mask.
+        if name == "zero_output_for_mask" and hasattr(self, "engine"):
+            self._will_be_flipped = value
+        super().__setattr__(name, value)
+
+    def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
+        sequences = tree.map_shape_structure(keras.KerasTensor, sequences_shape)
+        unroll.check_inputs(sequences)
+        protocol.build(self.cell, protocol.step_shape(sequences_shape))
+        super().build(tree.flatten(sequences)[0].shape)
+
+    def get_initial_state(self, batch_size: Size) -> list[Nest]:
+        return _entries(protocol.initial_state(self.cell, batch_size))
+
+    def reset_state(self) -> None:
+        """Sets the state of a stateful layer to zeros."""
+        for variable in tree.flatten(self.states or []):
+            variable.assign(ops.zeros(variable.shape, variable.dtype))
+
+    def call(
+        self,
+        sequences: Nest,
+        initial_state: Nest = None,
+        mask: Nest = None,
+        training: bool = False,
+        valid_length: Any = None,
+    ) -> Nest:
+        sequences, mask = self._checked_input(sequences, valid_length, mask)
+        if self._will_be_flipped and self.go_backwards and mask is not None:
+            raise TypeError(
+                "`keras.layers.Bidirectional` would misalign the outputs of "
+                f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
+            )
+        outputs, state = run_layer(self, sequences, mask, initial_state, training)
+        if self.return_sequences:
+            if self.go_backwards and mask is None:
+                outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)
+            elif self.go_backwards:
+                outputs = tree.map_structure(lambda y: _masking.reverse_to_prefix(y, mask), outputs)
+                mask = _masking.prefix_mask(mask)
+            with_mask(outputs, mask)
+        return (outputs, *state) if self.return_state else outputs
+
+    def _spec(self, sequences_shape: Nest) -> Nest:
+        outputs, state = layer_spec(self, sequences_shape)
+        return (outputs, *state) if self.return_state else outputs
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "engine": self.engine}
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class RNN(OneWayLayer, keras.layers.RNN):
+    """Runs any cell over the valid steps of each row.
+
+    It takes the arguments and weights of `keras.layers.RNN`. Padded outputs are
+    zero, the state is the last valid one, and the mask goes on. With `go_backwards`,
+    each row's valid outputs come reversed, as a prefix. `unroll` and
+    `zero_output_for_mask` change nothing.
+
+    Call it with a Keras mask or with `valid_length=`.
+
+    Args:
+        cell: A cell, or a list of cells to stack.
+        engine: `"auto"`, `"fused"` or `"loop"`, as in `kv.unroll`.
+
+    Example:
+        >>> layer = kv.layers.RNN([keras.layers.GRUCell(8), keras.layers.GRUCell(4)])
+        >>> tuple(layer(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
+        (2, 4)
+    """
+
+    def __init__(self, cell: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(cell, list | tuple):
+            cell = StackedCell(cell, dtype=kwargs.get("dtype"))
+        protocol.check_cell(cell)
+        super().__init__(cell, *args, **kwargs)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class LSTM(OneWayLayer, keras.layers.LSTM):
+    """`keras.layers.LSTM`, with its arguments and weights, behaving as `kv.layers.RNN`.
+
+    It also takes `engine`. `use_cudnn` changes nothing.
+
+    Example:
+        >>> layer = kv.layers.LSTM(4, return_sequences=True, return_state=True)
+        >>> outputs, h, c = layer(np.ones((2, 5, 3)), valid_length=[5, 2])
+        >>> tuple(outputs.shape)
+        (2, 5, 4)
+    """
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GRU(OneWayLayer, keras.layers.GRU):
+    """`keras.layers.GRU`, with its arguments and weights, behaving as `kv.layers.RNN`.
+
+    It also takes `engine`. `use_cudnn` changes nothing.
+
+    Example:
+        >>> tuple(kv.layers.GRU(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
+        (2, 4)
+    """
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SimpleRNN(OneWayLayer, keras.layers.SimpleRNN):
+    """`keras.layers.SimpleRNN`, with its arguments and weights, behaving as `kv.layers.RNN`.
+
+    It also takes `engine`.
+
+    Example:
+        >>> tuple(kv.layers.SimpleRNN(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
+        (2, 4)
+    """

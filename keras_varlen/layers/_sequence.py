@@ -1,0 +1,260 @@
+"""Layers that pad, mask, reverse and index sequences."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen import _lengths, _masking
+from keras_varlen._backend import native
+from keras_varlen._types import Nest, Shape, Tensor
+from keras_varlen._values import (
+    cast_floats,
+    check_choice,
+    check_count,
+    dtype_of,
+    is_float,
+    is_traced,
+    scalar,
+    to_numpy,
+)
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+class _OneSequenceLayer(SequenceLayer):
+    """A layer without weights, called as `layer(x, valid_length)` or on that pair."""
+
+    def _lengths_by_keyword(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if args and isinstance(args[0], list | tuple):
+            if len(args[0]) != 2 or not hasattr(args[0][0], "shape") or args[1:]:
+                raise TypeError(
+                    f"Layer {self.name!r} takes a padded array or tensor `x`, or the pair "
+                    f"`(x, valid_length)`. Received a {type(args[0]).__name__} of "
+                    f"{len(args[0])} entries. Pad sequences with `kv.pad`."
+                )
+            args = tuple(args[0])
+            # A Sequential passes one mask for each entry of the pair.
+            if isinstance(kwargs.get("mask"), list | tuple):
+                kwargs = {**kwargs, "mask": kwargs["mask"][0]}
+        if len(args) == 2 and "valid_length" not in kwargs:
+            return args[:1], {**kwargs, "valid_length": args[1]}
+        return args, kwargs
+
+    def build(self, input_shape: Shape) -> None:
+        pass
+
+    def compute_output_shape(self, input_shape: Nest) -> Shape:
+        is_pair = isinstance(input_shape[0], list | tuple)
+        return self._output_shape(tuple(input_shape[0] if is_pair else input_shape))
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        x = tree.flatten(inputs)[0]
+        _lengths.check_rank(x, "inputs")
+        dtype = self.compute_dtype if is_float(x.dtype) else dtype_of(x)
+        return keras.KerasTensor(self._output_shape(tuple(x.shape)), dtype)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SequenceMask(_OneSequenceLayer):
+    """Overwrites the padding of a batch and attaches its Keras mask.
+
+    Call it as `layer(x, valid_length)` or, in a `Sequential`, on the pair
+    `(x, valid_length)`. Without lengths it uses the incoming mask, and failing that
+    `infer_from`. With none of these it changes nothing.
+
+    Args:
+        padding_value: What the padding holds afterwards.
+        infer_from: The value, NaN included, that marks padding in the input. Only
+            the run of steps at a row's padded end counts, so valid steps that hold
+            it survive. A step is padding if all its features have the value.
+        side: Where the padding is, `"right"` or `"left"`.
+
+    Example:
+        >>> model = keras.Sequential()
+        >>> model.add(kv.layers.SequenceMask())
+        >>> model.add(keras.layers.GlobalAveragePooling1D())
+        >>> x, valid_length = kv.pad([[[1.0], [2.0]], [[5.0]]], np.nan)
+        >>> model.predict((x, valid_length), verbose=0).tolist()
+        [[1.5], [5.0]]
+    """
+
+    def __init__(
+        self, padding_value: Any = 0, *, infer_from: Any = None, side: str = "right", **kwargs: Any
+    ) -> None:
+        check_choice("side", side, _lengths.SIDES)
+        super().__init__(**kwargs)
+        self.padding_value = _plain("padding_value", padding_value)
+        self.infer_from = _plain("infer_from", infer_from)
+        self.side = side
+
+    def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, valid_length, mask, self.side)
+        if mask is None and self.infer_from is not None:
+            mask = self._infer(x)
+        x = cast_floats(x, self.compute_dtype)
+        return x if mask is None else with_mask(_masking.fill(x, mask, self.padding_value), mask)
+
+    def _infer(self, x: Tensor) -> Tensor:
+        value, dtype = self.infer_from, dtype_of(x)
+        is_nan = isinstance(value, float) and math.isnan(value)
+        held = scalar(value, dtype, "infer_from")
+        if dtype in ("float16", "bfloat16") and not is_nan and float(held) != value:
+            raise ValueError(
+                f"The input arrived as {dtype}, which turns infer_from={value} into "
+                f"{float(held)}, like its neighbours. Start the model with a float32 "
+                "`keras.Input`, pass lengths, or pad with NaN."
+            )
+        real = ~ops.isnan(x) if is_nan else x != native.from_numpy(held)
+        if len(x.shape) > 2:
+            real = ops.any(real, axis=tuple(range(2, len(x.shape))))
+        real = ops.cast(real, "int32")
+        seen = ops.cumsum(real, axis=1)
+        return seen > 0 if self.side == "left" else seen - real < _masking.count(real)[:, None]
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return [outputs] if input_is_masked or self.infer_from is not None else []
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "padding_value": self.padding_value,
+            "infer_from": self.infer_from,
+            "side": self.side,
+        }
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Pad(_OneSequenceLayer):
+    """Turns a ragged or dense batch into a dense one with a Keras mask.
+
+    Ragged input needs TensorFlow, and keeps the model from `jit_compile=True`. Once
+    built on it, the layer refuses dense input, whose padding it could not know.
+
+    Args:
+        padding_value: What the padding holds, on the right.
+        max_length: Pad to exactly this width. A wider input raises.
+
+    Example:
+        >>> y = kv.layers.Pad(-1, max_length=3)(np.array([[1, 2]]))
+        >>> keras.ops.convert_to_numpy(y).tolist()
+        [[1, 2, -1]]
+    """
+
+    def __init__(
+        self, padding_value: Any = 0, *, max_length: int | None = None, **kwargs: Any
+    ) -> None:
+        check_count("max_length", max_length, 0)
+        super().__init__(**kwargs)
+        self.padding_value = _plain("padding_value", padding_value)
+        self.max_length = _plain("max_length", max_length)
+
+    def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, valid_length, mask)
+        x = cast_floats(x, self.compute_dtype)
+        if mask is None:
+            mask = _masking.full_mask(x)
+        if self.max_length is not None:
+            batch, time, *features = ops.shape(x)
+            extra = self._room(time, mask)
+            x = ops.reshape(_masking.extend(x, extra), (batch, self.max_length, *features))
+            mask = ops.reshape(_masking.extend(mask, extra), (batch, self.max_length))
+        return with_mask(_masking.fill(x, mask, self.padding_value), mask)
+
+    def _room(self, time: Any, mask: Tensor) -> Any:
+        extra = self.max_length - time
+        advice = "Raise `max_length`, or cut rows with `kv.pad(..., truncate=...)`."
+        if isinstance(extra, int) and extra < 0:
+            row = "" if is_traced(mask) else f" (row {int(ops.argmax(_masking.count(mask)))})"
+            raise ValueError(
+                f"The input has {time} steps{row}, more than max_length={self.max_length}. {advice}"
+            )
+        return (
+            native.checked(
+                extra,
+                extra >= 0,
+                lambda: [
+                    "The input has",
+                    time,
+                    f"steps, more than max_length={self.max_length}. {advice}",
+                ],
+            )
+            if ops.is_tensor(extra)
+            else extra
+        )
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape if self.max_length is None else (shape[0], self.max_length, *shape[2:])
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return [outputs]
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        return None  # `call` attaches the wider mask.
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "padding_value": self.padding_value,
+            "max_length": self.max_length,
+        }
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SequenceLast(_OneSequenceLayer):
+    """Takes each row's last valid step: `(batch, time, ...)` to `(batch, ...)`.
+
+    It uses `valid_length` if given, else the Keras mask. An empty row gives zeros.
+
+    Example:
+        >>> y = kv.layers.SequenceLast()(np.array([[1, 2, 9]]), [2])
+        >>> keras.ops.convert_to_numpy(y).tolist()
+        [2]
+    """
+
+    def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, valid_length, mask)
+        last = _masking.take_last(x, _masking.full_mask(x) if mask is None else mask)
+        return cast_floats(last, self.compute_dtype)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], *shape[2:])
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return []
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        return None
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SequenceReverse(_OneSequenceLayer):
+    """Reverses each row's valid steps. The mask stays as it is, and padding is zero.
+
+    It uses `valid_length` if given, else the Keras mask.
+
+    Example:
+        >>> y = kv.layers.SequenceReverse()(np.array([[1, 2, 9]]), [2])
+        >>> keras.ops.convert_to_numpy(y).tolist()
+        [[2, 1, 0]]
+    """
+
+    def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, valid_length, mask)
+        x = cast_floats(x, self.compute_dtype)
+        return (
+            ops.flip(x, 1) if mask is None else with_mask(_masking.reverse_in_place(x, mask), mask)
+        )
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A scalar as the Python value that a config can hold."""
+    array = to_numpy(value)
+    if array.ndim:
+        raise ValueError(f"`{name}` must be a single value. Received: {name}={value!r}")
+    return array.item()

@@ -1,0 +1,52 @@
+"""Runs a computation on a batch, and records its results and gradients in NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen._backend import get_mask, native
+from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import is_float, to_tensor
+
+
+class Observation(NamedTuple):
+    results: list[np.ndarray]
+    masks: list[np.ndarray | None]  # Of each result
+    d_inputs: list[np.ndarray | None]  # None for integers
+    d_weights: list[np.ndarray]
+
+
+def probe(y: Tensor) -> Tensor:
+    """A loss for each value, whose slope differs with the value and its feature."""
+    y = ops.cast(y, "float32")
+    features = y.shape[-1] if len(y.shape) > 2 else 1
+    return ops.sin(y + 0.5 + ops.arange(features, dtype="float32"))
+
+
+def observe(
+    function: Callable[[list[Tensor]], Nest],
+    inputs: Sequence[np.ndarray],
+    variables: Sequence[keras.Variable],
+    loss: Callable[[int, Tensor], Tensor] = lambda _, y: ops.sum(probe(y)),
+) -> Observation:
+    """`loss(index, result)` is summed over the float results, and differentiated."""
+    tensors = [to_tensor(x) for x in inputs]
+    floats = {i: x for i, x in enumerate(tensors) if is_float(x.dtype)}
+
+    def run(floats: dict[int, Tensor]) -> tuple[Tensor, Nest]:
+        results = tree.flatten(function([floats.get(i, x) for i, x in enumerate(tensors)]))
+        losses = [loss(i, y) for i, y in enumerate(results) if is_float(y.dtype)]
+        return sum(losses, ops.zeros(())), (results, [get_mask(y) for y in results])
+
+    (results, masks), d_floats, d_weights = native.differentiate(run, floats, variables)
+    d_inputs = [d_floats.get(i) for i in range(len(tensors))]
+    return Observation(*(list(map(host, part)) for part in (results, masks, d_inputs, d_weights)))
+
+
+def host(x: Tensor | None) -> Tensor:
+    if x is None:
+        return None
+    return ops.convert_to_numpy(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)

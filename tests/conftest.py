@@ -1,0 +1,24 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import keras
+import pytest
+
+
+def pytest_collection_modifyitems(config, items):
+    """On another backend, leaves out the tests of what only TensorFlow has."""
+    if keras.backend.backend() != "tensorflow":
+        items[:] = [item for item in items if not item.get_closest_marker("tensorflow")]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def policy():
+    """Sets the global dtype policy until the test ends."""
+    yield keras.config.set_dtype_policy
+    keras.config.set_dtype_policy("float32")

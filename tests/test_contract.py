@@ -1,0 +1,78 @@
+"""The contract's seven points, for every layer and cell."""
+
+import keras
+import pytest
+from helpers import ENGINES, NormalizingCell, register
+from keras import ops
+from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
+
+import keras_varlen as kv
+from keras_varlen import cells, layers
+
+pytestmark = pytest.mark.portable
+
+LAYERS = {
+    "SequenceMask": lambda: layers.SequenceMask(-2.5),
+    "Pad": lambda: layers.Pad(4, max_length=9),
+    "SequenceLast": layers.SequenceLast,
+    "SequenceReverse": layers.SequenceReverse,
+    "LSTM": lambda: layers.LSTM(3, return_sequences=True, return_state=True),
+    "GRU": lambda: layers.GRU(3, return_sequences=True, go_backwards=True),
+    "SimpleRNN": lambda: layers.SimpleRNN(3, go_backwards=True),
+    "RNN": lambda: layers.RNN([NormalizingCell(), cells.DropoutCell(0.5)], return_state=True),
+    "Bidirectional": lambda: layers.Bidirectional(layers.GRU(3, return_sequences=True)),
+}
+CELLS = {
+    "StackedCell": lambda: cells.StackedCell([LSTMCell(3), GRUCell(3)]),
+    "ResidualCell": lambda: cells.ResidualCell(GRUCell(3)),
+    "BidirectionalCell": lambda: cells.BidirectionalCell(GRUCell(3), NormalizingCell()),
+    "DropoutCell": lambda: cells.DropoutCell(0.5),
+    "VariationalDropoutCell": lambda: cells.VariationalDropoutCell(GRUCell(3), 0.2, 0.3, 0.4),
+    "ZoneoutCell": lambda: cells.ZoneoutCell(SimpleRNNCell(3), 0.3, 0.2),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(name):
+    kv.testing.assert_contract(LAYERS[name]())
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_cell(name):
+    kv.testing.assert_contract(CELLS[name]())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_keras_cell(engine):
+    kv.testing.assert_contract(LSTMCell(3), engine=engine)
+
+
+def test_no_public_class_is_left_out():
+    assert set(LAYERS) == set(layers.__all__)
+    assert set(CELLS) == set(cells.__all__)
+
+
+@register
+class Faulty(keras.Layer):
+    def __init__(self, fault, **kwargs):
+        super().__init__(**kwargs)
+        self.fault, self.supports_masking = fault, True
+
+    def call(self, x, mask=None):
+        valid = ops.ones_like(x) if mask is None else ops.cast(mask, x.dtype)[..., None]
+        return {
+            "mixes steps": lambda: ops.cumsum(x, axis=1),
+            "multiplies by the mask": lambda: x * valid,
+            "leaves padding": lambda: ops.where(valid > 0, x, 1.0),
+        }[self.fault]()
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.parametrize(
+    ("fault", "point"), [("mixes steps", 1), ("multiplies by the mask", 2), ("leaves padding", 3)]
+)
+def test_the_check_finds_faults(fault, point):
+    with pytest.raises(AssertionError, match=f"point {point}"):
+        kv.testing.assert_contract(Faulty(fault))
