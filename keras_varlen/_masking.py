@@ -39,6 +39,11 @@ def count(mask: Tensor) -> Tensor:
     return ops.sum(ops.cast(mask, "int32"), axis=1)
 
 
+def running_count(mask: Tensor) -> Tensor:
+    """The number of valid steps up to and including each step."""
+    return ops.cumsum(ops.cast(mask, "int32"), axis=1)
+
+
 def extend(x: Tensor, extra: Size, axis: int = 1) -> Tensor:
     """Appends `extra` zeros along an axis."""
     if isinstance(extra, int) and extra == 0:
@@ -56,14 +61,13 @@ def take_last(x: Tensor, mask: Tensor) -> Tensor:
     """Each row's last valid step, or zeros."""
     extra = shortfall(ops.shape(x)[1])
     x, mask = extend(x, extra), extend(mask, extra)
-    step = ops.arange(ops.shape(x)[1], dtype="int32")
-    last = ops.max(ops.where(mask, step, 0), axis=1, keepdims=True)
+    last = count(running_count(mask) < count(mask)[:, None])[:, None]
     return fill(native.take_steps(x, last)[:, 0], ops.any(mask, axis=1))
 
 
 def take_first(x: Tensor, mask: Tensor) -> Tensor:
     """Each row's first valid step, or zeros."""
-    return take_last(x, mask & (ops.cumsum(ops.cast(mask, "int32"), axis=1) == 1))
+    return take_last(x, mask & (running_count(mask) == 1))
 
 
 def prefix_mask(mask: Tensor) -> Tensor:
@@ -78,7 +82,7 @@ def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:
 
 def reverse_in_place(x: Tensor, mask: Tensor) -> Tensor:
     """Reverses each row's valid steps among their own places. Padding becomes zero."""
-    rank = ops.maximum(ops.cumsum(ops.cast(mask, "int32"), axis=1) - 1, 0)
+    rank = ops.maximum(running_count(mask) - 1, 0)
     source = native.take_steps(_valid_descending(mask), rank)
     return fill(native.take_steps(x, source), mask)
 

@@ -1,7 +1,7 @@
 """Reads sequences in any of their accepted forms as NumPy arrays, losing nothing."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -11,16 +11,19 @@ from keras_varlen._values import changed_by_cast, is_float, to_numpy
 
 def as_rows(sequences: Iterable[Any]) -> list[np.ndarray]:
     """Each sequence as an array of rank 1 or more."""
-    if isinstance(sequences, str | bytes | Mapping) or not isinstance(sequences, Iterable):
+    iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
+    if isinstance(sequences, str | bytes | Mapping) or not iterable:
         raise TypeError(
             "`sequences` must be an iterable of sequences, such as a list of arrays. "
             f"Received a {type(sequences).__name__}."
         )
+    if hasattr(sequences, "ragged_rank"):
+        sequences = cast(Any, sequences).numpy()  # Far faster than slicing each row
     return [_as_row(sequence, index) for index, sequence in enumerate(sequences)]
 
 
 def _as_row(sequence: Any, index: int) -> np.ndarray:
-    if hasattr(sequence, "to_list") and hasattr(sequence, "ragged_rank"):
+    if hasattr(sequence, "ragged_rank"):
         sequence = sequence.numpy()  # Densifying it would pad its steps unnoticed.
     try:
         if isinstance(sequence, list | tuple) and sequence and keras.ops.is_tensor(sequence[0]):

@@ -134,7 +134,17 @@ def differentiate(
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles `function` with XLA, once for each set of shapes."""
-    return tf.function(function, jit_compile=True, autograph=False)
+    return _always_graph(tf.function(function, jit_compile=True, autograph=False))
+
+
+def _always_graph(function: Any) -> Callable[..., Any]:
+    """Ignores `tf.config.run_functions_eagerly`: XLA's own ops have no eager form."""
+
+    def call(*args: Nest) -> Nest:
+        eager = tf.config.functions_run_eagerly()
+        return (function.get_concrete_function(*args) if eager else function)(*args)
+
+    return call
 
 
 # The rest serves the fused engine.
@@ -142,7 +152,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def staged(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes eager calls of `function` run as a graph, with few traces."""
-    graph = tf.function(function, reduce_retracing=True, autograph=False)
+    graph = _always_graph(tf.function(function, reduce_retracing=True, autograph=False))
     return lambda *args: (graph if tf.executing_eagerly() else function)(*args)
 
 
@@ -201,10 +211,10 @@ def _first_order_only(gradients: list[Tensor], sources: list[Tensor]) -> list[Te
 
 def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
     """The gradients for `args` of `function(*args)`, given that of its result."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(args)
-        result = function(*args)
-    return tape.gradient(result, args, d_result, unconnected_gradients="zero")
+    args = tree.map_structure(tf.identity, args)
+    result = function(*args)
+    flat = tree.flatten(result), tree.flatten(args), tree.flatten(d_result)
+    return tree.pack_sequence_as(args, tf.gradients(*flat, unconnected_gradients="zero"))
 
 
 def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:

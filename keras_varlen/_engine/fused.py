@@ -62,7 +62,7 @@ def unroll(
     # Under XLA a store is filled with zeros up to its worst case. On a CPU that
     # costs more than computing the gates again.
     saving: Saving = "states" if narrow and native.shapes_are_static() else "gates"
-    run = passes.build(Kernels(rules, narrow, sequences), reverse, saving)
+    run = passes.build(Kernels(rules, x.shape[2], cell.units, narrow, sequences), reverse, saving)
     outputs, final = run(inputs, constants)
 
     final = [ops.reshape(s, (batch, cell.units)) for s in final]

@@ -39,6 +39,8 @@ class Kernels:
     """The options that shape the compiled code."""
 
     equations: Equations
+    features: int
+    units: int
     narrow: bool
     sequences: bool
 

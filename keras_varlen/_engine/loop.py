@@ -9,6 +9,7 @@ from keras_varlen._backend import native
 from keras_varlen._engine.protocol import Step
 from keras_varlen._masking import fill, select
 from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import dtype_of
 
 
 def unroll(
@@ -50,13 +51,14 @@ def unroll(
 
 
 def _replace_padding(x: Tensor, mask: Tensor) -> Tensor:
-    """Overwrites padding with a valid step of the batch, or zeros if there is none.
+    """Overwrites padding with a valid step of the batch, or ones if there is none.
 
-    Zeros alone would not do: a cell that divides by its input's norm would give its
+    Zeros would not do: a cell that divides by its input's norm would give its
     weights a gradient of `0 * inf`.
     """
     flat_mask = ops.reshape(mask, (1, -1))
     first = ops.argmax(ops.cast(flat_mask, "int32"), axis=1)[:, None]
     batch, time, *features = ops.shape(x)
     step = native.take_steps(ops.reshape(ops.stop_gradient(x), (1, batch * time, *features)), first)
-    return select(mask, x, fill(step, ops.any(flat_mask, axis=1)))
+    one = "" if dtype_of(x) == "string" else 1
+    return select(mask, x, fill(step, ops.any(flat_mask, axis=1), one))

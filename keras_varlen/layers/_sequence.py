@@ -113,9 +113,8 @@ class SequenceMask(_OneSequenceLayer):
         real = ~ops.isnan(x) if is_nan else x != native.from_numpy(held)
         if len(x.shape) > 2:
             real = ops.any(real, axis=tuple(range(2, len(x.shape))))
-        real = ops.cast(real, "int32")
-        seen = ops.cumsum(real, axis=1)
-        return seen > 0 if self.side == "left" else seen - real < _masking.count(real)[:, None]
+        seen = _masking.running_count(real)
+        return seen > 0 if self.side == "left" else real | (seen < _masking.count(real)[:, None])
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return [outputs] if input_is_masked or self.infer_from is not None else []

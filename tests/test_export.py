@@ -1,0 +1,99 @@
+"""SavedModels, each served by a process that cannot import Keras or this package."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import alone, assert_close, run_python, sequences
+from test_models import ROWS, Subclassed, functional, rows_alone, sequential
+
+import keras_varlen as kv
+
+pytestmark = pytest.mark.tensorflow
+OTHER = sequences([2, 11, 0], seed=1)
+IDS = [[3, 1, 2], [2], [1, 1, 3, 2, 2]]
+
+SERVER = """
+import pickle, sys
+sys.modules.update(keras=None, keras_varlen=None)
+import tensorflow as tf
+path, calls = pickle.loads(open(sys.argv[1], "rb").read())
+loaded = tf.saved_model.load(path)
+results = [getattr(loaded, name)(*args).numpy() for name, args in calls]
+open(sys.argv[1], "wb").write(pickle.dumps(results))
+"""
+
+
+def serve(path, *calls):
+    mailbox = path.with_name("calls.pickle")
+    mailbox.write_bytes(pickle.dumps((str(path), calls)))
+    run_python("-c", SERVER, mailbox)
+    return pickle.loads(mailbox.read_bytes())
+
+
+def assert_serves(model, path, examples, rows, expected, padding=np.nan):
+    kv.export(model, path, examples=examples)
+    x, lengths = kv.pad(rows, padding)
+    values = np.concatenate(rows)
+    for y in serve(
+        path, ("serve", (x, lengths)), ("serve_ragged", (values, lengths.astype("int64")))
+    ):
+        assert_close(y, expected)
+
+
+@pytest.mark.parametrize("make", [sequential, functional, Subclassed])
+def test_models_that_take_lengths(make, tmp_path):
+    model = make()
+    assert_serves(model, tmp_path / "model", ROWS, OTHER, rows_alone(model, OTHER))
+
+
+def test_stock_export(tmp_path):
+    model = functional()
+    model.export(tmp_path / "model", verbose=False)
+    x, lengths = kv.pad(OTHER, np.nan)
+    [y] = serve(tmp_path / "model", ("serve", ((x, lengths[:, None]),)))
+    assert_close(y, rows_alone(model, OTHER))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_model_that_infers_its_mask(side, tmp_path):
+    model = keras.Sequential([kv.layers.SequenceMask(infer_from=-9, side=side), kv.layers.GRU(3)])
+    expected = np.stack(alone(model, OTHER))
+    kv.export(model, tmp_path / "model", examples=ROWS)
+    loaded = tf.saved_model.load(tmp_path / "model")
+    assert_close(loaded.serve(*kv.pad(OTHER, np.nan)), expected)
+
+
+def test_several_inputs_and_a_lengths_argument(tmp_path):
+    class Two(keras.Model):
+        def call(self, inputs, valid_length):
+            return kv.ops.sequence_last(inputs["a"] * inputs["b"], valid_length)
+
+    model, ones = Two(), np.ones((1, 1), "float32")
+    model({"a": ones, "b": ones}, valid_length=np.array([1]))
+    kv.export(model, tmp_path / "model", examples={"a": [[1.0]], "b": [[2.0]]})
+    signature = tf.saved_model.load(tmp_path / "model").signatures["serve_ragged"]
+    outputs = signature(a=[1.0, 2, 3], b=[4.0, 5, 6], row_lengths=tf.constant([2, 1], "int64"))
+    assert_close(outputs["output_0"], [10, 18])
+
+
+@pytest.mark.parametrize("with_input", [True, False])
+def test_ragged_models(with_input, tmp_path):
+    model = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True)] * with_input)
+    for layer in (kv.layers.Pad(), keras.layers.Embedding(4, 3, mask_zero=True), kv.layers.GRU(3)):
+        model.add(layer)
+    ragged = tf.ragged.constant(IDS)
+    model.compile("sgd", "mse")
+    model.fit(ragged, np.ones((3, 3)), verbose=0)
+    expected = np.concatenate([model(tf.ragged.constant([row])) for row in IDS])
+    assert_close(model.predict(ragged, verbose=0), expected)
+
+    model.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert not model.layers[0].supports_jit
+    with pytest.raises(TypeError, match=r"kv\.export"):
+        model.export(tmp_path / "dense", verbose=False)
+    rows = [np.array(row, "int32") for row in IDS]
+    assert_serves(model, tmp_path / "model", rows[:1], rows, expected, padding=99)

@@ -1,0 +1,189 @@
+"""The fused engine against each row run alone, step by step, through stock Keras cells."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_close, host, randomize
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import ops
+from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
+
+import keras_varlen as kv
+from keras_varlen._backend import native
+from keras_varlen._engine import schedule
+
+CELLS = {
+    "lstm": lambda **kw: LSTMCell(3, **kw),
+    "gru": lambda **kw: GRUCell(3, **kw),
+    "gru-reset-before": lambda **kw: GRUCell(3, reset_after=False, **kw),
+    "simple": lambda **kw: SimpleRNNCell(3, **kw),
+}
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def built(cell):
+    cell.build((None, 2))
+    randomize(cell)
+    return cell
+
+
+def row_by_row(cell, x, mask, state, reverse):
+    outputs, states = [], []
+    for row, valid in enumerate(mask):
+        row_state = [s[row : row + 1] for s in state]
+        row_outputs = [ops.zeros((1, cell.units))] * len(valid)
+        for t in np.flatnonzero(valid)[:: -1 if reverse else 1].tolist():
+            row_outputs[t], row_state = cell(x[row : row + 1, t], row_state)
+        outputs.append(ops.stack(row_outputs, axis=1))
+        states.append(row_state)
+    return ops.concatenate(outputs), [ops.concatenate(s) for s in zip(*states, strict=True)]
+
+
+def results_and_gradients(function, cell, x, seed=0):
+    """Runs `function(x, state)` from a random state, with random cotangents."""
+    rng = np.random.default_rng(seed)
+
+    def noise(like):
+        return ops.convert_to_tensor(rng.normal(size=like.shape).astype("float32"))
+
+    def loss(inputs):
+        y, state = function(*inputs)
+        return sum(ops.sum(ops.cast(r, "float32") * noise(r)) for r in (y, *state)), (y, state)
+
+    state = [noise(s) for s in cell.get_initial_state(len(x))]
+    return native.differentiate(loss, (ops.convert_to_tensor(x), state), cell.trainable_weights)
+
+
+def compare(cell, mask, reverse=False, seed=0):
+    x = np.random.default_rng(seed).normal(size=(*mask.shape, 2)).astype("float32")
+    x[~mask] = np.nan
+
+    def fused(x, state):
+        return kv.unroll(cell, x, mask=mask, initial_state=state, reverse=reverse, engine="fused")
+
+    def reference(x, state):
+        return row_by_row(cell, x, mask, state, reverse)
+
+    actual, expected = (results_and_gradients(f, cell, x) for f in (fused, reference))
+    assert_close(actual[0], expected[0], 1e-5)
+    assert_close(actual[1:], expected[1:], 1e-4)
+
+
+@st.composite
+def masks(draw, batch, time):
+    """Rows that are mostly short, so that every number of lanes gets its turn."""
+    rng = np.random.default_rng(draw(st.integers(0, 999)))
+    density = rng.random((draw(batch), 1)) ** draw(st.sampled_from([0, 0.5, 2, 6, 30]))
+    mask = rng.random((len(density), draw(time))) < density
+    mask[rng.integers(len(mask))] |= draw(st.booleans())
+    side = draw(st.sampled_from(["right", "left", "holes"]))
+    return mask if side == "holes" else np.sort(mask)[:, :: -1 if side == "right" else 1].copy()
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes a small batch span many chunks."""
+    monkeypatch.setattr(schedule, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(schedule, "_MIN_CHUNK_SLOTS", 32)
+    kv._engine.passes.build.cache_clear()
+    yield
+    kv._engine.passes.build.cache_clear()
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_equals_rows_alone(name, small_chunks):
+    cell = built(CELLS[name]())
+
+    @settings(seeded, max_examples=10)
+    @given(masks(st.integers(9, 16), st.integers(1, 14)), st.booleans(), st.integers(0, 99))
+    def run(mask, reverse, seed):
+        compare(cell, mask, reverse, seed)
+
+    run()
+
+
+@settings(seeded, max_examples=200)
+@given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.booleans())
+def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, narrow):
+    batch, time = mask.shape
+    rows, slots = schedule.chunk_shape(batch, time, 4096, narrow)
+    plan = host(schedule.plan(ops.convert_to_tensor(mask), reverse, rows, slots, narrow))
+    source = plan.source.reshape(-1, plan.lanes)
+    assert plan.lanes == schedule.lane_counts(rows, narrow)[plan.choice]
+    assert (source[plan.steps :] == -1).all()
+    assert (plan.source[plan.chunks :] == -1).all()
+    assert (source >= 0).sum() == mask.sum()
+    for row, valid in enumerate(mask):
+        step, lane = np.nonzero(source // time == row)
+        assert (np.diff(step) > 0).all()
+        assert plan.choice > 0 or (lane == row).all()
+        expected = np.flatnonzero(valid)[:: -1 if reverse else 1]
+        np.testing.assert_array_equal(source[step, lane] % time, expected)
+
+
+def test_work_follows_the_real_steps():
+    lengths = np.array([100] + [20] * 63)
+    mask = ops.convert_to_tensor(np.arange(400) < lengths[:, None])
+    plan = host(schedule.plan(mask, False, 64, 256, True))
+    assert plan.lanes * plan.steps < 1.25 * lengths.sum()
+
+
+LENGTHS = np.array([9, 1, 0, 4, 2, 2, 1])
+MASK = np.arange(9) < LENGTHS[:, None]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: LSTMCell(3, "softmax", "hard_sigmoid", use_bias=False),
+        lambda: GRUCell(3, lambda x: ops.sin(x), use_bias=False),
+    ],
+)
+def test_any_activation_and_no_bias(make):
+    compare(built(make()), MASK)
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [*((name, (0.3, 0.4)) for name in CELLS), ("lstm", (0.3, 0))],
+)
+def test_dropout_equals_that_of_the_stock_layer(name, rates):
+    x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
+
+    def run(layer_class, **kwargs):
+        cell = built(CELLS[name](dropout=rates[0], recurrent_dropout=rates[1], seed=3))
+        layer = layer_class(cell, return_sequences=True, return_state=True, **kwargs)
+
+        def call(x, state):
+            y, *state = layer(x, initial_state=state, mask=MASK, training=True)
+            return y, state
+
+        return results_and_gradients(call, cell, x)
+
+    expected = run(keras.layers.RNN, zero_output_for_mask=True)
+    assert_close(run(kv.layers.RNN, engine="fused"), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_mixed_precision_is_close_to_float32(name, tolerance):
+    x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
+
+    def run(dtype):
+        cell = built(LSTMCell(3, dtype=dtype))
+        return results_and_gradients(
+            lambda x, state: kv.unroll(cell, x, LENGTHS, initial_state=state, engine="fused"),
+            cell,
+            x,
+        )
+
+    mixed = run(f"mixed_{name}")
+    assert keras.backend.standardize_dtype(mixed[0][0].dtype) == name
+    assert_close(mixed, run("float32"), tolerance)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_accelerator_schedule(name, monkeypatch):
+    monkeypatch.setattr(native, "on_accelerator", lambda: True)
+    mask = np.random.default_rng(0).random((3, 37)) < [[0.95], [0], [0.3]]
+    compare(built(CELLS[name]()), mask, reverse=True)

@@ -1,0 +1,106 @@
+"""The engines inside TensorFlow graphs: unknown sizes, XLA, errors and compile counts."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close, sequences
+
+import keras_varlen as kv
+
+pytestmark = pytest.mark.tensorflow
+SIGNATURE = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None], "int32")]
+
+
+def step(layer):
+    def run(x, lengths):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, valid_length=lengths)
+        return y, tape.gradient(y, [x, *layer.trainable_weights], tf.cos(y))
+
+    return run
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("engine", ["fused", "loop"])
+def test_unknown_sizes_give_the_eager_results(engine, jit):
+    layer = kv.layers.LSTM(3, return_sequences=True, go_backwards=True, engine=engine)
+    reference = kv.layers.LSTM(3, return_sequences=True, go_backwards=True, engine="loop")
+    for each in (layer, reference):
+        each.build((None, None, 3))
+    reference.set_weights(layer.get_weights())
+    graph = tf.function(step(layer), input_signature=SIGNATURE, jit_compile=jit)
+    batches = [kv.pad(sequences([11, 1, 0, 2, 3]), np.nan)]
+    batches += [(np.ones((2, 0, 3), "float32"), [0, 0]), (np.ones((0, 4, 3), "float32"), [])]
+    for x, lengths in batches:
+        args = tf.constant(x), tf.constant(lengths, "int32")
+        assert_close(graph(*args), step(reference)(*args), 1e-4)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_gradient_of_a_function_traced_without_a_tape(jit):
+    layer = kv.layers.GRU(3)
+    x, lengths = map(tf.constant, kv.pad(sequences([4, 1])))
+    expected = step(layer)(x, lengths)
+    graph = tf.function(
+        lambda x, valid_length: layer(x, valid_length=valid_length), jit_compile=jit
+    )
+    graph(x, lengths)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = graph(x, lengths)
+    assert_close((y, tape.gradient(y, [x, *layer.trainable_weights], tf.cos(y))), expected)
+
+
+def test_second_derivatives_need_the_loop_engine():
+    cell, x = keras.layers.SimpleRNNCell(1, kernel_initializer="ones"), tf.constant([[[0.5]]])
+
+    def second(engine):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y, _ = kv.unroll(cell, x, engine=engine)
+            first = inner.gradient(y, x)
+        return outer.gradient(first, x)
+
+    assert_close(second("loop"), -2 * np.tanh(0.5) / np.cosh(0.5) ** 2)
+    with pytest.raises(NotImplementedError, match="engine='loop'"):
+        second("fused")
+
+
+def test_runs_with_functions_run_eagerly():
+    layer, rows = kv.layers.GRU(3), sequences([4, 1])
+    x, lengths = map(tf.constant, kv.pad(rows))
+    expected = step(layer)(x, lengths)
+    tf.config.run_functions_eagerly(True)
+    try:
+        assert_close(step(layer)(x, lengths), expected)
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        ([1, -1], r"row.*1.*-1"),
+        ([5, 1], r"row.*0.*5"),
+        ([1, 2.5], r"row.*1.*2\.5"),
+        ([1, np.nan], r"row.*1.*nan"),
+        ([1, 2**32 + 1], r"row.*1.*4294967297"),
+        ([1], r"1.*entries.*2"),
+    ],
+)
+def test_a_plain_graph_refuses_bad_lengths(lengths, message):
+    lengths = tf.constant(np.array(lengths))
+    signature = [tf.TensorSpec([None, None]), tf.TensorSpec([None], lengths.dtype)]
+    graph = tf.function(kv.ops.sequence_last, input_signature=signature)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"valid_length.*{message}"):
+        graph(tf.ones((2, 4)), lengths)
+
+
+def test_xla_clamps_bad_lengths():
+    graph = tf.function(lambda n: kv.ops.length_to_mask(n, 2), jit_compile=True)
+    assert graph(tf.constant([-(2**40), 2**32])).numpy().tolist() == [[0, 0], [1, 1]]
+    assert graph(tf.constant([np.nan, np.inf])).numpy().tolist() == [[0, 0], [1, 1]]
