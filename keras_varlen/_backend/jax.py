@@ -13,6 +13,10 @@ from keras.src.backend.common.variables import AutocastScope
 from keras_varlen._types import Nest, Size, Tensor
 
 
+def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
 def is_concrete(x: Tensor) -> bool:
     return not isinstance(x, jax.core.Tracer)
 
@@ -129,11 +133,11 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    return x.at[rows].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -157,6 +161,18 @@ store = set_block
 
 def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
     return take_block(blocks, index)
+
+
+def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
+    return jnp.zeros((rows, shape[1]), dtype)
+
+
+def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
+    return add_to_rows(sink, rows, block)
+
+
+def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return sink
 
 
 def read(variable: keras.Variable) -> Tensor:

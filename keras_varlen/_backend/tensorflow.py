@@ -13,6 +13,9 @@ from tensorflow.python.ops import control_flow_util
 
 from keras_varlen._types import Nest, Size, Tensor
 
+# Our code has no control flow on tensors, and converting it would take a second.
+no_autograph = tf.autograph.experimental.do_not_convert
+
 
 def is_concrete(x: Tensor) -> bool:
     """Whether the values of a tensor can be read now."""
@@ -234,13 +237,13 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`, for rows that are in range."""
+    """`x[rows]`. Under XLA, and only there, -1 is allowed and gives some row."""
     return tf.gather(x, rows)
 
 
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """A copy of `x` with `x[rows] = values`."""
-    return tf.tensor_scatter_nd_update(x, rows[:, None], values)
+    """A copy of `x` with `x[rows] = values`, skipping rows of -1. XLA only."""
+    return tf.raw_ops.TensorScatterUpdate(tensor=x, indices=tf.expand_dims(rows, 1), updates=values)
 
 
 def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -256,7 +259,7 @@ def take_block(x: Tensor, index: Tensor) -> Tensor:
 def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
     """A copy of `x` with `x[index] = value`. XLA only."""
     start = tf.stack([index, *[0] * value.shape.rank])
-    return xla.dynamic_update_slice(x, value[None], start)
+    return xla.dynamic_update_slice(x, tf.expand_dims(value, 0), start)
 
 
 def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
@@ -284,6 +287,31 @@ def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tenso
         input_handle=blocks, index=index, element_shape=-1, element_dtype=dtype
     )
     return tf.reshape(block, shape)
+
+
+def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
+    """Collects up to `count` blocks, whose rows add up into an array of `rows` rows."""
+    if shapes_are_static():
+        return tf.zeros((rows, shape[1]), dtype)
+    # Outside XLA an update in a loop would copy the whole array each time.
+    return new_store(count, shape, dtype)
+
+
+def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
+    return store(sink, index, block) if sink.dtype == tf.variant else add_to_rows(sink, rows, block)
+
+
+def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    """The array, once the first `count` blocks were put. `rows` lists each block's."""
+    if sink.dtype != tf.variant:
+        return sink
+    blocks = tf.raw_ops.TensorListGather(
+        input_handle=sink,
+        indices=tf.range(count),
+        element_shape=[tf.shape(rows)[1], shape[1]],
+        element_dtype=dtype,
+    )
+    return tf.scatter_nd(rows[:count, :, None], blocks, shape)
 
 
 def read(variable: keras.Variable) -> Tensor:

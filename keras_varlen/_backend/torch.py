@@ -12,6 +12,10 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras_varlen._types import Nest, Tensor
 
 
+def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
 def is_concrete(x: Tensor) -> bool:
     # Keras infers shapes on the meta device, and by a run on made-up values.
     return not (in_symbolic_scope() or x.is_meta or torch.compiler.is_compiling())

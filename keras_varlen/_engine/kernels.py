@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import native
@@ -16,6 +17,7 @@ from keras_varlen._engine.equations import Equations, Tensors
 from keras_varlen._engine.projection import Projection, Transposed
 from keras_varlen._engine.schedule import lane_counts
 from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._values import dtype_of
 
 Saving = Literal["nothing", "states", "gates"]
 _P = TypeVar("_P", Projection, Transposed)
@@ -73,10 +75,12 @@ class Kernels:
         saved: Tensors,
         d_outputs: Tensors,
         d_table: Tensors,
+        totals: Tensors,
     ) -> tuple[Tensors, Tensor, Tensors]:
         """Returns the gradients of the earlier table, of `chunk.x` and of the weights.
 
-        `transposed` and the last result list the input's kernel first; biases follow.
+        Those of the weights are added to `totals`, which lists the kernels and then the
+        biases. There and in `transposed` the input's kernel comes first.
         """
         equations, whole = self.equations, _Lanes(chunk.row, direct=False)
         state, gates = saved[: len(d_table)], saved[len(d_table) :]
@@ -111,7 +115,8 @@ class Kernels:
         ]
         d_biases = [ops.sum(d, axis=0) for _, d in products[: len(weights.bias)]]
         d_x = whole.or_zero(whole.select(transposed[0])(d_projected))
-        return d_table, d_x, (*d_kernels, *d_biases)
+        pairs = zip(totals, (*d_kernels, *d_biases), strict=True)
+        return d_table, d_x, tuple(total + ops.cast(d, total.dtype) for total, d in pairs)
 
     @staticmethod
     def saved(saving: Saving, state: Tensors, gates: Tensors) -> Tensors:
@@ -166,13 +171,8 @@ class Kernels:
                 steps = ops.minimum(steps, chunk.steps_left)
             blocks = tree.map_structure(by_step, (chunk.row, inputs))
             empty = tuple(by_step(ops.zeros((slots, n), table[0].dtype)) for n in sizes)
-            # Idle lanes write to a spare first row.
-            start = table if direct else tuple(ops.pad(x, [(1, 0), (0, 0)]) for x in table)
-            end, written = native.repeat(steps, body, (start, empty))
-            return (
-                end if direct else tuple(x[1:] for x in end),
-                tuple(ops.reshape(x, (slots, x.shape[-1])) for x in written),
-            )
+            end, written = native.repeat(steps, body, (table, empty))
+            return end, tuple(ops.reshape(x, (slots, x.shape[-1])) for x in written)
 
         branches = [
             functools.partial(run, count, direct=index == 0)
@@ -181,24 +181,26 @@ class Kernels:
         return ops.switch(chunk.choice, branches) if branches[1:] else branches[0]()
 
 
-class _Lanes(NamedTuple):
+class _Lanes:
     """The rows of the batch that some slots serve."""
 
-    row: Tensor  # -1 where idle
-    direct: bool  # Whether slot `i` serves row `i`, so that nothing need be gathered
+    def __init__(self, row: Tensor, direct: bool) -> None:
+        self.row = row  # -1 where idle
+        self.busy = ops.expand_dims(row >= 0, 1)
+        self.direct = direct  # Whether slot `i` serves row `i`, so nothing is gathered
 
     def or_zero(self, x: Tensor) -> Tensor:
-        return ops.where(self.row[:, None] >= 0, x, 0)
+        return native.where(self.busy, x, np.zeros((), dtype_of(x)))
 
     def select(self, projection: _P) -> _P:
         if self.direct or not projection.masks:
             return projection
-        return projection.for_rows(ops.maximum(self.row, 0))
+        return projection.for_rows(self.row)
 
     def read(self, table: Tensor) -> Tensor:
-        return table if self.direct else native.take_rows(table, self.row + 1)
+        return table if self.direct else native.take_rows(table, self.row)
 
     def write(self, table: Tensor, state: Tensor) -> Tensor:
         if self.direct:
-            return ops.where(self.row[:, None] >= 0, state, table)
-        return native.set_rows(table, self.row + 1, state)
+            return native.where(self.busy, state, table)
+        return native.set_rows(table, self.row, state)

@@ -6,16 +6,16 @@ kernels then never see the padded width, and only real steps take memory.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from keras import ops, tree
+from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._engine import schedule
 from keras_varlen._engine.equations import Tensors
 from keras_varlen._engine.kernels import Chunk, Kernels, Saving, Weights
 from keras_varlen._engine.projection import Projection
-from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._types import Nest, Tensor
 
 
 class Inputs(NamedTuple):
@@ -90,11 +90,15 @@ class _Batch:
     def flat(self, x: Tensor) -> Tensor:
         return ops.reshape(x, (self.size * self.time, x.shape[2]))
 
-    def from_flat(self, x: Tensor) -> Tensor:
-        return ops.reshape(x, (self.size, self.time, x.shape[1]))
+    def new_sink(self, plan: schedule.Schedule, features: int) -> Any:
+        """Collects the slots of each chunk into a padded batch."""
+        count, rows = ops.shape(plan.source)[0], self.size * self.time
+        return native.new_sink(count, (self.slots, features), rows, self.x.dtype)
 
-    def zeros(self, features: Size) -> Tensor:
-        return ops.zeros((self.size * self.time, features), self.x.dtype)
+    def drain(self, plan: schedule.Schedule, sink: Any, features: int) -> Tensor:
+        positions, shape = ops.maximum(plan.source, 0), (self.size * self.time, features)
+        flat = native.drain(sink, positions, plan.chunks, shape, self.x.dtype)
+        return ops.reshape(flat, (self.size, self.time, features))
 
     def chunk(self, plan: schedule.Schedule, index: Tensor) -> tuple[Chunk, Tensor]:
         """A chunk, and the positions of its slots. Idle ones have position 0."""
@@ -119,20 +123,20 @@ def _forward(
         return (
             table,
             tuple(
-                native.add_to_rows(y, position, values)
+                native.put(y, index, position, values)
                 for y, values in zip(outputs, chunk_outputs, strict=True)
             ),
             tuple(native.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
         )
 
-    outputs = (batch.zeros(inputs.state[0].shape[1]),) if kernels.sequences else ()
+    outputs = (batch.new_sink(plan, kernels.units),) if kernels.sequences else ()
     stores = tuple(
         native.new_store(ops.shape(plan.source)[0], (batch.slots, size), inputs.x.dtype)
         for size in kernels.saved_sizes(saving, inputs.state)
     )
     start = batch.table(inputs.state), outputs, stores
     table, outputs, stores = native.repeat(plan.chunks, body, start)
-    result = tuple(map(batch.from_flat, outputs)), batch.from_table(table)
+    result = tuple(batch.drain(plan, y, kernels.units) for y in outputs), batch.from_table(table)
     return result, (plan, stores)
 
 
@@ -161,15 +165,21 @@ def _backward(
             for s, size in zip(stores, sizes, strict=True)
         )
         d_chunk = tuple(native.take_rows(d, position) for d in d_outputs)
-        d_table, d_chunk_x, d_weights = kernel(weights, transposed, chunk, saved, d_chunk, d_table)
-        totals = tree.map_structure(lambda a, b: a + ops.cast(b, a.dtype), totals, d_weights)
-        return d_table, native.add_to_rows(d_x, position, d_chunk_x), totals
+        d_table, d_chunk_x, totals = kernel(
+            weights, transposed, chunk, saved, d_chunk, d_table, totals
+        )
+        return d_table, native.put(d_x, index, position, d_chunk_x), totals
 
     # Sums over many chunks would lose their last terms in 16 bits.
     precise = "float64" if "float64" in str(dtype) else "float32"
     totals = tuple(ops.zeros(w.shape, precise) for w in (*inputs.kernels, *inputs.bias))
-    start = batch.table(d_result[1]), batch.zeros(inputs.x.shape[2]), totals
+    start = batch.table(d_result[1]), batch.new_sink(plan, kernels.features), totals
     d_table, d_x, totals = native.repeat(plan.chunks, body, start)
     totals = tuple(ops.cast(total, dtype) for total in totals)
     count = len(inputs.kernels)
-    return Inputs(batch.from_flat(d_x), batch.from_table(d_table), totals[:count], totals[count:])
+    return Inputs(
+        batch.drain(plan, d_x, kernels.features),
+        batch.from_table(d_table),
+        totals[:count],
+        totals[count:],
+    )

@@ -25,7 +25,7 @@ _DIVISORS = (1, 2, 4, 16)
 # A CPU step reads the whole recurrent kernel, which takes as long as this many lanes.
 _STEP_OVERHEAD = 6
 # A CPU chunk holds about this many gate values, to stay in cache...
-_CHUNK_VALUES = 2**18
+_CHUNK_VALUES = 2**19
 # ...but has slots enough for matmuls to reach their full rate.
 _MIN_CHUNK_SLOTS = 256
 # An accelerator waits for the host once a chunk, so its chunks have many steps.

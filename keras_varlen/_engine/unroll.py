@@ -15,6 +15,7 @@ from keras_varlen._values import check_choice, to_tensor
 ENGINES = ("auto", "fused", "loop")
 
 
+@native.no_autograph
 def unroll(
     cell: keras.Layer,
     inputs: Nest,

@@ -26,6 +26,7 @@ class SequenceLayer(keras.Layer):
         self.supports_jit = True
         self._ragged: bool | None = None  # Decided by the first input that shows it
 
+    @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         args, kwargs = self._lengths_by_keyword(args, kwargs)
         lengths = kwargs.get("valid_length")

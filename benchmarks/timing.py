@@ -1,0 +1,101 @@
+"""Checks that contenders agree, then times them interleaved."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload
+
+Key = tuple[str, str]  # Library, mode
+
+
+class Timing(NamedTuple):
+    median: float  # Milliseconds
+    spread: float  # Interquartile range over the median
+    first: float  # Seconds, with tracing and compiling
+
+    def __str__(self) -> str:
+        return f"{self.median:.{3 if self.median < 100 else 4}g} ±{self.spread / 2:.0%}"
+
+
+def seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - start, result
+
+
+def race(
+    contenders: dict[Key, Contender],
+    workload: Workload,
+    rounds: int,
+    tolerance: float | None = 1e-3,
+) -> dict[Key, Timing]:
+    """Each round draws new lengths, and runs every contender on them in a new order."""
+    rng = np.random.default_rng(0)
+    lengths, first, reference = workload.lengths(rng), {}, None
+    for key, contender in contenders.items():
+        first[key], results = seconds(contender, lengths)
+        # PyTorch lays its weights out differently, so only its first result compares.
+        results = [_host(r) for r in results[: 1 if key[0] == "PyTorch" else None]]
+        reference = reference or results
+        for actual, expected in zip(results, reference, strict=False) if tolerance else ():
+            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            if not error <= tolerance:
+                raise AssertionError(f"{key} is off by {error:.1e} on {workload.name}")
+
+    keys, times = list(contenders), {key: [] for key in contenders}
+    for _ in range(rounds):
+        lengths = workload.lengths(rng)
+        for index in rng.permutation(len(keys)):
+            if times[keys[index]] and times[keys[index]][-1] > 5:
+                time.sleep(0.01)  # Lets the last library's threads stop spinning.
+            times[keys[index]].append(1e3 * seconds(contenders[keys[index]], lengths)[0])
+    quartiles = {key: np.percentile(values, [25, 50, 75]) for key, values in times.items()}
+    return {
+        k: Timing(mid, (high - low) / mid, first[k]) for k, (low, mid, high) in quartiles.items()
+    }
+
+
+def _host(x: Any) -> np.ndarray:
+    return x.detach().float().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
+
+
+def fastest(timings: dict[Key, Timing], library: str) -> Key:
+    return min((key for key in timings if key[0] == library), key=lambda k: timings[k].median)
+
+
+def peak_megabytes(contender: Contender, lengths: np.ndarray) -> float:
+    """How far one call raises the resident memory of the process. Needs Linux and glibc."""
+
+    def status(field: str) -> int:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = status("VmRSS")
+    contender(lengths)
+    return (status("VmHWM") - before) / 1024
+
+
+def matmul_rate() -> float:
+    """The best float32 rate of a large compiled matmul, in operations a second."""
+    from keras import ops
+
+    from keras_varlen._backend import native
+
+    matmul, x = native.jit(lambda x: ops.matmul(x, x)), ops.ones((2048, 2048))
+    return 2 * 2048**3 / min(seconds(lambda: float(matmul(x)[0, 0]))[0] for _ in range(8))
+
+
+def table(*headings: str) -> None:
+    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+
+
+def row(*cells: Any) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
