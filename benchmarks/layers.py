@@ -25,7 +25,7 @@ def measure(case: Case, train: bool, rounds: int, rate: float) -> dict[str, floa
         "train" if train else "infer",
         ours,
         *([times["ours", "XLA"]] if len(modes["ours"]) > 1 else []),
-        *(f"{times[key]} {key[1]}" for key in keys[1:]),
+        *(" / ".join(str(times[name, m]) for m in modes[name]) for name in ("Keras", "PyTorch")),
         *(f"{peer.median / ours.median:.2f}" for peer in peers),
         f"{1e3 * np.median([case.flop(n, train) for n in samples]) / rate:.3g}",
         " / ".join(f"{times[key].first:.1f}" for key in keys[:2]),
@@ -78,7 +78,8 @@ def main() -> None:
     timing.table(
         *("Model", "Workload", "Pass", "Ours, ms"),
         *(["Ours, all XLA"] if backend == "tensorflow" else []),
-        *("Keras", "PyTorch", "vs Keras", "vs PyTorch", "Floor, ms"),
+        "Keras: plain / XLA" if backend == "tensorflow" else "Keras",
+        *("PyTorch: packed / padded", "vs Keras", "vs PyTorch", "Floor, ms"),
         *("First call, s: ours / Keras", "Peak MB: ours / Keras / PyTorch"),
     )
     for model in args.models:

@@ -13,6 +13,8 @@ from benchmarks.contenders import Contender
 from benchmarks.workloads import Workload
 
 Key = tuple[str, str]  # Library, mode
+# A call this short would mostly measure the caches that the last library left cold.
+_WARM_UP_BELOW_MS = 50
 
 
 class Timing(NamedTuple):
@@ -50,12 +52,16 @@ def race(
                 raise AssertionError(f"{key} is off by {error:.1e} on {workload.name}")
 
     keys, times = list(contenders), {key: [] for key in contenders}
+    spare = np.random.default_rng(1)
     for _ in range(rounds):
         lengths = workload.lengths(rng)
         for index in rng.permutation(len(keys)):
-            if times[keys[index]] and times[keys[index]][-1] > 5:
-                time.sleep(0.01)  # Lets the last library's threads stop spinning.
-            times[keys[index]].append(1e3 * seconds(contenders[keys[index]], lengths)[0])
+            key = keys[index]
+            if times[key] and times[key][-1] < _WARM_UP_BELOW_MS:
+                contenders[key](workload.lengths(spare))
+            times[key].append(1e3 * seconds(contenders[key], lengths)[0])
+            if key[0] == "PyTorch":
+                time.sleep(0.02)  # Its threads go on spinning, at the next one's cost.
     quartiles = {key: np.percentile(values, [25, 50, 75]) for key, values in times.items()}
     return {
         k: Timing(mid, (high - low) / mid, first[k]) for k, (low, mid, high) in quartiles.items()

@@ -232,7 +232,7 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
         lambda i, _: i < count,
         lambda i, old: (i + 1, tf.nest.map_structure(keep_shape, body(i, old), old)),
         (0, carry),
-        parallel_iterations=1,
+        parallel_iterations=3,  # Lets chunks overlap, without holding many at once.
     )[1]
 
 

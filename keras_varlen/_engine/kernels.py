@@ -1,7 +1,8 @@
-"""The compiled kernels of the fused engine: one chunk forward, and one backward.
+"""The compiled kernels of the fused engine, each of which serves one chunk.
 
 Only the recurrent matmul runs step by step. Every other matmul covers the whole
-chunk. States wait between steps in a table with a row for each row of the batch.
+chunk, in a kernel of its own that can run beside another chunk's steps. States wait
+between steps in a table with a row for each row of the batch.
 """
 
 import functools
@@ -30,7 +31,6 @@ class Weights(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    x: Tensor  # (slots, features), with any values in idle slots
     row: Tensor  # (slots,): each slot's row of the batch, -1 if idle
     choice: Tensor  # Index into `lane_counts`
     steps_left: Tensor  # Of the whole schedule, at the chunk's start
@@ -46,77 +46,83 @@ class Kernels:
     narrow: bool
     sequences: bool
 
+    def project(self, weights: Weights, row: Tensor, x: Tensor) -> Tensor:
+        """The input's product. `x` is `(slots, features)`, with anything where idle."""
+        whole = _Lanes(row, direct=False)
+        return whole.select(weights.input)(whole.or_zero(x))
+
     def forward(
-        self, saving: Saving, weights: Weights, chunk: Chunk, table: Tensors
+        self, saving: Saving, weights: Weights, chunk: Chunk, projected: Tensor, table: Tensors
     ) -> tuple[Tensors, Tensors, Tensors]:
         """Returns the new table, the slots' outputs if wanted, and what was saved.
 
         That is each slot's previous state, followed by its gates.
         """
 
-        def step(lanes: _Lanes, inputs: Nest, state: Tensors) -> tuple[Tensors, Tensors]:
-            recurrent = [lanes.select(p) for p in weights.recurrent]
-            gates = self.equations.gates(inputs, state[0], recurrent, weights.bias[1:])
+        def step(lanes: _Lanes, projected: Nest, state: Tensors) -> tuple[Tensors, Tensors]:
+            gates = self._gates(weights, lanes, projected, state[0])
             new_state = self.equations.update(gates, state)
             outputs = (lanes.or_zero(new_state[0]),) if self.sequences else ()
             return new_state, (*outputs, *self.saved(saving, state, gates))
 
-        projected = self._project(weights, chunk)
-        units = table[0].shape[1]
-        sizes = (units,) * self.sequences + self.saved_sizes(saving, table)
+        sizes = (self.units,) * self.sequences + self.saved_sizes(saving, table)
         table, written = self._run(step, chunk, projected, table, sizes, reverse=False)
         return table, written[: self.sequences], written[self.sequences :]
 
+    def recompute(self, weights: Weights, row: Tensor, x: Tensor, h: Tensor) -> Tensors:
+        """The gates of all slots at once, from their saved states."""
+        whole = _Lanes(row, direct=False)
+        return self._gates(weights, whole, self.project(weights, row, x), whole.or_zero(h))
+
     def backward(
         self,
-        weights: Weights,
         transposed: tuple[Transposed, ...],
         chunk: Chunk,
-        saved: Tensors,
+        saved: tuple[Tensors, Tensors],
         d_outputs: Tensors,
         d_table: Tensors,
-        totals: Tensors,
-    ) -> tuple[Tensors, Tensor, Tensors]:
-        """Returns the gradients of the earlier table, of `chunk.x` and of the weights.
-
-        Those of the weights are added to `totals`, which lists the kernels and then the
-        biases. There and in `transposed` the input's kernel comes first.
-        """
-        equations, whole = self.equations, _Lanes(chunk.row, direct=False)
-        state, gates = saved[: len(d_table)], saved[len(d_table) :]
-        h = whole.or_zero(state[0])
-        recurrent = [whole.select(p) for p in weights.recurrent]
-        if not gates:
-            projected = self._project(weights, chunk)
-            gates = equations.gates(projected, h, recurrent, weights.bias[1:])
+    ) -> tuple[Tensors, Tensors]:
+        """From the slots' states and gates, the gradients of the earlier table and the gates."""
 
         def step(lanes: _Lanes, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
-            gates, state, d_outputs = inputs
+            (state, gates), d_outputs = inputs
             d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
-            d_gates, d_state = native.vjp(equations.update, (gates, state), d_new)
+            d_gates, d_state = native.vjp(self.equations.update, (gates, state), d_new)
             d_gates = tuple(lanes.or_zero(d) for d in d_gates)
-            d_gates, d_h = equations.backward(
-                gates, d_gates, state[0], [lanes.select(t) for t in transposed[1:]]
+            d_gates, d_h = self.equations.backward(
+                gates, d_gates, state[0], [lanes.select(t) for t in transposed]
             )
             return (d_state[0] + d_h, *d_state[1:]), d_gates
 
-        sizes = tuple(gate.shape[1] for gate in gates)
-        inputs = gates, state, d_outputs
-        d_table, d_gates = self._run(step, chunk, inputs, d_table, sizes, reverse=True)
+        sizes = tuple(gate.shape[1] for gate in saved[1])
+        return self._run(step, chunk, (saved, d_outputs), d_table, sizes, reverse=True)
 
-        d_projected = equations.input_gradient(d_gates)
+    def input_gradient(self, transposed: Transposed, row: Tensor, d_gates: Tensors) -> Tensor:
+        whole = _Lanes(row, direct=False)
+        return whole.or_zero(whole.select(transposed)(self.equations.input_gradient(d_gates)))
+
+    def weight_gradients(
+        self,
+        weights: Weights,
+        row: Tensor,
+        x: Tensor,
+        saved: tuple[Tensors, Tensors],
+        d_gates: Tensors,
+        totals: Tensors,
+    ) -> Tensors:
+        """Adds to `totals`, which lists the kernels, the input's first, and then the biases."""
+        whole, (state, gates) = _Lanes(row, direct=False), saved
         products = [
-            (whole.or_zero(chunk.x), d_projected),
-            *equations.products(gates, d_gates, h),
+            (whole.or_zero(x), self.equations.input_gradient(d_gates)),
+            *self.equations.products(gates, d_gates, whole.or_zero(state[0])),
         ]
-        projections = [whole.select(weights.input), *recurrent]
+        projections = [whole.select(p) for p in (weights.input, *weights.recurrent)]
         d_kernels = [
             p.kernel_gradient(*pair) for p, pair in zip(projections, products, strict=True)
         ]
         d_biases = [ops.sum(d, axis=0) for _, d in products[: len(weights.bias)]]
-        d_x = whole.or_zero(whole.select(transposed[0])(d_projected))
         pairs = zip(totals, (*d_kernels, *d_biases), strict=True)
-        return d_table, d_x, tuple(total + ops.cast(d, total.dtype) for total, d in pairs)
+        return tuple(total + ops.cast(d, total.dtype) for total, d in pairs)
 
     @staticmethod
     def saved(saving: Saving, state: Tensors, gates: Tensors) -> Tensors:
@@ -127,10 +133,11 @@ class Kernels:
         gates = tuple(size * units for size in self.equations.gate_sizes)
         return self.saved(saving, (units,) * len(state), gates)
 
-    @staticmethod
-    def _project(weights: Weights, chunk: Chunk) -> Tensor:
-        whole = _Lanes(chunk.row, direct=False)
-        return sum(weights.bias[:1], whole.select(weights.input)(whole.or_zero(chunk.x)))
+    def _gates(self, weights: Weights, lanes: "_Lanes", projected: Tensor, h: Tensor) -> Tensors:
+        # Added here, the bias costs no pass of its own over the chunk.
+        projected = sum(weights.bias[:1], projected)
+        recurrent = [lanes.select(p) for p in weights.recurrent]
+        return self.equations.gates(projected, h, recurrent, weights.bias[1:])
 
     def _run(
         self,

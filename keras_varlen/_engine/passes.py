@@ -46,21 +46,15 @@ def build(kernels: Kernels, reverse: bool, saving: Saving) -> Callable[[Inputs, 
     )
 
 
-# Cached apart from `build`, so that both directions share their compiled code.
-@functools.lru_cache(maxsize=256)
-def _forward_kernel(kernels: Kernels, saving: Saving) -> Callable[..., Nest]:
-    def forward_chunk(*args: Nest) -> Nest:
-        return kernels.forward(saving, *args)
+@functools.lru_cache(maxsize=1024)
+def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]:
+    """A kernel, compiled once for all layers and directions that have its shapes."""
 
-    return native.jit(forward_chunk)
+    def kernel(*args: Nest) -> Nest:
+        return getattr(kernels, name)(*options, *args)
 
-
-@functools.lru_cache(maxsize=256)
-def _backward_kernel(kernels: Kernels) -> Callable[..., Nest]:
-    def backward_chunk(*args: Nest) -> Nest:
-        return kernels.backward(*args)
-
-    return native.jit(backward_chunk)
+    kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
+    return native.jit(kernel)
 
 
 class _Batch:
@@ -105,8 +99,7 @@ class _Batch:
         source = native.take_rows(plan.source, index)
         position = ops.maximum(source, 0)
         steps_left = plan.steps - index * (self.slots // plan.lanes)
-        x = native.take_rows(self.x, position)
-        return Chunk(x, source // self.time, plan.choice, steps_left), position
+        return Chunk(source // self.time, plan.choice, steps_left), position
 
 
 def _forward(
@@ -114,12 +107,13 @@ def _forward(
 ) -> tuple[Nest, Nest]:
     batch = _Batch(kernels, inputs, constants)
     plan = schedule.plan(constants.mask, reverse, batch.rows, batch.slots, kernels.narrow)
-    kernel = _forward_kernel(kernels, saving)
+    project, steps = _compiled(kernels, "project"), _compiled(kernels, "forward", saving)
 
     def body(index: Tensor, carry: Nest) -> Nest:
         table, outputs, stores = carry
         chunk, position = batch.chunk(plan, index)
-        table, chunk_outputs, saved = kernel(batch.weights, chunk, table)
+        projected = project(batch.weights, chunk.row, native.take_rows(batch.x, position))
+        table, chunk_outputs, saved = steps(batch.weights, chunk, projected, table)
         return (
             table,
             tuple(
@@ -154,7 +148,7 @@ def _backward(
     transposed = tuple(p.transposed() for p in (weights.input, *weights.recurrent))
     d_outputs = [batch.flat(d) for d in d_result[0]]
     sizes = kernels.saved_sizes(saving, inputs.state)
-    kernel = _backward_kernel(kernels)
+    run = functools.partial(_compiled, kernels)
 
     def body(done: Tensor, carry: Nest) -> Nest:
         d_table, d_x, totals = carry
@@ -164,10 +158,13 @@ def _backward(
             native.load(s, index, (batch.slots, size), dtype)
             for s, size in zip(stores, sizes, strict=True)
         )
+        state, gates = saved[: len(d_table)], saved[len(d_table) :]
+        x = native.take_rows(batch.x, position)
+        saved = state, gates or run("recompute")(weights, chunk.row, x, state[0])
         d_chunk = tuple(native.take_rows(d, position) for d in d_outputs)
-        d_table, d_chunk_x, totals = kernel(
-            weights, transposed, chunk, saved, d_chunk, d_table, totals
-        )
+        d_table, d_gates = run("backward")(transposed[1:], chunk, saved, d_chunk, d_table)
+        d_chunk_x = run("input_gradient")(transposed[0], chunk.row, d_gates)
+        totals = run("weight_gradients")(weights, chunk.row, x, saved, d_gates, totals)
         return d_table, native.put(d_x, index, position, d_chunk_x), totals
 
     # Sums over many chunks would lose their last terms in 16 bits.
