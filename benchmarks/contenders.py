@@ -45,7 +45,7 @@ class Case:
     def _layers(self, module: Any) -> list[keras.Layer]:
         batch, width, features = self.workload.shape
         policy = self.dtype if self.dtype == "float32" else f"mixed_{self.dtype}"
-        options = {"return_sequences": self.sequences, "dtype": policy}
+        options = {"return_sequences": self.sequences, "dtype": policy, "use_cudnn": False}
         if self.sequences:
             options["zero_output_for_mask"] = True
         units = self.workload.units

@@ -1,8 +1,10 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
-from keras_varlen import cells, layers, ops, testing
+from keras_varlen import cells, layers, losses, metrics, ops, testing
+from keras_varlen._convert import convert
 from keras_varlen._engine.unroll import unroll
 from keras_varlen._export import export
+from keras_varlen._from_torch import from_torch
 from keras_varlen._packing import PackedSequence, pack, unpack
 from keras_varlen._padding import pad, unpad
 
@@ -11,8 +13,12 @@ __version__ = "0.1.0"
 __all__ = [
     "PackedSequence",
     "cells",
+    "convert",
     "export",
+    "from_torch",
     "layers",
+    "losses",
+    "metrics",
     "ops",
     "pack",
     "pad",

@@ -22,16 +22,19 @@ class Feeder:
     `x` is a list with one right-padded batch for each of the model's sequence
     inputs, which share their lengths. The model may take those lengths as an
     input, as a `valid_length` argument, as ragged rows, or as a padding value.
+
+    With `as_given`, the model gets no more help than `predict` would give it: no mask
+    is attached, and batches keep their width even if the model declares another.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, as_given: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
         if not model.built:
             raise ValueError(f"Model {model.name!r} is not built. Fit it or call it first.")
-        self.model = model
+        self.model, self._as_given = model, as_given
         self._layers = sublayers(model)
-        self._structure = _input_specs(model)
+        self._structure = input_specs(model)
         self._specs = tree.flatten(self._structure)
         self._keyword = "valid_length" in inspect.signature(model.call).parameters
         self._lengths_at = None if self._keyword else _find_lengths(self._specs)
@@ -101,7 +104,10 @@ class Feeder:
         elif self._lengths_at is not None:
             rank = len(self._specs[self._lengths_at].shape)
             flat.insert(self._lengths_at, lengths if rank == 1 else lengths[:, None])
-        return self.model(tree.pack_sequence_as(self._structure, flat), **kwargs)
+        # `call` skips the check of the declared width.
+        unchecked = self._as_given and isinstance(self.model, keras.Function)
+        model = self.model.call if unchecked else self.model
+        return model(tree.pack_sequence_as(self._structure, flat), **kwargs)
 
     @property
     def side(self) -> str:
@@ -113,7 +119,7 @@ class Feeder:
         """One padded input, in the form that the model takes."""
         if self.ragged:
             return native.to_ragged(x, lengths)
-        if isinstance(self.model, keras.Function) and spec.shape[1] is not None:
+        if isinstance(self.model, keras.Function) and spec.shape[1] and not self._as_given:
             x = _masking.extend(x, spec.shape[1] - ops.shape(x)[1])
         batch, time = ops.shape(x)[:2]
         mask = _lengths.mask_from_lengths(lengths, batch, time, self.side)
@@ -126,7 +132,7 @@ class Feeder:
         if isinstance(value, float) and not is_float(x.dtype) and not value.is_integer():
             x = ops.cast(x, "float32")
         x = _masking.fill(x, mask, value)
-        set_mask(x, mask)
+        set_mask(x, None if self._as_given else mask)
         return x
 
     def _padding_value(self) -> Any:
@@ -138,7 +144,7 @@ class Feeder:
         return None
 
 
-def _input_specs(model: keras.Model) -> Nest:
+def input_specs(model: keras.Model) -> Nest:
     """`KerasTensor`s in the structure of the model's first argument."""
     if isinstance(model, keras.Function):
         return model.input

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._types import Size, Tensor
-from keras_varlen._values import dtype_of, scalar
+from keras_varlen._values import at_least_float32, dtype_of, scalar
 
 
 def full_mask(x: Tensor) -> Tensor:
@@ -52,9 +52,39 @@ def extend(x: Tensor, extra: Size, axis: int = 1) -> Tensor:
     return native.pad(x, widths)
 
 
-def shortfall(size: Size) -> Size:
-    """1 for a size of 0, else 0: what to append so that an axis can be indexed."""
-    return ops.maximum(1 - size, 0) if ops.is_tensor(size) else int(size == 0)
+def shortfall(size: Size, needed: int = 1) -> Size:
+    """What a size lacks to reach `needed`."""
+    if isinstance(size, int):
+        return max(needed - size, 0)
+    if ops.is_tensor(size):
+        return ops.maximum(needed - size, 0)
+    return needed - 1  # JAX's symbolic sizes are at least 1.
+
+
+def never_empty(x: Tensor, steps: int = 1) -> Tensor:
+    """Appends zeros where needed, up to one row and `steps` steps. `crop` undoes it."""
+    batch, time = ops.shape(x)[:2]
+    return extend(extend(x, shortfall(batch), 0), shortfall(time, steps))
+
+
+def crop(x: Tensor, sizes: tuple[Size, ...]) -> Tensor:
+    """Cuts the leading axes down to `sizes`."""
+    if all(not ops.is_tensor(n) and n == m for n, m in zip(sizes, x.shape, strict=False)):
+        return x
+    shape = (*sizes, *ops.shape(x)[len(sizes) :])
+    return ops.slice(x, (0,) * len(shape), shape)
+
+
+def valid_first(mask: Tensor) -> Tensor:
+    """Each row's valid steps in order, followed by its others."""
+    time = ops.shape(mask)[1]
+    step = ops.arange(time, dtype="int32")
+    return ops.cast(ops.argsort(ops.where(mask, step, step + time), axis=1), "int32")
+
+
+def rank(mask: Tensor) -> Tensor:
+    """The place of each valid step among those of its row."""
+    return ops.maximum(running_count(mask) - 1, 0)
 
 
 def take_last(x: Tensor, mask: Tensor) -> Tensor:
@@ -70,6 +100,26 @@ def take_first(x: Tensor, mask: Tensor) -> Tensor:
     return take_last(x, mask & (running_count(mask) == 1))
 
 
+def softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """Softmax over each row's valid steps. It is zero elsewhere, and in an empty row."""
+    scores = fill(at_least_float32(scores), mask, -1e30)
+    return fill(ops.softmax(scores, axis=1), mask)
+
+
+def fill_with_valid(x: Tensor, mask: Tensor) -> Tensor:
+    """Overwrites padding with a valid step of the batch, or ones if there is none.
+
+    Code that must run on padding then sees values that it can take. On zeros, a
+    division by the input's norm would give its weights a gradient of `0 * inf`.
+    """
+    flat_mask = ops.reshape(mask, (1, -1))
+    first = ops.argmax(ops.cast(flat_mask, "int32"), axis=1)[:, None]
+    batch, time, *features = ops.shape(x)
+    flat = ops.reshape(ops.stop_gradient(x), (1, batch * time, *features))
+    one = "" if dtype_of(x) == "string" else 1
+    return select(mask, x, fill(native.take_steps(flat, first), ops.any(flat_mask, axis=1), one))
+
+
 def prefix_mask(mask: Tensor) -> Tensor:
     """The mask of the same rows with their valid steps moved to the front."""
     return ops.arange(ops.shape(mask)[1], dtype="int32") < count(mask)[:, None]
@@ -82,8 +132,7 @@ def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:
 
 def reverse_in_place(x: Tensor, mask: Tensor) -> Tensor:
     """Reverses each row's valid steps among their own places. Padding becomes zero."""
-    rank = ops.maximum(running_count(mask) - 1, 0)
-    source = native.take_steps(_valid_descending(mask), rank)
+    source = native.take_steps(_valid_descending(mask), rank(mask))
     return fill(native.take_steps(x, source), mask)
 
 

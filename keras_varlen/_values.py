@@ -41,6 +41,11 @@ def cast_floats(x: Tensor, dtype: str) -> Tensor:
     return ops.cast(x, dtype) if is_float(x.dtype) and dtype_of(x) != dtype else x
 
 
+def at_least_float32(x: Tensor) -> Tensor:
+    """`x` in a dtype that can hold a long sum."""
+    return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
+
+
 def changed_by_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Marks the numbers that `dtype` cannot hold. Rounding a float is allowed."""
     with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 import keras_varlen as kv
 from keras_varlen import cells, layers
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 
 LAYERS = {
     "SequenceMask": lambda: layers.SequenceMask(-2.5),
@@ -21,6 +21,23 @@ LAYERS = {
     "SimpleRNN": lambda: layers.SimpleRNN(3, go_backwards=True),
     "RNN": lambda: layers.RNN([NormalizingCell(), cells.DropoutCell(0.5)], return_state=True),
     "Bidirectional": lambda: layers.Bidirectional(layers.GRU(3, return_sequences=True)),
+    "Conv1D": lambda: layers.Conv1D(2, 4, 3, "same", bias_initializer="ones"),
+    "SeparableConv1D": lambda: layers.SeparableConv1D(2, 2, padding="same", dilation_rate=3),
+    "DepthwiseConv1D": lambda: layers.DepthwiseConv1D(3, 2),
+    "Conv1DTranspose": lambda: layers.Conv1DTranspose(2, 3, 2),
+    "MaxPooling1D": lambda: layers.MaxPooling1D(3, 2, "same"),
+    "AveragePooling1D": lambda: layers.AveragePooling1D(4, 3, "same"),
+    "UpSampling1D": layers.UpSampling1D,
+    "GlobalMaxPooling1D": layers.GlobalMaxPooling1D,
+    "GlobalAveragePooling1D": lambda: layers.GlobalAveragePooling1D(keepdims=True),
+    "AttentionPooling": layers.AttentionPooling,
+    "BatchNormalization": lambda: layers.BatchNormalization(beta_initializer="ones"),
+    "GroupNormalization": lambda: layers.GroupNormalization(1, beta_initializer="ones"),
+    "Normalization": lambda: layers.Normalization(mean=1, variance=4),
+    "Embedding": lambda: layers.Embedding(9, 3, padding_id=4),
+    "MultiHeadAttention": lambda: layers.MultiHeadAttention(2, 2, bias_initializer="ones"),
+    "TimeDistributed": lambda: layers.TimeDistributed(keras.layers.Dense(2, "sigmoid")),
+    "KeepMask": lambda: layers.KeepMask(keras.layers.EinsumDense("btf,fg->btg", (None, 2))),
 }
 CELLS = {
     "StackedCell": lambda: cells.StackedCell([LSTMCell(3), GRUCell(3)]),
@@ -34,7 +51,8 @@ CELLS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
-    kv.testing.assert_contract(LAYERS[name]())
+    ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
+    kv.testing.assert_contract(LAYERS[name](), **ids)
 
 
 @pytest.mark.parametrize("name", CELLS)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import alone, assert_close, run_python, sequences
-from test_models import ROWS, Subclassed, functional, rows_alone, sequential
+from test_models import ROWS, Subclassed, convolutional, functional, rows_alone, sequential
 
 import keras_varlen as kv
 
@@ -96,4 +96,17 @@ def test_ragged_models(with_input, tmp_path):
     with pytest.raises(TypeError, match=r"kv\.export"):
         model.export(tmp_path / "dense", verbose=False)
     rows = [np.array(row, "int32") for row in IDS]
+    assert_serves(model, tmp_path / "model", rows[:1], rows, expected, padding=99)
+
+
+def test_all_other_layers_train_under_xla_and_export(tmp_path):
+    model, rows = convolutional(), [np.array(row, "int32") for row in (*IDS, [4] * 9)]
+    model.compile("sgd", "mse", jit_compile=True)
+    signature = tf.TensorSpec([None, None], "int32"), tf.TensorSpec([None, 1])
+    batches = tf.data.Dataset.from_generator(
+        lambda: [(kv.pad(IDS)[0], np.ones((3, 1)))], output_signature=signature
+    )
+    assert np.isfinite(model.fit(batches, verbose=0).history["loss"]).all()
+    expected = np.stack(alone(model, rows))
+    assert_close(model.predict(kv.pad(rows)[0], verbose=0), expected)
     assert_serves(model, tmp_path / "model", rows[:1], rows, expected, padding=99)

@@ -11,8 +11,9 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native
-from keras_varlen._engine import schedule
+from keras_varlen._engine import passes, schedule
 
+pytestmark = pytest.mark.fused
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),
     "gru": lambda **kw: GRUCell(3, **kw),
@@ -86,9 +87,9 @@ def small_chunks(monkeypatch):
     """Makes a small batch span many chunks."""
     monkeypatch.setattr(schedule, "_CHUNK_VALUES", 1)
     monkeypatch.setattr(schedule, "_MIN_CHUNK_SLOTS", 32)
-    kv._engine.passes.build.cache_clear()
+    passes.build.cache_clear()
     yield
-    kv._engine.passes.build.cache_clear()
+    passes.build.cache_clear()
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -107,7 +108,7 @@ def test_equals_rows_alone(name, small_chunks):
 @given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.booleans())
 def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, narrow):
     batch, time = mask.shape
-    rows, slots = schedule.chunk_shape(batch, time, 4096, narrow)
+    rows, slots = schedule.chunk_shape(batch, 4096, narrow)
     plan = host(schedule.plan(ops.convert_to_tensor(mask), reverse, rows, slots, narrow))
     source = plan.source.reshape(-1, plan.lanes)
     assert plan.lanes == schedule.lane_counts(rows, narrow)[plan.choice]

@@ -12,7 +12,7 @@ from keras import ops, tree
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 
 
 def load(path):

@@ -1,10 +1,13 @@
 """The engines inside TensorFlow graphs: unknown sizes, XLA, errors and compile counts."""
 
+import ast
+import os
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, sequences
+from helpers import assert_close, run_python, sequences
 
 import keras_varlen as kv
 
@@ -104,3 +107,35 @@ def test_xla_clamps_bad_lengths():
     graph = tf.function(lambda n: kv.ops.length_to_mask(n, 2), jit_compile=True)
     assert graph(tf.constant([-(2**40), 2**32])).numpy().tolist() == [[0, 0], [1, 1]]
     assert graph(tf.constant([np.nan, np.inf])).numpy().tolist() == [[0, 0], [1, 1]]
+
+
+TRAINING = """
+import collections, pathlib, re, sys
+import keras, numpy as np, keras_varlen as kv
+
+def report():
+    dumps = pathlib.Path(sys.argv[1]).glob("*before_optimizations.txt")
+    print(dict(collections.Counter(re.search("fused_[a-z]+", d.name)[0] for d in dumps)))
+
+def train(rows, width):
+    lengths = np.random.default_rng(width).integers(0, width + 1, rows)
+    model.train_on_batch((np.ones((rows, width, 2), "float32"), lengths), np.ones((rows, 2)))
+
+model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.LSTM(2)])
+model.compile("sgd", "mse")
+for width in range(1, 513):
+    train(8, width)
+report()
+for width in (5, 100, 300):
+    train(3, width)
+report()
+"""
+
+
+def test_a_plain_compile_uses_xla_once_for_all_widths_and_lengths(tmp_path):
+    flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=fused"
+    output = run_python("-c", TRAINING, tmp_path, env={**os.environ, "XLA_FLAGS": flags})
+    all_widths, with_odd_batch = map(ast.literal_eval, output.splitlines())
+    kernels = [f"fused_{name}" for name in ("project", "forward", "backward", "input", "weight")]
+    assert all_widths == dict.fromkeys(kernels, 1)
+    assert with_odd_batch == dict.fromkeys(kernels, 2)

@@ -6,7 +6,7 @@ from keras import ops
 
 import keras_varlen as kv
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 ROWS = sequences([5, 1, 3])
 
 

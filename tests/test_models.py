@@ -74,6 +74,7 @@ def test_padding_does_not_change_training(make, jit):
 
 
 @pytest.mark.portable
+@pytest.mark.oldest
 @MODELS
 def test_saving_and_cloning(make, tmp_path):
     model, data = make(), kv.pad(ROWS, np.nan)
@@ -101,3 +102,27 @@ def test_fit_on_a_dataset_of_unknown_sizes():
     model.compile("sgd", "mse")
     model.fit(dataset.padded_batch(4), verbose=0)
     assert_close(model.predict(dataset.padded_batch(4), verbose=0), rows_alone(model, ROWS))
+
+
+def convolutional():
+    """Holds every layer that is not recurrent."""
+    ids = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(5, 4, padding_id=0)(ids)
+    for layer in (
+        layers.Normalization(mean=0, variance=0.01),
+        layers.Conv1D(4, 3, 2, "same"),
+        layers.BatchNormalization(),
+        layers.Conv1DTranspose(4, 3, 2),
+        layers.SeparableConv1D(4, 2, padding="same"),
+        layers.DepthwiseConv1D(2),
+        layers.GroupNormalization(1),
+        layers.UpSampling1D(),
+        layers.MaxPooling1D(3, 2, "same"),
+        layers.AveragePooling1D(2),
+        layers.TimeDistributed(Dense(4)),
+        layers.KeepMask(keras.layers.Rescaling(2)),
+    ):
+        x = layer(x)
+    x = layers.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True)
+    pools = layers.GlobalMaxPooling1D(), layers.GlobalAveragePooling1D(), layers.AttentionPooling()
+    return keras.Model(ids, Dense(1)(keras.layers.Concatenate()([pool(x) for pool in pools])))

@@ -10,7 +10,7 @@ import keras_varlen as kv
 from keras_varlen._backend import native
 from keras_varlen.layers import RNN, SequenceMask
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 
 
 def padded(*values, width=4):
@@ -90,3 +90,73 @@ def test_an_empty_row_pools_to_zero():
     empty = SequenceMask()(np.ones((1, 4, 1), "float32"), [0])
     assert_close(kv.layers.SequenceLast()(empty), 0)
     assert_close(kv.layers.GlobalAveragePooling1D()(empty), 0)
+
+
+def test_convolution():
+    assert (
+        mean(kv.layers.Conv1D(1, 3, padding="same", kernel_initializer="ones")(padded(1, 2))) == 3
+    )
+
+
+def test_max_pooling():
+    assert_close(kv.layers.GlobalMaxPooling1D()(padded(-3, -1)), -1)
+
+
+def test_average_pooling():
+    assert_close(kv.layers.AveragePooling1D(2, padding="same")(padded(2, 4, 6))[0, :, 0], [3, 6])
+
+
+def test_group_normalization():
+    y = kv.layers.GroupNormalization(1, epsilon=1e-9)(padded(1, 3))
+    assert_close(y[0, :, 0], [-1, 1, 0, 0])
+
+
+def test_adapt():
+    layer = kv.layers.Normalization()
+    layer.adapt(padded(1, 3))
+    assert_close(layer.mean, 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit", "expected"),
+    [
+        (lambda x, raw: x * 1.0, "Multiply", 1.5),
+        (lambda x, raw: keras.layers.Lambda(lambda x: x * 1.0)(x), "Lambda", 1.5),
+        (lambda x, raw: keras.layers.Add()([x, raw]), "Add", 3),
+    ],
+)
+def test_operators_and_merges_are_named_and_cured(function, culprit, expected):
+    def model(between):
+        raw, lengths = keras.Input((None, 1)), keras.Input((), dtype="int32")
+        y = keras.layers.GlobalAveragePooling1D()(between(SequenceMask()(raw, lengths), raw))
+        return keras.Model((raw, lengths), y)
+
+    rows = [[[1.0], [2.0]]]
+    with pytest.raises(AssertionError, match=rf"lost at .*\({culprit}\).*KeepMask"):
+        kv.testing.assert_padding_invariant(model(function), rows)
+    cured = model(lambda *pair: kv.layers.KeepMask(lambda pair: function(*pair))(list(pair)))
+    kv.testing.assert_padding_invariant(cured, rows)
+    assert_close(cured(kv.pad(rows, max_length=4)), expected)
+
+
+@pytest.mark.parametrize("label", [np.nan, 1e20, -1])
+def test_padded_labels(label):
+    labels = np.array([[0, 1, label, label]], "float32")
+    assert_close(kv.losses.Masked("mse")(labels[..., None], padded(1, 2)), 1)
+    probabilities = SequenceMask()(np.full((1, 4, 2), 0.5, "float32"), [2])
+    loss = kv.losses.Masked("sparse_categorical_crossentropy")
+    assert_close(loss(labels, probabilities), np.log(2))
+
+
+def test_metrics_ignore_padding():
+    y_pred = SequenceMask(0.9)(np.full((1, 4, 1), 0.9, "float32"), [2])
+    assert_close(kv.metrics.Masked("Precision")(np.array([[1, 1, 0, 0]]), y_pred), 1)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_the_loss_as_a_metric_does_not_depend_on_batching(batch_size):
+    model = keras.Sequential([SequenceMask()])
+    model.compile(loss=kv.losses.Masked("mse"), metrics=[kv.metrics.Masked("mse")])
+    data = kv.pad([[[2.0]], [[0.0]] * 4])
+    logs = model.evaluate(data, np.zeros((2, 4, 1)), batch_size, verbose=0, return_dict=True)
+    assert logs["mse"] == pytest.approx(0.8)

@@ -5,6 +5,7 @@ Torch has only those of the general loop, as it does not run the fused engine.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,17 +15,15 @@ from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
+from keras.src.losses.losses import LossFunctionWrapper
 
 __all__ = [
-    "NAME",
     "DropoutRNNCell",
-    "call_context_training",
+    "LossFunctionWrapper",
     "compute_output_spec",
     "get_mask",
     "in_symbolic_scope",
-    "native",
     "set_mask",
-    "sublayers",
 ]
 
 NAME: str = keras.backend.backend()
@@ -37,12 +36,39 @@ if NAME not in ("tensorflow", "jax", "torch"):
 native: Any = importlib.import_module(f"{__name__}.{NAME}")
 
 
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """A layer and all those nested in it."""
-    return layer._flatten_layers()
+    return layer._flatten_layers(recursive=recursive)
 
 
 def call_context_training() -> bool | None:
     """The `training` that a layer called from here would inherit."""
     context = global_state.get_global_attribute("current_call_ctx")
     return context and context.get_value("training")
+
+
+def map_predictions(function: Callable[[Any], Any], y_pred: Any) -> Any:
+    """Applies `function` to predictions, and to the logits that Keras keeps on them.
+
+    Cross-entropies use those logits, so that saturated outputs keep their gradient.
+    """
+    result = function(y_pred)
+    if hasattr(y_pred, "_keras_logits"):
+        result._keras_logits = function(y_pred._keras_logits)
+    return result
+
+
+class CustomMoments:
+    """Lets a subclass of `BatchNormalization` compute the statistics of masked batches."""
+
+    _masked_moments: Callable[[Any, Any], Any]
+
+    def _moments(self, inputs: Any, mask: Any) -> Any:
+        if mask is None:
+            return keras.layers.BatchNormalization._moments(self, inputs, mask)
+        return self._masked_moments(inputs, mask)
+
+
+def run_graph(model: keras.Model, inputs: Any, call: Callable[..., Any]) -> Any:
+    """Walks a functional model, with `call(operation, *args, **kwargs)` at each node."""
+    return model._run_through_graph(inputs, operation_fn=lambda op: op, call_fn=call)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from jax import lax
+from keras.src.backend.common.masking import set_keras_mask
 from keras.src.backend.common.variables import AutocastScope
 
 from keras_varlen._types import Nest, Size, Tensor
@@ -56,6 +57,15 @@ def shapes_are_static() -> bool:
 
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def sum_over_replicas(x: Tensor) -> Tensor:
+    return x  # A sharded array already stands for the whole batch.
+
+
+def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
+    # Keras computes metrics outside `jax.grad`, on the value within this tracer.
+    set_keras_mask(getattr(y_pred, "primal", y_pred), mask)
 
 
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:

@@ -60,6 +60,18 @@ def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) ->
     return generator
 
 
+def sum_over_replicas(x: Tensor) -> Tensor:
+    """The sum over the replicas of a distribution strategy, if the code runs in one."""
+    context = tf.distribute.get_replica_context()
+    return (
+        x if context is None or context.num_replicas_in_sync == 1 else context.all_reduce("sum", x)
+    )
+
+
+def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
+    """Makes the mask that a loss saw reach the metrics of the same step."""
+
+
 def shapes_are_static() -> bool:
     """Whether XLA will compile the calling code, fixing the size of every buffer."""
     graph = tf.compat.v1.get_default_graph()

@@ -44,6 +44,14 @@ def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) ->
     return generator
 
 
+def sum_over_replicas(x: Tensor) -> Tensor:
+    return x
+
+
+def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
+    pass
+
+
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
     return x
 

@@ -12,10 +12,11 @@ from typing import ClassVar
 from keras import ops
 
 from keras_varlen._backend import native
+from keras_varlen._engine.projection import Projection, Transposed
 from keras_varlen._types import Tensor
 
 Tensors = tuple[Tensor, ...]
-Linear = Callable[[Tensor], Tensor]
+Linear = Projection | Transposed
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,19 @@ class LSTM(Equations):
 class GRUResetAfter(Equations):
     """The reset gate scales the product of `h`, so that is kept apart from `x`'s."""
 
-    gate_sizes = (1, 1, 1, 1)
+    gate_sizes = (2, 1, 1)
     recurrent_sizes = (3,)
 
     def gates(self, x: Tensor, h: Tensor, recurrent: Sequence[Linear], bias: Tensors) -> Tensors:
-        x_keep, x_reset, x_new = ops.split(x, 3, axis=1)
-        h_keep, h_reset, h_new = ops.split(sum(bias, recurrent[0](h)), 3, axis=1)
-        return x_keep + h_keep, x_reset + h_reset, x_new, h_new
+        x_gates, x_new = ops.split(x, [2 * h.shape[1]], axis=1)
+        h_gates, h_new = ops.split(sum(bias, recurrent[0](h)), [2 * h.shape[1]], axis=1)
+        return x_gates + h_gates, x_new, h_new
 
     def update(self, gates: Tensors, state: Tensors) -> Tensors:
-        keep, reset, x_new, h_new = gates
-        keep, reset = self.recurrent_activation(keep), self.recurrent_activation(reset)
+        both, x_new, h_new = gates
+        # Activated apart, the reset gate is fused into code that XLA fails to vectorise.
+        both = self.recurrent_activation(ops.reshape(both, (-1, x_new.shape[1])))
+        keep, reset = ops.split(ops.reshape(both, (-1, 2 * x_new.shape[1])), 2, axis=1)
         return (keep * state[0] + (1 - keep) * self.activation(x_new + reset * h_new),)
 
     def backward(
@@ -91,11 +94,10 @@ class GRUResetAfter(Equations):
         return d_gates, transposed[0](d_product)
 
     def input_gradient(self, d_gates: Tensors) -> Tensor:
-        return ops.concatenate(d_gates[:3], axis=1)
+        return ops.concatenate(d_gates[:2], axis=1)
 
     def products(self, gates: Tensors, d_gates: Tensors, h: Tensor) -> list[tuple[Tensor, Tensor]]:
-        d_keep, d_reset, _, d_h_new = d_gates
-        return [(h, ops.concatenate([d_keep, d_reset, d_h_new], axis=1))]
+        return [(h, ops.concatenate(d_gates[::2], axis=1))]
 
 
 class GRUResetBefore(Equations):

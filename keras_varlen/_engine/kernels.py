@@ -3,6 +3,9 @@
 Only the recurrent matmul runs step by step. Every other matmul covers the whole
 chunk, in a kernel of its own that can run beside another chunk's steps. States wait
 between steps in a table with a row for each row of the batch.
+
+Idle slots compute on copies of valid steps and states. Their outputs and gradients
+are zeroed, and their states dropped.
 """
 
 import functools
@@ -47,9 +50,8 @@ class Kernels:
     sequences: bool
 
     def project(self, weights: Weights, row: Tensor, x: Tensor) -> Tensor:
-        """The input's product. `x` is `(slots, features)`, with anything where idle."""
-        whole = _Lanes(row, direct=False)
-        return whole.select(weights.input)(whole.or_zero(x))
+        """The input's product, for an `x` of shape `(slots, features)`."""
+        return _Lanes(row, direct=False).select(weights.input)(x)
 
     def forward(
         self, saving: Saving, weights: Weights, chunk: Chunk, projected: Tensor, table: Tensors
@@ -72,7 +74,7 @@ class Kernels:
     def recompute(self, weights: Weights, row: Tensor, x: Tensor, h: Tensor) -> Tensors:
         """The gates of all slots at once, from their saved states."""
         whole = _Lanes(row, direct=False)
-        return self._gates(weights, whole, self.project(weights, row, x), whole.or_zero(h))
+        return self._gates(weights, whole, self.project(weights, row, x), h)
 
     def backward(
         self,
@@ -88,18 +90,17 @@ class Kernels:
             (state, gates), d_outputs = inputs
             d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
             d_gates, d_state = native.vjp(self.equations.update, (gates, state), d_new)
-            d_gates = tuple(lanes.or_zero(d) for d in d_gates)
             d_gates, d_h = self.equations.backward(
                 gates, d_gates, state[0], [lanes.select(t) for t in transposed]
             )
-            return (d_state[0] + d_h, *d_state[1:]), d_gates
+            return (d_state[0] + d_h, *d_state[1:]), tuple(map(lanes.or_zero, d_gates))
 
         sizes = tuple(gate.shape[1] for gate in saved[1])
         return self._run(step, chunk, (saved, d_outputs), d_table, sizes, reverse=True)
 
     def input_gradient(self, transposed: Transposed, row: Tensor, d_gates: Tensors) -> Tensor:
         whole = _Lanes(row, direct=False)
-        return whole.or_zero(whole.select(transposed)(self.equations.input_gradient(d_gates)))
+        return whole.select(transposed)(self.equations.input_gradient(d_gates))
 
     def weight_gradients(
         self,
@@ -113,8 +114,8 @@ class Kernels:
         """Adds to `totals`, which lists the kernels, the input's first, and then the biases."""
         whole, (state, gates) = _Lanes(row, direct=False), saved
         products = [
-            (whole.or_zero(x), self.equations.input_gradient(d_gates)),
-            *self.equations.products(gates, d_gates, whole.or_zero(state[0])),
+            (x, self.equations.input_gradient(d_gates)),
+            *self.equations.products(gates, d_gates, state[0]),
         ]
         projections = [whole.select(p) for p in (weights.input, *weights.recurrent)]
         d_kernels = [

@@ -7,9 +7,8 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._engine.protocol import Step
-from keras_varlen._masking import fill, select
+from keras_varlen._masking import fill, fill_with_valid, select
 from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import dtype_of
 
 
 def unroll(
@@ -41,24 +40,10 @@ def unroll(
         return ops.swapaxes(ops.flip(y, 0) if reverse else y, 0, 1)
 
     batch, time = ops.shape(mask)
-    inputs = tree.map_structure(lambda x: _replace_padding(x, mask), inputs)
+    inputs = tree.map_structure(lambda x: fill_with_valid(x, mask), inputs)
     # Cells draw the dropout masks of a whole sequence in their first call, and
     # those must not belong to the loop's body.
     example, _ = step(tree.map_structure(lambda x: x[:, 0], inputs), state)
     steps = tree.map_structure(to_steps, (inputs, mask))
     state, outputs = native.scan(masked_step, state, steps, example, variables)
     return tree.map_structure(from_steps, outputs), state
-
-
-def _replace_padding(x: Tensor, mask: Tensor) -> Tensor:
-    """Overwrites padding with a valid step of the batch, or ones if there is none.
-
-    Zeros would not do: a cell that divides by its input's norm would give its
-    weights a gradient of `0 * inf`.
-    """
-    flat_mask = ops.reshape(mask, (1, -1))
-    first = ops.argmax(ops.cast(flat_mask, "int32"), axis=1)[:, None]
-    batch, time, *features = ops.shape(x)
-    step = native.take_steps(ops.reshape(ops.stop_gradient(x), (1, batch * time, *features)), first)
-    one = "" if dtype_of(x) == "string" else 1
-    return select(mask, x, fill(step, ops.any(flat_mask, axis=1), one))

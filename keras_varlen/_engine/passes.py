@@ -63,7 +63,7 @@ class _Batch:
     def __init__(self, kernels: Kernels, inputs: Inputs, constants: Constants) -> None:
         self.size, self.time, _ = ops.shape(inputs.x)
         self.rows, self.slots = schedule.chunk_shape(
-            self.size, self.time, inputs.kernels[0].shape[1], kernels.narrow
+            self.size, inputs.kernels[0].shape[1], kernels.narrow
         )
         self.x = self.flat(inputs.x)
         first, *recurrent = (
@@ -95,9 +95,9 @@ class _Batch:
         return ops.reshape(flat, (self.size, self.time, features))
 
     def chunk(self, plan: schedule.Schedule, index: Tensor) -> tuple[Chunk, Tensor]:
-        """A chunk, and the positions of its slots. Idle ones have position 0."""
+        """A chunk, and the positions of its slots. Idle ones repeat a valid position."""
         source = native.take_rows(plan.source, index)
-        position = ops.maximum(source, 0)
+        position = ops.where(source < 0, ops.max(source), source)
         steps_left = plan.steps - index * (self.slots // plan.lanes)
         return Chunk(source // self.time, plan.choice, steps_left), position
 

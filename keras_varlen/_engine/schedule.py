@@ -28,6 +28,8 @@ _STEP_OVERHEAD = 6
 _CHUNK_VALUES = 2**19
 # ...but has slots enough for matmuls to reach their full rate.
 _MIN_CHUNK_SLOTS = 256
+# A small batch would leave most of a longer chunk idle.
+_MAX_CHUNK_STEPS = 64
 # An accelerator waits for the host once a chunk, so its chunks have many steps.
 _ACCELERATOR_STEPS = 16
 
@@ -57,26 +59,27 @@ def should_narrow(batch: Size, time: Size) -> bool:
     return known and not native.on_accelerator()
 
 
-def chunk_shape(batch: Size, time: Size, gates: int, narrow: bool) -> tuple[Size, Size]:
+def chunk_shape(batch: Size, gates: int, narrow: bool) -> tuple[Size, Size]:
     """The rows of the state table and the slots of a chunk.
 
-    Only these sizes reach the compiled kernels, so rounding them bounds the compiles.
+    Only these sizes reach the compiled kernels, so all padded widths share one
+    compile, as do all batch sizes up to the same power of two.
     """
     if not narrow:
         return batch, batch * _ACCELERATOR_STEPS
-    rows = _round_up(batch, 2 ** np.arange(31))
-    ideal = max(_round_up(_CHUNK_VALUES // gates, 2 ** np.arange(31)), _MIN_CHUNK_SLOTS)
-    longest = _round_up(time, 4 ** np.arange(2, 16))
-    if isinstance(rows, int) and isinstance(longest, int):
-        return rows, rows * max(min(ideal // rows, longest), 1)
-    return rows, rows * ops.maximum(ops.minimum(ideal // rows, longest), 1)
+    rows = _power_of_two(batch)
+    steps = max(_CHUNK_VALUES // _power_of_two(gates), _MIN_CHUNK_SLOTS) // rows
+    if isinstance(steps, int):
+        return rows, rows * min(max(steps, 1), _MAX_CHUNK_STEPS)
+    return rows, rows * ops.clip(steps, 1, _MAX_CHUNK_STEPS)
 
 
-def _round_up(size: Size, allowed: np.ndarray) -> Size:
+def _power_of_two(size: Size) -> Size:
+    """The smallest one that is at least `size`."""
     if isinstance(size, int):
-        return int(allowed[allowed >= size][0])
-    allowed = ops.convert_to_tensor(allowed, "int32")
-    return ops.min(ops.where(allowed >= size, allowed, allowed[-1]))
+        return 1 << max(size - 1, 0).bit_length()
+    powers = ops.convert_to_tensor(2 ** np.arange(31), "int32")
+    return ops.min(ops.where(powers >= size, powers, powers[-1]))
 
 
 def plan(mask: Tensor, reverse: bool, rows: Size, slots: Size, narrow: bool) -> Schedule:

@@ -9,7 +9,7 @@ from keras_varlen import _lengths, _masking
 from keras_varlen._backend import call_context_training, get_mask, native, set_mask
 from keras_varlen._engine import protocol
 from keras_varlen._engine.runners import Unroller
-from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._types import Nest, Tensor
 from keras_varlen._values import check_choice, to_tensor
 
 ENGINES = ("auto", "fused", "loop")
@@ -124,12 +124,8 @@ def run(
         mask = _masking.full_mask(first)
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
-    extra_rows, extra_steps = _masking.shortfall(batch), _masking.shortfall(time)
-    inputs, mask = tree.map_structure(
-        lambda x: _masking.extend(_masking.extend(x, extra_rows, 0), extra_steps),
-        (inputs, mask),
-    )
-    state = tree.map_structure(lambda s: _masking.extend(s, extra_rows, 0), state)
+    inputs, mask = tree.map_structure(_masking.never_empty, (inputs, mask))
+    state = tree.map_structure(lambda s: _masking.extend(s, _masking.shortfall(batch), 0), state)
     runner = Unroller(
         mask=mask,
         reverse=reverse,
@@ -141,16 +137,9 @@ def run(
     outputs, state = runner(cell, inputs, state)
     kept = (batch, time) if sequences else (batch,)
     return (
-        tree.map_structure(lambda y: _crop(y, kept), outputs),
-        tree.map_structure(lambda s: _crop(s, (batch,)), state),
+        tree.map_structure(lambda y: _masking.crop(y, kept), outputs),
+        tree.map_structure(lambda s: _masking.crop(s, (batch,)), state),
     )
-
-
-def _crop(x: Tensor, sizes: tuple[Size, ...]) -> Tensor:
-    if all(not ops.is_tensor(n) and n == m for n, m in zip(sizes, x.shape, strict=False)):
-        return x
-    shape = (*sizes, *ops.shape(x)[len(sizes) :])
-    return ops.slice(x, (0,) * len(shape), shape)
 
 
 def _swap(x: Tensor) -> Tensor:

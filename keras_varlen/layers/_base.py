@@ -1,5 +1,6 @@
 """How this package's layers receive lengths, masks and ragged input."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -21,9 +22,9 @@ class SequenceLayer(keras.Layer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.autocast = False  # Casting would round lengths and sentinels.
+        if "valid_length" in inspect.signature(self.call).parameters:
+            self.autocast = False  # Casting would round lengths and sentinels.
         self.supports_masking = True
-        self.supports_jit = True
         self._ragged: bool | None = None  # Decided by the first input that shows it
 
     @native.no_autograph
@@ -59,6 +60,9 @@ class SequenceLayer(keras.Layer):
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         """The symbolic outputs that will carry a mask when the model runs."""
         return tree.flatten(outputs) if input_is_masked else []
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
+        return previous_mask
 
     def _note_raggedness(self, inputs: list[Any]) -> None:
         symbolic = isinstance(inputs[0], keras.KerasTensor)

@@ -120,6 +120,7 @@ class OneWayLayer(RecurrentLayer):
         check_choice("engine", engine, unroll.ENGINES)
         super().__init__(*args, **kwargs)
         self.engine = engine
+        self.supports_jit = True  # Keras turns it off for the sake of cuDNN.
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Only Keras' own wrapper sets this on a finished layer. It goes on to flip

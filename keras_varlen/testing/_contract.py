@@ -38,7 +38,8 @@ def assert_contract(
     """Checks a layer or a recurrent cell against the seven points of the contract.
 
     Args:
-        subject: A layer that takes one masked batch, or a cell, which is unrolled.
+        subject: A layer that takes one masked batch (attention takes it twice), or
+            a cell, which is unrolled.
             It must be serialisable, with its class registered.
         step_shape: The shape of one step of its input.
         vocabulary_size: If given, the input is ids from 1 up to this, not floats.
@@ -96,6 +97,10 @@ class _Check:
         state = tree.flatten(protocol.initial_state(self.subject, batch)) if self.is_cell else []
         return [x, *(self.rng.normal(size=s.shape).astype(host(s).dtype) for s in state)]
 
+    def apply(self, layer: keras.Layer, x: Tensor, **kwargs: Any) -> Nest:
+        attends = isinstance(layer, keras.layers.MultiHeadAttention)
+        return layer(x, x, **kwargs) if attends else layer(x, **kwargs)
+
     def call(self, inputs: list[Tensor], mask: Any = None, **kwargs: Any) -> Nest:
         x, *state = inputs
         if mask is not None:
@@ -103,7 +108,7 @@ class _Check:
             set_mask(x, to_tensor(mask))
         if self.is_cell:
             return unroll(self.subject, x, initial_state=state, engine=self.engine, **kwargs)
-        return self.subject(x, **kwargs)
+        return self.apply(self.subject, x, **kwargs)
 
     def observe(self, inputs: list[np.ndarray], mask: np.ndarray | None) -> Observation:
         return observe(lambda t: self.call(t, mask), inputs, self.subject.trainable_weights)
@@ -206,7 +211,7 @@ class _Check:
         mask = _mask("right")
         x, lengths = self.inputs(*mask.shape)[0], mask.sum(axis=1, dtype="int32")
         inputs = keras.Input((None, *self.shape), dtype=x.dtype), keras.Input((), dtype="int32")
-        model = keras.Model(inputs, layer(SequenceMask()(*inputs)))
+        model = keras.Model(inputs, self.apply(layer, SequenceMask()(*inputs)))
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, "model.keras"))
             loaded = keras.saving.load_model(Path(folder, "model.keras"))

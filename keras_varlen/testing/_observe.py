@@ -15,7 +15,7 @@ from keras_varlen._values import is_float, to_tensor
 class Observation(NamedTuple):
     results: list[np.ndarray]
     masks: list[np.ndarray | None]  # Of each result
-    d_inputs: list[np.ndarray | None]  # None for integers
+    d_inputs: list[Tensor]  # None for integers
     d_weights: list[np.ndarray]
 
 

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2
+OLDEST_KERAS := 3.15.1
+
+.PHONY: demo test lint bench bench-gpu
+
+demo: .venv/demo
+	$(BIN)/python docs/quickstart.py
+
+test: lint .venv/keras-$(OLDEST_KERAS)
+	KERAS_BACKEND=tensorflow $(PYTEST)
+	KERAS_BACKEND=jax $(PYTEST) -m "portable or fused"
+	KERAS_BACKEND=torch $(PYTEST) -m portable
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/.venv/keras-$(OLDEST_KERAS) $(PYTEST) -m oldest
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --chart docs/speed.png
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --models LSTM --workloads other
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.scaling
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.overhead
+	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.layers
+
+bench-gpu: .venv/bench
+	$(BIN)/python -m benchmarks.accelerator
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Each file marks that the extra of its name is installed.
+.venv/demo .venv/test .venv/bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@
+
+.venv/keras-$(OLDEST_KERAS): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ keras==$(OLDEST_KERAS)

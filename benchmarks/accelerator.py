@@ -1,0 +1,133 @@
+"""Checks, then times, on whatever accelerator there is: `python -m benchmarks.accelerator`.
+
+For a host with JAX but no TensorFlow, first run this with `--write-programs DIR` where
+TensorFlow is installed, then there with `--programs DIR`.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+os.environ.setdefault(
+    "KERAS_BACKEND", "tensorflow" if importlib.util.find_spec("tensorflow") else "jax"
+)
+# Three libraries share the device, so none may claim all its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+import keras
+import numpy as np
+import torch
+
+import keras_varlen as kv
+from benchmarks import timing, workloads
+from benchmarks.contenders import Case, Contender
+from keras_varlen._backend import native
+
+# GPUs multiply float32 in TF32, with the mantissa of float16.
+TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def program_path(folder: Path, case: Case, train: bool) -> Path:
+    name = f"{case.model}-{case.workload.name}-{case.dtype}-{'train' if train else 'infer'}"
+    return folder / f"{name}.mlir"
+
+
+def program_inputs(case: Case, train: bool) -> list[np.ndarray]:
+    """The arguments of a program, after the lengths."""
+    return [case.x, *case.weights, *([case.dy] if train else [])]
+
+
+def tensorflow_program(case: Case, train: bool) -> str:
+    """What TensorFlow hands to XLA for one call of our layer, as StableHLO."""
+    import tensorflow as tf
+
+    run, variables = case.function(kv.layers)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def step(lengths: Any, x: Any, *rest: Any) -> list[Any]:
+        weights = rest[: len(variables)]
+        with keras.StatelessScope(list(zip(variables, weights, strict=True))):
+            if not train:
+                return [run(x, lengths)]
+            with tf.GradientTape() as tape:
+                tape.watch([x, *weights])
+                y = run(x, lengths)
+        return tape.gradient(y, [x, *weights], rest[-1])
+
+    arrays = np.ones(case.workload.batch, "int32"), *program_inputs(case, train)
+    return step.experimental_get_compiler_ir(*map(tf.constant, arrays))(stage="stablehlo")
+
+
+def load_program(path: Path, case: Case, train: bool) -> Contender:
+    import jax
+    import jax.extend
+
+    options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+    program = jax.extend.backend.get_backend().compile_and_load(
+        path.read_text(), jax.devices()[:1], options
+    )
+    inputs = jax.device_put(program_inputs(case, train))
+    return lambda n: jax.block_until_ready(program.execute([jax.device_put(n), *inputs]))
+
+
+def measure(case: Case, train: bool, programs: Path | None, rounds: int) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    contenders = {
+        ("Keras", "XLA"): case.stock(train)["XLA"],
+        ("ours", "XLA"): case.ours(train)["XLA"],
+        ("PyTorch", "packed"): case.pytorch(train, device)["packed"],
+    }
+    if programs:
+        contenders["ours", "program"] = load_program(
+            program_path(programs, case, train), case, train
+        )
+    stock, ours, packed, *program = timing.race(
+        contenders, case.workload, rounds, TOLERANCES[case.dtype]
+    ).values()
+    timing.row(
+        *(case.model, case.workload.name, case.dtype, "train" if train else "infer"),
+        *(ours, *(program or ["-"]), stock, packed),
+        *(f"{peer.median / ours.median:.2f}" for peer in (stock, packed)),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["LSTM", "GRU"], choices=["LSTM", "GRU"])
+    default = [w.name for w in (*workloads.MAIN, workloads.LARGE)]
+    parser.add_argument("--workloads", nargs="+", default=default, choices=workloads.BY_NAME)
+    parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCES), choices=TOLERANCES)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--write-programs", type=Path, metavar="DIR")
+    parser.add_argument("--programs", type=Path, metavar="DIR")
+    args = parser.parse_args()
+
+    if args.write_programs:
+        args.write_programs.mkdir(parents=True, exist_ok=True)
+    else:
+        where = "an accelerator" if native.on_accelerator() else "the CPU"
+        peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+        print(f"Keras runs {keras.backend.backend()} on {where}; PyTorch runs on {peer}.")
+        timing.table(
+            *("Model", "Workload", "Type", "Pass", "Ours, ms", "TensorFlow's program"),
+            *("Keras XLA", "PyTorch packed", "vs Keras", "vs PyTorch"),
+        )
+    # Use the accelerator's schedule even where there is none.
+    with mock.patch.object(native, "on_accelerator", return_value=True):
+        for model, name, dtype in itertools.product(args.models, args.workloads, args.dtypes):
+            case = Case(model, workloads.BY_NAME[name], dtype=dtype)
+            for train in (True, False):
+                if args.write_programs:
+                    path = program_path(args.write_programs, case, train)
+                    path.write_text(tensorflow_program(case, train))
+                else:
+                    measure(case, train, args.programs, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

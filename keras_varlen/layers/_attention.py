@@ -1,0 +1,113 @@
+"""Multi-head attention between padded batches."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_varlen import _masking
+from keras_varlen._backend import native
+from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import is_traced
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention` that never reads padding.
+
+    Outputs and scores are zero at padded queries, and at queries that have no key to
+    attend to. The query's mask goes on, and the inputs keep theirs. `use_causal_mask`
+    counts valid steps. `sliding_window` needs padding on the right.
+
+    Example:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
+        >>> tuple(kv.layers.MultiHeadAttention(2, 4)(x, x).shape)
+        (2, 5, 3)
+    """
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+    ) -> Nest:
+        options = {"return_attention_scores": return_attention_scores, "training": training}
+        query, query_mask = self._masked_input(query, None, query_mask)
+        (value, key), key_mask = self._masked_input(
+            (value, value if key is None else key), None, (value_mask, key_mask)
+        )
+        sizes = (*query.shape[:2], value.shape[1])
+        if query_mask is None and key_mask is None and attention_mask is None and 0 not in sizes:
+            return super().call(query, value, key, use_causal_mask=use_causal_mask, **options)
+        if len(query.shape) != 3:
+            if query_mask is not None or key_mask is not None:
+                raise ValueError(
+                    f"Layer {self.name!r} honours masks only for inputs of shape (batch, "
+                    f"time, features). Received a query of shape {tuple(query.shape)}."
+                )
+            options.update(attention_mask=attention_mask, use_causal_mask=use_causal_mask)
+            return super().call(query, value, key, **options)
+
+        asking = _masking.full_mask(query) if query_mask is None else query_mask
+        offered = _masking.full_mask(key) if key_mask is None else key_mask
+        allowed = self._allowed(asking, offered, attention_mask, use_causal_mask)
+        batch, _, queries, keys = ops.shape(allowed)
+        inputs = [(query, asking), (value, offered), (key, offered)]
+        extended = allowed
+        for axis, size in ((0, batch), (2, queries), (3, keys)):
+            extended = _masking.extend(extended, _masking.shortfall(size), axis)
+        results = super().call(
+            *(_masking.never_empty(_masking.fill(x, mask)) for x, mask in inputs),
+            attention_mask=extended,
+            **options,
+        )
+
+        y, scores = results if return_attention_scores else (results, None)
+        y = _masking.fill(_masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))
+        y = with_mask(self._checked_window(y, asking, offered), query_mask)
+        if scores is None:
+            return y
+        return y, ops.where(
+            allowed, _masking.crop(scores, (batch, self.num_heads, queries, keys)), 0
+        )
+
+    def _allowed(self, asking: Tensor, offered: Tensor, given: Any, causal: bool) -> Tensor:
+        """Which query may attend to which key: `(batch, 1 or heads, queries, keys)`."""
+        allowed = asking[:, None, :, None] & offered[:, None, None, :]
+        # In steps of the rows alone, from each key to each query
+        distance = (
+            _masking.rank(asking)[:, None, :, None] - _masking.rank(offered)[:, None, None, :]
+        )
+        if causal:
+            allowed = allowed & (distance >= 0)
+        if self._window is not None:
+            allowed = allowed & (ops.abs(distance) < self._window)
+        if given is None:
+            return allowed
+        given = ops.cast(given, "bool")
+        return allowed & (given[:, None] if len(given.shape) == 3 else given)
+
+    @property
+    def _window(self) -> int | None:
+        return self.get_config().get("sliding_window")
+
+    def _checked_window(self, y: Tensor, *masks: Tensor) -> Tensor:
+        """Keras measures a sliding window in positions, padded ones included."""
+        if self._window is None:
+            return y
+        ok = ops.all(ops.stack([ops.all(mask == _masking.prefix_mask(mask)) for mask in masks]))
+        message = f"With `sliding_window`, layer {self.name!r} needs padding on the right only."
+        if not is_traced(ok) and not ok:
+            raise ValueError(message)
+        return ops.where(ok, native.checked(y, ok, lambda: [message]), float("nan"))
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return keras.tree.flatten(outputs)[:1] if input_is_masked else []

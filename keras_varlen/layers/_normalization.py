@@ -1,0 +1,171 @@
+"""Normalisation by the statistics of valid steps. Padded outputs are zero."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_varlen import _masking
+from keras_varlen._backend import CustomMoments, get_mask, native
+from keras_varlen._padding import unpad
+from keras_varlen._types import Tensor
+from keras_varlen._values import at_least_float32, to_numpy
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+def _refuse_axes(layer: keras.Layer, expected: str) -> ValueError:
+    return ValueError(
+        f"Layer {layer.name!r} cannot honour a mask with axis={layer.axis}. It needs {expected}."
+    )
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormalization):
+    """`keras.layers.BatchNormalization` with the statistics of the valid steps.
+
+    With `synchronized=True` they are those of all replicas. A batch with no valid
+    step leaves the moving statistics as they are.
+    """
+
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        x, mask = self._masked_input(inputs, None, mask)
+        if mask is None:
+            return super().call(x, training=training)
+        if self.axis % len(x.shape) < 2:
+            raise _refuse_axes(self, "an axis of features")
+        valid = ops.broadcast_to(mask[(..., *[None] * (len(x.shape) - 3))], ops.shape(x)[:-1])
+        y = super().call(_masking.fill(x, mask), training=training, mask=valid)
+        return with_mask(_masking.fill(y, mask), mask)
+
+    def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance of an `x` whose padding is zero."""
+        axis = self.axis % len(x.shape)
+        others = [a for a in range(len(x.shape)) if a != axis]
+
+        def total(values: Tensor) -> Tensor:
+            local = ops.sum(values, others, keepdims=True)
+            return native.sum_over_replicas(local) if self.synchronized else local
+
+        count = ops.sum(ops.cast(valid, x.dtype))
+        count = native.sum_over_replicas(count) if self.synchronized else count
+        if axis != len(x.shape) - 1:
+            count = count * x.shape[-1] / x.shape[axis]
+        mean = total(x) / ops.maximum(count, 1)
+        variance = total(ops.square(_masking.fill(x - mean, valid))) / ops.maximum(count, 1)
+        return (
+            ops.where(count > 0, ops.reshape(mean, (-1,)), self.moving_mean),
+            ops.where(count > 0, ops.reshape(variance, (-1,)), self.moving_variance),
+        )
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
+    """`keras.layers.GroupNormalization` with the statistics of each row's valid steps."""
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, None, mask)
+        if mask is None:
+            return x if 0 in x.shape else super().call(x)
+        if len(x.shape) < 3 or self.axis % len(x.shape) != len(x.shape) - 1:
+            raise _refuse_axes(self, "the features on the last axis")
+
+        *lead, features = ops.shape(x)
+        groups = ops.reshape(at_least_float32(x), (*lead, self.groups, features // self.groups))
+        axes = [*range(1, len(lead)), len(lead) + 1]
+        per_step = ops.cast(ops.prod(ops.stack([*lead[2:], features // self.groups])), groups.dtype)
+        count = ops.cast(ops.maximum(_masking.count(mask), 1), groups.dtype) * per_step
+        count = count[(..., *[None] * len(x.shape))]
+        mean = ops.sum(_masking.fill(groups, mask), axes, keepdims=True) / count
+        centred = _masking.fill(groups - mean, mask)
+        variance = ops.sum(ops.square(centred), axes, keepdims=True) / count
+        y = ops.reshape(centred * ops.rsqrt(variance + self.epsilon), (*lead, features))
+        if self.scale:
+            y = y * ops.cast(self.gamma, y.dtype)
+        if self.center:
+            y = y + ops.cast(self.beta, y.dtype)
+        return with_mask(_masking.fill(ops.cast(y, self.compute_dtype), mask), mask)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Normalization(SequenceLayer, keras.layers.Normalization):
+    """`keras.layers.Normalization`, whose `adapt` counts only valid steps.
+
+    Example:
+        >>> layer = kv.layers.Normalization()
+        >>> layer.adapt(np.array([[[1.0], [3.0], [np.nan]]]), valid_length=[2])
+        >>> keras.ops.convert_to_numpy(layer.mean).item()
+        2.0
+    """
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None and not native.is_ragged(inputs):
+            return super().call(inputs)
+        x, mask = self._masked_input(inputs, None, mask)
+        self._check_axes(len(x.shape))
+        return with_mask(_masking.fill(super().call(x), mask), mask)
+
+    def _check_axes(self, rank: int) -> None:
+        if any(axis % rank < 2 for axis in self.axis):
+            raise _refuse_axes(self, "axes of features, or None")
+
+    def adapt(self, data: Any, valid_length: Any = None) -> None:
+        """Sets the mean and variance to those of the valid steps.
+
+        Args:
+            data: One batch, or an iterable or dataset of batches. A batch is a padded
+                array with `valid_length`, the pair `(x, valid_length)`, or a masked or
+                ragged tensor; without any of these all steps count. As in `fit`, a
+                tuple from a dataset is `(inputs, targets)`, so there a pair has to
+                come nested: `((x, valid_length), y)`.
+            valid_length: The lengths of one padded array.
+        """
+        if valid_length is None and hasattr(data, "shape") and not _has_padding(data):
+            return super().adapt(data)
+        count, mean, squares = 0, 0.0, 0.0
+        for steps in _valid_steps(data if valid_length is None else (data, valid_length)):
+            if not self.built:
+                self.build((None, None, *steps.shape[2:]))
+            self._check_axes(steps.ndim)
+            kept = {axis % steps.ndim for axis in self.axis}
+            axes = tuple(axis for axis in range(steps.ndim) if axis not in kept)
+            if more := int(np.prod([steps.shape[axis] for axis in axes])):
+                shift, share = steps.mean(axes) - mean, more / (count + more)
+                squares = squares + steps.var(axes) * more + shift**2 * count * share
+                count, mean = count + more, mean + shift * share
+        if not count:
+            raise ValueError("`data` has no valid step to adapt to.")
+        self.adapt_mean.assign(np.asarray(mean, self.adapt_mean.dtype))
+        self.adapt_variance.assign(np.asarray(squares / count, self.adapt_mean.dtype))
+        self.finalize_state()
+        return None
+
+
+def _has_padding(x: Any) -> bool:
+    return native.is_ragged(x) or get_mask(x) is not None or x.dtype == object
+
+
+def _valid_steps(data: Any) -> Iterator[np.ndarray]:
+    """The valid steps of each batch, in float64, shaped `(steps, 1, ...)`."""
+    batches: Iterator[Any]
+    if isinstance(data, keras.utils.PyDataset):
+        batches = (data[index] for index in range(len(data)))
+    elif isinstance(data, tuple) or ops.is_tensor(data):
+        batches = iter([(data,)])
+    else:
+        batches = iter(data)
+    for batch in batches:
+        x = batch[0] if isinstance(batch, tuple) else batch
+        if isinstance(x, tuple):
+            steps = np.concatenate(unpad(*x))
+        elif native.is_ragged(x):
+            steps = to_numpy(x.values)
+        elif get_mask(x) is not None:
+            steps = to_numpy(x)[to_numpy(get_mask(x))]
+        else:
+            steps = to_numpy(x)  # A sequence, or a batch without padding
+            steps = steps.reshape(-1, *steps.shape[2:]) if steps.ndim > 2 else steps
+        yield steps[:, None].astype("float64")

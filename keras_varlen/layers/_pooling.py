@@ -1,0 +1,155 @@
+"""Pooling over windows of time, and over all of it. An empty row pools to zero."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_varlen import _masking
+from keras_varlen._types import Nest, Shape, Tensor
+from keras_varlen._values import at_least_float32, check_count
+from keras_varlen.layers._base import SequenceLayer, with_mask
+from keras_varlen.layers._window import Window, WindowLayer, refuse_channels_first, slide
+
+
+class _WindowPooling(WindowLayer):
+    @property
+    def _window(self) -> Window:
+        return Window(self.pool_size[0], self.strides[0], self.padding.lower())
+
+    def _pool(self, function: Any, x: Tensor) -> Tensor:
+        return function(x, self.pool_size, self.strides, "valid", "channels_last")
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class MaxPooling1D(_WindowPooling, keras.layers.MaxPooling1D):
+    """`keras.layers.MaxPooling1D`, treating masks as `kv.layers.Conv1D` does."""
+
+    def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        def pool(buffer: Tensor, _: Tensor) -> Tensor:
+            return self._pool(ops.max_pool, buffer)
+
+        return slide(self._window, pool, x, mask, pads=False, value=-math.inf)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class AveragePooling1D(_WindowPooling, keras.layers.AveragePooling1D):
+    """`keras.layers.AveragePooling1D`, treating masks as `kv.layers.Conv1D` does.
+
+    Each window is divided by the number of valid steps in it.
+    """
+
+    def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        def pool(buffer: Tensor, inside: Tensor) -> Tensor:
+            share = self._pool(ops.average_pool, ops.cast(inside[:, :, None], buffer.dtype))
+            return self._pool(ops.average_pool, buffer) / ops.where(share > 0, share, 1)
+
+        return slide(self._window, pool, x, mask, pads=False)
+
+
+class _Reduction(SequenceLayer):
+    """A layer that reduces time away, and with it the mask."""
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return []
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Nest = None) -> None:
+        return None
+
+
+class _GlobalPooling(_Reduction):
+    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        if self.data_format == "channels_first":
+            refuse_channels_first(self, mask)
+            return super().call(inputs)
+        x, mask = self._masked_input(inputs, None, mask)
+        if mask is None and x.shape[1] and x.shape[0] != 0:
+            return super().call(x)
+        mask = _masking.full_mask(x) if mask is None else mask
+        y = self._reduce(_masking.never_empty(x), _masking.never_empty(mask))
+        y = _masking.crop(y, ops.shape(x)[:1])
+        return y[:, None] if self.keepdims else y
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GlobalMaxPooling1D(_GlobalPooling, keras.layers.GlobalMaxPooling1D):
+    """The maximum over each row's valid steps. An empty row gives zeros.
+
+    Example:
+        >>> x = kv.layers.SequenceMask()(np.array([[[-3.0], [-1.0], [0.0]]]), [2])
+        >>> keras.ops.convert_to_numpy(kv.layers.GlobalMaxPooling1D()(x)).tolist()
+        [[-1.0]]
+    """
+
+    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
+        largest = ops.max(_masking.fill(x, mask, -math.inf), axis=1)
+        return _masking.fill(largest, ops.any(mask, axis=1))
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GlobalAveragePooling1D(_GlobalPooling, keras.layers.GlobalAveragePooling1D):
+    """The mean over each row's valid steps. An empty row gives zeros."""
+
+    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
+        total = ops.sum(at_least_float32(_masking.fill(x, mask)), axis=1)
+        steps = ops.cast(ops.maximum(_masking.count(mask), 1), total.dtype)
+        return ops.cast(total / steps[:, None], self.compute_dtype)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class AttentionPooling(_Reduction):
+    """A learned, weighted mean of each row's valid steps. An empty row gives zeros.
+
+    The weights are `softmax(tanh(x @ kernel + bias) @ query)` over those steps. With
+    `return_attention_scores=True`, a call returns them too, zero at padded steps.
+
+    Args:
+        units: The size of the scoring layer, by default the number of features.
+
+    Example:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
+        >>> tuple(kv.layers.AttentionPooling()(x).shape)
+        (2, 3)
+    """
+
+    def __init__(self, units: int | None = None, **kwargs: Any) -> None:
+        check_count("units", units, 1)
+        super().__init__(**kwargs)
+        self.units = units
+        self.input_spec = keras.InputSpec(ndim=3)
+
+    def build(self, input_shape: Shape) -> None:
+        units = self.units or input_shape[2]
+        self.kernel = self.add_weight(name="kernel", shape=(input_shape[2], units))
+        self.bias = self.add_weight(name="bias", shape=(units,), initializer="zeros")
+        self.query = self.add_weight(name="query", shape=(units, 1))
+
+    def call(
+        self, inputs: Tensor, mask: Tensor | None = None, return_attention_scores: bool = False
+    ) -> Nest:
+        x, mask = self._masked_input(inputs, None, mask)
+        valid = _masking.never_empty(_masking.full_mask(x) if mask is None else mask)
+        values = _masking.fill(_masking.never_empty(x), valid)
+        scores = ops.matmul(ops.tanh(ops.matmul(values, self.kernel) + self.bias), self.query)
+        weights = ops.cast(_masking.softmax(scores[:, :, 0], valid), self.compute_dtype)
+        pooled = _masking.crop(ops.sum(weights[:, :, None] * values, axis=1), ops.shape(x)[:1])
+        if not return_attention_scores:
+            return pooled
+        return pooled, with_mask(_masking.crop(weights, ops.shape(x)[:2]), mask)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape[0], input_shape[2]
+
+    def compute_output_spec(
+        self, inputs: Tensor, mask: Any = None, return_attention_scores: bool = False, **_: Any
+    ) -> Nest:
+        pooled = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
+        scores = keras.KerasTensor(inputs.shape[:2], self.compute_dtype)
+        return (pooled, scores) if return_attention_scores else pooled
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "units": self.units}

@@ -1,0 +1,149 @@
+"""Wrappers that apply a layer to each step, and keep the mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen import _masking
+from keras_varlen._backend import get_mask, native, sublayers
+from keras_varlen._types import Nest, Tensor
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class KeepMask(SequenceLayer):
+    """Runs a step-wise layer or function that would drop the mask, and puts the mask back.
+
+    Padding is zeroed before and after. With a list of inputs, as for a merge, a step
+    is valid if it is so in every input that has a mask.
+
+    Args:
+        layer: A layer or function that treats each step on its own. A function is
+            saved as in `keras.layers.Lambda`.
+
+    Example:
+        >>> x = kv.layers.SequenceMask()(np.array([[[1.0], [2.0], [9.0]]]), [2])
+        >>> y = kv.layers.KeepMask(lambda x: x + 1)(x)
+        >>> keras.ops.convert_to_numpy(kv.layers.GlobalAveragePooling1D()(y)).item()
+        2.5
+    """
+
+    def __init__(self, layer: keras.Layer | Callable[..., Any], **kwargs: Any) -> None:
+        if not callable(layer):
+            raise TypeError(f"`layer` must be a layer or a function. Received: {layer!r}")
+        super().__init__(**kwargs)
+        self.autocast = False  # That is for the inner layer to decide.
+        is_layer = isinstance(layer, keras.Layer)
+        self.layer: Any = layer if is_layer else keras.layers.Lambda(layer, dtype=self.dtype_policy)
+
+    def build(self, input_shape: Nest) -> None:
+        if not self.layer.built and type(self.layer).build is not keras.Layer.build:
+            self.layer.build(input_shape)
+
+    def call(self, inputs: Nest, mask: Nest = None, training: bool | None = None) -> Nest:
+        flat = tree.flatten(inputs)
+        masked = [x for x in flat if get_mask(x) is not None or native.is_ragged(x)]
+        if not masked and all(m is None for m in tree.flatten(mask)):
+            return self.layer(inputs, training=training)
+        masked = masked or flat[:1]
+        dense, mask = self._masked_input(masked, None, mask)
+        replaced = dict(zip(map(id, masked), dense, strict=True))
+        # An input of lower rank has no time axis, as a vector for each row has none.
+        flat = [
+            _masking.fill(replaced.get(id(x), x), mask)
+            if id(x) in replaced or len(x.shape) >= len(dense[0].shape)
+            else x
+            for x in flat
+        ]
+        outputs = self.layer(tree.pack_sequence_as(inputs, flat), training=training)
+        for y in tree.flatten(outputs):
+            sizes = zip(y.shape, mask.shape, strict=False)
+            if len(y.shape) < 2 or any(None not in pair and pair[0] != pair[1] for pair in sizes):
+                raise ValueError(
+                    f"`KeepMask` is for step-wise layers, but {self.layer.name!r} turned "
+                    f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
+                )
+        return with_mask(tree.map_structure(lambda y: _masking.fill(y, mask), outputs), mask)
+
+    def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
+        def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
+            return keras.KerasTensor(x.shape, x.dtype)
+
+        return tree.map_structure(fresh, self.layer(tree.map_structure(fresh, inputs)))
+
+    def compute_output_shape(self, input_shape: Nest) -> Nest:
+        return self.layer.compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
+        return next((mask for mask in tree.flatten(previous_mask) if mask is not None), None)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "KeepMask":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
+    """`keras.layers.TimeDistributed` that zeroes padded outputs and passes the mask on.
+
+    All steps go through the layer as one batch. A mask of shape `(batch, time, inner)`,
+    as for the letters of words, becomes the mask of that batch.
+
+    Example:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
+        >>> tuple(kv.layers.TimeDistributed(keras.layers.Dense(4))(x).shape)
+        (2, 5, 4)
+    """
+
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        inner_mask = None
+        if mask is not None and len(mask.shape) > 2:
+            x, inner_mask = inputs, ops.cast(mask, "bool")
+            mask = ops.any(inner_mask, axis=tuple(range(2, len(mask.shape))))
+        else:
+            x, mask = self._masked_input(inputs, None, mask)
+        batch, time = ops.shape(x)[:2]
+
+        def merge(t: Tensor) -> Tensor:
+            t = ops.reshape(t, (batch * time, *ops.shape(t)[2:]))
+            return _masking.extend(t, _masking.shortfall(batch * time), 0)
+
+        def split(t: Tensor) -> Tensor:
+            return ops.reshape(_masking.crop(t, (batch * time,)), (batch, time, *ops.shape(t)[1:]))
+
+        if mask is None:
+            return split(self.layer(merge(x), training=training))
+        x = _masking.fill(x, mask if inner_mask is None else inner_mask)
+        if training and inner_mask is None and self._has_batch_statistics():
+            inner_mask = ops.broadcast_to(
+                mask[(..., *[None] * (len(x.shape) - 3))], ops.shape(x)[:-1]
+            )
+            y = keras.layers.BatchNormalization.call(
+                self.layer, merge(x), training, merge(inner_mask)
+            )
+        else:
+            steps = merge(x) if inner_mask is None else with_mask(merge(x), merge(inner_mask))
+            y = self.layer(steps, training=training)
+        y_mask = mask if get_mask(y) is None else split(get_mask(y))
+        return with_mask(_masking.fill(split(y), y_mask), y_mask)
+
+    def _has_batch_statistics(self) -> bool:
+        kind = keras.layers.BatchNormalization
+        found = [layer for layer in sublayers(self.layer) if isinstance(layer, kind)]
+        if any(layer.trainable and layer is not self.layer for layer in found):
+            raise ValueError(
+                f"Layer {self.name!r} cannot keep padded steps out of the statistics of "
+                f"{found[-1].name!r}. Put a `kv.layers.BatchNormalization` between two "
+                "`TimeDistributed` layers instead, or freeze it."
+            )
+        return isinstance(self.layer, kind) and bool(self.layer.trainable)
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return [outputs] if input_is_masked else []

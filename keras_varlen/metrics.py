@@ -1,0 +1,183 @@
+"""Metrics for each token, which see only valid steps and do not depend on batching."""
+
+from typing import Any
+
+import keras
+
+from keras_varlen import _backend, _masking, _targets, _values, losses
+from keras_varlen._types import Tensor
+
+__all__ = ["Masked", "Perplexity"]
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "MaskedMetric")
+class Masked(keras.metrics.Metric):
+    """Makes a metric see each valid step as one sample, whatever padded labels hold.
+
+    The mask is that of the predictions. Without one, all steps count.
+
+    Args:
+        metric: A Keras metric: a name, a function or an object. A loss will do too,
+            and gives the mean loss of a token, whereas the `loss` that Keras reports
+            is a mean of batch means.
+        name: By default the name given, or the metric's own.
+
+    Example:
+        >>> metric = kv.metrics.Masked(keras.metrics.Precision())
+        >>> y_pred = kv.layers.SequenceMask(1)(np.array([[[0.9], [0.8], [0.0]]]), [2])
+        >>> float(metric(np.array([[1, 1, -1]]), y_pred))
+        1.0
+    """
+
+    def __init__(self, metric: Any, name: str | None = None) -> None:
+        inner = _as_metric(metric)
+        super().__init__(
+            name=name or (metric if isinstance(metric, str) else inner.name), dtype=inner.dtype
+        )
+        self.metric = inner
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        ops = keras.ops
+        mask = _targets.prediction_mask(y_pred)
+        y_pred = y_pred if ops.is_tensor(y_pred) else _values.to_tensor(y_pred)
+        if mask is None and len(y_pred.shape) < 3:
+            self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
+            return
+        if mask is None:
+            if (
+                _backend.NAME == "jax"
+                and _values.is_traced(y_pred)
+                and not _backend.in_symbolic_scope()
+            ):
+                raise ValueError(
+                    f"Metric {self.name!r} received no mask. On JAX, Keras loses it in `fit` "
+                    "unless the loss is a `kv.losses.Masked`."
+                )
+            mask = _masking.full_mask(y_pred)
+        y_true, y_pred = _targets.hide_padding(y_true, y_pred, mask)
+        weights = _targets.step_weights(sample_weight, mask, "float32")
+
+        def tokens(x: Tensor) -> Tensor:
+            return ops.reshape(x, (-1, *x.shape[2:]))
+
+        y_true, y_pred, weights = tokens(y_true), tokens(y_pred), tokens(weights)
+        if len(y_true.shape) == 1 and y_pred.shape[1:] == (1,):
+            y_true = y_true[:, None]
+        if isinstance(self.metric, _BY_VALUE) and getattr(self.metric, "sparse_y_true", True):
+            weights = weights[(..., *[None] * (len(y_true.shape) - len(weights.shape)))]
+            weights = ops.broadcast_to(weights, ops.shape(y_true)[: len(weights.shape)])
+        before = [(variable, ops.copy(variable.value)) for variable in self.metric.variables]
+        self.metric.update_state(y_true, y_pred, sample_weight=weights)
+        if isinstance(self.metric, keras.metrics.R2Score):
+            # It counts its samples without their weights.
+            padded = ops.sum(ops.cast(~mask, self.metric.num_samples.dtype)) * y_true.shape[1]
+            self.metric.num_samples.assign_sub(padded)
+        # With no valid step to copy, the padding holds values that may give NaN.
+        for variable, value in before:
+            variable.assign(ops.where(ops.any(mask), variable.value, value))
+
+    def result(self) -> Any:
+        return self.metric.result()
+
+    def reset_state(self) -> None:
+        self.metric.reset_state()
+
+    def get_config(self) -> dict[str, Any]:
+        return {"metric": keras.saving.serialize_keras_object(self.metric), "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Masked":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Perplexity(Masked):
+    """The exponential of the mean cross-entropy of a valid token.
+
+    Args:
+        from_logits: Whether the predictions are logits, not probabilities.
+
+    Example:
+        >>> y_pred = kv.layers.SequenceMask()(np.full((1, 3, 4), 0.25), [2])
+        >>> round(float(kv.metrics.Perplexity()(np.array([[0, 3, -1]]), y_pred)), 4)
+        4.0
+    """
+
+    def __init__(self, from_logits: bool = False, name: str = "perplexity") -> None:
+        mean = keras.metrics.MeanMetricWrapper(_targets.crossentropy, from_logits=from_logits)
+        super().__init__(mean, name)
+        self.from_logits = from_logits
+
+    def result(self) -> Tensor:
+        return keras.ops.exp(super().result())
+
+    def get_config(self) -> dict[str, Any]:
+        return {"from_logits": self.from_logits, "name": self.name}
+
+
+# These want a weight for each value of a token, not one for the token.
+_BY_VALUE = (keras.metrics.IoU, keras.metrics.RootMeanSquaredError)
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "accuracy")
+def _accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    function = getattr(keras.metrics, f"{_targets.label_kind(y_true, y_pred)}_accuracy")
+    return function(y_true, y_pred)
+
+
+def _as_metric(identifier: Any) -> keras.metrics.Metric:
+    if isinstance(identifier, losses.Masked):
+        identifier = identifier.loss
+    if identifier in ("accuracy", "acc"):
+        return keras.metrics.MeanMetricWrapper(_accuracy, name=identifier)
+    overlaps = ("dice", "tversky", keras.losses.dice, keras.losses.tversky)
+    if isinstance(identifier, keras.losses.Loss) or identifier in (*overlaps, "crossentropy", "ce"):
+        return _LossMetric(_targets.as_loss(identifier))
+    metric = keras.metrics.get(identifier)
+    if isinstance(metric, keras.metrics.Metric):
+        return metric
+    return keras.metrics.MeanMetricWrapper(metric, name=_targets.name_of(identifier))
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "LossMetric")
+class _LossMetric(keras.metrics.Metric):
+    """A loss over all tokens seen, as if they had come in one batch."""
+
+    def __init__(self, loss: keras.losses.Loss) -> None:
+        if isinstance(loss, keras.losses.CTC | keras.losses.Circle):
+            raise ValueError(f"{type(loss).__name__} has no value for each token.")
+        super().__init__(name=loss.name, dtype="float32")
+        self.loss = loss
+        self._pools = isinstance(loss, _targets.OVERLAPS)
+        if self._pools and loss.axis is not None:
+            raise ValueError(f"As a metric, {loss.name!r} pools all tokens: use axis=None.")
+        self.sums = self.add_variable(shape=(3 if self._pools else 2,), initializer="zeros")
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        ops = keras.ops
+        y_true, y_pred = ops.cast(y_true, self.dtype), ops.cast(y_pred, self.dtype)
+        if self._pools:
+            y_true = ops.reshape(y_true, ops.shape(y_pred))
+            terms = [y_true * y_pred, (1 - y_true) * y_pred, y_true * (1 - y_pred)]
+        else:
+            values = self.loss.call(y_true, y_pred)
+            counts = _backend.get_mask(values)  # From `ignore_class`
+            counts = ops.ones_like(values) if counts is None else ops.cast(counts, self.dtype)
+            terms = [values, counts]
+        weights = ops.cast(1 if sample_weight is None else sample_weight, self.dtype)
+        weights = ops.reshape(weights, (-1, *[1] * (len(terms[0].shape) - 1)))
+        self.sums.assign_add(ops.stack([ops.sum(term * weights) for term in terms]))
+
+    def result(self) -> Tensor:
+        if not self._pools:
+            return keras.ops.divide_no_nan(self.sums[0], self.sums[1])
+        hits, extra, missed = keras.ops.unstack(self.sums)
+        alpha, beta = getattr(self.loss, "alpha", 0.5), getattr(self.loss, "beta", 0.5)
+        return 1 - keras.ops.divide_no_nan(hits, hits + alpha * extra + beta * missed)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"loss": keras.saving.serialize_keras_object(self.loss)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_LossMetric":
+        return cls(**keras.saving.deserialize_keras_object(config))

@@ -1,0 +1,120 @@
+"""Normalisation, embedding, attention and wrappers, against stock Keras or arithmetic."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import alone, assert_close, host, mask_of, randomize, sequences
+from test_layers import twins
+
+import keras_varlen as kv
+
+pytestmark = [pytest.mark.portable, pytest.mark.oldest]
+ROWS = sequences([5, 1, 3], 4)
+
+
+def masked(rows=ROWS, side="right"):
+    return kv.layers.SequenceMask(np.nan, side=side)(*kv.pad(rows, side=side))
+
+
+def valid(y):
+    return host(y)[mask_of(y)]
+
+
+@pytest.mark.parametrize("options", [{}, {"synchronized": True, "scale": False}])
+def test_batch_statistics_are_those_of_the_valid_steps(options):
+    stock, ours = twins(lambda m: m.BatchNormalization(momentum=0.5, **options), (None, None, 4))
+    expected = stock(np.concatenate(ROWS)[None], training=True)[0]
+    assert_close(valid(ours(masked(), training=True)), expected)
+    ours(masked([ROWS[0][:0]]), training=True)
+    assert_close(ours.get_weights(), stock.get_weights())
+
+
+def test_group_normalization():
+    rows = [row.reshape(-1, 2, 4) for row in sequences([5, 1, 3], 8)]
+    stock, ours = twins(lambda m: m.GroupNormalization(2), (None, None, 2, 4))
+    assert_close(valid(ours(masked(rows))), np.concatenate(alone(stock, rows)), 1e-4)
+
+
+def ragged_dataset():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(tf.ragged.constant(ROWS, ragged_rank=1)).batch(2)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        masked,
+        lambda: ROWS,
+        lambda: kv.pad(ROWS, np.nan),
+        lambda: [(kv.pad(part, 99), None) for part in (ROWS[:2], ROWS[2:])],
+        pytest.param(ragged_dataset, marks=pytest.mark.tensorflow),
+    ],
+)
+def test_adapt(data):
+    layer, steps = kv.layers.Normalization(), np.concatenate(ROWS)
+    layer.adapt(data())
+    assert_close(valid(layer(masked())), (steps - steps.mean(0)) / steps.std(0))
+
+
+def test_embedding_masks_any_id_and_keeps_the_incoming_mask():
+    table = np.arange(1, 4, dtype="float32")[:, None]
+    layer = kv.layers.Embedding(3, 1, weights=table, padding_id=-100)
+    y = layer(kv.layers.SequenceMask(10**6)(np.array([[0, -100, 2, 1]]), [3]))
+    assert_close(y[0, :, 0], [1, 0, 3, 0])
+    assert mask_of(y).tolist() == [[True, False, True, False]]
+    with pytest.raises(ValueError, match="contradicts"):
+        kv.layers.Embedding(3, 1, mask_zero=True, padding_id=2)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cross_attention(causal):
+    memories = sequences([2, 6, 0], 4, seed=1)
+    stock, ours = (m.MultiHeadAttention(2, 3) for m in (keras.layers, kv.layers))
+    for layer in (stock, ours):
+        layer.build((None, None, 4), (None, None, 4))
+    randomize(stock)
+    ours.set_weights(stock.get_weights())
+    query, memory = masked(), masked(memories, "left")
+    options = {"use_causal_mask": causal, "return_attention_scores": True}
+    y, scores = ours(query, memory, **options)
+    for row in range(2):
+        expected, expected_scores = stock(ROWS[row][None], memories[row][None], **options)
+        assert_close(host(y)[row, mask_of(y)[row]], expected[0])
+        own = host(scores)[row, :, : len(ROWS[row]), -len(memories[row]) :]
+        assert_close(own, expected_scores[0])
+    assert_close(y[2], 0)
+    assert mask_of(query) is not None
+    assert mask_of(memory) is not None
+
+
+def test_attention_pooling():
+    layer = kv.layers.AttentionPooling(2)
+    pooled, scores = layer(masked(), return_attention_scores=True)
+    kernel, bias, query = layer.get_weights()
+    for index, row in enumerate(ROWS):
+        weights = np.exp(np.tanh(row @ kernel + bias) @ query)[:, 0]
+        assert_close(pooled[index], weights @ row / weights.sum())
+        assert_close(scores[index], np.pad(weights, (0, 5 - len(row))) / weights.sum())
+
+
+def test_time_distributed_over_the_letters_of_words():
+    letters = np.array([[[1, 2, 0], [3, 0, 0], [0, 0, 0]]])
+    embed = kv.layers.Embedding(4, 1, weights=np.arange(4.0)[:, None], mask_zero=True)
+    y = kv.layers.TimeDistributed(kv.layers.GlobalAveragePooling1D())(embed(letters))
+    assert_close(y, [[[1.5], [3], [0]]])
+    assert mask_of(y).tolist() == [[True, True, False]]
+
+
+def test_time_distributed_keeps_padding_out_of_batch_statistics_or_says_so():
+    steps, inner = np.concatenate(ROWS), keras.layers.BatchNormalization(epsilon=1e-9)
+    y = kv.layers.TimeDistributed(inner)(masked(), training=True)
+    assert_close(valid(y), (steps - steps.mean(0)) / steps.std(0))
+    nested = keras.Sequential([keras.layers.BatchNormalization()])
+    with pytest.raises(ValueError, match="statistics"):
+        kv.layers.TimeDistributed(nested)(masked(), training=True)
+
+
+def test_keep_mask_refuses_a_layer_that_changes_time():
+    with pytest.raises(ValueError, match="step-wise"):
+        kv.layers.KeepMask(keras.layers.MaxPooling1D())(masked())

@@ -1,0 +1,112 @@
+"""The project as users meet it: the wheel, the demo, the examples and the benchmarks."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_close, run_python
+
+import keras_varlen as kv
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "keras_varlen", source / "keras_varlen")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run_python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    run_python("-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
+    assert (site / "keras_varlen" / "py.typed").exists()
+
+    script = (ROOT / "docs" / "quickstart.py").read_text() + "\nprint(kv.__file__)"
+    output = run_python("-c", script, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert Path(output.splitlines()[-1]).is_relative_to(site)
+    unpadded, padded = map(float, re.findall(r"Test accuracy.* ([\d.]+)%", output))
+    assert unpadded == padded >= 95
+    assert float(re.findall(r"Largest change.* (\S+)", output)[0]) < 1e-5
+
+
+def test_a_convolutional_classifier_is_accurate_at_any_padding():
+    from aeon.datasets import load_japanese_vowels
+
+    (train, labels), (test, answers) = (
+        ([u.T.astype("float32") for u in x], y.astype("int32") - 1)
+        for x, y in map(load_japanese_vowels, ("train", "test"))
+    )
+    model = keras.Sequential(
+        [
+            kv.layers.SequenceMask(),
+            kv.layers.Conv1D(64, 3, padding="same"),
+            kv.layers.BatchNormalization(momentum=0.9),
+            keras.layers.ReLU(),
+            kv.layers.MaxPooling1D(2, padding="same"),
+            kv.layers.Bidirectional(kv.layers.LSTM(64, return_sequences=True)),
+            kv.layers.GlobalAveragePooling1D(),
+            keras.layers.Dropout(0.3),
+            keras.layers.Dense(9, "softmax"),
+        ]
+    )
+    rate = keras.optimizers.schedules.CosineDecay(3e-3, 40 * 9)
+    model.compile(
+        keras.optimizers.Adam(rate), keras.losses.CategoricalCrossentropy(label_smoothing=0.1)
+    )
+    model.fit(kv.pad(train), np.eye(9)[labels], batch_size=30, epochs=40, verbose=0)
+    tight = model.predict(kv.pad(test), batch_size=37, verbose=0)
+    assert np.mean(tight.argmax(1) == answers) >= 0.98
+    for options in ({"max_length": 30}, {"max_length": 200, "padding_value": np.nan}):
+        assert_close(model.predict(kv.pad(test, **options), batch_size=37, verbose=0), tight)
+
+
+def test_docstring_examples():
+    names = [m.name for m in pkgutil.walk_packages(kv.__path__, "keras_varlen.")]
+    results = [
+        doctest.testmod(
+            importlib.import_module(name),
+            extraglobs={"keras": keras, "np": np, "kv": kv},
+            optionflags=doctest.ELLIPSIS,
+        )
+        for name in names
+        if "._backend." not in name
+    ]
+    assert sum(r.attempted for r in results) > 50
+    assert sum(r.failed for r in results) == 0
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/models.md"])
+def test_examples_in_the_docs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "example"})
+
+
+def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
+    options = [
+        "--workloads",
+        "tiny",
+        "--models",
+        "LSTM",
+        "--rounds",
+        "1",
+        "--dtypes",
+        "float32",
+        "bfloat16",
+    ]
+    run_python("-m", "benchmarks.accelerator", *options, "--write-programs", tmp_path, cwd=ROOT)
+    script = (
+        "import runpy, sys; sys.modules['tensorflow'] = None;"
+        "runpy.run_module('benchmarks.accelerator', run_name='__main__')"
+    )
+    environment = {k: v for k, v in os.environ.items() if k != "KERAS_BACKEND"}
+    output = run_python("-c", script, *options, "--programs", tmp_path, cwd=ROOT, env=environment)
+    assert "runs jax" in output
+    assert [line.count("±") for line in output.splitlines() if "tiny" in line] == [4] * 4
