@@ -135,7 +135,9 @@ class _Converter:
         """Calls the replacement of a layer or operation, and returns it with its outputs."""
         tensors = [x for x in tree.flatten((args, kwargs)) if isinstance(x, keras.KerasTensor)]
         rank = max(len(x.shape) for x in tensors)
-        on_sequences = rank > 2 or any(get_mask(x) is not None for x in tensors)
+        on_sequences = any(
+            get_mask(x) is not None or (len(x.shape) > 2 and x.shape[1] != 1) for x in tensors
+        )
         stepwise = on_sequences and _kinds.is_stepwise(old, rank)
         if not isinstance(old, keras.Layer):
             new = type(old).from_config(old.get_config())

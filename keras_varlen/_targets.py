@@ -66,7 +66,8 @@ def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Ten
     def hide(x: Tensor) -> Tensor:
         x = _masking.fill_with_valid(_masking.never_empty(x), _masking.never_empty(mask))
         x = _masking.crop(x, ops.shape(mask))
-        return x[:, :, None] if len(y_pred.shape) == len(x.shape) == 2 else x
+        # Keras would take time for the axis of features, and reduce it.
+        return x[:, :, None] if len(x.shape) == 2 and tuple(y_pred.shape[2:]) in ((), (1,)) else x
 
     # With no valid step at all, zero is the one label that is always in range.
     anything = ops.broadcast_to(ops.any(mask), ops.shape(mask)[:1])

@@ -61,17 +61,15 @@ class Masked(keras.metrics.Metric):
             return ops.reshape(x, (-1, *x.shape[2:]))
 
         y_true, y_pred, weights = tokens(y_true), tokens(y_pred), tokens(weights)
-        if len(y_true.shape) == 1 and y_pred.shape[1:] == (1,):
-            y_true = y_true[:, None]
         if isinstance(self.metric, _BY_VALUE) and getattr(self.metric, "sparse_y_true", True):
             weights = weights[(..., *[None] * (len(y_true.shape) - len(weights.shape)))]
             weights = ops.broadcast_to(weights, ops.shape(y_true)[: len(weights.shape)])
         before = [(variable, ops.copy(variable.value)) for variable in self.metric.variables]
         self.metric.update_state(y_true, y_pred, sample_weight=weights)
         if isinstance(self.metric, keras.metrics.R2Score):
-            # It counts its samples without their weights.
-            padded = ops.sum(ops.cast(~mask, self.metric.num_samples.dtype)) * y_true.shape[1]
-            self.metric.num_samples.assign_sub(padded)
+            # Keras 3.15 counts samples of weight zero too.
+            seen = next(value for v, value in before if v is self.metric.num_samples)
+            self.metric.num_samples.assign(seen + ops.sum(ops.cast(weights != 0, seen.dtype)))
         # With no valid step to copy, the padding holds values that may give NaN.
         for variable, value in before:
             variable.assign(ops.where(ops.any(mask), variable.value, value))
@@ -171,7 +169,7 @@ class _LossMetric(keras.metrics.Metric):
     def result(self) -> Tensor:
         if not self._pools:
             return keras.ops.divide_no_nan(self.sums[0], self.sums[1])
-        hits, extra, missed = keras.ops.unstack(self.sums)
+        hits, extra, missed = keras.ops.unstack(self.sums.value)
         alpha, beta = getattr(self.loss, "alpha", 0.5), getattr(self.loss, "beta", 0.5)
         return 1 - keras.ops.divide_no_nan(hits, hits + alpha * extra + beta * missed)
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -136,6 +137,13 @@ def test_a_plain_compile_uses_xla_once_for_all_widths_and_lengths(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=fused"
     output = run_python("-c", TRAINING, tmp_path, env={**os.environ, "XLA_FLAGS": flags})
     all_widths, with_odd_batch = map(ast.literal_eval, output.splitlines())
-    kernels = [f"fused_{name}" for name in ("project", "forward", "backward", "input", "weight")]
+    # Nothing here needs the input's gradient, so its kernel must not even be compiled.
+    kernels = [f"fused_{name}" for name in ("project", "forward", "backward", "weight")]
     assert all_widths == dict.fromkeys(kernels, 1)
     assert with_odd_batch == dict.fromkeys(kernels, 2)
+
+
+def test_losses_and_statistics_count_the_valid_steps_of_all_replicas():
+    size, difference = map(float, run_python(Path(__file__).with_name("replicas.py")).split())
+    assert size > 0.1
+    assert difference < 1e-5

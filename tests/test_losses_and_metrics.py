@@ -140,3 +140,11 @@ def test_in_fit_and_after_saving(jit, tmp_path):
     }
     assert logs == pytest.approx({**expected, "loss": entropy}, rel=1e-5)
     assert {name: history[name][0] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 1)])
+def test_one_value_for_each_step(shape):
+    y_true, y_pred = np.where(MASK, 1, -1), masked(np.full(shape, 0.8, "float32"))
+    assert_close(kv.losses.Masked("binary_crossentropy")(y_true, y_pred), -np.log(0.8))
+    for metric in ("accuracy", keras.metrics.F1Score("micro", threshold=0.5)):
+        assert_close(kv.metrics.Masked(metric)(y_true, y_pred), 1)

@@ -20,7 +20,7 @@ def valid(y):
     return host(y)[mask_of(y)]
 
 
-@pytest.mark.parametrize("options", [{}, {"synchronized": True, "scale": False}])
+@pytest.mark.parametrize("options", [{}, {"center": False, "scale": False}])
 def test_batch_statistics_are_those_of_the_valid_steps(options):
     stock, ours = twins(lambda m: m.BatchNormalization(momentum=0.5, **options), (None, None, 4))
     expected = stock(np.concatenate(ROWS)[None], training=True)[0]

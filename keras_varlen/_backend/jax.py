@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from jax import lax
+from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.masking import set_keras_mask
-from keras.src.backend.common.variables import AutocastScope
 
 from keras_varlen._types import Nest, Size, Tensor
 

@@ -29,7 +29,7 @@ class SequenceLayer(keras.Layer):
 
     @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
-        args, kwargs = self._lengths_by_keyword(args, kwargs)
+        args, kwargs = self._prepare_call(args, kwargs)
         lengths = kwargs.get("valid_length")
         if is_traced(lengths):
             _lengths.check_traced_lengths(lengths)
@@ -52,9 +52,10 @@ class SequenceLayer(keras.Layer):
                 set_mask(y, _AttachedMask()(y))
         return outputs
 
-    def _lengths_by_keyword(
+    def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Sees the arguments before Keras does. Lengths must leave as a keyword."""
         return args, kwargs
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:

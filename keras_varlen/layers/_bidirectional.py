@@ -77,7 +77,7 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         training: bool | None = None,
         valid_length: Any = None,
     ) -> Nest:
-        sequences, mask = self._checked_input(sequences, valid_length, mask)
+        sequences, mask = self._masked_input(sequences, valid_length, mask)
         layers = self._directions()
         results = [
             run_layer(layer, sequences, mask, state, training)

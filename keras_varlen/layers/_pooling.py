@@ -67,9 +67,8 @@ class _GlobalPooling(_Reduction):
             refuse_channels_first(self, mask)
             return super().call(inputs)
         x, mask = self._masked_input(inputs, None, mask)
-        if mask is None and x.shape[1] and x.shape[0] != 0:
-            return super().call(x)
-        mask = _masking.full_mask(x) if mask is None else mask
+        if mask is None:
+            return _masking.crop(super().call(_masking.never_empty(x)), ops.shape(x)[:1])
         y = self._reduce(_masking.never_empty(x), _masking.never_empty(mask))
         y = _masking.crop(y, ops.shape(x)[:1])
         return y[:, None] if self.keepdims else y

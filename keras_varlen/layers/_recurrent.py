@@ -77,6 +77,14 @@ def _entries(state: Nest) -> list[Nest]:
 class RecurrentLayer(SequenceLayer):
     """What one-way and bidirectional layers share: symbolic results and masks."""
 
+    def _prepare_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # Keras' own check would not say what to do about a pair `(x, valid_length)`.
+        if args and all(hasattr(x, "shape") for x in tree.flatten(args[0])):
+            unroll.check_inputs(args[0])
+        return args, kwargs
+
     def _spec(self, sequences_shape: Nest) -> Nest:
         raise NotImplementedError
 
@@ -105,10 +113,6 @@ class RecurrentLayer(SequenceLayer):
 
     def _directions(self) -> tuple[keras.layers.RNN, ...]:
         return (self,)
-
-    def _checked_input(self, sequences: Nest, valid_length: Any, mask: Nest) -> tuple[Nest, Any]:
-        unroll.check_inputs(sequences)
-        return self._masked_input(sequences, valid_length, mask)
 
 
 class OneWayLayer(RecurrentLayer):
@@ -151,7 +155,7 @@ class OneWayLayer(RecurrentLayer):
         training: bool = False,
         valid_length: Any = None,
     ) -> Nest:
-        sequences, mask = self._checked_input(sequences, valid_length, mask)
+        sequences, mask = self._masked_input(sequences, valid_length, mask)
         if self._will_be_flipped and self.go_backwards and mask is not None:
             raise TypeError(
                 "`keras.layers.Bidirectional` would misalign the outputs of "
@@ -200,6 +204,11 @@ class RNN(OneWayLayer, keras.layers.RNN):
         if isinstance(cell, list | tuple):
             cell = StackedCell(cell, dtype=kwargs.get("dtype"))
         protocol.check_cell(cell)
+        if not isinstance(getattr(cell, "state_size", None), int | list | tuple):
+            raise ValueError(
+                f"Keras needs an integer or a list as the `state_size` of {cell.name!r}. "
+                "For any other state, pass the cell in a list: `RNN([cell])`."
+            )
         super().__init__(cell, *args, **kwargs)
 
 

@@ -25,7 +25,7 @@ from keras_varlen.layers._base import SequenceLayer, with_mask
 class _OneSequenceLayer(SequenceLayer):
     """A layer without weights, called as `layer(x, valid_length)` or on that pair."""
 
-    def _lengths_by_keyword(
+    def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if args and isinstance(args[0], list | tuple):

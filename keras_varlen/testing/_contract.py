@@ -111,7 +111,9 @@ class _Check:
         return self.apply(self.subject, x, **kwargs)
 
     def observe(self, inputs: list[np.ndarray], mask: np.ndarray | None) -> Observation:
-        return observe(lambda t: self.call(t, mask), inputs, self.subject.trainable_weights)
+        # Eager JAX would compile each operation on its own, for each new shape.
+        weights = self.subject.trainable_weights
+        return observe(lambda t: self.call(t, mask), inputs, weights, compiled=NAME == "jax")
 
     def same(self, actual: Any, expected: Any, point: int, what: str) -> None:
         message = f"{self.subject.name!r} breaks point {point} of the contract: {what}."

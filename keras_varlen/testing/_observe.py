@@ -31,6 +31,7 @@ def observe(
     inputs: Sequence[np.ndarray],
     variables: Sequence[keras.Variable],
     loss: Callable[[int, Tensor], Tensor] = lambda _, y: ops.sum(probe(y)),
+    compiled: bool = False,
 ) -> Observation:
     """`loss(index, result)` is summed over the float results, and differentiated."""
     tensors = [to_tensor(x) for x in inputs]
@@ -41,7 +42,11 @@ def observe(
         losses = [loss(i, y) for i, y in enumerate(results) if is_float(y.dtype)]
         return sum(losses, ops.zeros(())), (results, [get_mask(y) for y in results])
 
-    (results, masks), d_floats, d_weights = native.differentiate(run, floats, variables)
+    def differentiate(floats: dict[int, Tensor]) -> Nest:
+        return native.differentiate(run, floats, variables)
+
+    runner = native.jit(differentiate) if compiled else differentiate
+    (results, masks), d_floats, d_weights = runner(floats)
     d_inputs = [d_floats.get(i) for i in range(len(tensors))]
     return Observation(*(list(map(host, part)) for part in (results, masks, d_inputs, d_weights)))
 
