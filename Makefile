@@ -12,7 +12,8 @@ test: lint .venv/keras-$(OLDEST_KERAS)
 	KERAS_BACKEND=tensorflow $(PYTEST)
 	KERAS_BACKEND=jax $(PYTEST) -m "portable or fused"
 	KERAS_BACKEND=torch $(PYTEST) -m portable
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/.venv/keras-$(OLDEST_KERAS) $(PYTEST) -m oldest
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/.venv/keras-$(OLDEST_KERAS) \
+		$(PYTEST) tests -m oldest --keras-version=$(OLDEST_KERAS)
 
 lint: .venv/test
 	$(BIN)/ruff check .

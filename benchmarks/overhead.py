@@ -17,7 +17,7 @@ LAYERS = {
     "DepthwiseConv1D": lambda m: m.DepthwiseConv1D(3, 2, padding="same"),
     "Conv1DTranspose": lambda m: m.Conv1DTranspose(128, 3, 2),
     "MaxPooling1D": lambda m: m.MaxPooling1D(),
-    "AveragePooling1D": lambda m: m.AveragePooling1D(),
+    "AveragePooling1D": lambda m: m.AveragePooling1D(2),
     "UpSampling1D": lambda m: m.UpSampling1D(),
     "GlobalMaxPooling1D": lambda m: m.GlobalMaxPooling1D(),
     "GlobalAveragePooling1D": lambda m: m.GlobalAveragePooling1D(),

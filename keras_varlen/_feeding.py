@@ -11,6 +11,7 @@ from keras import ops, tree
 from keras_varlen import _lengths, _masking
 from keras_varlen._backend import native, set_mask, sublayers
 from keras_varlen._padding import pad
+from keras_varlen._rows import as_rows, common_dtype
 from keras_varlen._types import Nest, Tensor
 from keras_varlen._values import is_float, to_tensor
 from keras_varlen.layers import SequenceMask
@@ -75,11 +76,12 @@ class Feeder:
             "sequences in a dict with those keys, or in a tuple in that order."
         )
 
-    def pad(self, parts: list[Any], **options: Any) -> tuple[list[np.ndarray], np.ndarray]:
+    def pad(self, parts: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
         """Pads the sequences of each input, in a dtype that suits the model."""
         batches = []
         for sequences, spec in zip(parts, self.specs, strict=True):
-            x, lengths = pad(sequences, "" if spec.dtype == "string" else 0, **options)
+            rows = as_rows(sequences)
+            x, lengths = pad(rows, "" if common_dtype(rows).kind in "USO" else 0)
             if is_float(x.dtype) and is_float(spec.dtype):
                 x = x.astype("float64" if spec.dtype == "float64" else "float32")
             elif spec.dtype != "string" and not is_float(spec.dtype):

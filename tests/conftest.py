@@ -7,6 +7,15 @@ import keras
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--keras-version", help="refuse to run on any other")
+
+
+def pytest_configure(config):
+    if config.getoption("--keras-version") not in (None, keras.__version__):
+        raise pytest.UsageError(f"Found Keras {keras.__version__}.")
+
+
 def pytest_collection_modifyitems(config, items):
     """On another backend, leaves out the tests of what only TensorFlow has."""
     if keras.backend.backend() != "tensorflow":

@@ -229,3 +229,14 @@ def test_zoneout_gives_expected_values_outside_training():
 def test_bad_rates(rate):
     with pytest.raises(ValueError, match="rate"):
         DropoutCell(rate)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [ResidualCell, lambda c: ZoneoutCell(c, 0.2), lambda c: VariationalDropoutCell(c, 0.1, 0.1)],
+)
+def test_a_wrapper_alone_inside_a_stock_rnn(wrap):
+    cell, x = wrap(GRUCell(3, dropout=0.2)), np.stack(sequences([4, 4]))
+    layer = keras.layers.RNN(cell, return_sequences=True, return_state=True)
+    assert_close(layer(x), cell.unroll(x, engine="loop"))
+    assert not np.allclose(*(host(layer(x, training=True)[0]) for _ in range(2)))

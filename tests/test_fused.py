@@ -13,7 +13,6 @@ import keras_varlen as kv
 from keras_varlen._backend import native
 from keras_varlen._engine import passes, schedule
 
-pytestmark = pytest.mark.fused
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),
     "gru": lambda **kw: GRUCell(3, **kw),
@@ -149,6 +148,7 @@ def test_any_activation_and_no_bias(make):
     ("name", "rates"),
     [*((name, (0.3, 0.4)) for name in CELLS), ("lstm", (0.3, 0))],
 )
+@pytest.mark.fused
 def test_dropout_equals_that_of_the_stock_layer(name, rates):
     x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
 
@@ -167,6 +167,7 @@ def test_dropout_equals_that_of_the_stock_layer(name, rates):
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+@pytest.mark.fused
 def test_mixed_precision_is_close_to_float32(name, tolerance):
     x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
 
@@ -184,7 +185,32 @@ def test_mixed_precision_is_close_to_float32(name, tolerance):
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.fused
 def test_accelerator_schedule(name, monkeypatch):
     monkeypatch.setattr(native, "on_accelerator", lambda: True)
     mask = np.random.default_rng(0).random((3, 37)) < [[0.95], [0], [0.3]]
     compare(built(CELLS[name]()), mask, reverse=True)
+
+
+@pytest.mark.fused
+@pytest.mark.parametrize("name", ["lstm", "gru-reset-before"])
+def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):
+    """There the backward pass computes the gates again."""
+    cell, rng = built(CELLS[name]()), np.random.default_rng(0)
+    x = rng.normal(size=(16, 20, 2)).astype("float32")
+
+    def compiled(engine):
+        def run(mask):
+            def call(x, state):
+                return kv.unroll(cell, x, mask=mask, initial_state=state, engine=engine)
+
+            return results_and_gradients(call, cell, x)
+
+        return native.jit(run)
+
+    fused, loop, choices = compiled("fused"), compiled("loop"), set()
+    for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13]):
+        mask = ops.convert_to_tensor(rng.permuted(np.arange(20) < np.c_[lengths], axis=1))
+        choices.add(int(schedule.plan(mask, False, 16, 32, True).choice))
+        assert_close(fused(mask), loop(mask), 1e-4)
+    assert choices == {0, 1, 2, 3}

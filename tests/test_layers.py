@@ -165,3 +165,8 @@ def test_symbolic_masks_stand_for_the_real_ones(tmp_path):
 def test_pad_refuses_a_wider_input():
     with pytest.raises(ValueError, match=r"3 steps.*max_length=2"):
         kv.layers.Pad(max_length=2)(np.ones((1, 3)))
+
+
+def test_a_recurrent_layer_given_the_pair_names_the_way_out():
+    with pytest.raises(ValueError, match="SequenceMask"):
+        keras.Sequential([kv.layers.LSTM(2)])(kv.pad(ROWS))

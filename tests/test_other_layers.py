@@ -118,3 +118,13 @@ def test_time_distributed_keeps_padding_out_of_batch_statistics_or_says_so():
 def test_keep_mask_refuses_a_layer_that_changes_time():
     with pytest.raises(ValueError, match="step-wise"):
         kv.layers.KeepMask(keras.layers.MaxPooling1D())(masked())
+
+
+def test_a_sliding_window_needs_padding_on_the_right():
+    layer = kv.layers.MultiHeadAttention(1, 2, sliding_window=2)
+    assert_close(
+        valid(layer(masked(), masked())),
+        np.concatenate([host(layer(r[None], r[None]))[0] for r in ROWS]),
+    )
+    with pytest.raises(ValueError, match="padding on the right"):
+        layer(masked(side="left"), masked(side="left"))

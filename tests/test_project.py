@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import json
 import os
 import pkgutil
 import re
@@ -110,3 +111,12 @@ def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
     output = run_python("-c", script, *options, "--programs", tmp_path, cwd=ROOT, env=environment)
     assert "runs jax" in output
     assert [line.count("±") for line in output.splitlines() if "tiny" in line] == [4] * 4
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_print_what_they_show(path, capsys):
+    names = {}
+    for cell in json.loads(path.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            assert capsys.readouterr().out == "".join(t for o in cell["outputs"] for t in o["text"])

@@ -1,5 +1,6 @@
 """Multi-head attention between padded batches."""
 
+import functools
 from typing import Any
 
 import keras
@@ -95,7 +96,7 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         given = ops.cast(given, "bool")
         return allowed & (given[:, None] if len(given.shape) == 3 else given)
 
-    @property
+    @functools.cached_property
     def _window(self) -> int | None:
         return self.get_config().get("sliding_window")
 

@@ -62,9 +62,6 @@ class SequenceLayer(keras.Layer):
         """The symbolic outputs that will carry a mask when the model runs."""
         return tree.flatten(outputs) if input_is_masked else []
 
-    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
-        return previous_mask
-
     def _note_raggedness(self, inputs: list[Any]) -> None:
         symbolic = isinstance(inputs[0], keras.KerasTensor)
         if any(x.ragged if symbolic else native.is_ragged(x) for x in inputs):

@@ -17,7 +17,7 @@ from keras_varlen._types import Nest, Tensor
 from keras_varlen._values import check_choice, to_tensor
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
-from keras_varlen.testing._observe import Observation, host, observe
+from keras_varlen.testing._observe import Observation, host, observer
 
 _MASKS = {
     "right": ["1111100", "0000000", "1100000", "1111111", "1100000"],
@@ -86,6 +86,10 @@ class _Check:
             protocol.build(subject, (None, *shape))
         else:
             self.call([to_tensor(self.inputs(1, 7)[0])])
+        # Eager JAX would compile each operation on its own, for each new shape.
+        weights, compiled = subject.trainable_weights, NAME == "jax"
+        self._unmasked = observer(self.call, weights, compiled=compiled)
+        self._masked = observer(lambda t: self.call(t[:-1], t[-1]), weights, compiled=compiled)
 
     def inputs(self, batch: int, time: int) -> list[np.ndarray]:
         """Random sequences, followed for a cell by a random initial state."""
@@ -111,9 +115,10 @@ class _Check:
         return self.apply(self.subject, x, **kwargs)
 
     def observe(self, inputs: list[np.ndarray], mask: np.ndarray | None) -> Observation:
-        # Eager JAX would compile each operation on its own, for each new shape.
-        weights = self.subject.trainable_weights
-        return observe(lambda t: self.call(t, mask), inputs, weights, compiled=NAME == "jax")
+        if mask is None:
+            return self._unmasked(inputs)
+        seen = self._masked([*inputs, mask])
+        return seen._replace(d_inputs=seen.d_inputs[:-1])
 
     def same(self, actual: Any, expected: Any, point: int, what: str) -> None:
         message = f"{self.subject.name!r} breaks point {point} of the contract: {what}."

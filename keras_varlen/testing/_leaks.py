@@ -11,7 +11,7 @@ from keras_varlen import _kinds
 from keras_varlen._feeding import Feeder
 from keras_varlen._types import Tensor
 from keras_varlen._values import is_float, to_tensor
-from keras_varlen.testing._observe import observe, probe
+from keras_varlen.testing._observe import observer, probe
 from keras_varlen.testing._recording import Call, Value, recording
 
 
@@ -86,7 +86,7 @@ class _Finder:
                 return self.feeder(inputs, lengths, training=False)
 
         calls: list[Call] = []
-        return calls, observe(call, x, self.model.trainable_weights, loss).d_weights
+        return calls, observer(call, self.model.trainable_weights, loss)(x).d_weights
 
     def alone(self, x: list[np.ndarray], length: int) -> _Run:
         try:

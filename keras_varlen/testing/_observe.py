@@ -26,29 +26,28 @@ def probe(y: Tensor) -> Tensor:
     return ops.sin(y + 0.5 + ops.arange(features, dtype="float32"))
 
 
-def observe(
+def observer(
     function: Callable[[list[Tensor]], Nest],
-    inputs: Sequence[np.ndarray],
     variables: Sequence[keras.Variable],
     loss: Callable[[int, Tensor], Tensor] = lambda _, y: ops.sum(probe(y)),
     compiled: bool = False,
-) -> Observation:
+) -> Callable[[Sequence[np.ndarray]], Observation]:
     """`loss(index, result)` is summed over the float results, and differentiated."""
-    tensors = [to_tensor(x) for x in inputs]
-    floats = {i: x for i, x in enumerate(tensors) if is_float(x.dtype)}
 
-    def run(floats: dict[int, Tensor]) -> tuple[Tensor, Nest]:
-        results = tree.flatten(function([floats.get(i, x) for i, x in enumerate(tensors)]))
-        losses = [loss(i, y) for i, y in enumerate(results) if is_float(y.dtype)]
-        return sum(losses, ops.zeros(())), (results, [get_mask(y) for y in results])
+    def differentiate(tensors: list[Tensor]) -> Nest:
+        def run(floats: dict[int, Tensor]) -> tuple[Tensor, Nest]:
+            results = tree.flatten(function([floats.get(i, x) for i, x in enumerate(tensors)]))
+            losses = [loss(i, y) for i, y in enumerate(results) if is_float(y.dtype)]
+            return sum(losses, ops.zeros(())), (results, [get_mask(y) for y in results])
 
-    def differentiate(floats: dict[int, Tensor]) -> Nest:
-        return native.differentiate(run, floats, variables)
+        floats = {i: x for i, x in enumerate(tensors) if is_float(x.dtype)}
+        (results, masks), d_floats, d_weights = native.differentiate(run, floats, variables)
+        return results, masks, [d_floats.get(i) for i in range(len(tensors))], d_weights
 
-    runner = native.jit(differentiate) if compiled else differentiate
-    (results, masks), d_floats, d_weights = runner(floats)
-    d_inputs = [d_floats.get(i) for i in range(len(tensors))]
-    return Observation(*(list(map(host, part)) for part in (results, masks, d_inputs, d_weights)))
+    run = native.jit(differentiate) if compiled else differentiate
+    return lambda inputs: Observation(
+        *(list(map(host, part)) for part in run(list(map(to_tensor, inputs))))
+    )
 
 
 def host(x: Tensor | None) -> Tensor:
