@@ -9,7 +9,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 import keras_varlen as kv
 from keras_varlen import cells, layers
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
+pytestmark = pytest.mark.portable
 
 LAYERS = {
     "SequenceMask": lambda: layers.SequenceMask(-2.5),
@@ -49,6 +49,7 @@ CELLS = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}

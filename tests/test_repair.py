@@ -55,7 +55,6 @@ def two_inputs():
     return keras.Model({"a": a, "b": b}, stock.GlobalAveragePooling1D(name="mean")(x))
 
 
-@pytest.mark.portable
 @pytest.mark.oldest
 def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
     model = classifier()

@@ -57,8 +57,8 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         mean = total(x) / ops.maximum(count, 1)
         variance = total(ops.square(_masking.fill(x - mean, valid))) / ops.maximum(count, 1)
         return (
-            ops.where(count > 0, ops.reshape(mean, (-1,)), self.moving_mean),
-            ops.where(count > 0, ops.reshape(variance, (-1,)), self.moving_variance),
+            ops.where(count > 0, ops.reshape(mean, (-1,)), self.moving_mean.value),
+            ops.where(count > 0, ops.reshape(variance, (-1,)), self.moving_variance.value),
         )
 
 
