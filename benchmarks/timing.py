@@ -23,7 +23,8 @@ class Timing(NamedTuple):
     first: float  # Seconds, with tracing and compiling
 
     def __str__(self) -> str:
-        return f"{self.median:.{3 if self.median < 100 else 4}g} ±{self.spread / 2:.0%}"
+        median = f"{self.median:.3g}" if self.median < 100 else f"{self.median:.0f}"
+        return f"{median} ±{self.spread / 2:.0%}"
 
 
 def seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:

@@ -120,3 +120,10 @@ def test_notebooks_print_what_they_show(path, capsys):
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
             assert capsys.readouterr().out == "".join(t for o in cell["outputs"] for t in o["text"])
+
+
+def test_the_accelerator_benchmark_on_tensorflow():
+    options = ["--workloads", "tiny", "--models", "GRU", "--rounds", "1", "--dtypes", "float16"]
+    output = run_python("-m", "benchmarks.accelerator", *options, cwd=ROOT)
+    assert "runs tensorflow" in output
+    assert [line.count("±") for line in output.splitlines() if "tiny" in line] == [3] * 2
