@@ -86,6 +86,7 @@ class _Converter:
     def __init__(self) -> None:
         self.unsafe: dict[str, None] = {}  # An ordered set
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._unmasked: list[keras.KerasTensor] = []  # Sequences that no mask source covers
 
     def model(self, model: keras.Model, infer_from: Any, free_time: bool) -> keras.Model:
         specs = input_specs(model)
@@ -101,7 +102,9 @@ class _Converter:
             inputs = [keras.Input(x.shape[1:], dtype=x.dtype, ragged=x.ragged) for x in inputs]
         x, given = list(inputs), tree.pack_sequence_as(specs, inputs)
         masking = []
-        if not own_source:
+        if own_source:
+            self._unmasked = [t for t, s in zip(x, is_sequence, strict=True) if s and not t.ragged]
+        else:
             lengths = keras.Input((), inputs[0].shape[0], "int32", name="valid_length")
             extra = [lengths] if infer_from is None else []
             for index in (i for i, sequence in enumerate(is_sequence) if sequence):
@@ -139,10 +142,18 @@ class _Converter:
             get_mask(x) is not None or (len(x.shape) > 2 and x.shape[1] != 1) for x in tensors
         )
         stepwise = on_sequences and _kinds.is_stepwise(old, rank)
+        unmasked = (
+            kwargs.get("valid_length") is None
+            and all(get_mask(x) is None for x in tensors)
+            and any(x is t for x in tensors for t in self._unmasked)
+            and not (isinstance(old, keras.Layer) and _kinds.has_mask_source(old))
+        )
         if not isinstance(old, keras.Layer):
             new = type(old).from_config(old.get_config())
             if stepwise:
-                return self._keep_mask(new, args, kwargs, tensors)
+                new, outputs = self._keep_mask(new, args, kwargs, tensors)
+                self._unmasked += tree.flatten(outputs) if unmasked else []
+                return new, outputs
         else:
             if id(old) not in self._copies:
                 new = self._layer(old, args[0] if args else tensors[0])
@@ -154,6 +165,10 @@ class _Converter:
         makes_mask = all(y.dtype == "bool" for y in tree.flatten(outputs))
         if on_sequences and not (stepwise or makes_mask or _is_safe(new)):
             self.unsafe[f"{old.name!r} ({type(old).__name__})"] = None
+        elif unmasked and isinstance(new, keras.Layer) and _kinds.needs_mask(new):
+            self.unsafe[f"{old.name!r} (no mask reaches it)"] = None
+        elif unmasked and not makes_mask:
+            self._unmasked += tree.flatten(outputs)
         return new, outputs
 
     @staticmethod

@@ -122,7 +122,10 @@ class Feeder:
         if self.ragged:
             return native.to_ragged(x, lengths)
         if isinstance(self.model, keras.Function) and spec.shape[1] and not self._as_given:
-            x = _masking.extend(x, spec.shape[1] - ops.shape(x)[1])
+            # The model has a fixed width, which the rows must fit but the padding need not.
+            (batch, time), width = ops.shape(x)[:2], spec.shape[1]
+            lengths = _lengths.tensor_lengths(lengths, batch, width)
+            x = _masking.crop(_masking.extend(x, _masking.shortfall(time, width)), (batch, width))
         batch, time = ops.shape(x)[:2]
         mask = _lengths.mask_from_lengths(lengths, batch, time, self.side)
         if self.side == "left":

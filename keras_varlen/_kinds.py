@@ -102,3 +102,12 @@ def has_mask_source(model: keras.Layer) -> bool:
         or getattr(layer, "padding_id", None) is not None
         for layer in sublayers(model)
     )
+
+
+def needs_mask(model: keras.Layer) -> bool:
+    """Whether a layer of ours in `model` mixes steps, so that without a mask it leaks."""
+    stepwise = layers.Embedding, layers.Normalization, layers.TimeDistributed, layers.UpSampling1D
+    return any(
+        type(layer) in NAMESAKES.values() and not isinstance(layer, stepwise)
+        for layer in sublayers(model)
+    )

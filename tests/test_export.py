@@ -66,6 +66,17 @@ def test_a_model_that_infers_its_mask(side, tmp_path):
     assert_close(loaded.serve(*kv.pad(OTHER, np.nan)), expected)
 
 
+def test_a_model_of_fixed_width_takes_any_padding_but_no_longer_row(tmp_path):
+    inputs = keras.Input((5, 3)), keras.Input((), dtype="int32")
+    kv.export(keras.Model(inputs, kv.layers.SequenceLast()(*inputs)), tmp_path, examples=ROWS)
+    loaded = tf.saved_model.load(tmp_path)
+    for width in (3, 9):
+        last = loaded.serve(*kv.pad(ROWS[1:4], np.nan, max_length=width))
+        assert_close(last, np.stack([row[-1] for row in ROWS[1:4]]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"valid_length.*row.*1.*11"):
+        loaded.serve(*kv.pad(OTHER))
+
+
 def test_several_inputs_and_a_lengths_argument(tmp_path):
     class Two(keras.Model):
         def call(self, inputs, valid_length):

@@ -1,7 +1,5 @@
 """Finding leaks in stock models, converting them, and importing PyTorch's weights."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -11,7 +9,9 @@ from keras import layers as stock
 import keras_varlen as kv
 from keras_varlen.testing import assert_padding_invariant
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*does not support masking", "error:Padding may still"
+)
 ROWS = sequences([7, 4, 5])
 IDS = [np.array(row, "int32") for row in ([3, 1, 2, 2], [2, 4], [1, 1, 3])]
 
@@ -66,9 +66,7 @@ def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
     ):
         assert_padding_invariant(model, ROWS)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Padding may still")
-        pair, inferring = kv.convert(model), kv.convert(model, infer_from=-9)
+    pair, inferring = kv.convert(model), kv.convert(model, infer_from=-9)
     pair.save(tmp_path / "model.keras")
     pair = keras.saving.load_model(tmp_path / "model.keras")
     expected = np.stack(alone(model, ROWS))
@@ -125,6 +123,14 @@ def test_convert_warns_about_what_it_cannot_repair():
     assert_close(converted(kv.pad(ROWS[1:2])), model(ROWS[1][None]))
     with pytest.raises(AssertionError, match="padded width"):
         assert_padding_invariant(model, ROWS)
+
+
+def test_convert_warns_about_an_input_that_the_mask_source_does_not_cover():
+    ids, x = keras.Input((None,), dtype="int32"), keras.Input((None, 3))
+    covered = stock.GlobalMaxPooling1D()(stock.Embedding(5, 2, mask_zero=True)(ids))
+    bare = stock.GlobalMaxPooling1D(name="bare")(stock.Dense(2)(x) * 2.0)
+    with pytest.warns(UserWarning, match=r"results of 'bare' \(no mask reaches it\)\."):
+        kv.convert(keras.Model([ids, x], [covered, bare]))
 
 
 def test_correct_stock_models_pass():
