@@ -13,6 +13,7 @@ from keras_varlen._values import (
     dtype_of,
     is_float,
     is_traced,
+    sizes_agree,
     to_numpy,
     to_tensor,
 )
@@ -120,15 +121,11 @@ def _check_shape(shape: tuple[Size, ...], batch: Size) -> None:
             "`valid_length` must have shape (batch,) or (batch, 1): one length a row. "
             f"Received shape {shape}."
         )
-    if _differ(shape[0], batch):
+    if not sizes_agree(shape, (batch,)):
         raise ValueError(
             f"`valid_length` has {shape[0]} entries, but the batch has {batch} rows. "
             "Give one length a row, and check which axis is time."
         )
-
-
-def _differ(a: Size, b: Size) -> bool:
-    return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 def check_rank(x: Tensor, name: str) -> None:
@@ -152,7 +149,7 @@ def tensor_mask(mask: Any, batch: Size, time: Size) -> Tensor:
     mask = to_tensor(mask)
     if len(mask.shape) == 3 and mask.shape[2] == 1:
         mask = mask[:, :, 0]
-    if len(mask.shape) != 2 or any(map(_differ, mask.shape, (batch, time))):
+    if len(mask.shape) != 2 or not sizes_agree(mask.shape, (batch, time)):
         expected = tuple(n if isinstance(n, int) else None for n in (batch, time))
         raise ValueError(
             f"`mask` must have the input's shape (batch, time) = {expected}. Received "

@@ -16,10 +16,19 @@ def full_mask(x: Tensor) -> Tensor:
     return ops.ones(ops.shape(x)[:2], "bool")
 
 
+def to_rank(x: Tensor, rank: int) -> Tensor:
+    """Appends axes of size 1, so that `x` broadcasts along the leading axes of another."""
+    return x[(..., *[None] * (rank - len(x.shape)))]
+
+
+def spread(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
+    """Repeats `x` along the trailing axes of `shape`."""
+    return ops.broadcast_to(to_rank(x, len(shape)), shape)
+
+
 def select(condition: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
     """`where`, for a condition on the leading axes of `x`."""
-    extra = (None,) * (len(x.shape) - len(condition.shape))
-    return native.where(condition[(..., *extra)], x, otherwise)
+    return native.where(to_rank(condition, len(x.shape)), x, otherwise)
 
 
 def constant(value: Any, like: Tensor, name: str = "padding_value") -> Tensor:

@@ -8,7 +8,7 @@ from keras import ops
 from keras_varlen import _lengths, _masking
 from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions
 from keras_varlen._types import Tensor
-from keras_varlen._values import to_tensor
+from keras_varlen._values import sizes_agree, to_tensor
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
 
@@ -55,8 +55,7 @@ def prediction_mask(y_pred: Tensor) -> Tensor | None:
 def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Gives padded steps the label and prediction of a valid one, which any loss can take."""
     y_true = to_tensor(y_true)
-    sizes = zip(y_true.shape, mask.shape, strict=False)
-    if len(y_true.shape) < 2 or any(None not in pair and pair[0] != pair[1] for pair in sizes):
+    if len(y_true.shape) < 2 or not sizes_agree(y_true.shape, mask.shape):
         raise ValueError(
             f"`y_true` must have a label for each step, like predictions of shape "
             f"{tuple(y_pred.shape)}. Received shape {tuple(y_true.shape)}. Pad the labels "

@@ -1,5 +1,6 @@
 """Conversions between host values and tensors that never lose a value silently."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._types import Tensor
+from keras_varlen._types import Size, Tensor
 
 
 def dtype_of(x: Tensor) -> str:
@@ -16,6 +17,12 @@ def dtype_of(x: Tensor) -> str:
 
 def is_float(dtype: Any) -> bool:
     return "float" in str(dtype)  # NumPy does not count bfloat16 as floating.
+
+
+def sizes_agree(a: Iterable[Size], b: Iterable[Size]) -> bool:
+    """Whether two shapes are equal on the leading axes whose sizes both of them know."""
+    pairs = zip(a, b, strict=False)
+    return all(m == n for m, n in pairs if isinstance(m, int) and isinstance(n, int))
 
 
 def is_traced(x: Any) -> bool:

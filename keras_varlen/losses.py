@@ -93,17 +93,16 @@ class Masked(keras.losses.Loss):
             given = 1 if sample_weight is None else ops.reshape(sample_weight, (-1,))
             weights = ops.where(valid, ops.cast(given, self.dtype), 0)
 
-        def spread(x: Tensor) -> Tensor:
-            x = x[(..., *[None] * (len(values.shape) - len(x.shape)))]
-            return ops.broadcast_to(x, ops.shape(values))
-
-        weighted = _masking.fill(values, valid) * spread(weights)
+        shape = ops.shape(values)
+        weighted = _masking.fill(values, valid) * _masking.spread(weights, shape)
         if self.reduction in (None, "none"):
             return weighted
         if self.reduction == "sum":
             return ops.sum(weighted)
         counted = weights if self.reduction == "mean_with_sample_weight" else valid
-        divisor = _native.sum_over_replicas(ops.sum(ops.cast(spread(counted), self.dtype)))
+        divisor = _native.sum_over_replicas(
+            ops.sum(ops.cast(_masking.spread(counted, shape), self.dtype))
+        )
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
     def get_config(self) -> dict[str, Any]:

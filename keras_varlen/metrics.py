@@ -62,8 +62,7 @@ class Masked(keras.metrics.Metric):
 
         y_true, y_pred, weights = tokens(y_true), tokens(y_pred), tokens(weights)
         if isinstance(self.metric, _BY_VALUE) and getattr(self.metric, "sparse_y_true", True):
-            weights = weights[(..., *[None] * (len(y_true.shape) - len(weights.shape)))]
-            weights = ops.broadcast_to(weights, ops.shape(y_true)[: len(weights.shape)])
+            weights = _masking.spread(weights, ops.shape(y_true))
         before = [(variable, ops.copy(variable.value)) for variable in self.metric.variables]
         self.metric.update_state(y_true, y_pred, sample_weight=weights)
         if isinstance(self.metric, keras.metrics.R2Score):

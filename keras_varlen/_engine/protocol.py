@@ -9,7 +9,7 @@ from keras import layers, ops, tree
 
 from keras_varlen._backend import DropoutRNNCell, compute_output_spec, sublayers
 from keras_varlen._types import Nest, Size
-from keras_varlen._values import dtype_of, to_tensor
+from keras_varlen._values import dtype_of, sizes_agree, to_tensor
 
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
 """Takes one step's inputs and the state to its outputs and the next state."""
@@ -104,10 +104,7 @@ def conform(given: Nest, expected: Nest, name: str) -> Nest:
     flat, flat_expected = [to_tensor(x) for x in tree.flatten(given)], tree.flatten(expected)
 
     def fits(x: Any, like: Any) -> bool:
-        sizes = zip(x.shape, like.shape, strict=False)
-        return len(x.shape) == len(like.shape) and all(
-            a is None or b is None or a == b for a, b in sizes
-        )
+        return len(x.shape) == len(like.shape) and sizes_agree(x.shape, like.shape)
 
     def keys(nest: Nest) -> list[Any]:
         paths = [path for path, _ in tree.flatten_with_path(nest)]

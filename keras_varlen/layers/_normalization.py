@@ -37,7 +37,7 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
             return super().call(x, training=training)
         if self.axis % len(x.shape) < 2:
             raise _refuse_axes(self, "an axis of features")
-        valid = ops.broadcast_to(mask[(..., *[None] * (len(x.shape) - 3))], ops.shape(x)[:-1])
+        valid = _masking.spread(mask, ops.shape(x)[:-1])
         y = super().call(_masking.fill(x, mask), training=training, mask=valid)
         return with_mask(_masking.fill(y, mask), mask)
 
@@ -78,7 +78,7 @@ class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
         axes = [*range(1, len(lead)), len(lead) + 1]
         per_step = ops.cast(ops.prod(ops.stack([*lead[2:], features // self.groups])), groups.dtype)
         count = ops.cast(ops.maximum(_masking.count(mask), 1), groups.dtype) * per_step
-        count = count[(..., *[None] * len(x.shape))]
+        count = _masking.to_rank(count, len(groups.shape))
         mean = ops.sum(_masking.fill(groups, mask), axes, keepdims=True) / count
         centred = _masking.fill(groups - mean, mask)
         variance = ops.sum(ops.square(centred), axes, keepdims=True) / count

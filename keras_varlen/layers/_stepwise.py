@@ -9,6 +9,7 @@ from keras import ops, tree
 from keras_varlen import _masking
 from keras_varlen._backend import get_mask, native, sublayers
 from keras_varlen._types import Nest, Tensor
+from keras_varlen._values import sizes_agree
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -59,8 +60,7 @@ class KeepMask(SequenceLayer):
         ]
         outputs = self.layer(tree.pack_sequence_as(inputs, flat), training=training)
         for y in tree.flatten(outputs):
-            sizes = zip(y.shape, mask.shape, strict=False)
-            if len(y.shape) < 2 or any(None not in pair and pair[0] != pair[1] for pair in sizes):
+            if len(y.shape) < 2 or not sizes_agree(y.shape, mask.shape):
                 raise ValueError(
                     f"`KeepMask` is for step-wise layers, but {self.layer.name!r} turned "
                     f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
@@ -122,9 +122,7 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
             return split(self.layer(merge(x), training=training))
         x = _masking.fill(x, mask if inner_mask is None else inner_mask)
         if training and inner_mask is None and self._has_batch_statistics():
-            inner_mask = ops.broadcast_to(
-                mask[(..., *[None] * (len(x.shape) - 3))], ops.shape(x)[:-1]
-            )
+            inner_mask = _masking.spread(mask, ops.shape(x)[:-1])
             y = keras.layers.BatchNormalization.call(
                 self.layer, merge(x), training, merge(inner_mask)
             )
