@@ -1,14 +1,14 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
-from keras_varlen._convert import convert
 from keras_varlen._engine.unroll import unroll
-from keras_varlen._export.export import export
-from keras_varlen._from_torch import from_torch
-from keras_varlen._packing import PackedSequence, pack, unpack
-from keras_varlen._padding import pad, unpad
-from keras_varlen._predict import predict
-from keras_varlen._streaming.stream import Stream, stream
+from keras_varlen._host.packing import PackedSequence, pack, unpack
+from keras_varlen._host.padding import pad, unpad
+from keras_varlen._models.convert import convert
+from keras_varlen._models.export.export import export
+from keras_varlen._models.predict import predict
+from keras_varlen._models.streaming.stream import Stream, stream
+from keras_varlen.cells._from_torch import from_torch
 
 __version__ = "0.1.0"
 

@@ -4,8 +4,11 @@ from typing import Any
 
 import keras
 
-from keras_varlen import _backend, _masking, _targets, _values, losses
-from keras_varlen._types import Tensor
+from keras_varlen import _backend, losses
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking as _masking
+from keras_varlen._core import values as _values
+from keras_varlen.losses import _targets
 
 __all__ = ["Masked", "Perplexity"]
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import keras
 
-from keras_varlen import _lengths, _masking, _values
 from keras_varlen._backend import native as _native
-from keras_varlen._types import Size, Tensor
+from keras_varlen._backend.types import Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking as _masking
+from keras_varlen._core import values as _values
 
 __all__ = [
     "length_to_mask",

@@ -11,7 +11,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native
-from keras_varlen._engine import passes, schedule
+from keras_varlen._engine.fused import passes, schedule
 
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),

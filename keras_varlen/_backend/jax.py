@@ -11,7 +11,7 @@ from jax import lax
 from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.masking import set_keras_mask
 
-from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor
 
 
 def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
 from keras_varlen._backend import target
-from keras_varlen._types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor
 
 # Our code has no control flow on tensors, and converting it would take a second.
 no_autograph = tf.autograph.experimental.do_not_convert

@@ -9,7 +9,7 @@ import torch
 from keras import tree
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from keras_varlen._types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor
 
 
 def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,9 +6,9 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.masking import fill, fill_with_valid, select
 from keras_varlen._engine.protocol import Step
-from keras_varlen._masking import fill, fill_with_valid, select
-from keras_varlen._types import Nest, Tensor
 
 
 def unroll(

@@ -8,8 +8,8 @@ import keras
 from keras import layers, ops, tree
 
 from keras_varlen._backend import DropoutRNNCell, compute_output_spec, sublayers
-from keras_varlen._types import Nest, Size
-from keras_varlen._values import dtype_of, sizes_agree, to_tensor
+from keras_varlen._backend.types import Nest, Size
+from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
 
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
 """Takes one step's inputs and the state to its outputs and the next state."""

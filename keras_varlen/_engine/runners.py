@@ -11,11 +11,11 @@ from typing import Any, Self
 import keras
 from keras import ops, tree
 
-from keras_varlen import _masking
 from keras_varlen._backend import sublayers
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
 from keras_varlen._engine import fused, loop, protocol
 from keras_varlen._engine.protocol import Step
-from keras_varlen._types import Nest, Tensor
 
 Wrapper = Callable[[keras.Layer, Step], Step]
 """Changes each step of a cell, as zoneout does."""
@@ -124,7 +124,7 @@ class Unroller(Stepper):
         )
 
     def clear(self, x: Tensor) -> Tensor:
-        return _masking.fill(x, self.mask)
+        return masking.fill(x, self.mask)
 
     def first_step(self, x: Tensor) -> Tensor:
         return x[:, 0]
@@ -160,7 +160,7 @@ class Unroller(Stepper):
     def _finish(self, outputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         if self.sequences:
             return outputs, state
-        take = _masking.take_first if self.reverse else _masking.take_last
+        take = masking.take_first if self.reverse else masking.take_last
         return tree.map_structure(lambda y: take(y, self.mask), outputs), state
 
 

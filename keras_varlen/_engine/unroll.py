@@ -5,12 +5,13 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
 from keras_varlen._backend import call_context_training, get_mask, native, set_mask, target
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import protocol
 from keras_varlen._engine.runners import Unroller
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import check_choice, to_tensor
 
 ENGINES = ("auto", "fused", "loop")
 
@@ -121,11 +122,11 @@ def run(
     if initial_state is not None:
         state = protocol.conform(initial_state, state, "`initial_state`")
     if mask is None:
-        mask = _masking.full_mask(first)
+        mask = masking.full_mask(first)
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
-    inputs, mask = tree.map_structure(_masking.never_empty, (inputs, mask))
-    state = tree.map_structure(lambda s: _masking.extend(s, _masking.shortfall(batch), 0), state)
+    inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
+    state = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), state)
     runner = Unroller(
         mask=mask,
         reverse=reverse,
@@ -137,8 +138,8 @@ def run(
     outputs, state = runner(cell, inputs, state)
     kept = (batch, time) if sequences else (batch,)
     return (
-        tree.map_structure(lambda y: _masking.crop(y, kept), outputs),
-        tree.map_structure(lambda s: _masking.crop(s, (batch,)), state),
+        tree.map_structure(lambda y: masking.crop(y, kept), outputs),
+        tree.map_structure(lambda s: masking.crop(s, (batch,)), state),
     )
 
 

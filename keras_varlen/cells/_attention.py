@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
 from keras_varlen._backend import get_mask
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import check_choice, check_count, to_tensor
 from keras_varlen._engine import protocol
 from keras_varlen._engine.runners import Stepper, check_can_step
-from keras_varlen._types import Nest, Size, Tensor
-from keras_varlen._values import check_choice, check_count, to_tensor
 from keras_varlen.cells._base import WrapperCell
 
 
@@ -106,11 +107,11 @@ class AttentionCell(WrapperCell):
                 f"`memory` must be (batch, source, features). Received shape {tuple(memory.shape)}."
             )
         mask = _lengths.choose_mask(memory, valid_length, None, attached)
-        mask = _masking.full_mask(memory) if mask is None else mask
+        mask = masking.full_mask(memory) if mask is None else mask
         batch, source = ops.shape(memory)[:2]
         # No steps at all would look like no memory.
-        memory, mask = (_masking.extend(x, _masking.shortfall(source)) for x in (memory, mask))
-        keys, values = ops.split(self.memory_dense(_masking.fill(memory, mask)), 2, axis=-1)
+        memory, mask = (masking.extend(x, masking.shortfall(source)) for x in (memory, mask))
+        keys, values = ops.split(self.memory_dense(masking.fill(memory, mask)), 2, axis=-1)
         state, attention = self.get_initial_state(batch)
         if initial_state is not None:
             state = protocol.conform(initial_state, state, "`initial_state`")
@@ -142,7 +143,7 @@ class AttentionCell(WrapperCell):
             h, cell_state = inner(self.cell, joined, cell_state)
             query, own = ops.split(self.query_dense(h), 2, axis=-1)
             scores = self._scores(ops.expand_dims(query, 1), attention.keys)
-            alignments = ops.cast(_masking.softmax(scores, attention.mask), own.dtype)
+            alignments = ops.cast(masking.softmax(scores, attention.mask), own.dtype)
             context = ops.sum(ops.expand_dims(alignments, 2) * attention.values, axis=1)
             output = ops.tanh(own + context)
             return (output, alignments) if self.return_alignments else output, (cell_state, output)

@@ -6,10 +6,10 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import DropoutRNNCell, sublayers
+from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._engine import protocol
 from keras_varlen._engine.runners import Composite
 from keras_varlen._engine.unroll import unroll
-from keras_varlen._types import Nest, Size, Tensor
 
 
 class Cell(Composite, DropoutRNNCell):

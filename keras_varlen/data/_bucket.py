@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_varlen._values import check_count, scalar
+from keras_varlen._core.values import check_count, scalar
 from keras_varlen.data import _layout
 from keras_varlen.data._plan import Batching, Plan
 

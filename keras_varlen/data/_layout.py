@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import tree
 
-from keras_varlen._types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:

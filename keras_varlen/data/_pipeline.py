@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_varlen._types import Tensor
+from keras_varlen._backend.types import Tensor
 from keras_varlen.data import _layout
 from keras_varlen.data._layout import Layout
 from keras_varlen.data._plan import Batching, Plan

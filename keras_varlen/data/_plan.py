@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_varlen._types import Size
-from keras_varlen._values import check_count
+from keras_varlen._backend.types import Size
+from keras_varlen._core.values import check_count
 
 
 def best_boundaries(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:

@@ -7,10 +7,10 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend import NAME
-from keras_varlen._padding import pad
-from keras_varlen._rows import as_rows, common_dtype, feature_shape
-from keras_varlen._types import Tensor
-from keras_varlen._values import scalar, to_numpy, to_tensor
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core.values import scalar, to_numpy, to_tensor
+from keras_varlen._host.padding import pad
+from keras_varlen._host.rows import as_rows, common_dtype, feature_shape
 from keras_varlen.data import _layout
 
 

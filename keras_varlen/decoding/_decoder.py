@@ -5,12 +5,13 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
 from keras_varlen._backend import get_mask, native, sublayers
+from keras_varlen._backend.types import Nest, Shape, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import check_count, is_traced
 from keras_varlen._engine import protocol, unroll
 from keras_varlen._engine.runners import check_can_step
-from keras_varlen._types import Nest, Shape, Size, Tensor
-from keras_varlen._values import check_count, is_traced
 from keras_varlen.cells._attention import Attention, AttentionCell
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
@@ -152,22 +153,22 @@ class Decoder(SequenceLayer):
         if mask is None:
             mask = get_mask(self.embedding(tokens, training=False))
         if mask is None:
-            mask = _masking.full_mask(tokens)
+            mask = masking.full_mask(tokens)
         state = self._start(ops.shape(tokens)[0], memory, memory_length, initial_state)
         vectors = self.embedding(self._previous(tokens, mask), training=training)
         outputs, _ = unroll.run(
             self.cell, vectors, mask, state, reverse=False, training=training, engine="auto"
         )
         outputs, alignments = outputs if self._has_alignments else (outputs, None)
-        logits = _masking.fill(self.head(with_mask(outputs, mask), training=training), mask)
+        logits = masking.fill(self.head(with_mask(outputs, mask), training=training), mask)
         return with_mask((logits, alignments) if return_alignments else logits, mask)
 
     def _previous(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """The valid token before each valid one, or the start."""
-        in_order = native.take_steps(ops.cast(tokens, "int32"), _masking.valid_first(mask))
-        rank = _masking.rank(mask)
+        in_order = native.take_steps(ops.cast(tokens, "int32"), masking.valid_first(mask))
+        rank = masking.rank(mask)
         previous = native.take_steps(in_order, ops.maximum(rank - 1, 0))
-        return _masking.fill(previous, mask & (rank > 0), self.start_id)
+        return masking.fill(previous, mask & (rank > 0), self.start_id)
 
     def _start(self, batch: Size, memory: Tensor, memory_length: Any, initial_state: Nest) -> Nest:
         """The cell's whole state before the first step."""

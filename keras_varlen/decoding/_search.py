@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen import _masking
 from keras_varlen._backend import native
-from keras_varlen._types import Nest, Shape, Tensor
-from keras_varlen._values import at_least_float32, check_count, to_tensor
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import at_least_float32, check_count, to_tensor
 from keras_varlen.cells._attention import Attention
 from keras_varlen.decoding._decoder import Decoder, as_argument, replace_attention
 from keras_varlen.layers._base import with_mask
@@ -138,20 +138,20 @@ class Search(keras.Layer):
         batch, width = ops.shape(first)[0], self.beam_width or 1
         state = self.decoder._start(batch, memory, memory_length, initial_state)
         # An empty batch gets one row, as in the engines.
-        rows = batch + _masking.shortfall(batch)
+        rows = batch + masking.shortfall(batch)
         source = ops.arange(rows * width, dtype="int32") // width
         state = tree.map_structure(
-            lambda s: ops.take(_masking.extend(s, _masking.shortfall(batch), 0), source, 0), state
+            lambda s: ops.take(masking.extend(s, masking.shortfall(batch), 0), source, 0), state
         )
         beams = self._run(rows, width, state)
 
         alive = beams.log_probability != -math.inf
-        lengths = _masking.fill(beams.lengths, alive)
+        lengths = masking.fill(beams.lengths, alive)
         valid = ops.arange(self.max_length, dtype="int32") < ops.expand_dims(lengths, 2)
         scores = beams.log_probability / self._penalty(beams.lengths)
         tokens, lengths, scores, valid = (
-            _masking.crop(y, (batch,))
-            for y in (_masking.fill(beams.tokens, valid), lengths, scores, valid)
+            masking.crop(y, (batch,))
+            for y in (masking.fill(beams.tokens, valid), lengths, scores, valid)
         )
         if self.beam_width:
             return tokens, lengths, scores
@@ -194,7 +194,7 @@ class Search(keras.Layer):
         # A hypothesis that has ended has one continuation, which costs nothing.
         stay = ops.where(ops.arange(size, dtype="int32") == self.decoder.end_id, 0.0, -math.inf)
         choices = ops.cast(ops.log_softmax(at_least_float32(logits)), "float32")
-        choices = _masking.select(~beams.ended, choices, ops.cast(stay, "float32"))
+        choices = masking.select(~beams.ended, choices, ops.cast(stay, "float32"))
         totals = ops.expand_dims(beams.log_probability, 2) + choices
         lengths = beams.lengths + ops.cast(~beams.ended, "int32")
         scores = totals / ops.expand_dims(self._penalty(lengths), 2)

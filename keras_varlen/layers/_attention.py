@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen import _masking
 from keras_varlen._backend import native
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import is_traced
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import is_traced
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -57,27 +57,27 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
             options.update(attention_mask=attention_mask, use_causal_mask=use_causal_mask)
             return super().call(query, value, key, **options)
 
-        asking = _masking.full_mask(query) if query_mask is None else query_mask
-        offered = _masking.full_mask(key) if key_mask is None else key_mask
+        asking = masking.full_mask(query) if query_mask is None else query_mask
+        offered = masking.full_mask(key) if key_mask is None else key_mask
         allowed = self._allowed(asking, offered, attention_mask, use_causal_mask)
         batch, _, queries, keys = ops.shape(allowed)
         inputs = [(query, asking), (value, offered), (key, offered)]
         extended = allowed
         for axis, size in ((0, batch), (2, queries), (3, keys)):
-            extended = _masking.extend(extended, _masking.shortfall(size), axis)
+            extended = masking.extend(extended, masking.shortfall(size), axis)
         results = super().call(
-            *(_masking.never_empty(_masking.fill(x, mask)) for x, mask in inputs),
+            *(masking.never_empty(masking.fill(x, mask)) for x, mask in inputs),
             attention_mask=extended,
             **options,
         )
 
         y, scores = results if return_attention_scores else (results, None)
-        y = _masking.fill(_masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))
+        y = masking.fill(masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))
         y = with_mask(self._checked_window(y, asking, offered), query_mask)
         if scores is None:
             return y
         return y, ops.where(
-            allowed, _masking.crop(scores, (batch, self.num_heads, queries, keys)), 0
+            allowed, masking.crop(scores, (batch, self.num_heads, queries, keys)), 0
         )
 
     def _allowed(self, asking: Tensor, offered: Tensor, given: Any, causal: bool) -> Tensor:
@@ -85,8 +85,8 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         queries, keys = (1, 3), (1, 2)  # The axes that each lacks
         allowed = ops.expand_dims(asking, queries) & ops.expand_dims(offered, keys)
         # In steps of the rows alone, from each key to each query
-        distance = ops.expand_dims(_masking.rank(asking), queries)
-        distance = distance - ops.expand_dims(_masking.rank(offered), keys)
+        distance = ops.expand_dims(masking.rank(asking), queries)
+        distance = distance - ops.expand_dims(masking.rank(offered), keys)
         if causal:
             allowed = allowed & (distance >= 0)
         if self._window is not None:
@@ -104,7 +104,7 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         """Keras measures a sliding window in positions, padded ones included."""
         if self._window is None:
             return y
-        ok = ops.all(ops.stack([ops.all(mask == _masking.prefix_mask(mask)) for mask in masks]))
+        ok = ops.all(ops.stack([ops.all(mask == masking.prefix_mask(mask)) for mask in masks]))
         message = f"With `sliding_window`, layer {self.name!r} needs padding on the right only."
         if not is_traced(ok) and not ok:
             raise ValueError(message)

@@ -7,10 +7,11 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
 from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import is_traced, to_tensor
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import is_traced, to_tensor
 
 
 class SequenceLayer(keras.Layer):
@@ -128,7 +129,7 @@ class _AttachedMask(keras.Operation):
 
     def call(self, x: Tensor) -> Tensor:
         mask = get_mask(x)
-        return _masking.full_mask(x) if mask is None else mask
+        return masking.full_mask(x) if mask is None else mask
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(x.shape[:2], "bool")

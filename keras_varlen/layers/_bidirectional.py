@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._recurrent import OneWayLayer, RecurrentLayer, layer_spec, run_layer
 

@@ -3,8 +3,8 @@
 import keras
 from keras import ops
 
-from keras_varlen import _masking
-from keras_varlen._types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._window import TransposedWindow, Window, WindowLayer
 
@@ -54,7 +54,7 @@ class Conv1DTranspose(WindowLayer, keras.layers.Conv1DTranspose):
         if rate == 1:
             return super()._operate(x)
         # TensorFlow's CPU kernel takes no dilation, so spell it out with zeros.
-        spread = _masking.extend(ops.expand_dims(self.kernel, 1), rate - 1)
+        spread = masking.extend(ops.expand_dims(self.kernel, 1), rate - 1)
         kernel = ops.reshape(spread, (size * rate, *channels))[: self._window.span]
         y = ops.conv_transpose(
             x, kernel, self.strides, self.padding, self.output_padding, "channels_last"
@@ -70,7 +70,7 @@ class UpSampling1D(SequenceLayer, keras.layers.UpSampling1D):
         x, mask = self._masked_input(inputs, None, mask)
         if mask is None:
             return super().call(x)
-        return with_mask(super().call(_masking.fill(x, mask)), self.compute_mask(x, mask))
+        return with_mask(super().call(masking.fill(x, mask)), self.compute_mask(x, mask))
 
     def compute_mask(self, inputs: Tensor, previous_mask: Nest) -> Nest:
         return ops.repeat(previous_mask, self.size, 1) if ops.is_tensor(previous_mask) else None

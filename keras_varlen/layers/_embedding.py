@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen import _masking
 from keras_varlen._backend import native
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import dtype_of
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import dtype_of
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -44,7 +44,7 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
         mask = self.compute_mask(inputs, mask)
         if mask is None:
             return super().call(inputs)
-        return with_mask(_masking.fill(super().call(_masking.fill(inputs, mask)), mask), mask)
+        return with_mask(masking.fill(super().call(masking.fill(inputs, mask)), mask), mask)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         if self.padding_id is None:

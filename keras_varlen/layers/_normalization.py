@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen import _masking
 from keras_varlen._backend import CustomMoments, get_mask, native
-from keras_varlen._padding import unpad
-from keras_varlen._types import Tensor
-from keras_varlen._values import at_least_float32, to_numpy
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import at_least_float32, to_numpy
+from keras_varlen._host.padding import unpad
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -37,9 +37,9 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
             return super().call(x, training=training)
         if self.axis % len(x.shape) < 2:
             raise _refuse_axes(self, "an axis of features")
-        valid = _masking.spread(mask, ops.shape(x)[:-1])
-        y = super().call(_masking.fill(x, mask), training=training, mask=valid)
-        return with_mask(_masking.fill(y, mask), mask)
+        valid = masking.spread(mask, ops.shape(x)[:-1])
+        y = super().call(masking.fill(x, mask), training=training, mask=valid)
+        return with_mask(masking.fill(y, mask), mask)
 
     def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of an `x` whose padding is zero."""
@@ -55,7 +55,7 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         if axis != len(x.shape) - 1:
             count = count * x.shape[-1] / x.shape[axis]
         mean = total(x) / ops.maximum(count, 1)
-        variance = total(ops.square(_masking.fill(x - mean, valid))) / ops.maximum(count, 1)
+        variance = total(ops.square(masking.fill(x - mean, valid))) / ops.maximum(count, 1)
         return (
             ops.where(count > 0, ops.reshape(mean, (-1,)), self.moving_mean.value),
             ops.where(count > 0, ops.reshape(variance, (-1,)), self.moving_variance.value),
@@ -77,17 +77,17 @@ class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
         groups = ops.reshape(at_least_float32(x), (*lead, self.groups, features // self.groups))
         axes = [*range(1, len(lead)), len(lead) + 1]
         per_step = ops.cast(ops.prod(ops.stack([*lead[2:], features // self.groups])), groups.dtype)
-        count = ops.cast(ops.maximum(_masking.count(mask), 1), groups.dtype) * per_step
-        count = _masking.to_rank(count, len(groups.shape))
-        mean = ops.sum(_masking.fill(groups, mask), axes, keepdims=True) / count
-        centred = _masking.fill(groups - mean, mask)
+        count = ops.cast(ops.maximum(masking.count(mask), 1), groups.dtype) * per_step
+        count = masking.to_rank(count, len(groups.shape))
+        mean = ops.sum(masking.fill(groups, mask), axes, keepdims=True) / count
+        centred = masking.fill(groups - mean, mask)
         variance = ops.sum(ops.square(centred), axes, keepdims=True) / count
         y = ops.reshape(centred * ops.rsqrt(variance + self.epsilon), (*lead, features))
         if self.scale:
             y = y * ops.cast(self.gamma, y.dtype)
         if self.center:
             y = y + ops.cast(self.beta, y.dtype)
-        return with_mask(_masking.fill(ops.cast(y, self.compute_dtype), mask), mask)
+        return with_mask(masking.fill(ops.cast(y, self.compute_dtype), mask), mask)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -106,7 +106,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
             return super().call(inputs)
         x, mask = self._masked_input(inputs, None, mask)
         self._check_axes(len(x.shape))
-        return with_mask(_masking.fill(super().call(x), mask), mask)
+        return with_mask(masking.fill(super().call(x), mask), mask)
 
     def _check_axes(self, rank: int) -> None:
         if any(axis % rank < 2 for axis in self.axis):

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen import _masking
-from keras_varlen._types import Nest, Shape, Tensor
-from keras_varlen._values import at_least_float32, check_count
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import at_least_float32, check_count
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._window import Window, WindowLayer, refuse_channels_first, slide
 
@@ -42,9 +42,7 @@ class AveragePooling1D(_WindowPooling, keras.layers.AveragePooling1D):
 
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         def pool(buffer: Tensor, inside: Tensor) -> Tensor:
-            share = self._pool(
-                ops.average_pool, ops.cast(_masking.to_rank(inside, 3), buffer.dtype)
-            )
+            share = self._pool(ops.average_pool, ops.cast(masking.to_rank(inside, 3), buffer.dtype))
             return self._pool(ops.average_pool, buffer) / ops.where(share > 0, share, 1)
 
         return slide(self._window, pool, x, mask, pads=False)
@@ -70,9 +68,9 @@ class _GlobalPooling(_Reduction):
             return super().call(inputs)
         x, mask = self._masked_input(inputs, None, mask)
         if mask is None:
-            return _masking.crop(super().call(_masking.never_empty(x)), ops.shape(x)[:1])
-        y = self._reduce(_masking.never_empty(x), _masking.never_empty(mask))
-        y = _masking.crop(y, ops.shape(x)[:1])
+            return masking.crop(super().call(masking.never_empty(x)), ops.shape(x)[:1])
+        y = self._reduce(masking.never_empty(x), masking.never_empty(mask))
+        y = masking.crop(y, ops.shape(x)[:1])
         return y[:, None] if self.keepdims else y
 
 
@@ -87,8 +85,8 @@ class GlobalMaxPooling1D(_GlobalPooling, keras.layers.GlobalMaxPooling1D):
     """
 
     def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
-        largest = ops.max(_masking.fill(x, mask, -math.inf), axis=1)
-        return _masking.fill(largest, ops.any(mask, axis=1))
+        largest = ops.max(masking.fill(x, mask, -math.inf), axis=1)
+        return masking.fill(largest, ops.any(mask, axis=1))
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -96,8 +94,8 @@ class GlobalAveragePooling1D(_GlobalPooling, keras.layers.GlobalAveragePooling1D
     """The mean over each row's valid steps. An empty row gives zeros."""
 
     def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
-        total = ops.sum(at_least_float32(_masking.fill(x, mask)), axis=1)
-        steps = ops.cast(ops.maximum(_masking.count(mask), 1), total.dtype)
+        total = ops.sum(at_least_float32(masking.fill(x, mask)), axis=1)
+        steps = ops.cast(ops.maximum(masking.count(mask), 1), total.dtype)
         return ops.cast(total / steps[:, None], self.compute_dtype)
 
 
@@ -133,16 +131,16 @@ class AttentionPooling(_Reduction):
         self, inputs: Tensor, mask: Tensor | None = None, return_attention_scores: bool = False
     ) -> Nest:
         x, mask = self._masked_input(inputs, None, mask)
-        valid = _masking.never_empty(_masking.full_mask(x) if mask is None else mask)
-        values = _masking.fill(_masking.never_empty(x), valid)
+        valid = masking.never_empty(masking.full_mask(x) if mask is None else mask)
+        values = masking.fill(masking.never_empty(x), valid)
         scores = ops.matmul(ops.tanh(ops.matmul(values, self.kernel) + self.bias), self.query)
-        weights = ops.cast(_masking.softmax(scores[:, :, 0], valid), self.compute_dtype)
-        pooled = _masking.crop(
-            ops.sum(_masking.to_rank(weights, 3) * values, axis=1), ops.shape(x)[:1]
+        weights = ops.cast(masking.softmax(scores[:, :, 0], valid), self.compute_dtype)
+        pooled = masking.crop(
+            ops.sum(masking.to_rank(weights, 3) * values, axis=1), ops.shape(x)[:1]
         )
         if not return_attention_scores:
             return pooled
-        return pooled, with_mask(_masking.crop(weights, ops.shape(x)[:2]), mask)
+        return pooled, with_mask(masking.crop(weights, ops.shape(x)[:2]), mask)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[0], input_shape[2]

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine import protocol, unroll
-from keras_varlen._types import Nest, Size, Tensor
-from keras_varlen._values import cast_floats, check_choice, is_float
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -105,7 +106,7 @@ class RecurrentLayer(SequenceLayer):
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
         mask = _lengths.one_mask(previous_mask) if self.return_sequences else None
         if ops.is_tensor(mask) and getattr(self, "go_backwards", False):
-            mask = _masking.prefix_mask(ops.cast(mask, "bool"))
+            mask = masking.prefix_mask(ops.cast(mask, "bool"))
         masks = [mask] * (1 if getattr(self, "merge_mode", "concat") else 2)
         if self.return_state:
             cells = [layer.cell for layer in self._directions()]
@@ -167,8 +168,8 @@ class OneWayLayer(RecurrentLayer):
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)
             elif self.go_backwards:
-                outputs = tree.map_structure(lambda y: _masking.reverse_to_prefix(y, mask), outputs)
-                mask = _masking.prefix_mask(mask)
+                outputs = tree.map_structure(lambda y: masking.reverse_to_prefix(y, mask), outputs)
+                mask = masking.prefix_mask(mask)
             with_mask(outputs, mask)
         return (outputs, *state) if self.return_state else outputs
 

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen import _lengths, _masking
 from keras_varlen._backend import native
-from keras_varlen._types import Nest, Shape, Tensor
-from keras_varlen._values import (
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import (
     cast_floats,
     check_choice,
     check_count,
@@ -98,7 +99,7 @@ class SequenceMask(_OneSequenceLayer):
         if mask is None and self.infer_from is not None:
             mask = self._infer(x)
         x = cast_floats(x, self.compute_dtype)
-        return x if mask is None else with_mask(_masking.fill(x, mask, self.padding_value), mask)
+        return x if mask is None else with_mask(masking.fill(x, mask, self.padding_value), mask)
 
     def _infer(self, x: Tensor) -> Tensor:
         value, dtype = self.infer_from, dtype_of(x)
@@ -110,9 +111,9 @@ class SequenceMask(_OneSequenceLayer):
                 f"{float(held)}, like its neighbours. Start the model with a float32 "
                 "`keras.Input`, pass lengths, or pad with NaN."
             )
-        real = _masking.steps_of(~ops.isnan(x) if is_nan else x != native.from_numpy(held))
-        seen = _masking.running_count(real)
-        return seen > 0 if self.side == "left" else real | (seen < _masking.count(real)[:, None])
+        real = masking.steps_of(~ops.isnan(x) if is_nan else x != native.from_numpy(held))
+        seen = masking.running_count(real)
+        return seen > 0 if self.side == "left" else real | (seen < masking.count(real)[:, None])
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return [outputs] if input_is_masked or self.infer_from is not None else []
@@ -155,19 +156,19 @@ class Pad(_OneSequenceLayer):
         x, mask = self._masked_input(inputs, valid_length, mask)
         x = cast_floats(x, self.compute_dtype)
         if mask is None:
-            mask = _masking.full_mask(x)
+            mask = masking.full_mask(x)
         if self.max_length is not None:
             batch, time, *features = ops.shape(x)
             extra = self._room(time, mask)
-            x = ops.reshape(_masking.extend(x, extra), (batch, self.max_length, *features))
-            mask = ops.reshape(_masking.extend(mask, extra), (batch, self.max_length))
-        return with_mask(_masking.fill(x, mask, self.padding_value), mask)
+            x = ops.reshape(masking.extend(x, extra), (batch, self.max_length, *features))
+            mask = ops.reshape(masking.extend(mask, extra), (batch, self.max_length))
+        return with_mask(masking.fill(x, mask, self.padding_value), mask)
 
     def _room(self, time: Any, mask: Tensor) -> Any:
         extra = self.max_length - time
         advice = "Raise `max_length`, or cut rows with `kv.pad(..., truncate=...)`."
         if isinstance(extra, int) and extra < 0:
-            row = "" if is_traced(mask) else f" (row {int(ops.argmax(_masking.count(mask)))})"
+            row = "" if is_traced(mask) else f" (row {int(ops.argmax(masking.count(mask)))})"
             raise ValueError(
                 f"The input has {time} steps{row}, more than max_length={self.max_length}. {advice}"
             )
@@ -216,7 +217,7 @@ class SequenceLast(_OneSequenceLayer):
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)
-        last = _masking.take_last(x, _masking.full_mask(x) if mask is None else mask)
+        last = masking.take_last(x, masking.full_mask(x) if mask is None else mask)
         return cast_floats(last, self.compute_dtype)
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -245,7 +246,7 @@ class SequenceReverse(_OneSequenceLayer):
         x, mask = self._masked_input(inputs, valid_length, mask)
         x = cast_floats(x, self.compute_dtype)
         return (
-            ops.flip(x, 1) if mask is None else with_mask(_masking.reverse_in_place(x, mask), mask)
+            ops.flip(x, 1) if mask is None else with_mask(masking.reverse_in_place(x, mask), mask)
         )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen import _masking
 from keras_varlen._backend import get_mask, native, sublayers
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import sizes_agree
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import sizes_agree
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -53,7 +53,7 @@ class KeepMask(SequenceLayer):
         replaced = dict(zip(map(id, masked), dense, strict=True))
         # An input of lower rank has no time axis, as a vector for each row has none.
         flat = [
-            _masking.fill(replaced.get(id(x), x), mask)
+            masking.fill(replaced.get(id(x), x), mask)
             if id(x) in replaced or len(x.shape) >= len(dense[0].shape)
             else x
             for x in flat
@@ -65,7 +65,7 @@ class KeepMask(SequenceLayer):
                     f"`KeepMask` is for step-wise layers, but {self.layer.name!r} turned "
                     f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
                 )
-        return with_mask(tree.map_structure(lambda y: _masking.fill(y, mask), outputs), mask)
+        return with_mask(tree.map_structure(lambda y: masking.fill(y, mask), outputs), mask)
 
     def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
@@ -106,23 +106,23 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         inner_mask = None
         if mask is not None and len(mask.shape) > 2:
             x, inner_mask = inputs, ops.cast(mask, "bool")
-            mask = _masking.steps_of(inner_mask)
+            mask = masking.steps_of(inner_mask)
         else:
             x, mask = self._masked_input(inputs, None, mask)
         batch, time = ops.shape(x)[:2]
 
         def merge(t: Tensor) -> Tensor:
             t = ops.reshape(t, (batch * time, *ops.shape(t)[2:]))
-            return _masking.extend(t, _masking.shortfall(batch * time), 0)
+            return masking.extend(t, masking.shortfall(batch * time), 0)
 
         def split(t: Tensor) -> Tensor:
-            return ops.reshape(_masking.crop(t, (batch * time,)), (batch, time, *ops.shape(t)[1:]))
+            return ops.reshape(masking.crop(t, (batch * time,)), (batch, time, *ops.shape(t)[1:]))
 
         if mask is None:
             return split(self.layer(merge(x), training=training))
-        x = _masking.fill(x, mask if inner_mask is None else inner_mask)
+        x = masking.fill(x, mask if inner_mask is None else inner_mask)
         if training and inner_mask is None and self._has_batch_statistics():
-            inner_mask = _masking.spread(mask, ops.shape(x)[:-1])
+            inner_mask = masking.spread(mask, ops.shape(x)[:-1])
             y = keras.layers.BatchNormalization.call(
                 self.layer, merge(x), training, merge(inner_mask)
             )
@@ -130,7 +130,7 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
             steps = merge(x) if inner_mask is None else with_mask(merge(x), merge(inner_mask))
             y = self.layer(steps, training=training)
         y_mask = mask if get_mask(y) is None else split(get_mask(y))
-        return with_mask(_masking.fill(split(y), y_mask), y_mask)
+        return with_mask(masking.fill(split(y), y_mask), y_mask)
 
     def _has_batch_statistics(self) -> bool:
         kind = keras.layers.BatchNormalization

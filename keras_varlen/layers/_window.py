@@ -12,9 +12,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen import _masking
 from keras_varlen._backend import native
-from keras_varlen._types import Nest, Shape, Size, Tensor
+from keras_varlen._backend.types import Nest, Shape, Size, Tensor
+from keras_varlen._core import masking
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -96,21 +96,21 @@ def slide(
 ) -> tuple[Tensor, Tensor]:
     """Applies `operation(buffer, its mask)`, and returns the outputs and their mask."""
     batch, time = ops.shape(x)[:2]
-    x, mask = (_masking.never_empty(t, window.shortest) for t in (x, mask))
-    length, steps = _masking.count(mask)[:, None], ops.shape(mask)[1]
+    x, mask = (masking.never_empty(t, window.shortest) for t in (x, mask))
+    length, steps = masking.count(mask)[:, None], ops.shape(mask)[1]
     width, offset = window.layout(steps, length, pads)
     place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
     inside = (place >= 0) & (place < length)
-    source = native.take_steps(_masking.valid_first(mask), ops.where(inside, place, 0))
-    y = operation(_masking.fill(native.take_steps(x, source), inside, value), inside)
+    source = native.take_steps(masking.valid_first(mask), ops.where(inside, place, 0))
+    y = operation(masking.fill(native.take_steps(x, source), inside, value), inside)
 
     if window.keeps_steps:
-        y = native.take_steps(y, _masking.rank(mask))
+        y = native.take_steps(y, masking.rank(mask))
     else:
         mask = ops.arange(ops.shape(y)[1], dtype="int32") < window.output_length(length)
     kept = batch, window.output_length(time)
-    y, mask = _masking.crop(y, kept), _masking.crop(mask, kept)
-    return _masking.fill(y, mask), mask
+    y, mask = masking.crop(y, kept), masking.crop(mask, kept)
+    return masking.fill(y, mask), mask
 
 
 class WindowLayer(SequenceLayer):
@@ -135,8 +135,8 @@ class WindowLayer(SequenceLayer):
         if mask is not None:
             return with_mask(*self._slide(x, mask))
         batch, time = ops.shape(x)[:2]
-        y = self._operate(_masking.never_empty(x, self._window.shortest))
-        return _masking.crop(y, (batch, self._window.output_length(time)))
+        y = self._operate(masking.never_empty(x, self._window.shortest))
+        return masking.crop(y, (batch, self._window.output_length(time)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         batch, time, features = input_shape
@@ -151,7 +151,7 @@ class WindowLayer(SequenceLayer):
         if not ops.is_tensor(previous_mask) or window.keeps_steps:
             return previous_mask
         step = ops.arange(window.output_length(ops.shape(previous_mask)[1]), dtype="int32")
-        return step < window.output_length(_masking.count(previous_mask)[:, None])
+        return step < window.output_length(masking.count(previous_mask)[:, None])
 
 
 def refuse_channels_first(layer: keras.Layer, mask: Any) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import NAME, get_mask, native, set_mask
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import protocol
 from keras_varlen._engine.unroll import unroll
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import check_choice, to_tensor
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.testing._observe import Observation, host, observer

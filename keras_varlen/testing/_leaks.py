@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen import _kinds
-from keras_varlen._feeding import Feeder
-from keras_varlen._types import Tensor
-from keras_varlen._values import is_float, to_tensor
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core.values import is_float, to_tensor
+from keras_varlen._models import kinds
+from keras_varlen._models.feeder import Feeder
 from keras_varlen.testing._observe import observer, probe
 from keras_varlen.testing._recording import Call, Value, recording
 
@@ -193,14 +193,14 @@ def _advice(calls: list[Call], rows: list[list[Call]]) -> str:
             )
     else:
         advice.append("It receives the mask, but does not honour it.")
-    if culprit.input_masked or type(culprit.operation) in _kinds.NAMESAKES:
+    if culprit.input_masked or type(culprit.operation) in kinds.NAMESAKES:
         advice.append(_remedy(culprit.operation))
     return " ".join([*advice, "`kv.convert` makes most such changes for you."])
 
 
 def _remedy(operation: Any) -> str:
     name = type(operation).__name__
-    if type(operation) in _kinds.NAMESAKES:
+    if type(operation) in kinds.NAMESAKES:
         return f"Use `kv.layers.{name}` for {operation.name!r}."
     return (
         f"If {operation.name!r} works step by step, wrap it in `kv.layers.KeepMask`; if it "

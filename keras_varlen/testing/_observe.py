@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native
-from keras_varlen._types import Nest, Tensor
-from keras_varlen._values import is_float, to_tensor
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.values import is_float, to_tensor
 
 
 class Observation(NamedTuple):

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen import _kinds
 from keras_varlen._backend import get_mask, native, sublayers
 from keras_varlen._engine.protocol import is_cell
+from keras_varlen._models import kinds
 from keras_varlen.testing._observe import host
 
 
@@ -36,7 +36,7 @@ def _parts(operation: Any) -> Iterator[Any]:
     if isinstance(operation, keras.Function):
         inner = operation.operations
     elif isinstance(operation, keras.Model) or (
-        isinstance(operation, keras.Layer) and _kinds.is_users(operation)
+        isinstance(operation, keras.Layer) and kinds.is_users(operation)
     ):
         inner = sublayers(operation, recursive=False)[1:]
     else:

@@ -1,0 +1,1 @@
+"""Tensors: their values, lengths, masks and sizes."""

@@ -1,0 +1,164 @@
+"""Operations on the valid steps of `(batch, time, ...)` tensors, for any mask.
+
+Masks here are checked `(batch, time)` booleans, and may have holes.
+"""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Size, Tensor
+from keras_varlen._core.values import at_least_float32, dtype_of, is_float, scalar
+
+
+def full_mask(x: Tensor) -> Tensor:
+    return ops.ones(ops.shape(x)[:2], "bool")
+
+
+def to_rank(x: Tensor, rank: int) -> Tensor:
+    """Appends axes of size 1, so that `x` broadcasts along the leading axes of another."""
+    while len(x.shape) < rank:
+        x = ops.expand_dims(x, -1)  # LiteRT cannot index with None.
+    return x
+
+
+def spread(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
+    """Repeats `x` along the trailing axes of `shape`."""
+    return ops.broadcast_to(to_rank(x, len(shape)), shape)
+
+
+def select(condition: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
+    """`where`, for a condition on the leading axes of `x`."""
+    return native.where(to_rank(condition, len(x.shape)), x, otherwise)
+
+
+def constant(value: Any, like: Tensor, name: str = "padding_value") -> Tensor:
+    """`value` as a scalar tensor of the dtype of `like`. None is that dtype's zero."""
+    dtype = dtype_of(like)
+    if value is None:
+        value = "" if dtype == "string" else 0
+    return native.from_numpy(scalar(value, dtype, name))
+
+
+def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
+    """Overwrites the padding, with zeros by default."""
+    return select(mask, x, constant(value, x))
+
+
+def steps_of(mask: Tensor) -> Tensor:
+    """The steps in which a mask of any rank marks anything as valid."""
+    mask, inner = ops.cast(mask, "bool"), tuple(range(2, len(mask.shape)))
+    return ops.any(mask, axis=inner) if inner else mask
+
+
+def count(mask: Tensor) -> Tensor:
+    return ops.sum(ops.cast(mask, "int32"), axis=1)
+
+
+def running_count(mask: Tensor) -> Tensor:
+    """The number of valid steps up to and including each step."""
+    return ops.cumsum(ops.cast(mask, "int32"), axis=1)
+
+
+def extend(x: Tensor, extra: Size, axis: int = 1) -> Tensor:
+    """Appends `extra` zeros along an axis."""
+    if isinstance(extra, int) and extra == 0:
+        return x
+    widths = [(0, extra if i == axis else 0) for i in range(len(x.shape))]
+    return native.pad(x, widths)
+
+
+def shortfall(size: Size, needed: int = 1) -> Size:
+    """What a size lacks to reach `needed`."""
+    if isinstance(size, int):
+        return max(needed - size, 0)
+    if ops.is_tensor(size):
+        return ops.maximum(needed - size, 0)
+    return needed - 1  # JAX's symbolic sizes are at least 1.
+
+
+def never_empty(x: Tensor, steps: int = 1) -> Tensor:
+    """Appends zeros where needed, up to one row and `steps` steps. `crop` undoes it."""
+    batch, time = ops.shape(x)[:2]
+    return extend(extend(x, shortfall(batch), 0), shortfall(time, steps))
+
+
+def crop(x: Tensor, sizes: tuple[Size, ...]) -> Tensor:
+    """Cuts the leading axes down to `sizes`."""
+    if all(not ops.is_tensor(n) and n == m for n, m in zip(sizes, x.shape, strict=False)):
+        return x
+    shape = (*sizes, *ops.shape(x)[len(sizes) :])
+    return ops.slice(x, (0,) * len(shape), shape)
+
+
+def valid_first(mask: Tensor) -> Tensor:
+    """Each row's valid steps in order, followed by its others."""
+    time = ops.shape(mask)[1]
+    step = ops.arange(time, dtype="int32")
+    return ops.cast(ops.argsort(ops.where(mask, step, step + time), axis=1), "int32")
+
+
+def rank(mask: Tensor) -> Tensor:
+    """The place of each valid step among those of its row."""
+    return ops.maximum(running_count(mask) - 1, 0)
+
+
+def take_last(x: Tensor, mask: Tensor) -> Tensor:
+    """Each row's last valid step, or zeros."""
+    extra = shortfall(ops.shape(x)[1])
+    x, mask = extend(x, extra), extend(mask, extra)
+    last = count(running_count(mask) < count(mask)[:, None])[:, None]
+    return fill(native.take_steps(x, last)[:, 0], ops.any(mask, axis=1))
+
+
+def take_first(x: Tensor, mask: Tensor) -> Tensor:
+    """Each row's first valid step, or zeros."""
+    return take_last(x, mask & (running_count(mask) == 1))
+
+
+def softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """Softmax over each row's valid steps. It is zero elsewhere, and in an empty row."""
+    scores = fill(at_least_float32(scores), mask, -1e30)
+    # `ops.softmax` would warn about a batch of one step.
+    powers = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=1, keepdims=True)))
+    return fill(powers / ops.sum(powers, axis=1, keepdims=True), mask)
+
+
+def fill_with_valid(x: Tensor, mask: Tensor) -> Tensor:
+    """Overwrites padding with a valid step of the batch, or ones if there is none.
+
+    Code that must run on padding then sees values that it can take. On zeros, a
+    division by the input's norm would give its weights a gradient of `0 * inf`.
+    """
+    flat_mask = ops.reshape(mask, (1, -1))
+    first = ops.argmax(ops.cast(flat_mask, "int32"), axis=1)[:, None]
+    batch, time, *features = ops.shape(x)
+    flat = ops.reshape(ops.stop_gradient(x), (1, batch * time, *features))
+    one = "" if dtype_of(x) == "string" else 1
+    step = fill(native.take_steps(flat, first), ops.any(flat_mask, axis=1), one)
+    if is_float(x.dtype):  # One row's NaN must not be lent to the others.
+        step = fill(step, ops.abs(step) < math.inf, one)
+    return select(mask, x, step)
+
+
+def prefix_mask(mask: Tensor) -> Tensor:
+    """The mask of the same rows with their valid steps moved to the front."""
+    return ops.arange(ops.shape(mask)[1], dtype="int32") < count(mask)[:, None]
+
+
+def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:
+    """Each row's valid steps, last first, followed by its padding."""
+    return native.take_steps(x, _valid_descending(mask))
+
+
+def reverse_in_place(x: Tensor, mask: Tensor) -> Tensor:
+    """Reverses each row's valid steps among their own places. Padding becomes zero."""
+    source = native.take_steps(_valid_descending(mask), rank(mask))
+    return fill(native.take_steps(x, source), mask)
+
+
+def _valid_descending(mask: Tensor) -> Tensor:
+    step = ops.arange(ops.shape(mask)[1], dtype="int32")
+    return ops.cast(ops.argsort(ops.where(mask, -step, step + 1), axis=1), "int32")

@@ -1,0 +1,105 @@
+"""Conversions between host values and tensors that never lose a value silently."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Size, Tensor
+
+
+def dtype_of(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def is_float(dtype: Any) -> bool:
+    return "float" in str(dtype)  # NumPy does not count bfloat16 as floating.
+
+
+def sizes_agree(a: Iterable[Size], b: Iterable[Size]) -> bool:
+    """Whether two shapes are equal on the leading axes whose sizes both of them know."""
+    pairs = zip(a, b, strict=False)
+    return all(m == n for m, n in pairs if isinstance(m, int) and isinstance(n, int))
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` is a tensor whose values cannot be read yet."""
+    if isinstance(x, keras.KerasTensor):
+        return True
+    return bool(ops.is_tensor(x)) and not native.is_concrete(x)
+
+
+def is_tensor(x: Any) -> bool:
+    """`ops.is_tensor`, without the microseconds that it takes on each host value."""
+    return type(x) not in (int, float, str, list, tuple, np.ndarray) and ops.is_tensor(x)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    return ops.convert_to_numpy(x) if is_tensor(x) else np.asarray(x)
+
+
+def to_tensor(x: Any) -> Tensor:
+    if isinstance(x, np.ndarray):
+        return native.from_numpy(x)
+    if isinstance(x, list | tuple) and np.asarray(x).dtype.kind in "iu":
+        return native.from_numpy(np.asarray(x))
+    return ops.convert_to_tensor(x)
+
+
+def cast_floats(x: Tensor, dtype: str) -> Tensor:
+    return ops.cast(x, dtype) if is_float(x.dtype) and dtype_of(x) != dtype else x
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """`x` in a dtype that can hold a long sum."""
+    return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
+
+
+def changed_by_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Marks the numbers that `dtype` cannot hold. Rounding a float is allowed."""
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        if is_float(dtype) or dtype.kind == "c":
+            return np.isfinite(values) & ~np.isfinite(cast)
+        return (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
+
+
+def scalar(value: Any, dtype: Any, name: str = "padding_value") -> np.ndarray:
+    """`value` as an array of rank 0 that suits data of `dtype`, or an error."""
+    dtype = np.dtype(object if dtype == "string" else dtype)
+    array = to_numpy(value)
+    if array.ndim:
+        raise ValueError(f"`{name}` must be a single value. Received: {name}={value!r}")
+    if dtype.kind in "USO":
+        if not isinstance(array.item(), str | bytes):
+            raise ValueError(
+                f"The data are strings, which cannot hold {name}={value!r}. "
+                f"Pass a string, such as {name}=''."
+            )
+        return array.astype(object if dtype.kind == "O" else dtype.kind)
+    if array.dtype.kind == "O" and isinstance(value, int) and is_float(dtype):
+        array = np.asarray(float(value))
+    if array.dtype.kind in "USO" or changed_by_cast(array, dtype):
+        raise ValueError(
+            f"The data are {dtype}, which cannot hold {name}={value!r}. "
+            "Choose another value, or convert the data to a dtype that holds it."
+        )
+    return array.astype(dtype)
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
+
+
+def check_count(name: str, value: Any, minimum: int) -> None:
+    """Requires None or an integer of at least `minimum`."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
+    if value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}. Received: {name}={value}")

@@ -1,0 +1,5 @@
+"""The fused engine, which skips padded steps. `docs/architecture.md` explains it."""
+
+from keras_varlen._engine.fused.engine import obstacle, unroll
+
+__all__ = ["obstacle", "unroll"]

@@ -1,0 +1,1 @@
+"""NumPy on the host: rows, padding and packing."""

@@ -1,0 +1,130 @@
+"""Reads sequences in any of their accepted forms as NumPy arrays, losing nothing."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import keras
+import numpy as np
+
+from keras_varlen._core.values import changed_by_cast, is_float, is_tensor, to_numpy
+
+
+def as_rows(sequences: Iterable[Any]) -> list[np.ndarray]:
+    """Each sequence as an array of rank 1 or more."""
+    iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
+    if isinstance(sequences, str | bytes | Mapping) or not iterable:
+        raise TypeError(
+            "`sequences` must be an iterable of sequences, such as a list of arrays. "
+            f"Received a {type(sequences).__name__}."
+        )
+    if hasattr(sequences, "ragged_rank"):
+        sequences = cast(Any, sequences).numpy()  # Far faster than slicing each row
+    return [_as_row(sequence, index) for index, sequence in enumerate(sequences)]
+
+
+def _as_row(sequence: Any, index: int) -> np.ndarray:
+    if type(sequence) is np.ndarray and sequence.ndim and not sequence.dtype.hasobject:
+        return sequence
+    if hasattr(sequence, "ragged_rank"):
+        sequence = sequence.numpy()  # Densifying it would pad its steps unnoticed.
+    try:
+        if isinstance(sequence, list | tuple) and sequence and is_tensor(sequence[0]):
+            sequence = [to_numpy(step) for step in sequence]
+        row = to_numpy(sequence)
+        if row.dtype == object and not _all_strings(row):
+            sequence = row.tolist()
+            row = np.array(sequence)
+    except ValueError as error:
+        raise ValueError(
+            f"The steps of row {index} of `sequences` differ in shape. Only the first "
+            "axis of a sequence may vary."
+        ) from error
+    if row.ndim == 0:
+        raise TypeError(
+            f"Row {index} of `sequences` is {sequence!r}, which is not a sequence. "
+            "To pad one sequence, put it in a list."
+        )
+    if isinstance(sequence, list | tuple):
+        row = _undo_promotion(row, sequence, index)
+    if row.dtype == object and not _all_strings(row):
+        raise TypeError(
+            f"Row {index} of `sequences` must hold only numbers of up to 64 bits, or "
+            f"only strings. Received: {row!r}"
+        )
+    return row
+
+
+def _undo_promotion(row: np.ndarray, sequence: Any, index: int) -> np.ndarray:
+    """NumPy turns numbers beside strings into strings, and huge integers into floats."""
+    if row.dtype.kind in "US":
+        items = np.array(sequence, object)
+        return row if _all_strings(items) else items
+    if row.dtype == "float64" and (np.abs(row) >= 2**53).any():
+        items = np.array(sequence, object)
+        whole = [isinstance(item, int | np.integer) for item in items.flat]
+        if all(whole) and row.min() >= 0:
+            return items.astype("uint64")
+        for item, is_integer in zip(items.flat, whole, strict=True):
+            if is_integer and int(float(item)) != int(item):
+                raise _lost(item, index, row.dtype)
+    return row
+
+
+def _all_strings(items: np.ndarray) -> bool:
+    return all(isinstance(item, str | bytes) for item in items.flat)
+
+
+def feature_shape(rows: list[np.ndarray]) -> tuple[int, ...]:
+    """The shape of one step. An empty row need not have it."""
+    first = next((index for index, row in enumerate(rows) if len(row)), None)
+    if first is None:
+        return max((row.shape[1:] for row in rows), default=())
+    shape = rows[first].shape[1:]
+    for index, row in enumerate(rows):
+        if row.shape[1:] != shape and len(row):
+            raise ValueError(
+                f"Row {index} of `sequences` has steps of shape {row.shape[1:]}, but row "
+                f"{first} has {shape}. Only the first axis may vary; "
+                "transpose rows whose time axis is last."
+            )
+    return shape
+
+
+def common_dtype(rows: list[np.ndarray], padding_value: Any = 0) -> np.dtype:
+    filled = [row for row in rows if len(row)]
+    if not filled and isinstance(padding_value, str | bytes):
+        return np.asarray(padding_value).dtype
+    dtypes = {row.dtype for row in filled or rows} or {np.dtype(keras.config.floatx())}
+    textual = [dtype.kind in "USO" for dtype in dtypes if filled]
+    if any(textual) and not all(textual):
+        raise TypeError(
+            f"`sequences` mixes strings and numbers ({sorted(map(str, dtypes))}). "
+            "Convert the rows to one kind."
+        )
+    dtype = np.result_type(*dtypes)
+    if is_float(dtype) and all(d.kind in "iub" for d in dtypes):  # uint64 with signed
+        negative = any(row.min(initial=0) < 0 for row in rows)
+        return np.dtype("int64" if negative or padding_value < 0 else "uint64")
+    return dtype
+
+
+def check_fits(row: np.ndarray, index: int, dtype: np.dtype, explicit: bool) -> None:
+    if row.dtype == dtype or dtype.kind == "O":
+        return
+    if dtype.kind in "US":
+        lost = row.astype(dtype) != row.astype(dtype.kind)
+    elif row.dtype.kind in "USO":
+        lost = np.ones(row.shape, bool)
+    elif row.dtype.kind in "iu" and not explicit:  # Integers beside floats stay exact.
+        lost = row.astype(dtype).astype(object) != row.astype(object)
+    else:
+        lost = changed_by_cast(row, dtype)
+    if lost.any():
+        raise _lost(row[lost].flat[0], index, dtype)
+
+
+def _lost(value: Any, index: int, dtype: np.dtype) -> ValueError:
+    return ValueError(
+        f"Row {index} of `sequences` holds {value}, which dtype {dtype} cannot hold. "
+        "Choose another `dtype`, or convert the values first."
+    )

@@ -1,0 +1,1 @@
+"""Whole models: reading, feeding, converting, streaming and exporting them."""

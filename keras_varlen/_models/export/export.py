@@ -1,0 +1,67 @@
+"""`kv.export`."""
+
+import importlib
+import os
+from typing import Any
+
+import keras
+
+from keras_varlen._backend import NAME, target
+from keras_varlen._core.values import check_choice
+from keras_varlen._models.streaming.stream import Stream
+
+
+def export(
+    model: keras.Model | Stream,
+    path: str | os.PathLike[str],
+    *,
+    examples: Any,
+    format: str = "saved_model",
+    plain_ops: bool = False,
+    verify: bool = True,
+) -> None:
+    """Writes an artefact that runs without Keras, at any batch and time size.
+
+    Whichever way the model learns its lengths, the artefact takes a right-padded batch
+    `x` and int32 `valid_length`. A SavedModel has that as the signature `serve`, and
+    `serve_ragged(values, row_lengths)` for steps that lie end to end. A stream has the
+    signatures `initial_state`, `step` and `reset`.
+
+    The artefact is loaded into its runtime and compared with the model, at several
+    sizes. Only then does it replace what was at `path`.
+
+    Args:
+        model: A built model of any kind, or a `kv.stream`.
+        path: The directory of a SavedModel, or the file of another format.
+        examples: A few unpadded sequences, which give the dtype and the shape of a step,
+            and the values to compare on. For several inputs, a dict or tuple of such.
+        format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the package's
+            extra of that name.
+        plain_ops: Whether a SavedModel uses the loop engine, for a server without XLA,
+            instead of the fused one. The other formats always do.
+        verify: With False nothing is compared, as for a model with random outputs.
+
+    Raises:
+        ValueError: If the format cannot express the model, or the results differ.
+    """
+    check_choice("format", format, ("saved_model", "onnx", "litert"))
+    if NAME != "tensorflow":
+        raise RuntimeError(
+            f"`kv.export` needs the TensorFlow backend, not {NAME!r}. Save the model as "
+            "`.keras`, and load and export it with KERAS_BACKEND=tensorflow."
+        )
+    from keras_varlen._models.export import checks, endpoints, staging
+
+    try:
+        writer = importlib.import_module(f"{__package__}.{format}")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"format={format!r} needs {error.name!r}. Install `keras-varlen[{format}]`."
+        ) from error
+    kind = endpoints.StreamService if isinstance(model, Stream) else endpoints.ModelService
+    service = kind(model, examples, ragged=format == "saved_model")
+    with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
+        with target.plain_ops(format if plain_ops or format != "saved_model" else None):
+            writer.write(service, staged)
+        if verify:
+            checks.compare(service, writer.load(staged), format)

@@ -1,0 +1,59 @@
+"""ONNX, for onnxruntime."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+import tf2onnx
+
+from keras_varlen._models.export.endpoints import ModelService, Runner
+
+_OPSET = 17
+
+
+def write(service: ModelService, path: str) -> None:
+    if len(service.endpoints) > 1:
+        raise ValueError(
+            f"An ONNX file has one entry point, but a stream needs {list(service.endpoints)}. "
+            "Use format='saved_model' or 'litert'."
+        )
+    function, specs = service.endpoints["serve"].flattened()
+    graph = tf.function(function, input_signature=specs, autograph=False).get_concrete_function()
+    # Captured constants follow the arguments, and must not become inputs.
+    inputs = {x.name: spec.name for x, spec in zip(graph.inputs, specs, strict=False)}
+    names = sorted(graph.structured_outputs)
+    outputs = {y.name: name for y, name in zip(graph.outputs, names, strict=True)}
+    model, _ = tf2onnx.convert.from_graph_def(
+        tf2onnx.tf_loader.from_function(graph, list(inputs), list(outputs)),
+        input_names=list(inputs),
+        output_names=list(outputs),
+        opset=_OPSET,
+        custom_rewriter=[_select_with_where],
+        tensors_to_rename=inputs | outputs,
+    )
+    content = model.SerializeToString()
+    try:
+        onnxruntime.InferenceSession(content)
+    except Exception as error:  # The converter passes on what it does not know.
+        raise ValueError(f"ONNX cannot express this model. {error}") from error
+    Path(path).write_bytes(content)
+
+
+def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Keeps the converter from multiplying by masks, which would let NaN padding in."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2"):
+            node.set_attr("handles_nan", True)
+    return nodes
+
+
+def load(path: str) -> Runner:
+    session = onnxruntime.InferenceSession(path)
+    names = [output.name for output in session.get_outputs()]
+
+    def run(_: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    return run

@@ -1,0 +1,28 @@
+"""TensorFlow's SavedModel."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_varlen._models.export.endpoints import Endpoint, ModelService, Runner, on_host
+
+
+def write(service: ModelService, path: str) -> None:
+    write_endpoints(service.feeder.model, service.endpoints, path)
+
+
+def write_endpoints(model: keras.Model, endpoints: dict[str, Endpoint], path: str) -> None:
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    for name, endpoint in endpoints.items():
+        archive.add_endpoint(name, endpoint.function, endpoint.specs)
+    archive.write_out(path, verbose=False)
+
+
+def load(path: str) -> Runner:
+    loaded = tf.saved_model.load(path)
+
+    def run(name: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return on_host(loaded.signatures[name](**keras.tree.map_structure(tf.constant, inputs)))
+
+    return run

@@ -1,0 +1,178 @@
+"""Reads a model as a flat list of steps, and finds what in it looks ahead."""
+
+import inspect
+import warnings
+from typing import Any, NamedTuple
+
+import keras
+from keras import tree
+
+from keras_varlen import layers
+from keras_varlen._backend import get_mask, run_graph, sublayers
+from keras_varlen._backend.types import Nest
+from keras_varlen._models import kinds
+from keras_varlen._models.feeder import Feeder
+from keras_varlen._models.streaming import steps
+
+_CONVOLVE = keras.layers.Conv1D.convolution_op
+_DECLARE = "If it treats each step on its own, wrap it in `kv.layers.KeepMask`"
+
+
+class Instruction(NamedTuple):
+    step: steps.Step
+    args: Any  # With `KerasTensor`s, which stand for values by their `id`
+    kwargs: dict[str, Any]
+    mask: keras.KerasTensor | None = None  # One that the model computes itself
+    takes_lengths: bool = False  # They override any mask.
+
+
+def symbols(nest: Nest) -> list[keras.KerasTensor]:
+    return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
+
+
+class Program:
+    """`instructions`, in order, compute `outputs` from the sequences `inputs`."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self.inputs = [keras.KerasTensor(s.shape, s.dtype) for s in feeder.specs]
+        self.instructions: list[Instruction] = []
+        self.sequences = {id(x): x for x in self.inputs}
+        # Keras' own arithmetic on masks need not stream, so a refusal waits until an
+        # output depends on it.
+        self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
+        self._lengths = keras.KerasTensor(feeder.specs[0].shape[:1], "int32")
+        inputs, kwargs = feeder.arguments(self.inputs, self._lengths, expand=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*does not support masking.*")
+            self.outputs = self._enter(feeder.model, (inputs,), kwargs)
+        if refusal := self._refusal(self.outputs):
+            raise refusal
+        if any(y is self._lengths for y in symbols(self.outputs)):
+            raise _refuse(feeder.model, "returns the lengths of whole rows")
+        self._prune()
+
+    def _enter(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
+        """Reads the inside of a model, or of a layer that is made of layers and `keras.ops`."""
+        if isinstance(layer, keras.Sequential):
+            x = args[0]
+            for inner in layer.layers:
+                x = self._apply(inner, x)
+            return x
+        if isinstance(layer, keras.Function):
+            return run_graph(layer, args[0], self._apply)
+        kwargs = {key: value for key, value in kwargs.items() if not key.endswith("mask")}
+        if "training" in inspect.signature(layer.call).parameters:
+            kwargs["training"] = False
+        given = {id(x): x for x in symbols((args, kwargs))}
+        fresh = {key: keras.Input(batch_shape=x.shape, dtype=x.dtype) for key, x in given.items()}
+        args, kwargs = tree.map_structure(lambda x: fresh.get(id(x), x), (args, kwargs))
+        try:
+            graph = keras.Function(list(fresh.values()), layer.call(*args, **kwargs))
+        except Exception as error:
+            problem = "has a `call` that does not run on symbolic tensors, so it may look ahead"
+            raise _refuse(layer, f"{problem}. {_DECLARE}") from error
+        outputs = run_graph(graph, list(given.values()), self._apply)
+        for y in symbols(outputs):
+            if (refusal := self._refusal(y)) and not self._refusal(given):
+                self._refusals[id(y)] = y, ValueError(f"{refusal} It is inside {layer.name!r}.")
+        return outputs
+
+    def _apply(self, operation: Any, /, *args: Any, **kwargs: Any) -> Nest:
+        given = symbols((args, kwargs))
+        if any(id(x) in self.sequences or id(x) in self._refusals for x in given):
+            if isinstance(operation, layers.KeepMask) and kinds.mixes_steps(operation.layer):
+                return self._apply(operation.layer, *args)
+            if _is_container(operation):
+                return self._enter(operation, args, kwargs)
+        outputs = operation(*args, **kwargs)
+        # A layer may return its input, but each value needs a symbol of its own.
+        outputs = tree.map_structure(lambda y: _own_symbol(y, given), outputs)
+        try:
+            self._record(operation, args, kwargs, outputs)
+        except ValueError as refusal:
+            self._refusals.update({id(y): (y, refusal) for y in symbols(outputs)})
+        return outputs
+
+    def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> None:
+        takes_lengths = any(x is self._lengths for x in symbols((args, kwargs)))
+        mask = None if takes_lengths else next(iter(symbols(kwargs.get("mask"))), None)
+        if self._refusal(mask) and any(get_mask(x) is not None for x in symbols(args)):
+            mask = None  # Keras passed it along, and the stream does that itself.
+        kwargs = {
+            key: value
+            for key, value in kwargs.items()
+            if key not in ("mask", "training") and value is not self._lengths
+        }
+        if isinstance(operation, layers.SequenceMask | layers.Pad | layers.SequenceLast):
+            args = [x for x in symbols((args, kwargs)) if x is not self._lengths]
+            kwargs = {}
+        if refusal := self._refusal((args, kwargs, mask)):
+            raise refusal
+        given = symbols((args, kwargs))
+        if any(x is self._lengths for x in given):
+            raise _refuse(operation, "computes with the lengths of whole rows")
+        timed = [x for x in given if id(x) in self.sequences]
+        if timed and len(timed) < len(given):
+            raise _refuse(operation, "gives every step a value that describes the whole row")
+        kind = _choose(operation, args, kwargs) if timed else steps.Summary
+        step = kind(operation, outputs)
+        self.sequences.update({id(y): y for y in step.sequences()})
+        self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
+
+    def _refusal(self, nest: Nest) -> ValueError | None:
+        found = (self._refusals[id(x)][1] for x in symbols(nest) if id(x) in self._refusals)
+        return next(found, None)
+
+    def _prune(self) -> None:
+        needed, kept = set(map(id, symbols(self.outputs))), []
+        for instruction in reversed(self.instructions):
+            if any(id(y) in needed for y in symbols(instruction.step.outputs)):
+                needed.update(map(id, symbols(instruction[1:])))
+                kept.append(instruction)
+        self.instructions = kept[::-1]
+
+
+def _own_symbol(y: Any, given: list[keras.KerasTensor]) -> Any:
+    return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
+
+
+def _is_container(operation: Any) -> bool:
+    if isinstance(operation, keras.Model | keras.layers.Lambda):
+        return True
+    if not isinstance(operation, keras.Layer):
+        return False
+    return not type(operation).call.__module__.startswith(("keras.", "keras_varlen."))
+
+
+def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> type[steps.Step]:
+    if isinstance(operation, layers.SequenceMask | layers.Pad) and len(args) == 1:
+        return steps.Entry
+    if isinstance(operation, layers.SequenceLast) and len(args) == 1:
+        return steps.Last
+    if isinstance(operation, keras.layers.RNN):
+        for cell in sublayers(operation):
+            if getattr(cell, "_looks_ahead", False):
+                raise _refuse(operation, f"looks ahead, in its cell {cell.name!r}")
+        if operation.go_backwards:
+            raise _refuse(operation, "looks ahead, as it reads backwards")
+        extra = tree.flatten((args[1:], kwargs))
+        if not args or any(x is not None for x in extra):
+            raise _refuse(operation, "takes more than its sequences. Put the rest in the state")
+        return steps.Recurrent
+    if getattr(type(operation), "convolution_op", _CONVOLVE) is not _CONVOLVE:
+        raise _refuse(operation, "has its own `convolution_op`, which may look ahead")
+    if kinds.is_local(operation, args, kwargs):
+        return steps.Step
+    if isinstance(operation, keras.layers.Conv1D):
+        if operation.padding == "causal" and operation.data_format == "channels_last":
+            return steps.Causal
+        raise _refuse(operation, "looks ahead. Give it padding='causal'")
+    if kinds.mixes_steps(operation):
+        raise _refuse(operation, "looks ahead, or changes the number of steps")
+    raise _refuse(operation, f"may look ahead. {_DECLARE}")
+
+
+def _refuse(operation: Any, problem: str) -> ValueError:
+    return ValueError(
+        f"Cannot stream this model: {operation.name!r} ({type(operation).__name__}) {problem}."
+    )

@@ -1,0 +1,144 @@
+"""How each kind of layer takes a chunk, and what it must remember for the next."""
+
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import get_mask, native
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import cast_floats
+from keras_varlen._engine import protocol, unroll
+from keras_varlen.layers._recurrent import state_entries
+
+
+class Result(NamedTuple):
+    outputs: Nest
+    mask: Tensor | None  # Of the outputs that are sequences
+    state: Nest = ()
+
+
+class Step:
+    """Calls a layer or operation that treats each step on its own."""
+
+    def __init__(self, operation: Any, outputs: Nest) -> None:
+        self.operation, self.outputs = operation, outputs
+
+    def sequences(self) -> list[keras.KerasTensor]:
+        """The outputs that have time. The others describe each row so far."""
+        return tree.flatten(self.outputs)
+
+    def initial_state(self, batch: Size) -> Nest:
+        return ()
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        outputs = self.operation(*args, **kwargs)
+        found = map(get_mask, tree.flatten(outputs))
+        own = [masking.steps_of(each) for each in found if each is not None]
+        return Result(outputs, _lengths.one_mask([mask, own]))
+
+
+class Summary(Step):
+    """Calls a layer or operation that sees no sequence."""
+
+    def sequences(self) -> list[keras.KerasTensor]:
+        return []
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        return Result(self.operation(*args, **kwargs), None)
+
+
+class Entry(Step):
+    """`SequenceMask` or `Pad`, whose work the stream's own mask has done."""
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        return Result(cast_floats(args[0], self.operation.compute_dtype), mask)
+
+
+class Last(Summary):
+    """`SequenceLast`, which must remember the step for rows that do not advance."""
+
+    def initial_state(self, batch: Size) -> Nest:
+        return _zeros(self.outputs, batch)
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        x = cast_floats(args[0], self.operation.compute_dtype)
+        last = masking.select(ops.any(mask, axis=1), masking.take_last(x, mask), state)
+        return Result(last, None, last)
+
+
+class Recurrent(Step):
+    """Any forward `RNN`. The variables of a stateful one are neither read nor written."""
+
+    @property
+    def _main(self) -> Nest:
+        return self.outputs[0] if self.operation.return_state else self.outputs
+
+    def sequences(self) -> list[keras.KerasTensor]:
+        return tree.flatten(self._main) if self.operation.return_sequences else []
+
+    def initial_state(self, batch: Size) -> Nest:
+        last = () if self.operation.return_sequences else _zeros(self._main, batch)
+        return protocol.initial_state(self.operation.cell, batch), last
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        layer, (cell_state, last) = self.operation, state
+        outputs, cell_state = unroll.run(
+            layer.cell,
+            args[0],
+            mask,
+            cell_state,
+            reverse=False,
+            training=False,
+            engine=getattr(layer, "engine", "auto"),
+            sequences=layer.return_sequences,
+        )
+        outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
+        if not layer.return_sequences:
+            advanced = ops.any(mask, axis=1)
+            outputs = last = tree.map_structure(
+                lambda new, old: masking.select(advanced, new, old), outputs, last
+            )
+        results = (outputs, *state_entries(cell_state)) if layer.return_state else outputs
+        return Result(results, mask, (cell_state, last))
+
+
+class Causal(Step):
+    """A causal `Conv1D`. It remembers its last inputs, and with strides its phase."""
+
+    def __init__(self, operation: Any, outputs: Nest) -> None:
+        super().__init__(operation, outputs)
+        self.reach = (operation.kernel_size[0] - 1) * operation.dilation_rate[0]
+        self.stride = operation.strides[0]
+
+    def initial_state(self, batch: Size) -> Nest:
+        layer = self.operation
+        features = layer.kernel.shape[1] * layer.groups
+        history = ops.zeros((batch, self.reach, features), layer.compute_dtype)
+        return (history, ops.zeros((batch,), "int32")) if self.stride > 1 else (history,)
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        x = masking.fill(ops.cast(args[0], self.operation.compute_dtype), mask)
+        buffer = ops.concatenate([state[0], native.take_steps(x, masking.valid_first(mask))], 1)
+        length = masking.count(mask)[:, None]
+        history = native.take_steps(buffer, length + ops.arange(self.reach, dtype="int32"))
+        if self.stride == 1:
+            y = native.take_steps(self._convolve(buffer), masking.rank(mask))
+            return Result(y, mask, (history,))
+        wait = state[1][:, None]  # The steps before each row's next output
+        shifted = wait + ops.arange(ops.shape(buffer)[1], dtype="int32")
+        y = self._convolve(native.take_steps(masking.extend(buffer, self.stride), shifted))
+        due = wait + self.stride * ops.arange(ops.shape(y)[1], dtype="int32")
+        return Result(y, due < length, (history, ((wait - length) % self.stride)[:, 0]))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        layer = self.operation
+        kernel = ops.cast(layer.kernel, x.dtype)
+        y = ops.conv(x, kernel, layer.strides, "valid", "channels_last", layer.dilation_rate)
+        return layer.activation(y + ops.cast(layer.bias, y.dtype) if layer.use_bias else y)
+
+
+def _zeros(specs: Nest, batch: Size) -> Nest:
+    return tree.map_structure(lambda y: ops.zeros((batch, *y.shape[1:]), y.dtype), specs)

@@ -1,0 +1,5 @@
+"""Losses that see only valid steps."""
+
+from keras_varlen.losses._masked import Masked
+
+__all__ = ["Masked"]

@@ -1,0 +1,113 @@
+"""The wrapper that shows a loss only the valid steps."""
+
+from typing import Any
+
+import keras
+
+from keras_varlen._backend import get_mask, map_predictions, native
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import dtype_of, to_tensor
+from keras_varlen.losses import _targets
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "MaskedLoss")
+class Masked(keras.losses.Loss):
+    """Makes a loss see only the steps that the predictions' Keras mask marks as valid.
+
+    Padded labels and weights may hold anything. The loss keeps its own reduction, in
+    which a mean divides by the number of valid steps on all replicas. Predictions
+    without a mask go to the loss as they are.
+
+    `Dice` and `Tversky` pool the valid steps, and `CTC` takes its input lengths from
+    the mask. Any other loss must return a value for each step.
+
+    Args:
+        loss: A Keras loss: a name, a function or an object.
+
+    Examples:
+        >>> y_pred = kv.layers.SequenceMask()(np.array([[[1.0], [3.0], [0.0]]]), [2])
+        >>> float(kv.losses.Masked("mse")(np.array([[[1.0], [1.0], [np.nan]]]), y_pred))
+        2.0
+    """
+
+    def __init__(self, loss: Any, name: str | None = None) -> None:
+        self.loss = _targets.as_loss(loss)
+        if isinstance(self.loss, keras.losses.Circle):
+            raise ValueError(
+                "`Circle` compares the rows of a batch, not steps. Pool each row, and use "
+                "the loss without `Masked`."
+            )
+        super().__init__(name or self.loss.name, self.loss.reduction, self.loss.dtype)
+
+    def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
+        mask = _targets.prediction_mask(y_pred)
+        if mask is None:
+            if len(getattr(y_pred, "shape", ())) > 2:
+                native.keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
+            return self.loss(y_true, y_pred, sample_weight)
+        native.keep_mask_for_metrics(y_pred, mask)
+        values, valid = self._values(y_true, y_pred, mask)
+        if len(values.shape) == 0:  # Keras neither weights nor reduces a pooled scalar.
+            return values / native.sum_over_replicas(keras.ops.ones_like(values))
+        return self._reduce(values, valid, sample_weight)
+
+    def _values(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The unreduced loss, and which of its steps or rows count."""
+        y_true = keras.ops.cast(to_tensor(y_true), self.dtype)
+        if dtype_of(y_pred) != self.dtype:
+            y_pred = map_predictions(lambda y: keras.ops.cast(y, self.dtype), y_pred)
+        rows = keras.ops.any(mask, axis=1)
+        if isinstance(self.loss, keras.losses.CTC):
+            logits = native.take_steps(masking.fill(y_pred, mask), masking.valid_first(mask))
+            labels = keras.ops.cast(keras.ops.where(y_true > 0, y_true, 0), "int32")
+            lengths = masking.count(labels > 0), masking.count(mask)
+            return keras.ops.ctc_loss(labels, logits, *lengths), rows
+
+        rank, axes = len(y_pred.shape), getattr(self.loss, "axis", None)
+        y_true, y_pred = _targets.hide_padding(y_true, y_pred, mask)
+        if isinstance(self.loss, _targets.OVERLAPS):
+            pooled = {a % rank for a in (range(rank) if axes is None else keras.tree.flatten(axes))}
+            if 0 in pooled and len(pooled) < rank:
+                raise ValueError(f"`Masked` cannot pool rows along axis={axes}. Use axis=None.")
+            values = self.loss.call(masking.fill(y_true, mask), masking.fill(y_pred, mask))
+            return values, rows if 1 in pooled else mask
+
+        values = self.loss.call(y_true, y_pred)
+        along_time = rank > 2 and self.loss.get_config().get("axis") in (1, 1 - rank)
+        if len(values.shape) < 2 or along_time:
+            raise ValueError(
+                f"`Masked` needs a value for each step, but {self.loss.name!r} reduces over "
+                "time. Have it reduce the last axis only."
+            )
+        ignored = get_mask(values)  # From `ignore_class`
+        return values, mask if ignored is None else mask & ignored
+
+    def _reduce(self, values: Tensor, valid: Tensor, sample_weight: Any) -> Tensor:
+        ops = keras.ops
+        if len(valid.shape) == 2:
+            weights = _targets.step_weights(sample_weight, valid, self.dtype)
+        else:
+            given = to_tensor(1 if sample_weight is None else sample_weight)
+            if len(given.shape) > 1:  # The weights of steps mark padding, or repeat the row's.
+                given = ops.max(given, axis=tuple(range(1, len(given.shape))))
+            weights = ops.where(valid, ops.cast(given, self.dtype), 0)
+
+        shape = ops.shape(values)
+        weighted = masking.fill(values, valid) * masking.spread(weights, shape)
+        if self.reduction in (None, "none"):
+            return weighted
+        if self.reduction == "sum":
+            return ops.sum(weighted)
+        counted = weights if self.reduction == "mean_with_sample_weight" else valid
+        divisor = native.sum_over_replicas(
+            ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
+        )
+        return ops.divide_no_nan(ops.sum(weighted), divisor)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"loss": keras.saving.serialize_keras_object(self.loss), "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Masked":
+        return cls(keras.saving.deserialize_keras_object(config["loss"]), config["name"])
