@@ -26,7 +26,7 @@ import torch
 import keras_varlen as kv
 from benchmarks import timing, workloads
 from benchmarks.contenders import Case, Contender
-from keras_varlen._backend import native
+from keras_varlen._backend import xla
 
 # GPUs multiply float32 in TF32, with the mantissa of float16.
 TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 1e-1}
@@ -110,7 +110,7 @@ def main() -> None:
     if args.write_programs:
         args.write_programs.mkdir(parents=True, exist_ok=True)
     else:
-        where = "an accelerator" if native.on_accelerator() else "the CPU"
+        where = "an accelerator" if xla.on_accelerator() else "the CPU"
         peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
         print(f"Keras runs {keras.backend.backend()} on {where}; PyTorch runs on {peer}.")
         timing.table(
@@ -118,7 +118,7 @@ def main() -> None:
             *("Keras XLA", "PyTorch packed", "vs Keras", "vs PyTorch"),
         )
     # Use the accelerator's schedule even where there is none.
-    with mock.patch.object(native, "on_accelerator", return_value=True):
+    with mock.patch.object(xla, "on_accelerator", return_value=True):
         for model, name, dtype in itertools.product(args.models, args.workloads, args.dtypes):
             case = Case(model, workloads.BY_NAME[name], dtype=dtype)
             for train in (True, False):

@@ -94,9 +94,9 @@ def matmul_rate() -> float:
     """The best float32 rate of a large compiled matmul, in operations a second."""
     from keras import ops
 
-    from keras_varlen._backend import native
+    from keras_varlen._backend import xla
 
-    matmul, x = native.jit(lambda x: ops.matmul(x, x)), ops.ones((2048, 2048))
+    matmul, x = xla.jit(lambda x: ops.matmul(x, x)), ops.ones((2048, 2048))
     return 2 * 2048**3 / min(seconds(lambda: float(matmul(x)[0, 0]))[0] for _ in range(8))
 
 

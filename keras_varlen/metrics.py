@@ -48,7 +48,7 @@ class Masked(keras.metrics.Metric):
             return
         if mask is None:
             if (
-                _backend.NAME == "jax"
+                _backend.native.LOSES_METRIC_MASKS
                 and _values.is_traced(y_pred)
                 and not _backend.in_symbolic_scope()
             ):

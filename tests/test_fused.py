@@ -10,7 +10,7 @@ from keras import ops
 from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
-from keras_varlen._backend import native
+from keras_varlen._backend import native, xla
 from keras_varlen._engine.fused import passes, schedule
 
 CELLS = {
@@ -187,7 +187,7 @@ def test_mixed_precision_is_close_to_float32(name, tolerance):
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 @pytest.mark.fused
 def test_accelerator_schedule(name, monkeypatch):
-    monkeypatch.setattr(native, "on_accelerator", lambda: True)
+    monkeypatch.setattr(xla, "on_accelerator", lambda: True)
     mask = np.random.default_rng(0).random((3, 37)) < [[0.95], [0], [0.3]]
     compare(built(CELLS[name]()), mask, reverse=True)
 
@@ -206,7 +206,7 @@ def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):
 
             return results_and_gradients(call, cell, x)
 
-        return native.jit(run)
+        return xla.jit(run)
 
     fused, loop, choices = compiled("fused"), compiled("loop"), set()
     for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13]):

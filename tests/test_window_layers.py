@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_close, host, mask_of, randomize
 
 import keras_varlen as kv
-from keras_varlen._backend import native
+from keras_varlen._backend import xla
 
 MASK = np.array(
     [
@@ -27,7 +27,7 @@ def check(name, *args, **kwargs):
     randomize(stock)
     ours.set_weights(stock.get_weights())
     if name == "Conv1DTranspose" and kwargs.get("dilation_rate", 1) > 1:
-        stock = native.jit(stock)  # On a CPU, TensorFlow runs that only under XLA.
+        stock = xla.jit(stock)  # On a CPU, TensorFlow runs that only under XLA.
     assert_close(ours(x), stock(x))
 
     y = ours(np.where(MASK[..., None], x, np.nan), mask=MASK)

@@ -1,12 +1,12 @@
 """All that differs between backends, and every private Keras name we rely on.
 
-Each backend module defines the same functions; `tensorflow.py` documents them.
-Torch has only those of the general loop, as it does not run the fused engine.
+`protocols.py` says what the module of each backend defines. No code outside this folder
+asks which backend runs.
 """
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 from keras.src.backend import compute_output_spec
@@ -16,6 +16,8 @@ from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
+
+from keras_varlen._backend.protocols import Primitives, Xla
 
 __all__ = [
     "DropoutRNNCell",
@@ -33,7 +35,19 @@ if NAME not in ("tensorflow", "jax", "torch"):
         "Set KERAS_BACKEND to 'tensorflow', 'jax' or 'torch'."
     )
 
-native: Any = importlib.import_module(f"{__name__}.{NAME}")
+native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
+xla = cast(Xla, native)  # Only where `native.HAS_XLA`
+
+if TYPE_CHECKING:
+    from keras_varlen._backend import jax, tensorflow, torch
+
+    _have_primitives: list[Primitives] = [jax, tensorflow, torch]
+    _have_xla: list[Xla] = [jax, tensorflow]
+
+
+def require_tensorflow(name: str, advice: str) -> None:
+    if NAME != "tensorflow":
+        raise RuntimeError(f"`{name}` needs the TensorFlow backend, not {NAME!r}. {advice}")
 
 
 def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:

@@ -1,4 +1,4 @@
-"""Backend primitives on JAX. `tensorflow.py` documents them."""
+"""Backend primitives on JAX. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +11,20 @@ from jax import lax
 from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.masking import set_keras_mask
 
+from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
+HAS_XLA = True
+COMPILES_EAGER_OPS = True
+LOSES_METRIC_MASKS = True
 
-def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def no_autograph(function: Function) -> Function:
     return function
+
+
+def from_strings(array: np.ndarray) -> Tensor:
+    return array
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -24,6 +33,10 @@ def is_concrete(x: Tensor) -> bool:
 
 def is_ragged(x: Any) -> bool:
     return False
+
+
+def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
+    raise TypeError("A model with ragged inputs needs the TensorFlow backend.")
 
 
 where = jnp.where

@@ -1,4 +1,4 @@
-"""Backend primitives on TensorFlow."""
+"""Backend primitives on TensorFlow. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,14 +12,23 @@ from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
 from keras_varlen._backend import target
+from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
-# Our code has no control flow on tensors, and converting it would take a second.
-no_autograph = tf.autograph.experimental.do_not_convert
+HAS_XLA = True
+COMPILES_EAGER_OPS = False
+LOSES_METRIC_MASKS = False
+
+
+def no_autograph(function: Function) -> Function:
+    return tf.autograph.experimental.do_not_convert(function)  # Converting takes a second.
+
+
+def from_strings(array: np.ndarray) -> Tensor:
+    return tf.convert_to_tensor(array)  # Keras knows no NumPy dtype for strings.
 
 
 def is_concrete(x: Tensor) -> bool:
-    """Whether the values of a tensor can be read now."""
     return not tf.is_symbolic_tensor(x) and (
         tf.executing_eagerly() or not isinstance(x, tf.Variable)
     )
@@ -34,17 +43,14 @@ def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
 
 
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Selects without Keras' type promotion, which narrows 64-bit values."""
     return tf.where(condition, x, y)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """Converts an array, keeping its dtype if the backend has it."""
     return tf.convert_to_tensor(array)
 
 
 def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
-    """Pads with zeros, by amounts that may be tensors. Padding by none copies nothing."""
     padded = tf.pad(x, widths, constant_values="" if x.dtype == tf.string else 0)
     same = [all(isinstance(n, int) and n == 0 for n in pair) for pair in widths]
     known = [n if keep else None for n, keep in zip(x.shape, same, strict=True)]
@@ -55,17 +61,14 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:
-    """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
     return tf.gather(x, steps, batch_dims=1)
 
 
 def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
-    """The seed for a step on `x` in Keras' own loop. `seed` was drawn before it."""
     return generator
 
 
 def sum_over_replicas(x: Tensor) -> Tensor:
-    """The sum over the replicas of a distribution strategy, if the code runs in one."""
     context = tf.distribute.get_replica_context()
     return (
         x if context is None or context.num_replicas_in_sync == 1 else context.all_reduce("sum", x)
@@ -73,11 +76,10 @@ def sum_over_replicas(x: Tensor) -> Tensor:
 
 
 def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
-    """Makes the mask that a loss saw reach the metrics of the same step."""
+    pass
 
 
 def shapes_are_static() -> bool:
-    """Whether XLA will compile the calling code, fixing the size of every buffer."""
     graph = tf.compat.v1.get_default_graph()
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
@@ -87,7 +89,6 @@ def on_accelerator() -> bool:
 
 
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
-    """Returns `x`, raising at run time unless all of `ok` holds, where a graph can."""
     if shapes_are_static() or target.runtime() in ("onnx", "litert"):
         return x
     with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(ok), message())]):
@@ -119,10 +120,6 @@ def scan(
     example_output: Nest,
     variables: Sequence[keras.Variable],
 ) -> tuple[Nest, Nest]:
-    """Runs `step(state, input) -> (state, output)` over axis 0, differentiably.
-
-    `example_output` is the output of one step; `variables` are those it may use.
-    """
 
     def array(step: Tensor) -> Any:
         if target.runtime() == "litert":
@@ -159,10 +156,6 @@ def differentiate(
     inputs: Nest,
     variables: Sequence[keras.Variable],
 ) -> tuple[Nest, Nest, list[Tensor]]:
-    """Runs `function(inputs) -> (loss, result)`.
-
-    Returns the result, and the loss's gradients for `inputs` and for `variables`.
-    """
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         loss, result = function(inputs)
@@ -172,7 +165,6 @@ def differentiate(
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles `function` with XLA, once for each set of shapes."""
     return _always_graph(tf.function(function, jit_compile=True, autograph=False))
 
 
@@ -187,7 +179,6 @@ def _always_graph(function: Any) -> Callable[..., Any]:
 
 
 def staged(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes eager calls of `function` run as a graph, with few traces."""
     graph = _always_graph(tf.function(function, reduce_retracing=True, autograph=False))
     return lambda *args: (graph if tf.executing_eagerly() else function)(*args)
 
@@ -195,7 +186,6 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
 def staged_with(
     function: Callable[..., Any], variables: Sequence[keras.Variable]
 ) -> Callable[..., Any]:
-    """`staged`, for a function that reads the current values of `variables`."""
     graph = staged(function)
     return lambda *args: (function if target.runtime() else graph)(*args)
 
@@ -208,11 +198,6 @@ def with_gradient(
     forward: Callable[..., tuple[Nest, Nest]],
     backward: Callable[..., Nest],
 ) -> Callable[[Nest, Nest], Nest]:
-    """Gives `primal(inputs, constants)` a hand-written gradient for `inputs`.
-
-    `forward` returns the same result and what it saved for
-    `backward(inputs, constants, saved, d_result)`.
-    """
 
     def call(inputs: Nest, constants: Nest) -> Nest:
         # Only a guess at whether a gradient will follow; a wrong one costs time.
@@ -257,7 +242,6 @@ def _first_order_only(gradients: list[Tensor], sources: list[Tensor]) -> list[Te
 
 
 def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
-    """The gradients for `args` of `function(*args)`, given that of its result."""
     args = tree.map_structure(tf.identity, args)
     result = function(*args)
     flat = tree.flatten(result), tree.flatten(args), tree.flatten(d_result)
@@ -265,7 +249,6 @@ def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -
 
 
 def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:
-    """Runs `carry = body(i, carry)` for `i` in `range(count)`, with no gradient."""
 
     def keep_shape(new: Any, old: Any) -> Any:
         if isinstance(new, tf.Tensor):
@@ -281,33 +264,27 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`. Under XLA, and only there, -1 is allowed and gives some row."""
     return tf.gather(x, rows)
 
 
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """A copy of `x` with `x[rows] = values`, skipping rows of -1. XLA only."""
     return tf.raw_ops.TensorScatterUpdate(tensor=x, indices=tf.expand_dims(rows, 1), updates=values)
 
 
 def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """A copy of `x` with `x[rows] += values`, summed over repeated rows."""
     return tf.tensor_scatter_nd_add(x, rows[:, None], values)
 
 
 def take_block(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]` under XLA, where plain indexing would recompile for each index."""
     return tf.gather(x, index)
 
 
 def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-    """A copy of `x` with `x[index] = value`. XLA only."""
     start = tf.stack([index, *[0] * value.shape.rank])
     return xla.dynamic_update_slice(x, tf.expand_dims(value, 0), start)
 
 
 def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
-    """Room for `count` blocks. Outside XLA, only those written take memory."""
     if shapes_are_static():
         return tf.zeros((count, *shape), dtype)
     known = [size if isinstance(size, int) else None for size in shape]
@@ -334,7 +311,6 @@ def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tenso
 
 
 def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
-    """Collects up to `count` blocks, whose rows add up into an array of `rows` rows."""
     if shapes_are_static():
         return tf.zeros((rows, shape[1]), dtype)
     # Outside XLA an update in a loop would copy the whole array each time.
@@ -346,7 +322,6 @@ def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
 
 
 def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
-    """The array, once the first `count` blocks were put. `rows` lists each block's."""
     if sink.dtype != tf.variant:
         return sink
     blocks = tf.raw_ops.TensorListGather(
@@ -359,5 +334,4 @@ def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: 
 
 
 def read(variable: keras.Variable) -> Tensor:
-    """A variable's value as a plain tensor, which a custom gradient can track."""
     return tf.convert_to_tensor(variable.value)

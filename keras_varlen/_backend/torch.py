@@ -1,4 +1,4 @@
-"""Backend primitives on PyTorch. `tensorflow.py` documents them."""
+"""Backend primitives on PyTorch. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +9,20 @@ import torch
 from keras import tree
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
 
+HAS_XLA = False
+COMPILES_EAGER_OPS = False
+LOSES_METRIC_MASKS = False
 
-def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def no_autograph(function: Function) -> Function:
     return function
+
+
+def from_strings(array: np.ndarray) -> Tensor:
+    return array
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -23,6 +32,10 @@ def is_concrete(x: Tensor) -> bool:
 
 def is_ragged(x: Any) -> bool:
     return False
+
+
+def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
+    raise TypeError("A model with ragged inputs needs the TensorFlow backend.")
 
 
 where = torch.where

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_varlen.data import _heap, _table
+from keras_varlen._backend import heap
+from keras_varlen.data import _table
 from keras_varlen.data._plan import Batching, bucket_key
 
 
@@ -147,7 +148,7 @@ class Batches(keras.utils.PyDataset):
         return len(self._slots)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        _heap.keep_freed_memory()  # TensorFlow's change comes after `on_epoch_begin`.
+        heap.keep_freed_memory()  # TensorFlow's change comes after `on_epoch_begin`.
         slot, examples = self._locate(index)
         rows = len(range(slot.rows)[self._batching.own_rows()])
         widths = dict(zip(self._layout.timed, self._plan.widths[slot.bucket].tolist(), strict=True))

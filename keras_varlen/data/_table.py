@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_varlen._backend import NAME
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import scalar, to_numpy, to_tensor
+from keras_varlen._core.values import scalar, to_numpy
 from keras_varlen._host.padding import pad
 from keras_varlen._host.rows import as_rows, common_dtype, feature_shape
 from keras_varlen.data import _layout
@@ -55,8 +55,7 @@ class Column:
         batch = pad(chosen, value, max_length=width, dtype=self.dtype, max_bytes=None)[0]
         batch = batch.reshape(rows, width, *self.features)
         batch = batch[:, 0] if self.is_scalar else batch
-        # Keras knows no NumPy dtype for strings.
-        return to_tensor(batch) if self.zero == "" and NAME == "tensorflow" else batch
+        return native.from_strings(batch) if self.zero == "" else batch
 
 
 def _is_ragged(data: Any) -> bool:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import NAME, get_mask, native, set_mask
+from keras_varlen._backend import get_mask, native, set_mask, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import protocol
@@ -62,7 +62,7 @@ def assert_contract(
     check.empty_axes()
     check.nan_stays_in_its_row()
     check.mask_survives_saving()
-    if NAME != "torch":
+    if native.HAS_XLA:
         check.lengths_are_data()
     if check.takes_lengths:
         check.bad_lengths()
@@ -86,8 +86,7 @@ class _Check:
             protocol.build(subject, (None, *shape))
         else:
             self.call([to_tensor(self.inputs(1, 7)[0])])
-        # Eager JAX would compile each operation on its own, for each new shape.
-        weights, compiled = subject.trainable_weights, NAME == "jax"
+        weights, compiled = subject.trainable_weights, native.COMPILES_EAGER_OPS
         self._unmasked = observer(self.call, weights, compiled=compiled)
         self._masked = observer(lambda t: self.call(t[:-1], t[-1]), weights, compiled=compiled)
 
@@ -240,7 +239,7 @@ class _Check:
                     return tree.flatten(self.call(inputs, valid_length=lengths))
                 return tree.flatten(self.call(inputs, ops.arange(7) < lengths[:, None]))
 
-        compiled, inputs = native.jit(traced), list(map(to_tensor, self.inputs(5, 7)))
+        compiled, inputs = xla.jit(traced), list(map(to_tensor, self.inputs(5, 7)))
         for lengths, point in (
             ([5, 0, 2, 7, 2], 6),
             ([1, 7, 3, 0, 4], 6),

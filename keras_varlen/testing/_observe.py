@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import get_mask, native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float, to_tensor
 
@@ -44,7 +44,7 @@ def observer(
         (results, masks), d_floats, d_weights = native.differentiate(run, floats, variables)
         return results, masks, [d_floats.get(i) for i in range(len(tensors))], d_weights
 
-    run = native.jit(differentiate) if compiled else differentiate
+    run = xla.jit(differentiate) if compiled else differentiate
     return lambda inputs: Observation(
         *(list(map(host, part)) for part in run(list(map(to_tensor, inputs))))
     )

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from keras_varlen._backend import NAME, native
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.fused import equations, passes, schedule
 from keras_varlen._engine.fused.kernels import Kernels, Saving
@@ -15,7 +15,7 @@ from keras_varlen._engine.protocol import KERAS_CELLS
 
 def obstacle(cell: Any, inputs: Nest) -> str | None:
     """Why the fused engine cannot run `cell` on `inputs`, or None if it can."""
-    if NAME == "torch":
+    if not native.HAS_XLA:
         return "it runs on the TensorFlow and JAX backends only"
     if type(cell) not in KERAS_CELLS:
         return (
@@ -61,7 +61,7 @@ def unroll(
     narrow = schedule.should_narrow(batch, time)
     # Under XLA a store is filled with zeros up to its worst case. On a CPU that
     # costs more than computing the gates again.
-    saving: Saving = "states" if narrow and native.shapes_are_static() else "gates"
+    saving: Saving = "states" if narrow and xla.shapes_are_static() else "gates"
     run = passes.build(Kernels(rules, x.shape[2], cell.units, narrow, sequences), reverse, saving)
     outputs, final = run(inputs, constants)
 
@@ -89,7 +89,7 @@ def _parts(rules: equations.Equations) -> list[tuple[int, int]]:
 
 def _weights(cell: Any, rules: equations.Equations) -> tuple[Nest, Nest]:
     def read(variable: keras.Variable) -> Tensor:
-        return ops.cast(native.read(variable), cell.compute_dtype)
+        return ops.cast(xla.read(variable), cell.compute_dtype)
 
     whole, parts = read(cell.recurrent_kernel), _parts(rules)
     recurrent = [whole]

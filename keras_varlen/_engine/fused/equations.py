@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.fused.projection import Projection, Transposed
 
@@ -120,7 +120,7 @@ class GRUResetBefore(Equations):
         self, gates: Tensors, d_gates: Tensors, h: Tensor, transposed: Sequence[Linear]
     ) -> tuple[Tensors, Tensor]:
         d_keep, _, d_new = d_gates
-        d_reset, d_h = native.vjp(self._reset, (gates[1], h), transposed[1](d_new))
+        d_reset, d_h = xla.vjp(self._reset, (gates[1], h), transposed[1](d_new))
         d_h += transposed[0](ops.concatenate([d_keep, d_reset], axis=1))
         return (d_keep, d_reset, d_new), d_h
 

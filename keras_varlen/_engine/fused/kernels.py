@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import native
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.fused.equations import Equations, Tensors
@@ -89,7 +89,7 @@ class Kernels:
         def step(lanes: _Lanes, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
             (state, gates), d_outputs = inputs
             d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
-            d_gates, d_state = native.vjp(self.equations.update, (gates, state), d_new)
+            d_gates, d_state = xla.vjp(self.equations.update, (gates, state), d_new)
             d_gates, d_h = self.equations.backward(
                 gates, d_gates, state[0], [lanes.select(t) for t in transposed]
             )
@@ -162,13 +162,13 @@ class Kernels:
             def body(t: Tensor, carry: Nest) -> Nest:
                 table, written = carry
                 t = steps - 1 - t if reverse else t
-                row, step_inputs = tree.map_structure(lambda x: native.take_block(x, t), blocks)
+                row, step_inputs = tree.map_structure(lambda x: xla.take_block(x, t), blocks)
                 lanes = _Lanes(row, direct)
                 state, outputs = step(lanes, step_inputs, tuple(map(lanes.read, table)))
                 return (
                     tuple(map(lanes.write, table, state)),
                     tuple(
-                        native.set_block(buffer, t, output)
+                        xla.set_block(buffer, t, output)
                         for buffer, output in zip(written, outputs, strict=True)
                     ),
                 )
@@ -179,7 +179,7 @@ class Kernels:
                 steps = ops.minimum(steps, chunk.steps_left)
             blocks = tree.map_structure(by_step, (chunk.row, inputs))
             empty = tuple(by_step(ops.zeros((slots, n), table[0].dtype)) for n in sizes)
-            end, written = native.repeat(steps, body, (table, empty))
+            end, written = xla.repeat(steps, body, (table, empty))
             return end, tuple(ops.reshape(x, (slots, x.shape[-1])) for x in written)
 
         branches = [
@@ -206,9 +206,9 @@ class _Lanes:
         return projection.for_rows(self.row)
 
     def read(self, table: Tensor) -> Tensor:
-        return table if self.direct else native.take_rows(table, self.row)
+        return table if self.direct else xla.take_rows(table, self.row)
 
     def write(self, table: Tensor, state: Tensor) -> Tensor:
         if self.direct:
             return native.where(self.busy, state, table)
-        return native.set_rows(table, self.row, state)
+        return xla.set_rows(table, self.row, state)

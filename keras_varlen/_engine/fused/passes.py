@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.fused import schedule
 from keras_varlen._engine.fused.equations import Tensors
@@ -38,11 +38,11 @@ def build(kernels: Kernels, reverse: bool, saving: Saving) -> Callable[[Inputs, 
 
     `outputs` is empty unless `kernels.sequences`. Neither batch nor time may be 0.
     """
-    infer = native.staged(functools.partial(_forward, kernels, reverse, "nothing"))
-    return native.with_gradient(
+    infer = xla.staged(functools.partial(_forward, kernels, reverse, "nothing"))
+    return xla.with_gradient(
         lambda inputs, constants: infer(inputs, constants)[0],
-        native.staged(functools.partial(_forward, kernels, reverse, saving)),
-        native.staged(functools.partial(_backward, kernels, saving)),
+        xla.staged(functools.partial(_forward, kernels, reverse, saving)),
+        xla.staged(functools.partial(_backward, kernels, saving)),
     )
 
 
@@ -54,7 +54,7 @@ def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]
         return getattr(kernels, name)(*options, *args)
 
     kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
-    return native.jit(kernel)
+    return xla.jit(kernel)
 
 
 class _Batch:
@@ -87,16 +87,16 @@ class _Batch:
     def new_sink(self, plan: schedule.Schedule, features: int) -> Any:
         """Collects the slots of each chunk into a padded batch."""
         count, rows = ops.shape(plan.source)[0], self.size * self.time
-        return native.new_sink(count, (self.slots, features), rows, self.x.dtype)
+        return xla.new_sink(count, (self.slots, features), rows, self.x.dtype)
 
     def drain(self, plan: schedule.Schedule, sink: Any, features: int) -> Tensor:
         positions, shape = ops.maximum(plan.source, 0), (self.size * self.time, features)
-        flat = native.drain(sink, positions, plan.chunks, shape, self.x.dtype)
+        flat = xla.drain(sink, positions, plan.chunks, shape, self.x.dtype)
         return ops.reshape(flat, (self.size, self.time, features))
 
     def chunk(self, plan: schedule.Schedule, index: Tensor) -> tuple[Chunk, Tensor]:
         """A chunk, and the positions of its slots. Idle ones repeat a valid position."""
-        source = native.take_rows(plan.source, index)
+        source = xla.take_rows(plan.source, index)
         position = ops.where(source < 0, ops.max(source), source)
         steps_left = plan.steps - index * (self.slots // plan.lanes)
         return Chunk(source // self.time, plan.choice, steps_left), position
@@ -112,24 +112,24 @@ def _forward(
     def body(index: Tensor, carry: Nest) -> Nest:
         table, outputs, stores = carry
         chunk, position = batch.chunk(plan, index)
-        projected = project(batch.weights, chunk.row, native.take_rows(batch.x, position))
+        projected = project(batch.weights, chunk.row, xla.take_rows(batch.x, position))
         table, chunk_outputs, saved = steps(batch.weights, chunk, projected, table)
         return (
             table,
             tuple(
-                native.put(y, index, position, values)
+                xla.put(y, index, position, values)
                 for y, values in zip(outputs, chunk_outputs, strict=True)
             ),
-            tuple(native.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
+            tuple(xla.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
         )
 
     outputs = (batch.new_sink(plan, kernels.units),) if kernels.sequences else ()
     stores = tuple(
-        native.new_store(ops.shape(plan.source)[0], (batch.slots, size), inputs.x.dtype)
+        xla.new_store(ops.shape(plan.source)[0], (batch.slots, size), inputs.x.dtype)
         for size in kernels.saved_sizes(saving, inputs.state)
     )
     start = batch.table(inputs.state), outputs, stores
-    table, outputs, stores = native.repeat(plan.chunks, body, start)
+    table, outputs, stores = xla.repeat(plan.chunks, body, start)
     result = tuple(batch.drain(plan, y, kernels.units) for y in outputs), batch.from_table(table)
     return result, (plan, stores)
 
@@ -155,23 +155,23 @@ def _backward(
         index = plan.chunks - 1 - done
         chunk, position = batch.chunk(plan, index)
         saved = tuple(
-            native.load(s, index, (batch.slots, size), dtype)
+            xla.load(s, index, (batch.slots, size), dtype)
             for s, size in zip(stores, sizes, strict=True)
         )
         state, gates = saved[: len(d_table)], saved[len(d_table) :]
-        x = native.take_rows(batch.x, position)
+        x = xla.take_rows(batch.x, position)
         saved = state, gates or run("recompute")(weights, chunk.row, x, state[0])
-        d_chunk = tuple(native.take_rows(d, position) for d in d_outputs)
+        d_chunk = tuple(xla.take_rows(d, position) for d in d_outputs)
         d_table, d_gates = run("backward")(transposed[1:], chunk, saved, d_chunk, d_table)
         d_chunk_x = run("input_gradient")(transposed[0], chunk.row, d_gates)
         totals = run("weight_gradients")(weights, chunk.row, x, saved, d_gates, totals)
-        return d_table, native.put(d_x, index, position, d_chunk_x), totals
+        return d_table, xla.put(d_x, index, position, d_chunk_x), totals
 
     # Sums over many chunks would lose their last terms in 16 bits.
     precise = "float64" if "float64" in str(dtype) else "float32"
     totals = tuple(ops.zeros(w.shape, precise) for w in (*inputs.kernels, *inputs.bias))
     start = batch.table(d_result[1]), batch.new_sink(plan, kernels.features), totals
-    d_table, d_x, totals = native.repeat(plan.chunks, body, start)
+    d_table, d_x, totals = xla.repeat(plan.chunks, body, start)
     totals = tuple(ops.cast(total, dtype) for total in totals)
     count = len(inputs.kernels)
     return Inputs(

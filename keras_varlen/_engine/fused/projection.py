@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
 
 
@@ -21,7 +21,7 @@ class Projection(NamedTuple):
 
     def for_rows(self, rows: Tensor) -> "Projection":
         """The projection for an `x` whose rows are those rows of the batch."""
-        return self._replace(masks=tuple(native.take_rows(m, rows) for m in self.masks))
+        return self._replace(masks=tuple(xla.take_rows(m, rows) for m in self.masks))
 
     def transposed(self) -> "Transposed":
         return Transposed(tuple(ops.transpose(k) for k in self._by_mask(self.kernel)), self.masks)
@@ -58,7 +58,7 @@ class Transposed(NamedTuple):
         return sum(rest, first)
 
     def for_rows(self, rows: Tensor) -> "Transposed":
-        return self._replace(masks=tuple(native.take_rows(m, rows) for m in self.masks))
+        return self._replace(masks=tuple(xla.take_rows(m, rows) for m in self.masks))
 
 
 def _join(parts: list[Tensor]) -> Tensor:

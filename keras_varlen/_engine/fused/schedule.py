@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import NAME, native
+from keras_varlen._backend import xla
 from keras_varlen._backend.types import Size, Tensor
 
 # XLA needs static shapes, so each lane count is compiled: rows / divisor.
@@ -57,8 +57,8 @@ def lane_counts(rows: Size, narrow: bool) -> list[Size]:
 def should_narrow(batch: Size, time: Size) -> bool:
     """Whether to use fewer lanes than rows, which saves arithmetic but not steps."""
     # JAX's symbolic sizes, met during export, cannot be rounded to powers of two.
-    known = NAME != "jax" or (isinstance(batch, int) and isinstance(time, int))
-    return known and not native.on_accelerator()
+    known = all(isinstance(n, int) or ops.is_tensor(n) for n in (batch, time))
+    return known and not xla.on_accelerator()
 
 
 def chunk_shape(batch: Size, gates: int, narrow: bool) -> tuple[Size, Size]:
@@ -114,7 +114,7 @@ def plan(mask: Tensor, reverse: bool, rows: Size, slots: Size, narrow: bool) -> 
     max_chunks = (time - 1) // (slots // rows) + 1
     # Padding adds zero to slot 0, so it needs no slot of its own.
     position = row * time + ops.arange(time, dtype="int32")
-    source = native.add_to_rows(
+    source = xla.add_to_rows(
         ops.full((max_chunks * slots,), -1, "int32"),
         ops.reshape(ops.where(mask, slot, 0), (-1,)),
         ops.reshape(ops.where(mask, position + 1, 0), (-1,)),
@@ -135,4 +135,4 @@ def _cheapest(counts: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Adding the index breaks ties towards the first of equal counts.
     cost = steps * (counts + _STEP_OVERHEAD) + ops.arange(counts.shape[0], dtype="int32")
     choice = ops.cast(ops.argmin(cost), "int32")
-    return choice, native.take_rows(counts, choice), native.take_rows(steps, choice)
+    return choice, xla.take_rows(counts, choice), xla.take_rows(steps, choice)

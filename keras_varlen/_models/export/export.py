@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import NAME, target
+from keras_varlen._backend import require_tensorflow, target
 from keras_varlen._core.values import check_choice
 from keras_varlen._models.streaming.stream import Stream
 
@@ -45,11 +45,10 @@ def export(
         ValueError: If the format cannot express the model, or the results differ.
     """
     check_choice("format", format, ("saved_model", "onnx", "litert"))
-    if NAME != "tensorflow":
-        raise RuntimeError(
-            f"`kv.export` needs the TensorFlow backend, not {NAME!r}. Save the model as "
-            "`.keras`, and load and export it with KERAS_BACKEND=tensorflow."
-        )
+    require_tensorflow(
+        "kv.export",
+        "Save the model as `.keras`, and load and export it with KERAS_BACKEND=tensorflow.",
+    )
     from keras_varlen._models.export import checks, endpoints, staging
 
     try:

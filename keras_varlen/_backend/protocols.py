@@ -1,0 +1,167 @@
+"""What each backend module must define. mypy holds the modules to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import keras
+import numpy as np
+
+from keras_varlen._backend.types import Nest, Size, Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Primitives(Protocol):
+    """What all three backends have."""
+
+    HAS_XLA: bool
+    """Whether the module also implements `Xla`."""
+
+    COMPILES_EAGER_OPS: bool
+    """Whether each operation outside `jit` compiles on its own, for each new shape."""
+
+    LOSES_METRIC_MASKS: bool
+    """Whether `fit` drops the predictions' mask unless `keep_mask_for_metrics` is called."""
+
+    def no_autograph(self, function: Function, /) -> Function:
+        """Keeps TensorFlow from rewriting a function that has no control flow on tensors."""
+
+    def from_strings(self, array: np.ndarray, /) -> Tensor:
+        """An array of strings, in a form that Keras' data adapters accept."""
+
+    def is_concrete(self, x: Tensor, /) -> bool:
+        """Whether the values of a tensor can be read now."""
+
+    def is_ragged(self, x: Any, /) -> bool:
+        """Whether `x` is a `tf.RaggedTensor`."""
+
+    def to_ragged(self, x: Tensor, lengths: Tensor, /) -> Tensor:
+        """The valid steps of a padded batch, as a ragged tensor."""
+
+    def where(self, condition: Tensor, x: Tensor, y: Tensor, /) -> Tensor:
+        """Selects without Keras' type promotion, which narrows 64-bit values."""
+
+    def from_numpy(self, array: np.ndarray, /) -> Tensor:
+        """Converts an array, keeping its dtype if the backend has it."""
+
+    def pad(self, x: Tensor, widths: Sequence[tuple[Size, Size]], /) -> Tensor:
+        """Pads with zeros, by amounts that may be tensors. Padding by none copies nothing."""
+
+    def take_steps(self, x: Tensor, steps: Tensor, /) -> Tensor:
+        """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
+
+    def vary_seed(self, seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor, /) -> Any:
+        """The seed for a step on `x` in Keras' own loop. `seed` was drawn before it."""
+
+    def sum_over_replicas(self, x: Tensor, /) -> Tensor:
+        """The sum over the replicas of a distribution strategy, if the code runs in one."""
+
+    def keep_mask_for_metrics(self, y_pred: Tensor, mask: Tensor, /) -> None:
+        """Makes the mask that a loss saw reach the metrics of the same step."""
+
+    def checked(self, x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]], /) -> Tensor:
+        """Returns `x`, raising at run time unless all of `ok` holds, where a graph can."""
+
+    def scan(
+        self,
+        step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+        state: Nest,
+        inputs: Nest,
+        example_output: Nest,
+        variables: Sequence[keras.Variable],
+        /,
+    ) -> tuple[Nest, Nest]:
+        """Runs `step(state, input) -> (state, output)` over axis 0, differentiably.
+
+        `example_output` is the output of one step; `variables` are those it may use.
+        """
+
+    def differentiate(
+        self,
+        function: Callable[[Nest], tuple[Tensor, Nest]],
+        inputs: Nest,
+        variables: Sequence[keras.Variable],
+        /,
+    ) -> tuple[Nest, Nest, list[Tensor]]:
+        """Runs `function(inputs) -> (loss, result)`.
+
+        Returns the result, and the loss's gradients for `inputs` and for `variables`.
+        """
+
+    def staged_with(
+        self, function: Callable[..., Any], variables: Sequence[keras.Variable], /
+    ) -> Callable[..., Any]:
+        """Stages a function that reads the current values of `variables`, with no gradient."""
+
+
+class Xla(Protocol):
+    """What the fused engine needs. TensorFlow and JAX have it."""
+
+    def shapes_are_static(self) -> bool:
+        """Whether XLA will compile the calling code, fixing the size of every buffer."""
+
+    def on_accelerator(self) -> bool:
+        """Whether compiled code will run on a device other than the CPU."""
+
+    def jit(self, function: Callable[..., Any], /) -> Callable[..., Any]:
+        """Compiles `function` with XLA, once for each set of shapes."""
+
+    def staged(self, function: Callable[..., Any], /) -> Callable[..., Any]:
+        """Makes eager calls of `function` run as a graph, with few traces."""
+
+    def with_gradient(
+        self,
+        primal: Callable[..., Nest],
+        forward: Callable[..., tuple[Nest, Nest]],
+        backward: Callable[..., Nest],
+        /,
+    ) -> Callable[[Nest, Nest], Nest]:
+        """Gives `primal(inputs, constants)` a hand-written gradient for `inputs`.
+
+        `forward` returns the same result and what it saved for
+        `backward(inputs, constants, saved, d_result)`.
+        """
+
+    def vjp(self, function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest, /) -> Nest:
+        """The gradients for `args` of `function(*args)`, given that of its result."""
+
+    def repeat(self, count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest, /) -> Nest:
+        """Runs `carry = body(i, carry)` for `i` in `range(count)`, with no gradient."""
+
+    def take_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
+        """`x[rows]`. Under XLA, and only there, -1 is allowed and gives some row."""
+
+    def set_rows(self, x: Tensor, rows: Tensor, values: Tensor, /) -> Tensor:
+        """A copy of `x` with `x[rows] = values`, skipping rows of -1. XLA only."""
+
+    def add_to_rows(self, x: Tensor, rows: Tensor, values: Tensor, /) -> Tensor:
+        """A copy of `x` with `x[rows] += values`, summed over repeated rows."""
+
+    def take_block(self, x: Tensor, index: Tensor, /) -> Tensor:
+        """`x[index]` under XLA, where plain indexing would recompile for each index."""
+
+    def set_block(self, x: Tensor, index: Tensor, value: Tensor, /) -> Tensor:
+        """A copy of `x` with `x[index] = value`. XLA only."""
+
+    def new_store(self, count: Size, shape: Sequence[Size], dtype: str, /) -> Any:
+        """Room for `count` blocks. Outside XLA, only those written take memory."""
+
+    def store(self, blocks: Any, index: Tensor, value: Tensor, /) -> Any:
+        """Writes block `index` of a `new_store`, and returns the store."""
+
+    def load(self, blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str, /) -> Tensor:
+        """Reads block `index` of a `new_store`."""
+
+    def new_sink(self, count: Size, shape: Sequence[Size], rows: Size, dtype: str, /) -> Any:
+        """Collects up to `count` blocks, whose rows add up into an array of `rows` rows."""
+
+    def put(self, sink: Any, index: Tensor, rows: Tensor, block: Tensor, /) -> Any:
+        """Adds block `index`, whose rows are `rows`, to a `new_sink`, and returns the sink."""
+
+    def drain(
+        self, sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str, /
+    ) -> Tensor:
+        """The array, once the first `count` blocks were put. `rows` lists each block's."""
+
+    def read(self, variable: keras.Variable, /) -> Tensor:
+        """A variable's value as a plain tensor, which a custom gradient can track."""
