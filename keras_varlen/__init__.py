@@ -1,6 +1,7 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
+from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.unroll import unroll
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "PackedSequence",
+    "PaddingWarning",
     "Stream",
     "cells",
     "convert",

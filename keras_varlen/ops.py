@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_varlen import _backend
 from keras_varlen._backend import native as _native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
@@ -16,6 +17,7 @@ from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
 
 __all__ = [
+    "get_mask",
     "length_to_mask",
     "mask_to_length",
     "sequence_last",
@@ -72,6 +74,17 @@ def sequence_reverse(x: Tensor, valid_length: Any = None, *, time_major: bool = 
     step = keras.ops.arange(keras.ops.shape(x)[1], dtype="int32")
     source = keras.ops.where(mask, _masking.count(mask)[:, None] - 1 - step, step)
     return _swap(_native.take_steps(x, source), time_major)
+
+
+def get_mask(x: Tensor) -> Tensor | None:
+    """The Keras mask that is attached to `x`, or None.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((1, 3, 2)), [2])
+        >>> keras.ops.convert_to_numpy(kv.ops.get_mask(x)).tolist()
+        [[True, True, False]]
+    """
+    return _backend.get_mask(x)
 
 
 def length_to_mask(valid_length: Any, max_length: Size, *, side: str = "right") -> Tensor:

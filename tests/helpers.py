@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask
+from keras_varlen.ops import get_mask
 
 BACKEND = keras.backend.backend()
 ENGINES = ["loop"] if BACKEND == "torch" else ["loop", "fused"]

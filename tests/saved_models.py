@@ -63,7 +63,7 @@ def operations():
     (ids, n), x = start()
     y = kv.ops.sequence_reverse(kv.ops.sequence_mask(x, n, -1.0), n)
     lengths = kv.ops.mask_to_length(kv.ops.length_to_mask(n, 9))
-    return keras.Model((ids, n), [kv.ops.sequence_last(y, n), lengths, x._keras_mask])
+    return keras.Model((ids, n), [kv.ops.sequence_last(y, n), lengths, kv.ops.get_mask(x)])
 
 
 def decoding():

@@ -22,6 +22,14 @@ SIDES = ("right", "left")
 _MAX_LENGTH = 2**31 - 1
 
 
+def is_two_levels(valid_length: Any) -> bool:
+    """Whether these are the lengths `(outer, inner)`, of shapes `(batch,)` and `(batch, time)`."""
+    if not isinstance(valid_length, list | tuple) or len(valid_length) != 2:
+        return False
+    inner = valid_length[1]
+    return len(inner.shape if hasattr(inner, "shape") else np.shape(inner)) == 2
+
+
 def host_lengths(valid_length: Any, batch: Size = None, time: Size = None) -> np.ndarray:
     """Checked int32 lengths of shape `(batch,)`. Sizes that are not known are skipped."""
     if isinstance(valid_length, list | tuple):

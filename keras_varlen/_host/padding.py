@@ -1,19 +1,20 @@
 """Padding and unpadding on the host, with NumPy."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from keras_varlen._core.lengths import SIDES, check_rank, host_lengths
+from keras_varlen._core.lengths import SIDES, check_rank, host_lengths, is_two_levels
 from keras_varlen._core.values import (
     check_choice,
     check_count,
     scalar,
     to_numpy,
 )
-from keras_varlen._host.rows import as_rows, check_fits, common_dtype, feature_shape
+from keras_varlen._host.rows import as_nested_rows, as_rows, check_fits, common_dtype, feature_shape
 
 
 def pad(
@@ -21,13 +22,14 @@ def pad(
     padding_value: Any = 0,
     *,
     side: str = "right",
-    max_length: int | None = None,
+    max_length: int | tuple[int | None, ...] | None = None,
     truncate: str | None = None,
     multiple_of: int | None = None,
     time_major: bool = False,
     dtype: Any = None,
     max_bytes: int | None = 8 * 2**30,
-) -> tuple[np.ndarray, np.ndarray]:
+    depth: int = 1,
+) -> tuple[np.ndarray, Any]:
     """Pads sequences into one array, and returns it with their lengths.
 
     Args:
@@ -35,7 +37,8 @@ def pad(
             or a `tf.RaggedTensor`. They may hold numbers, booleans or strings.
         padding_value: What fills the padding. The dtype must be able to hold it.
         side: Where the padding goes, `"right"` or `"left"`.
-        max_length: Pad to exactly this width, rather than to the longest row's.
+        max_length: Pad to exactly this width, rather than to the longest row's. With
+            two levels it is the outer width, or the pair `(outer, inner)`.
         truncate: The side to cut from rows longer than `max_length`. With None,
             such a row raises.
         multiple_of: Round the width up to a multiple of this.
@@ -43,17 +46,64 @@ def pad(
         dtype: By default the common type of the rows that are not empty. A value
             that it cannot hold raises; floats may be rounded to shorter floats.
         max_bytes: Refuse a larger result, before allocating it. None is no limit.
+        depth: 2 for sequences of sequences, such as the characters of a sentence's words.
+            The other options then apply to both levels.
 
     Returns:
         An array of shape `(batch, time, ...)`, and int32 lengths of shape `(batch,)`.
+        With two levels, an array of shape `(batch, time, inner, ...)` and the pair
+        `(outer, inner)`, of shapes `(batch,)` and `(batch, time)`.
 
     Examples:
         >>> padded, valid_length = kv.pad([[0.5, 1.7], [0.9]], -1)
         >>> padded.tolist(), valid_length.tolist()
         ([[0.5, 1.7], [0.9, -1.0]], [2, 1])
+        >>> padded, (outer, inner) = kv.pad([[[1, 2], [3]], [[4]]], depth=2)
+        >>> padded.tolist(), outer.tolist(), inner.tolist()
+        ([[[1, 2], [3, 0]], [[4, 0], [0, 0]]], [2, 1], [[2, 1], [1, 0]])
     """
     check_choice("side", side, SIDES)
     check_choice("truncate", truncate, (None, *SIDES))
+    check_choice("depth", depth, (1, 2))
+    pad_level = functools.partial(
+        _pad_rows,
+        padding_value=padding_value,
+        side=side,
+        truncate=truncate,
+        multiple_of=multiple_of,
+        max_bytes=max_bytes,
+    )
+    if depth == 1:
+        return pad_level(as_rows(sequences), max_length, dtype, time_major=time_major)
+    if time_major:
+        raise ValueError("Two levels are always batch-major. Leave `time_major` out.")
+    widths = max_length if isinstance(max_length, list | tuple) else (max_length, None)
+    if len(widths) != 2:
+        raise ValueError(f"`max_length` must be one width or a pair. Received: {max_length=}")
+    check_count("max_length", widths[0], 0)
+    rows = [_cut(row, i, widths[0], truncate) for i, row in enumerate(as_nested_rows(sequences))]
+    try:
+        steps, inner = pad_level([step for row in rows for step in row], widths[1], dtype)
+    except ValueError as error:
+        raise ValueError(f"Counting the inner sequences of all rows as rows: {error}") from error
+    ends = np.cumsum([len(row) for row in rows], dtype="int64")
+    padded, outer = pad_level(np.split(steps, ends)[:-1], widths[0], steps.dtype)
+    inner, _ = pad_level(np.split(inner, ends)[:-1], padded.shape[1], "int32", padding_value=0)
+    return padded.reshape(*inner.shape, *steps.shape[1:]), (outer, inner)
+
+
+def _pad_rows(
+    rows: list[np.ndarray],
+    max_length: Any,
+    dtype: Any,
+    *,
+    padding_value: Any,
+    side: str,
+    truncate: str | None,
+    multiple_of: int | None,
+    max_bytes: int | None,
+    time_major: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
     check_count("max_length", max_length, 0)
     check_count("multiple_of", multiple_of, 1)
     if max_length and multiple_of and max_length % multiple_of:
@@ -61,7 +111,6 @@ def pad(
             f"max_length={max_length} is the exact width, but is not a multiple of "
             f"multiple_of={multiple_of}. Pass only one of them."
         )
-    rows = as_rows(sequences)
     features = feature_shape(rows)
     if max_length is not None:
         rows = [_cut(row, i, max_length, truncate) for i, row in enumerate(rows)]
@@ -103,14 +152,21 @@ def pad(
 
 def unpad(
     padded: Any, valid_length: Any, *, side: str = "right", time_major: bool = False
-) -> list[np.ndarray]:
+) -> list[Any]:
     """Returns a copy of each row's valid steps: the inverse of `pad`.
+
+    With the pair `(outer, inner)` of two levels, each row is a list of arrays.
 
     Examples:
         >>> [row.tolist() for row in kv.unpad([[1, 2], [3, 0]], [2, 1])]
         [[1, 2], [3]]
     """
     check_choice("side", side, SIDES)
+    if is_two_levels(valid_length):
+        outer, inner = valid_length
+        rows = unpad(padded, outer, side=side, time_major=time_major)
+        counts = unpad(inner, outer, side=side)
+        return [unpad(row, n, side=side) for row, n in zip(rows, counts, strict=True)]
     padded, lengths = host_batch(padded, valid_length, time_major)
     return [
         row[_valid_part(length, len(row), side)].copy()
@@ -126,8 +182,8 @@ def host_batch(padded: Any, valid_length: Any, time_major: bool) -> tuple[np.nda
     return array, host_lengths(valid_length, *array.shape[:2])
 
 
-def _cut(row: np.ndarray, index: int, max_length: int, truncate: str | None) -> np.ndarray:
-    if len(row) <= max_length:
+def _cut(row: Any, index: int, max_length: int | None, truncate: str | None) -> Any:
+    if max_length is None or len(row) <= max_length:
         return row
     if truncate is None:
         raise ValueError(

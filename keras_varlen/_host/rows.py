@@ -1,7 +1,7 @@
 """Reads sequences in any of their accepted forms as NumPy arrays, losing nothing."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,17 +9,38 @@ import numpy as np
 from keras_varlen._core.values import changed_by_cast, is_float, is_tensor, to_numpy
 
 
+class UnevenStepsError(ValueError):
+    """The steps of some sequences differ in shape, as those of two levels do."""
+
+
 def as_rows(sequences: Iterable[Any]) -> list[np.ndarray]:
     """Each sequence as an array of rank 1 or more."""
+    return [_as_row(sequence, index) for index, sequence in enumerate(_iterable(sequences))]
+
+
+def as_nested_rows(sequences: Iterable[Any]) -> list[list[np.ndarray]]:
+    """Each sequence of sequences as a list of arrays."""
+    rows = []
+    for index, sequence in enumerate(_iterable(sequences)):
+        try:
+            rows.append(as_rows(sequence))
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"With two levels, row {index} of `sequences` must be a sequence of sequences. "
+                + str(error).replace("`sequences`", f"row {index}").replace("Row ", "Step ")
+            ) from error
+    return rows
+
+
+def _iterable(sequences: Any) -> Iterable[Any]:
     iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
-    if isinstance(sequences, str | bytes | Mapping) or not iterable:
+    if isinstance(sequences, str | bytes | Mapping | np.generic) or not iterable:
         raise TypeError(
             "`sequences` must be an iterable of sequences, such as a list of arrays. "
             f"Received a {type(sequences).__name__}."
         )
-    if hasattr(sequences, "ragged_rank"):
-        sequences = cast(Any, sequences).numpy()  # Far faster than slicing each row
-    return [_as_row(sequence, index) for index, sequence in enumerate(sequences)]
+    # Converting a ragged tensor whole is far faster than slicing each row.
+    return sequences.numpy() if hasattr(sequences, "ragged_rank") else sequences
 
 
 def _as_row(sequence: Any, index: int) -> np.ndarray:
@@ -35,9 +56,10 @@ def _as_row(sequence: Any, index: int) -> np.ndarray:
             sequence = row.tolist()
             row = np.array(sequence)
     except ValueError as error:
-        raise ValueError(
+        raise UnevenStepsError(
             f"The steps of row {index} of `sequences` differ in shape. Only the first "
-            "axis of a sequence may vary."
+            "axis of a sequence may vary, unless it has two levels: `depth=2` in `kv.pad`, "
+            "or a pair of labels in `axes`."
         ) from error
     if row.ndim == 0:
         raise TypeError(
@@ -82,7 +104,7 @@ def feature_shape(rows: list[np.ndarray]) -> tuple[int, ...]:
     shape = rows[first].shape[1:]
     for index, row in enumerate(rows):
         if row.shape[1:] != shape and len(row):
-            raise ValueError(
+            raise UnevenStepsError(
                 f"Row {index} of `sequences` has steps of shape {row.shape[1:]}, but row "
                 f"{first} has {shape}. Only the first axis may vary; "
                 "transpose rows whose time axis is last."

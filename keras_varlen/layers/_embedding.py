@@ -24,7 +24,7 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
 
     Examples:
         >>> y = kv.layers.Embedding(10, 4, padding_id=-1)(np.array([[0, 7, -1]]))
-        >>> keras.ops.convert_to_numpy(y._keras_mask).tolist()
+        >>> keras.ops.convert_to_numpy(kv.ops.get_mask(y)).tolist()
         [[True, True, False]]
     """
 

@@ -1,0 +1,104 @@
+"""One input or target of a data set that is in memory, with an entry for each example."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_varlen._core.values import to_numpy
+from keras_varlen._host.padding import pad
+from keras_varlen._host.rows import (
+    UnevenStepsError,
+    as_nested_rows,
+    as_rows,
+    common_dtype,
+    feature_shape,
+)
+
+
+class Column:
+    """Measures its entries, and pads batches of them. They are not copied.
+
+    `depth` is 2 for sequences of sequences. With None, it is 2 if the data need that.
+    """
+
+    def __init__(self, data: Any, name: str, depth: int | None = 1) -> None:
+        ragged = hasattr(data, "ragged_rank")
+        if getattr(data, "ndim", 0) > 1 and not ragged:
+            data = to_numpy(data)  # A DataFrame would iterate over its names.
+        self.is_array = str(getattr(data, "dtype", "object")) != "object" and not ragged
+        if isinstance(data, Iterable) and not hasattr(data, "__len__") and not ragged:
+            data = list(data)
+        first = next(iter(data), None) if isinstance(data, Iterable) else None
+        self.is_scalar = np.isscalar(first) or getattr(first, "shape", None) == ()
+        try:
+            try:
+                self._read(data, depth or 1)
+            except UnevenStepsError:
+                if depth is not None:
+                    raise
+                self._read(data, 2)
+        except (TypeError, ValueError) as error:
+            raise type(error)(str(error).replace("`sequences`", f"`{name}`")) from error
+        self.lengths = np.fromiter(map(len, self.rows), "int64", len(self.rows))
+        self.varies = bool((self.lengths != self.lengths[:1]).any())
+
+    def _read(self, data: Any, depth: int) -> None:
+        self.rows: Any
+        self.features: tuple[int, ...]
+        if self.is_scalar and not isinstance(data, str | bytes):
+            self.rows = as_rows([to_numpy(data) if self.is_array else list(data)])[0][:, None]
+            self.depth, self.features, self.dtype = 1, (), self.rows.dtype
+            return
+        self.rows = as_rows(data) if depth == 1 else as_nested_rows(data)
+        innermost = self.rows if depth == 1 else [step for row in self.rows for step in row]
+        self.depth, self.features = depth, feature_shape(innermost)
+        self.dtype = common_dtype(innermost)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "USO"
+
+    def longest(self, level: int) -> np.ndarray:
+        """Each example's length, or at level 1 that of its longest inner sequence."""
+        if level == 0:
+            return self.lengths
+        return np.array([max(map(len, row), default=0) for row in self.rows], "int64")
+
+    def take(
+        self,
+        indices: Iterable[int],
+        widths: Sequence[int],
+        *,
+        rows: int | None = None,
+        padding_value: Any = None,
+        dtype: Any = None,
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Those examples and then empty rows, with the lengths of each level.
+
+        `widths` has a width for each level. Without any, the examples are values of one
+        shape, which are stacked.
+        """
+        chosen = [self.rows[i] for i in indices]
+        empty = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []
+        chosen += [empty] * ((rows or 0) - len(chosen))
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        if padding_value is None or not widths:
+            padding_value = "" if dtype.kind in "USO" else 0
+        if dtype.kind in "US":  # Such a dtype has a size, which must hold the padding too.
+            dtype = np.result_type(dtype, np.asarray(padding_value))
+        sizes = tuple(widths) or (int(self.lengths[0]),)
+        batch, lengths = pad(
+            chosen,
+            padding_value,
+            depth=self.depth,
+            max_length=sizes if self.depth == 2 else sizes[0],
+            dtype=dtype,
+            max_bytes=None,
+        )
+        batch = batch.reshape(len(chosen), *sizes, *self.features)  # If all rows are empty
+        levels = list(lengths) if self.depth == 2 else [lengths]
+        return batch[:, 0] if self.is_scalar else batch, levels[: len(widths)]
