@@ -154,7 +154,7 @@ def test_symbolic_masks_stand_for_the_real_ones(tmp_path):
     ids, lengths = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
     embedded = keras.layers.Embedding(9, 1, embeddings_initializer="ones", mask_zero=True)(ids)
     masked = kv.layers.Pad(max_length=5)(kv.layers.SequenceMask()(embedded, lengths))
-    total = kv.layers.RNN(SumCell())(masked + 1, mask=masked._keras_mask)
+    total = kv.layers.RNN(SumCell())(masked + 1, mask=kv.ops.get_mask(masked))
     mean = keras.layers.GlobalAveragePooling1D()(masked)
     keras.Model([ids, lengths], [total, mean]).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")

@@ -83,7 +83,7 @@ class Column:
         shape, which are stacked.
         """
         chosen = [self.rows[i] for i in indices]
-        empty = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []
+        empty: Any = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []
         chosen += [empty] * ((rows or 0) - len(chosen))
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         if padding_value is None or not widths:

@@ -20,7 +20,7 @@ class Conv1D(WindowLayer, keras.layers.Conv1D):
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
         >>> y = kv.layers.Conv1D(4, 3, strides=2, padding="same")(x)
-        >>> keras.ops.convert_to_numpy(kv.ops.mask_to_length(y._keras_mask)).tolist()
+        >>> keras.ops.convert_to_numpy(kv.ops.mask_to_length(kv.ops.get_mask(y))).tolist()
         [3, 1]
     """
 
