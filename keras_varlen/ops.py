@@ -98,6 +98,7 @@ def length_to_mask(valid_length: Any, max_length: Size, *, side: str = "right") 
         raise TypeError("`max_length` is required: it is the width of the mask.")
     if _is_symbolic(valid_length):
         return _SequenceOp("length_to_mask")(valid_length, max_length, side=side)
+    _lengths.report(None, valid_length)
     if _values.is_traced(max_length):
         max_length = keras.ops.cast(max_length, "int32")
     elif keras.ops.is_tensor(max_length) or isinstance(max_length, numbers.Number):

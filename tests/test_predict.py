@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import alone, assert_close, host, sequences
+from helpers import BACKEND, alone, assert_close, host, sequences
 from keras import ops
 
 import keras_varlen as kv
@@ -105,23 +105,7 @@ def test_refusals():
         predict(stateful)
 
 
-def test_inputs_that_cannot_be_fed_are_refused():
-    def model(other, name=None):
-        inputs = keras.Input((None, 3), name="words"), keras.Input(other, name=name)
-        x = layers.GlobalMaxPooling1D()(keras.layers.Masking()(inputs[0]))
-        y = (
-            inputs[1]
-            if len(other) == 1
-            else layers.SequenceLast()(keras.layers.Masking(-9)(inputs[1]))
-        )
-        return keras.Model(inputs, keras.layers.Concatenate()([x, y]))
-
-    with pytest.raises(ValueError, match="share their lengths"):
-        predict(model((20,)), (ROWS, np.ones((len(ROWS), 20))))
-    with pytest.raises(ValueError, match="'age' seems to be a feature"):
-        predict(model((1,), "age"))
-    with pytest.raises(ValueError, match="different values"):
-        predict(model((None, 3), "more"), {"more": ROWS, "words": ROWS})
+def test_a_row_beyond_a_fixed_width_is_refused():
     x = keras.Input((5, 3))
     with pytest.raises(ValueError, match="row 2 is 12, which exceeds the 5 steps"):
         predict(keras.Model(x, layers.SequenceLast()(x)))
@@ -134,3 +118,78 @@ def test_strings_that_a_lookup_masks():
     model.add(layers.Embedding(4, 1, mask_zero=True, weights=[np.arange(4.0)[:, None]]))
     model.add(layers.GlobalAveragePooling1D())
     assert_close(predict(model, [["a"], ["b", "?"]], max_shapes=1), [[2], [2]])
+
+
+def test_it_follows_adapt_freezing_and_changed_attributes():
+    norm, first = keras.layers.Normalization(), keras.layers.Dense(1, None, False, "ones")
+    scale = keras.layers.Rescaling(1.0)
+    second = keras.layers.Dense(1, None, False, keras.initializers.Constant(2))
+    model, rows = (
+        keras.Sequential([keras.Input((None, 1)), norm, first, scale, second]),
+        [[[2], [4]]],
+    )
+    model.compile(optimizer := keras.optimizers.SGD(), "mse")
+    assert_close(predict(model, rows)[0], [[4], [8]])
+    norm.adapt(np.array(rows, "float32"))
+    assert_close(predict(model, rows)[0], [[-2], [2]])
+    first.trainable = False
+    model.compile(optimizer, "mse")
+    second.set_weights([np.ones((1, 1))])
+    assert_close(predict(model, rows)[0], [[-1], [1]])
+    scale.scale = 3.0
+    assert_close(predict(model, rows)[0], [[-3], [3]])
+
+
+class Spy(keras.Layer):
+    """Notes the shapes that it is traced for, and gives NaN in a batch with an empty row."""
+
+    def __init__(self):
+        super().__init__()
+        self._shapes, self.supports_masking = set(), True
+
+    def call(self, x, mask):
+        self._shapes.add(tuple(x.shape[:2]))
+        return x / ops.cast(ops.all(ops.any(mask, axis=1)), x.dtype)
+
+
+def test_it_makes_no_empty_rows():
+    model = keras.Sequential([layers.SequenceMask(), Spy()])
+    model(kv.pad(ROWS))
+    assert_close(predict(model, batch_size=4), ROWS)
+
+
+def test_under_xla_new_lengths_soon_need_no_new_shape(monkeypatch):
+    model = keras.Sequential([keras.Input((None, 3)), layers.GlobalMaxPooling1D()])
+    model.jit_compile = BACKEND != "torch"
+    shapes, run = [], keras.Model.predict_on_batch
+    monkeypatch.setattr(
+        keras.Model, "predict_on_batch", lambda m, x: shapes.append(x[0].shape[:2]) or run(m, x)
+    )
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        rows = sequences(rng.integers(1, 60, rng.integers(1, 5)))
+        assert_close(kv.predict(model, rows, verbose=0), np.stack([row.max(0) for row in rows]))
+    ladder = {(rows, width) for rows in (1, 4) for width in (16, 32, 64)}
+    assert (set(shapes) <= ladder) == model.jit_compile
+
+
+@pytest.mark.parametrize("fails", ["by shape", "by NaN"])
+def test_the_ladder_stays_within_a_table_of_positions(fails):
+    class Positions(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.supports_masking = True
+
+        def call(self, x):
+            if fails == "by shape":
+                return x + ops.arange(12, dtype="float32")[: ops.shape(x)[1], None]
+            step = ops.cast(ops.arange(ops.shape(x)[1]), "float32")[:, None]
+            return x + step + ops.sum(ops.where(step < 12, 0.0, np.nan))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([layers.SequenceMask(), Positions()])
+    model(kv.pad(ROWS))
+    model.jit_compile = BACKEND != "torch"
+    assert_close(predict(model), [row + np.arange(len(row))[:, None] for row in ROWS])

@@ -4,8 +4,10 @@
 asks which backend runs.
 """
 
+import contextlib
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import keras
@@ -50,14 +52,50 @@ def require_tensorflow(name: str, advice: str) -> None:
         raise RuntimeError(f"`{name}` needs the TensorFlow backend, not {NAME!r}. {advice}")
 
 
+def graph_calls(function: keras.Function) -> Iterator[tuple[Any, Any, dict[str, Any], Any]]:
+    """The operation, arguments, keywords and outputs of each call in a graph, in order."""
+    for _, nodes in sorted(function._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            if node.operation is not None and not node.is_input:
+                yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+
+
+@contextlib.contextmanager
+def forgetting_calls(layer: keras.Layer) -> Iterator[None]:
+    """Drops the record that layers keep of the symbolic calls made within."""
+    before = [(inner._inbound_nodes, len(inner._inbound_nodes)) for inner in sublayers(layer)]
+    try:
+        yield
+    finally:
+        for nodes, count in before:
+            del nodes[count:]
+
+
+@contextlib.contextmanager
+def replacing_call(operation: keras.Operation, call: Callable[..., Any]) -> Iterator[None]:
+    """Makes Keras run `call` in place of an operation's own, without tracking it."""
+    vars(operation)["call"] = functools.wraps(operation.call)(call)
+    try:
+        yield
+    finally:
+        del vars(operation)["call"]
+
+
 def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """A layer and all those nested in it."""
     return layer._flatten_layers(recursive=recursive)
 
 
-def call_keywords(operation: keras.Operation) -> set[str]:
-    """The keywords with which a layer or operation was called on symbolic tensors."""
-    return {key for node in operation._inbound_nodes for key in node.arguments.kwargs}
+def compile_state(model: keras.Model) -> list[Any]:
+    """Objects of which `compile` replaces at least one."""
+    return [model.jit_compile, model.run_eagerly, getattr(model, "_compile_config", None)]
+
+
+def copy_vocabulary(old: keras.Layer, new: keras.Layer) -> None:
+    """Gives a lookup or a `TextVectorization` what `adapt` gave another."""
+    lookup = getattr(old, "_lookup_layer", old)
+    idf_weights = lookup.idf_weights.numpy() if lookup.output_mode == "tf_idf" else None
+    new.set_vocabulary(old.get_vocabulary(), idf_weights)
 
 
 def call_context_training() -> bool | None:

@@ -1,5 +1,8 @@
 """The one place that validates lengths and masks."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -178,6 +181,7 @@ def choose_mask(
     x: Tensor, valid_length: Any, mask: Any, attached: Any, side: str = "right"
 ) -> Tensor | None:
     """The mask from the lengths, else the given one, else that `attached` to `x`."""
+    report(x, valid_length)
     batch, time = ops.shape(x)[:2]
     if valid_length is not None:
         # Keras itself passes the attached mask as `mask`; that is no conflict.
@@ -194,3 +198,24 @@ def one_mask(masks: Any) -> Tensor | None:
     for other in found[1:]:
         found[0] = ops.logical_and(found[0], other)
     return found[0] if found else None
+
+
+_listener: ContextVar[Callable[[Tensor, Any], None] | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def reporting(listener: Callable[[Tensor, Any], None]) -> Iterator[None]:
+    """Within this, `listener(x, valid_length)` hears of each use of lengths.
+
+    That shows which input of a subclassed model holds them.
+    """
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def report(x: Tensor | None, valid_length: Any) -> None:
+    if valid_length is not None and (listener := _listener.get()):
+        listener(x, valid_length)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from keras import tree
 
@@ -45,20 +45,23 @@ class Input:
         return f"{self.name}: {kind} {self.entry!r}, padded on the {self.side}{value}"
 
 
+AnyInput = TypeVar("AnyInput", bound=Input)
+
+
 @dataclass(frozen=True)
-class Signature:
+class Signature(Generic[AnyInput]):
     """Inputs, and their nesting. Sequences with the same label share their lengths."""
 
     structure: Nest  # Holds the index of each input
-    inputs: tuple[Input, ...]
+    inputs: tuple[AnyInput, ...]
 
     @property
-    def data(self) -> list[Input]:
+    def data(self) -> list[AnyInput]:
         """The inputs that a user gives: all but those for lengths."""
         return [each for each in self.inputs if not each.is_length]
 
     @property
-    def sequences(self) -> list[Input]:
+    def sequences(self) -> list[AnyInput]:
         return [each for each in self.data if each.axes]
 
     @property
@@ -79,12 +82,15 @@ class Signature:
             found = tuple(lengths[level] for level in self.inputs[index].levels)
             return found if len(found) > 1 else found[0]
 
-        kept = prune(self.structure, lambda index: self.inputs[index] in self.sequences)
+        kept = prune(
+            self.structure, lambda i: bool(self.inputs[i].axes) and not self.inputs[i].is_length
+        )
         return tree.map_structure(own, kept)
 
     def error(self, problem: str, *changed: Input) -> ValueError:
         """An error that prints this signature, and the `axes=` that has the `changed` inputs."""
-        entries = {each.name: each.entry for each in (*self.inputs, *changed)}
+        inputs: list[Input] = [*self.inputs, *changed]
+        entries = {each.name: each.entry for each in inputs}
         purpose = "That is settled by" if changed else "To say otherwise, edit and pass"
         return ValueError(f"{problem}\nThe signature found is:\n{self}\n{purpose} axes={entries}.")
 

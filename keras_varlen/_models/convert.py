@@ -8,15 +8,19 @@ import keras
 from keras import tree
 
 from keras_varlen import layers
-from keras_varlen._backend import get_mask, run_graph, sublayers
+from keras_varlen._backend import copy_vocabulary, get_mask, run_graph, set_mask, sublayers
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
 from keras_varlen._models import kinds
-from keras_varlen._models.feeder import input_specs
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.reading import read_examples, read_signature
+from keras_varlen._models.signature import ModelInput, ModelSignature
 from keras_varlen.layers._base import SequenceLayer
 
 
-def convert(model: keras.Model, *, infer_from: Any = None) -> keras.Model:
+def convert(
+    model: keras.Model, *, infer_from: Any = None, examples: Any = None, axes: Any = None
+) -> keras.Model:
     """Returns a copy of a model on which padding has no effect.
 
     Stock layers become their namesakes in `kv.layers`, and step-wise operations that
@@ -25,11 +29,15 @@ def convert(model: keras.Model, *, infer_from: Any = None) -> keras.Model:
     the copy takes any number of steps. It is not compiled.
 
     The copy keeps the model's own source of masks (`Masking`, `mask_zero`, ...).
-    If there is none it uses `infer_from`, or else takes `(x, valid_length)`.
+    If there is none it uses `infer_from`, or else takes `(x, valid_length)`, where
+    with several axes of time `valid_length` is nested as `kv.data.Batches` gives it.
 
     Args:
         model: A built `Sequential` or functional model, which may nest others.
         infer_from: The value that marks trailing padding, as in `SequenceMask`.
+        examples: A few unpadded examples, as for `kv.predict`. They show which sequences
+            share their lengths, and which have two levels.
+        axes: What each input is, where the model does not show it, as in `kv.predict`.
 
     Examples:
         >>> stock = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalMaxPooling1D()])
@@ -43,6 +51,12 @@ def convert(model: keras.Model, *, infer_from: Any = None) -> keras.Model:
         )
     if not model.built:
         raise ValueError(f"Model {model.name!r} is not built. Fit it or call it first.")
+    inputs = ModelInputs(model)
+    signature = (
+        read_signature(inputs, axes)
+        if examples is None
+        else read_examples(inputs, examples, axes).signature
+    )
     classes = {
         type(layer).__name__: type(layer) for layer in sublayers(model) if kinds.is_users(layer)
     }
@@ -50,10 +64,10 @@ def convert(model: keras.Model, *, infer_from: Any = None) -> keras.Model:
         warnings.filterwarnings("ignore", message=".*does not support masking.*")
         # A layer that is not safe may need the width that it was built for.
         converter = _Converter()
-        copy = converter.model(model, infer_from, free_time=False)
+        copy = converter.model(inputs, signature, infer_from, free_time=False)
         if not converter.unsafe:
             converter = _Converter()
-            copy = converter.model(model, infer_from, free_time=True)
+            copy = converter.model(inputs, signature, infer_from, free_time=True)
     converter.copy_weights()
     if converter.unsafe:
         warnings.warn(
@@ -76,42 +90,64 @@ def _fresh(x: keras.KerasTensor, free_time: bool = False, name: str | None = Non
     return keras.Input(batch_shape=shape, dtype=x.dtype, ragged=x.ragged, name=name)
 
 
-def _is_sequence(x: keras.KerasTensor, only: bool) -> bool:
-    """Whether an input has a time axis. Of several, a fixed float vector has none."""
-    if len(x.shape) != 2:
-        return len(x.shape) > 2
-    return only or x.shape[1] is None or (x.shape[1] > 1 and not is_float(x.dtype))
+def _entry(each: ModelInput, x: keras.KerasTensor, infer_from: Any) -> keras.Layer:
+    """The layer that masks an input, from its lengths or else from `infer_from`."""
+    filler = "" if each.dtype == "string" else 0
+    layer = layers.SequenceMask(filler, infer_from=infer_from, dtype=_unmixed(x))
+    inferred_twice = infer_from is not None and len(each.axes) == 2
+    return layers.TimeDistributed(layer, dtype=_unmixed(x)) if inferred_twice else layer
+
+
+def _lengths_inputs(each: ModelInput, batch: int | None, alone: bool) -> Nest:
+    outer = keras.Input((), batch, "int32", name="valid_length" if alone else f"{each.name}_length")
+    if len(each.axes) == 1:
+        return outer
+    return outer, keras.Input((None,), batch, "int32", name=f"{each.name}_inner_length")
 
 
 class _Converter:
     def __init__(self) -> None:
         self.unsafe: dict[str, None] = {}  # An ordered set
+        self._own_source = False
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._unmasked: list[keras.KerasTensor] = []  # Sequences that no mask source covers
 
-    def model(self, model: keras.Model, infer_from: Any, free_time: bool) -> keras.Model:
-        specs = input_specs(model)
-        flat = tree.flatten(specs)
-        own_source = kinds.has_mask_source(model) or any(x.ragged for x in flat)
+    def model(
+        self, original: ModelInputs, signature: ModelSignature, infer_from: Any, free_time: bool
+    ) -> keras.Model:
+        model, specs = original.model, signature.structure
         sequential = isinstance(model, keras.Sequential)
-        is_sequence = [_is_sequence(x, only=len(flat) == 1) for x in flat]
         inputs = [
-            _fresh(x, free_time and sequence, None if sequential else x.name)
-            for x, sequence in zip(flat, is_sequence, strict=True)
+            _fresh(
+                x,
+                free_time and bool(each.axes) and not each.is_length,
+                None if sequential else x.name,
+            )
+            for x, each in zip(original.specs, signature.inputs, strict=True)
         ]
         if sequential and not any(getattr(layer, "stateful", False) for layer in model.layers):
             inputs = [keras.Input(x.shape[1:], dtype=x.dtype, ragged=x.ragged) for x in inputs]
         x, given = list(inputs), tree.pack_sequence_as(specs, inputs)
+        self._own_source = kinds.has_mask_source(model) or any(
+            each.ragged or each.is_length for each in signature.inputs
+        )
         entries = []
-        if own_source:
-            self._unmasked = [t for t, s in zip(x, is_sequence, strict=True) if s and not t.ragged]
-        else:
-            lengths = keras.Input((), inputs[0].shape[0], "int32", name="valid_length")
-            extra = [lengths] if infer_from is None else []
-            for index in (i for i, sequence in enumerate(is_sequence) if sequence):
-                entries.append(layers.SequenceMask(infer_from=infer_from, dtype=_unmixed(x[index])))
-                x[index] = entries[-1](x[index], *extra)
-            given = (given, lengths) if extra else given
+        if self._own_source:
+            self._unmasked = [x[each.index] for each in signature.sequences if not each.ragged]
+        elif signature.sequences:
+            alone, batch = len(signature.levels) == 1, inputs[0].shape[0]
+            shared = _lengths_inputs(signature.sequences[0], batch, alone)
+            lengths = {
+                each.index: shared if alone else _lengths_inputs(each, batch, alone)
+                for each in signature.sequences
+            }
+            for each in signature.sequences:
+                entries.append(_entry(each, x[each.index], infer_from))
+                extra = [lengths[each.index]] if infer_from is None else []
+                x[each.index] = entries[-1](x[each.index], *extra)
+            if infer_from is None:
+                nested = tree.map_structure(lengths.get, original.nest(lengths))
+                given = given, shared if alone else nested
 
         x = tree.pack_sequence_as(specs, x)
         if not sequential:
@@ -142,7 +178,12 @@ class _Converter:
         on_sequences = any(
             get_mask(x) is not None or (len(x.shape) > 2 and x.shape[1] != 1) for x in tensors
         )
-        stepwise = on_sequences and kinds.is_stepwise(old, rank)
+        looks_up = (
+            kinds.takes(old)
+            and type(old) not in kinds.NAMESAKES
+            and kinds.is_local(old, args, kwargs)
+        )
+        stepwise = on_sequences and bool(looks_up or kinds.is_stepwise(old, rank))
         unmasked = (
             kwargs.get("valid_length") is None
             and all(get_mask(x) is None for x in tensors)
@@ -192,12 +233,22 @@ class _Converter:
             return layers.KeepMask(old.layer, name=old.name)
         config = old.get_config()
         new_class = kinds.NAMESAKES.get(type(old), type(old))
-        if isinstance(old, keras.layers.TimeDistributed) and len(inputs.shape) > 3:
-            inner = type(old.layer)
-            if inner in kinds.NAMESAKES:  # It may be handed the mask of inner sequences.
-                layer = kinds.NAMESAKES[inner].from_config(old.layer.get_config())
+        if isinstance(old, keras.layers.TimeDistributed):
+            step = keras.Input(inputs.shape[2:], dtype=inputs.dtype)
+            if len(getattr(get_mask(inputs), "shape", ())) == 3:  # It gets the inner sequences.
+                set_mask(step, keras.KerasTensor(step.shape[:2], "bool"))
+                config["layer"] = self._apply(old.layer, (step,), {})[0]
+                return layers.TimeDistributed(**config)
+            if len(inputs.shape) > 3 and type(old.layer) in kinds.NAMESAKES:
+                layer = kinds.NAMESAKES[type(old.layer)].from_config(old.layer.get_config())
                 config["layer"] = keras.saving.serialize_keras_object(layer)
-        return new_class.from_config(config)
+        new = new_class.from_config(config)
+        if hasattr(old, "get_vocabulary") and config.get("vocabulary") is None:
+            copy_vocabulary(old, new)
+        if kinds.takes(old) == "text" and config["output_mode"] == "int" and not self._own_source:
+            ids = layers.SequenceMask(infer_from=0)  # That id is reserved for padding.
+            return keras.Sequential([new, ids], name=old.name)
+        return new
 
     def copy_weights(self) -> None:
         for old, new in self._copies.values():

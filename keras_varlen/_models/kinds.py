@@ -1,12 +1,15 @@
 """What stock layers and operations do along time, and what replaces them."""
 
+import inspect
+import numbers
 import re
 from typing import Any
 
 import keras
 
 from keras_varlen import layers
-from keras_varlen._backend import call_keywords, sublayers
+from keras_varlen._backend import sublayers
+from keras_varlen.layers._base import SequenceLayer
 
 NAMESAKES = {
     getattr(keras.layers, name): getattr(layers, name)
@@ -72,7 +75,25 @@ _ALONG_AN_AXIS = [
     "UnitNormalization",
 ]
 _REDUCING_AN_AXIS = ["All", "Any", "Argmax", "Max", "Mean", "Min", "Split", "Sum"]
-_COMPARISONS = ["Equal", "Greater", "Less", "LogicalAnd", "LogicalNot", "LogicalOr", "NotEqual"]
+_COMPARISONS = ["Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual"]
+_LOGICAL = ["LogicalAnd", "LogicalNot", "LogicalOr"]
+_PASSING = ["Cast", "Copy", "Dropout", "ExpandDims", "GetItem", "Identity", "Reshape", "Squeeze"]
+_ID_OPS = ["OneHot", "Take"]
+_ID_LAYERS = keras.layers.CategoryEncoding, keras.layers.Embedding, keras.layers.IntegerLookup
+_ATTENTION = (
+    keras.layers.Attention,
+    keras.layers.GroupQueryAttention,
+    keras.layers.MultiHeadAttention,
+)
+_ALONG_TIME = keras.layers.Cropping1D, keras.layers.Masking, keras.layers.ZeroPadding1D
+# These have namesakes, but serve vectors as well as sequences.
+_FEATURE_WISE = (
+    keras.layers.BatchNormalization,
+    keras.layers.Embedding,
+    keras.layers.GroupNormalization,
+    keras.layers.Normalization,
+    layers.KeepMask,
+)
 _ALWAYS_LOCAL = keras.layers.Embedding, keras.layers.TimeDistributed, layers.KeepMask
 _WINDOWS = keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.DepthwiseConv1D
 
@@ -126,7 +147,11 @@ def is_local(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     # A constant that has a time axis, such as a table of positions, tells steps apart.
     constants = [x for x in given if hasattr(x, "shape") and not isinstance(x, keras.KerasTensor)]
     timeless = all(len(x.shape) < rank - 1 or x.shape[1 - rank] == 1 for x in constants)
-    return timeless and len(ranks) == 1 and (is_stepwise(operation, rank) or name in _COMPARISONS)
+    return (
+        timeless
+        and len(ranks) == 1
+        and (is_stepwise(operation, rank) or name in _COMPARISONS + _LOGICAL)
+    )
 
 
 def mixes_steps(layer: Any) -> bool:
@@ -153,14 +178,79 @@ def has_mask_source(model: keras.Layer) -> bool:
     )
 
 
-def ignores_lengths(model: keras.Model) -> bool:
-    """Whether a functional model makes its own mask, and nothing in it takes lengths."""
-    for operation in model.operations:
-        opaque = isinstance(operation, keras.Model | keras.layers.Lambda | layers.KeepMask)
-        opaque = opaque or is_users(operation) or type(operation).__module__ == "keras_varlen.ops"
-        if opaque or "valid_length" in call_keywords(operation):
-            return False
-    return has_mask_source(model)
+def padding_values(operation: Any, args: Any = ()) -> list[Any]:
+    """The value that a layer or a comparison takes for padding in its input, if any."""
+    if type(operation).__name__ == "NotEqual":
+        return [x for x in args if isinstance(x, int | float | str)]
+    if isinstance(operation, keras.layers.TextVectorization):
+        return []
+    names = "mask_token", "infer_from", "mask_value", "padding_id"
+    found = [getattr(operation, name, None) for name in names]
+    found.append(0 if getattr(operation, "mask_zero", False) else None)
+    return [value for value in found if isinstance(value, str | bytes | numbers.Real)][:1]
+
+
+def takes(operation: Any) -> str | None:
+    """`"text"`, `"tokens"` or `"ids"`, if an operation takes those and not quantities."""
+    if isinstance(operation, keras.layers.TextVectorization):
+        return "text"
+    if isinstance(operation, keras.layers.StringLookup):
+        return "tokens"
+    return "ids" if isinstance(operation, _ID_LAYERS) or _named(operation, _ID_OPS) else None
+
+
+def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """The pairs `(sequence, its lengths)` in a call of one of this package's operations."""
+    if not type(operation).__module__.startswith("keras_varlen."):
+        return []
+    if not isinstance(operation, keras.Layer):
+        name = getattr(operation, "function", "")
+        if name == "length_to_mask":
+            return [(None, args[0])]
+        return [(args[0], args[1])] if name.startswith("sequence_") else []
+    given = dict(zip(inspect.signature(operation.call).parameters, args, strict=False)) | kwargs
+    pairs = [
+        (next(iter(given.values())), given.get("valid_length")),
+        (given.get("memory"), given.get("memory_length")),
+    ]
+    return [(x, lengths) for x, lengths in pairs if lengths is not None]
+
+
+def passes_values(operation: Any) -> bool:
+    """Whether an operation leaves the valid values of its input as they are."""
+    return isinstance(operation, layers.SequenceMask | layers.Pad) or _named(operation, _PASSING)
+
+
+def makes_mask(operation: Any, outputs: Any) -> bool:
+    """Whether a comparison gives a boolean for each step."""
+    wide = any(y.shape[1:2] not in ((), (1,)) for y in keras.tree.flatten(outputs))
+    return wide and _named(operation, _COMPARISONS)
+
+
+def attends(operation: Any) -> bool:
+    """Whether the outputs have the steps of the first input, whatever steps the others have."""
+    return isinstance(operation, _ATTENTION) or type(operation).__name__ == "Decoder"
+
+
+def runs_along_time(operation: Any) -> bool:
+    """Whether a layer takes axis 1 of its input for time."""
+    if isinstance(operation, _FEATURE_WISE):
+        return False
+    return isinstance(operation, (*_ALONG_TIME, *NAMESAKES, SequenceLayer)) or attends(operation)
+
+
+def keeps_steps(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call's output sequences have exactly the steps of its input sequences."""
+    if hasattr(operation, "strides"):
+        return operation.strides[0] == 1 and operation.padding in ("same", "causal")
+    kept = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GroupNormalization
+    if isinstance(operation, (*kept, layers.SequenceMask, layers.Pad)) or attends(operation):
+        return True
+    return is_local(operation, args, kwargs) or _named(operation, ["ExpandDims", "Squeeze"])
+
+
+def _named(operation: Any, names: list[str]) -> bool:
+    return is_stock(operation) and type(operation).__name__ in names
 
 
 def needs_mask(model: keras.Layer) -> bool:

@@ -15,9 +15,10 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import protocol
 from keras_varlen._engine.unroll import unroll
+from keras_varlen._models.direct import host
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
-from keras_varlen.testing._observe import Observation, host, observer
+from keras_varlen.testing._observe import Observation, observer
 
 _MASKS = {
     "right": ["1111100", "0000000", "1100000", "1111111", "1100000"],

@@ -8,15 +8,18 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import is_float, to_tensor
+from keras_varlen._core.values import to_tensor
 from keras_varlen._models import kinds
+from keras_varlen._models.examples import Batch
 from keras_varlen._models.feeder import Feeder
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.reading import read_examples
 from keras_varlen.testing._observe import observer, probe
-from keras_varlen.testing._recording import Call, Value, recording
+from keras_varlen.testing._recording import Call, recording
 
 
 def assert_padding_invariant(
-    model: keras.Model, sequences: Any, *, tolerance: float = 1e-4
+    model: keras.Model, sequences: Any, *, tolerance: float = 1e-4, axes: Any = None
 ) -> None:
     """Checks that padding changes neither a model's outputs nor its weight gradients.
 
@@ -27,9 +30,10 @@ def assert_padding_invariant(
     Args:
         model: Any built Keras model, of stock layers or of this package's.
         sequences: A few unpadded sequences of different lengths. For a model with
-            several sequence inputs, a dict or tuple of such.
+            several inputs, a dict or tuple of such, as for `kv.predict`.
         tolerance: Relative to the largest value compared, and at least absolute.
             Mixed precision needs about 1e-2.
+        axes: What each input is, where the model does not show it, as in `kv.predict`.
 
     Raises:
         AssertionError: Naming the first layer whose valid outputs change, by how much,
@@ -41,27 +45,20 @@ def assert_padding_invariant(
         Traceback (most recent call last):
         AssertionError: Padding changes the outputs of layer 'global_max_pooling1d...' ...
     """
-    feeder = Feeder(model, as_given=True)
-    x, lengths = feeder.pad(feeder.split(sequences))
-    if not lengths.any():
+    examples = read_examples(ModelInputs(model), sequences, axes)
+    rows = examples.filled()
+    if not len(rows):
         raise ValueError("`sequences` must hold at least one sequence that is not empty.")
+    longest = max((int(n.max()) for n in examples.longest.values()), default=0)
+    if not longest and len(rows) < 2:
+        raise ValueError("The model pads its own batches, so give it texts of several lengths.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*does not support masking.*")
-        finder = _Finder(feeder, tolerance)
-        rows = np.flatnonzero(lengths)
-        x, lengths = [part[rows] for part in x], lengths[rows]
-        alone = [finder.alone([part[None, i, :n] for part in x], n) for i, n in enumerate(lengths)]
-        for extra, value in ((1, 0), (lengths.max() + 4, 1000), (2, np.nan)):
-            finder.compare([_repadded(part, lengths, extra, value) for part in x], lengths, alone)
-
-
-def _repadded(x: np.ndarray, lengths: np.ndarray, extra: int, value: float) -> np.ndarray:
-    wide = np.concatenate([x, np.repeat(x[:, :1], extra, axis=1)], axis=1)
-    if x.dtype.kind in "iu":  # Stock embeddings refuse ids that are out of range.
-        value = x.max() if value else 0
-    if is_float(x.dtype) or x.dtype.kind in "iu":
-        wide[np.arange(wide.shape[1]) >= lengths[:, None]] = value
-    return wide
+        finder = _Finder(Feeder(model, examples.signature, as_given=True), tolerance)
+        alone = [finder.alone(examples.batch([row])) for row in rows]
+        paddings = (1, 0), (longest + 4, 1000), (2, np.nan)
+        for extra, value in paddings if longest else paddings[:1]:
+            finder.compare(examples.repadded(rows, extra, value), alone)
 
 
 _Run = tuple[list[Call], list[np.ndarray]]  # The calls, the model's last; weight gradients
@@ -70,11 +67,9 @@ _Run = tuple[list[Call], list[np.ndarray]]  # The calls, the model's last; weigh
 class _Finder:
     def __init__(self, feeder: Feeder, tolerance: float) -> None:
         self.feeder, self.tolerance = feeder, tolerance
-        self.model = feeder.model
+        self.model, self.left = feeder.model, feeder.signature.pads_left
 
-    def _run(
-        self, x: list[np.ndarray], lengths: Any, valid: list[np.ndarray] | None = None
-    ) -> _Run:
+    def _run(self, batch: Batch, valid: list[np.ndarray] | None = None) -> _Run:
         def loss(index: int, y: Tensor) -> Tensor:
             if valid is None:
                 return ops.sum(probe(y))
@@ -83,38 +78,24 @@ class _Finder:
 
         def call(inputs: list[Tensor]) -> Any:
             with recording(self.model, calls):
-                return self.feeder(inputs, lengths, training=False)
+                return self.feeder(batch._replace(x=inputs), training=False)
 
         calls: list[Call] = []
-        return calls, observer(call, self.model.trainable_weights, loss)(x).d_weights
+        return calls, observer(call, self.model.trainable_weights, loss)(batch.x).d_weights
 
-    def alone(self, x: list[np.ndarray], length: int) -> _Run:
+    def alone(self, batch: Batch) -> _Run:
         try:
-            calls, _ = self._run(x, [length])
+            calls, _ = self._run(batch)
         except Exception as error:
             raise AssertionError(
-                f"The model cannot run a sequence of {length} steps without padding, so its "
-                "results depend on the padded width. Look for `Flatten`, `Reshape`, or a "
-                "stock window that is longer than the sequence."
+                f"The model cannot run a sequence of {self._steps(batch)} steps without padding, "
+                "so its results depend on the padded width. Look for `Flatten`, `Reshape`, or "
+                "a stock window that is longer than the sequence."
             ) from error
-        return self._run(x, [length], [self._valid(y, [y]) for y in calls[-1].outputs])
+        return self._run(batch, [y.valid([y], self.left) for y in calls[-1].outputs])
 
-    def _valid(self, batch: Value, alone: list[Value]) -> np.ndarray:
-        """Marks the values of a batch that have a counterpart in the rows alone."""
-        valid: Tensor = np.zeros(batch.array.shape, bool)
-        if not valid.ndim or len(valid) != len(alone):
-            return valid
-        for row, own in enumerate(alone):
-            sizes = own.array.shape[1:]
-            left = self.feeder.side == "left"
-            part: list[Any] = [
-                slice(m - n, m) if left else slice(n)
-                for n, m in zip(sizes, valid.shape[1:], strict=True)
-            ]
-            if batch.mask is not None:
-                part[: batch.mask.ndim - 1] = [batch.mask[row]]
-            valid[(row, *part)] = True
-        return valid
+    def _steps(self, batch: Batch) -> str:
+        return " and ".join(map(str, batch.widths(self.feeder.signature).values()))
 
     def _change(self, batch: Call, alone: list[Call]) -> float:
         """The largest change in a call's valid outputs, or 0 if it is within tolerance."""
@@ -123,8 +104,7 @@ class _Finder:
             rows = [call.outputs[index] for call in alone]
             if value.array.dtype.kind in "OSU" or value.array.shape[:1] != (len(rows),):
                 continue
-            expected = np.concatenate([own.array[self._valid(own, [own])] for own in rows])
-            worst = max(worst, self._difference(value.array[self._valid(value, rows)], expected))
+            worst = max(worst, self._difference(*value.beside(rows, self.left)))
         return worst
 
     def _difference(self, actual: np.ndarray, expected: np.ndarray) -> float:
@@ -134,10 +114,10 @@ class _Finder:
         change = np.abs(actual - expected).max(initial=0)
         return change if change > self.tolerance * np.abs(expected).max(initial=1) else 0.0
 
-    def compare(self, x: list[np.ndarray], lengths: np.ndarray, alone: list[_Run]) -> None:
-        calls, _ = self._run(x, lengths)
+    def compare(self, batch: Batch, alone: list[_Run]) -> None:
+        calls, _ = self._run(batch)
         rows = [list(same) for same in zip(*(run[0] for run in alone), strict=False)]
-        case = f"with rows padded to {x[0].shape[1]} steps"
+        case = f"with rows padded to {self._steps(batch)} steps" if batch.lengths else "in a batch"
         if self._change(calls[-1], [run[0][-1] for run in alone]):
             for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
                 if change := self._change(call, same):
@@ -153,7 +133,7 @@ class _Finder:
                 raise AssertionError(f"{what} {_advice(calls[: index + 1], rows)}")
 
         outputs = zip(calls[-1].outputs, *(run[0][-1].outputs for run in alone), strict=True)
-        _, gradients = self._run(x, lengths, [self._valid(y, list(own)) for y, *own in outputs])
+        _, gradients = self._run(batch, [y.valid(own, self.left) for y, *own in outputs])
         totals = [sum(parts) for parts in zip(*(run[1] for run in alone), strict=True)]
         for weight, actual, expected in zip(
             self.model.trainable_weights, gradients, totals, strict=True

@@ -10,6 +10,7 @@ from keras import ops, tree
 from keras_varlen._backend import get_mask, native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float, to_tensor
+from keras_varlen._models.direct import host
 
 
 class Observation(NamedTuple):
@@ -48,9 +49,3 @@ def observer(
     return lambda inputs: Observation(
         *(list(map(host, part)) for part in run(list(map(to_tensor, inputs))))
     )
-
-
-def host(x: Tensor | None) -> Tensor:
-    if x is None:
-        return None
-    return ops.convert_to_numpy(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)

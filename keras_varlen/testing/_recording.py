@@ -1,23 +1,16 @@
 """Records what each layer and operation of a model returns during one eager call."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, sublayers
+from keras_varlen._backend import get_mask, native, replacing_call, sublayers
 from keras_varlen._engine.protocol import is_cell
 from keras_varlen._models import kinds
-from keras_varlen.testing._observe import host
-
-
-class Value(NamedTuple):
-    array: np.ndarray
-    mask: np.ndarray | None
+from keras_varlen._models.direct import Value, host
 
 
 class Call(NamedTuple):
@@ -59,7 +52,6 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
             ]
 
     def watch(operation: Any, call: Any) -> Any:
-        @functools.wraps(call)
         def watched(*args: Any, **kwargs: Any) -> Any:
             note_masks()
             inputs = [x for x in tree.flatten((args, kwargs)) if ops.is_tensor(x)]
@@ -75,14 +67,10 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
 
         return watched
 
-    parts = list({id(part): part for part in _parts(model)}.values())
-    for part in parts:
-        vars(part)["call"] = watch(part, part.call)
-    try:
+    with contextlib.ExitStack() as stack:
+        for part in {id(part): part for part in _parts(model)}.values():
+            stack.enter_context(replacing_call(part, watch(part, part.call)))
         yield
-    finally:
-        for part in parts:
-            del vars(part)["call"]
     note_masks()
     for operation, masked, outputs, masks in seen:
         values = [

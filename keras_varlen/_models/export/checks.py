@@ -1,6 +1,7 @@
 """Compares a loaded artefact with its model."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 import keras
@@ -9,71 +10,110 @@ import tensorflow as tf
 
 from keras_varlen._backend import sublayers, target
 from keras_varlen._core.values import is_float
-from keras_varlen._models.export.endpoints import ModelService, Runner, named, on_host
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._host.signature import Axes
+from keras_varlen._models.direct import Value, call_directly
+from keras_varlen._models.examples import Batch, Examples
+from keras_varlen._models.export.endpoints import Runner, named
+from keras_varlen._models.export.services import Call, Service
 
 _LONG = 200  # Up to this many steps, the eager loop is quicker than compiling.
+_REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
 
 
-def compare(service: ModelService, run: Runner, format: str) -> None:
-    """Raises unless every endpoint gives what the model gives, at several sizes."""
-    model = service.feeder.model
-    halves = any("float16" in layer.compute_dtype for layer in sublayers(model))
-    refusals = []
-    with _keeping_state(model):
-        for x, lengths in (probes := _probes(service)):
+def compare(service: Service, run: Runner, format: str) -> None:
+    """Raises unless every endpoint gives what the model gives, at several sizes.
+
+    If the artefact is true to the model on a padded batch, but not to its rows alone,
+    the fault is the model's own, and this warns.
+    """
+    halves = any("float16" in layer.compute_dtype for layer in sublayers(service.model))
+    tolerance, refusals, leak = 5e-2 if halves else 1e-3, [], None
+    probes = list(_probes(service.examples))
+    with _keeping_state(service.model):
+        for probe, batch in probes:
+            widths = batch.widths(service.signature).values()
+            engine = "saved_model" if max(widths, default=0) <= _LONG + 5 else None
             try:
-                with target.plain_ops("saved_model" if lengths.max() <= _LONG else None):
-                    calls = list(service.calls(x, lengths))
-                    expected = [_eagerly(service, *call) for call in calls]
-            except (ValueError, IndexError, tf.errors.InvalidArgumentError) as error:
-                refusals.append(error)  # As by a model with a longest or shortest row
+                with target.plain_ops(engine):
+                    calls = list(service.calls(probe, batch))
+            except _REFUSALS as error:
+                refusals.append(error)
                 continue
-            size = f"{len(lengths)} rows of {x[0].shape[1]} steps"
-            for (name, args), wanted in zip(calls, expected, strict=True):
-                problem = f"The {format} artefact was not written: on {size}, its {name!r}"
+            size = " and ".join(f"{width} steps" for width in widths)
+            size = f"{len(probe)} rows of {size}" if size else f"{len(probe)} rows"
+            for call in calls:
+                problem = f"The {format} artefact was not written: on {size}, its {call.endpoint!r}"
                 try:
-                    actual = run(name, service.endpoints[name].feed(args))
+                    actual = run(call.endpoint, service.endpoints[call.endpoint].feed(call.args))
                 except Exception as error:
                     raise ValueError(f"{problem} fails where the model runs. {error}") from error
-                for key, y in wanted.items():
-                    if difference := _difference(actual[key], y, 5e-2 if halves else 1e-3):
+                for key, y in call.expected.items():
+                    if difference := _difference(actual[key], y.array, tolerance):
                         raise ValueError(
                             f"{problem} gives {key!r} {difference}. Look in the model for "
                             "Python code that depends on a size or on chance."
                         )
+                if call.whole_rows and not leak:
+                    with target.plain_ops(engine):
+                        leak = _against_rows_alone(service, probe, call, actual, tolerance)
     if len(refusals) == len(probes):
         raise ValueError("The model itself does not run on `examples`.") from refusals[0]
+    if leak:
+        warnings.warn(
+            f"Padding changes the results of {service.model.name!r}, and so of its artefact: a "
+            f"padded batch gives {leak} on each row alone. "
+            "`kv.testing.assert_padding_invariant` finds the layer, and `kv.convert` mends most.",
+            PaddingWarning,
+            stacklevel=3,
+        )
 
 
-def _probes(service: ModelService) -> list[tuple[list[np.ndarray], np.ndarray]]:
+def _against_rows_alone(
+    service: Service, probe: Examples, call: Call, actual: dict[str, np.ndarray], tolerance: float
+) -> str | None:
+    """How the artefact's valid outputs differ from the model's on each row alone, if they do."""
+    if any(getattr(layer, "stateful", False) for layer in sublayers(service.model)):
+        return None  # Its rows have no results of their own.
+    for row in probe.filled():
+        try:
+            alone = named(call_directly(service.model, probe, [row]))
+        except _REFUSALS:
+            continue
+        for key, y in alone.items():
+            array, mask = np.asarray(actual[key]), call.expected[key].mask
+            if array.shape[:1] == (len(probe),) and y.shape[:1] == (1,):
+                own = Value(array[row, None], None if mask is None else mask[row, None])
+                pair = own.beside([Value.of(y)], service.signature.pads_left)
+                if difference := _difference(*pair, tolerance, like=array):
+                    return f"{key!r} {difference}"
+    return None
+
+
+def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
     """Batches of several sizes, cut from the steps of the examples."""
-    valid = np.arange(service.examples[0].shape[1]) < service.lengths[:, None]
-    steps = [x[valid] for x in service.examples]
-    given = service.lengths[service.lengths > 0]
-    short, long = int(given.min()), int(given.max())
-    middle = min(long, max(short, _LONG))
-    probes = []
-    for lengths, width, padding in (
-        ([short], short, 0),
-        ([short, middle, (short + middle) // 2], middle, 0),
-        ([middle, 0, 1, middle], middle + 2, np.nan),
-        ([2, middle + 5, 3], middle + 5, 0),
-    ):
-        counts = np.array(lengths, "int32")
-        source = (np.arange(width) + np.cumsum(counts)[:, None] - counts[:, None]) % len(steps[0])
-        x = [part[source] for part in steps]
-        for part in filter(lambda part: is_float(part.dtype), x):
-            part[np.arange(width) >= counts[:, None]] = padding
-        probes.append((x, counts))
-    return probes
+    outer = {a: n[n > 0] for a, n in examples.longest.items() if len(a) == 1}
+    for case, rows in enumerate((1, 3, 4, 3)):
+        lengths: dict[Axes, list[int]] = {}
+        for level, given in outer.items():
+            short, long = int(given.min()), int(given.max())
+            middle = min(long, max(short, _LONG))
+            own = [
+                [short],
+                [short, middle, (short + middle) // 2],
+                [middle, 0, 1, middle],
+                [2, middle + 5, 3],
+            ][case]
+            turn = len(lengths) % rows  # Each axis is longest in another row.
+            lengths[level] = own[turn:] + own[:turn]
+        probe = examples.cut(rows, lengths)
+        yield probe, probe.repadded(range(rows), *((2, np.nan) if case == 2 else (0, 0)))
 
 
-def _eagerly(service: ModelService, name: str, args: list) -> dict[str, np.ndarray]:
-    results = service.endpoints[name].function(*keras.tree.map_structure(tf.constant, args))
-    return on_host(named(results))
-
-
-def _difference(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str | None:
+def _difference(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, like: np.ndarray | None = None
+) -> str | None:
+    """Describes a difference above `tolerance` times the largest value, also of `like`."""
     actual = np.asarray(actual)
     if actual.shape != expected.shape:
         return f"the shape {actual.shape}, and the model {expected.shape}"
@@ -88,7 +128,8 @@ def _difference(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> s
     finite = np.isfinite(expected.astype("float64"))
     actual, expected = actual[finite].astype("float64"), expected[finite].astype("float64")
     error = np.abs(actual - expected).max(initial=0)
-    if error <= tolerance * np.abs(expected).max(initial=1e-3):
+    scale = np.abs(expected if like is None else like.astype("float64"))
+    if error <= tolerance * scale[np.isfinite(scale)].max(initial=1e-3):
         return None
     return f"values that are up to {error:.2g} from the model's"
 

@@ -8,6 +8,9 @@ import keras
 
 from keras_varlen._backend import require_tensorflow, target
 from keras_varlen._core.values import check_choice
+from keras_varlen._models.examples import Examples
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.reading import read_examples
 from keras_varlen._models.streaming.stream import Stream
 
 
@@ -19,27 +22,34 @@ def export(
     format: str = "saved_model",
     plain_ops: bool = False,
     verify: bool = True,
+    axes: Any = None,
+    output_lengths: bool = False,
 ) -> None:
     """Writes an artefact that runs without Keras, at any batch and time size.
 
     Whichever way the model learns its lengths, the artefact takes a right-padded batch
-    `x` and int32 `valid_length`. A SavedModel has that as the signature `serve`, and
+    `x` and int32 `valid_length`, or with several axes of time an `<input>_length` for each.
+    A SavedModel has that as the signature `serve`, and
     `serve_ragged(values, row_lengths)` for steps that lie end to end. A stream has the
     signatures `initial_state`, `step` and `reset`.
 
-    The artefact is loaded into its runtime and compared with the model, at several
-    sizes. Only then does it replace what was at `path`.
+    The artefact is loaded into its runtime and compared with the model, called directly on
+    batches of several sizes and on each row alone. Only then does it replace what was at `path`.
 
     Args:
         model: A built model of any kind, or a `kv.stream`.
         path: The directory of a SavedModel, or the file of another format.
-        examples: A few unpadded sequences, which give the dtype and the shape of a step,
-            and the values to compare on. For several inputs, a dict or tuple of such.
+        examples: A few unpadded examples to compare on, as for `kv.predict`. Dtypes and
+            free axes come from the model. Sequences that are equally long in all examples
+            share their lengths, unless the model or `axes` gives them their own.
         format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the package's
             extra of that name.
         plain_ops: Whether a SavedModel uses the loop engine, for a server without XLA,
             instead of the fused one. The other formats always do.
         verify: With False nothing is compared, as for a model with random outputs.
+        axes: What each input is, where the model does not show it, as in `kv.predict`.
+        output_lengths: Whether to add `<output>_length` for each output that is a sequence.
+            The outputs then come in a dict.
 
     Raises:
         ValueError: If the format cannot express the model, or the results differ.
@@ -49,7 +59,7 @@ def export(
         "kv.export",
         "Save the model as `.keras`, and load and export it with KERAS_BACKEND=tensorflow.",
     )
-    from keras_varlen._models.export import checks, endpoints, staging
+    from keras_varlen._models.export import checks, services, staging
 
     try:
         writer = importlib.import_module(f"{__package__}.{format}")
@@ -57,10 +67,22 @@ def export(
         raise ImportError(
             f"format={format!r} needs {error.name!r}. Install `keras-varlen[{format}]`."
         ) from error
-    kind = endpoints.StreamService if isinstance(model, Stream) else endpoints.ModelService
-    service = kind(model, examples, ragged=format == "saved_model")
+    service: services.Service
+    if isinstance(model, Stream):
+        given = _examples(model._model, examples, model._declared_axes if axes is None else axes)
+        service = services.StreamService(model, given, output_lengths)
+    else:
+        given = _examples(model, examples, axes)
+        service = services.ModelService(model, given, format == "saved_model", output_lengths)
     with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
         with target.plain_ops(format if plain_ops or format != "saved_model" else None):
             writer.write(service, staged)
         if verify:
             checks.compare(service, writer.load(staged), format)
+
+
+def _examples(model: keras.Model, data: Any, axes: Any) -> Examples:
+    examples = read_examples(ModelInputs(model), data, axes)
+    if not len(examples.filled()):
+        raise ValueError("`examples` must hold at least one whose sequences are not empty.")
+    return examples

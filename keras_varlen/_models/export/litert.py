@@ -8,14 +8,15 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
-from keras_varlen._models.export.endpoints import ModelService, Runner
+from keras_varlen._models.export.endpoints import Runner
 from keras_varlen._models.export.saved_model import write_endpoints
+from keras_varlen._models.export.services import Service
 
 
-def write(service: ModelService, path: str) -> None:
+def write(service: Service, path: str) -> None:
     endpoints = {name: endpoint.flattened() for name, endpoint in service.endpoints.items()}
     with tempfile.TemporaryDirectory() as directory:
-        write_endpoints(service.feeder.model, endpoints, directory)
+        write_endpoints(service.model, endpoints, directory)
         converter = tf.lite.TFLiteConverter.from_saved_model(directory, list(service.endpoints))
         try:
             Path(path).write_bytes(converter.convert())

@@ -8,12 +8,13 @@ import onnxruntime
 import tensorflow as tf
 import tf2onnx
 
-from keras_varlen._models.export.endpoints import ModelService, Runner
+from keras_varlen._models.export.endpoints import Runner
+from keras_varlen._models.export.services import Service
 
 _OPSET = 17
 
 
-def write(service: ModelService, path: str) -> None:
+def write(service: Service, path: str) -> None:
     if len(service.endpoints) > 1:
         raise ValueError(
             f"An ONNX file has one entry point, but a stream needs {list(service.endpoints)}. "

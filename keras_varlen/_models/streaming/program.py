@@ -11,7 +11,9 @@ from keras_varlen import layers
 from keras_varlen._backend import get_mask, run_graph, sublayers
 from keras_varlen._backend.types import Nest
 from keras_varlen._models import kinds
-from keras_varlen._models.feeder import Feeder
+from keras_varlen._models.graph import is_container, symbols
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.signature import ModelSignature
 from keras_varlen._models.streaming import steps
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
@@ -26,29 +28,34 @@ class Instruction(NamedTuple):
     takes_lengths: bool = False  # They override any mask.
 
 
-def symbols(nest: Nest) -> list[keras.KerasTensor]:
-    return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
-
-
 class Program:
-    """`instructions`, in order, compute `outputs` from the sequences `inputs`."""
+    """`instructions`, in order, compute `outputs` from `inputs`, the data of a signature."""
 
-    def __init__(self, feeder: Feeder) -> None:
-        self.inputs = [keras.KerasTensor(s.shape, s.dtype) for s in feeder.specs]
+    def __init__(self, model_inputs: ModelInputs, signature: ModelSignature) -> None:
+        model, specs = model_inputs.model, model_inputs.specs
+        self.inputs = [
+            keras.KerasTensor(specs[e.index].shape, specs[e.index].dtype) for e in signature.data
+        ]
         self.instructions: list[Instruction] = []
-        self.sequences = {id(x): x for x in self.inputs}
+        pairs = list(zip(self.inputs, signature.data, strict=True))
+        self.sequences = {id(x): x for x, each in pairs if each.axes}
+        # What follows from values for each row alone, and so is known before the first step
+        self._constants = {id(x): x for x, each in pairs if not each.axes}
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
         # output depends on it.
         self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
-        self._lengths = keras.KerasTensor(feeder.specs[0].shape[:1], "int32")
-        inputs, kwargs = feeder.arguments(self.inputs, self._lengths, expand=False)
+        self._lengths = keras.KerasTensor(specs[0].shape[:1], "int32")
+        data = iter(self.inputs)
+        flat = [self._lengths if each.is_length else next(data) for each in signature.inputs]
+        inputs = tree.pack_sequence_as(signature.structure, flat)
+        kwargs = {"valid_length": self._lengths} if signature.keyword else {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*does not support masking.*")
-            self.outputs = self._enter(feeder.model, (inputs,), kwargs)
+            self.outputs = self._enter(model, (inputs,), kwargs)
         if refusal := self._refusal(self.outputs):
             raise refusal
         if any(y is self._lengths for y in symbols(self.outputs)):
-            raise _refuse(feeder.model, "returns the lengths of whole rows")
+            raise _refuse(model, "returns the lengths of whole rows")
         self._prune()
 
     def _enter(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
@@ -82,7 +89,7 @@ class Program:
         if any(id(x) in self.sequences or id(x) in self._refusals for x in given):
             if isinstance(operation, layers.KeepMask) and kinds.mixes_steps(operation.layer):
                 return self._apply(operation.layer, *args)
-            if _is_container(operation):
+            if is_container(operation):
                 return self._enter(operation, args, kwargs)
         outputs = operation(*args, **kwargs)
         # A layer may return its input, but each value needs a symbol of its own.
@@ -112,9 +119,21 @@ class Program:
         if any(x is self._lengths for x in given):
             raise _refuse(operation, "computes with the lengths of whole rows")
         timed = [x for x in given if id(x) in self.sequences]
-        if timed and len(timed) < len(given):
+        constants = [x for x in given if id(x) in self._constants]
+        if timed and len(timed) + len(constants) < len(given):
             raise _refuse(operation, "gives every step a value that describes the whole row")
+        if not timed and len(constants) == len(given):
+            self._constants.update({id(y): y for y in symbols(outputs)})
+        if timed and constants and not _shares_with_steps(operation, constants, timed):
+            problem = "has a value for each row that it may not give to every step alike"
+            raise _refuse(operation, f"{problem}. Give that value an axis 1 of size 1")
         kind = _choose(operation, args, kwargs) if timed else steps.Summary
+        if kind is steps.Recurrent:
+            given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
+            args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
+            if any(id(x) in self.sequences for x in symbols(kwargs)):
+                raise _refuse(operation, "takes a sequence as its initial state or constants")
+            kind = steps.Recurrent if given_state is None else steps.Started
         step = kind(operation, outputs)
         self.sequences.update({id(y): y for y in step.sequences()})
         self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
@@ -136,12 +155,13 @@ def _own_symbol(y: Any, given: list[keras.KerasTensor]) -> Any:
     return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
 
 
-def _is_container(operation: Any) -> bool:
-    if isinstance(operation, keras.Model | keras.layers.Lambda):
+def _shares_with_steps(operation: Any, constants: list[Any], timed: list[Any]) -> bool:
+    """Whether values for each row reach all steps alike: in a recurrence, or by broadcasting."""
+    if isinstance(operation, keras.layers.RNN):
         return True
-    if not isinstance(operation, keras.Layer):
-        return False
-    return not type(operation).call.__module__.startswith(("keras.", "keras_varlen."))
+    rank = max(len(x.shape) for x in timed)
+    wrapped = isinstance(operation, layers.KeepMask)
+    return all(x.shape[1:2] == (1,) if len(x.shape) == rank else wrapped for x in constants)
 
 
 def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> type[steps.Step]:
@@ -155,9 +175,12 @@ def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> type[steps.Ste
                 raise _refuse(operation, f"looks ahead, in its cell {cell.name!r}")
         if operation.go_backwards:
             raise _refuse(operation, "looks ahead, as it reads backwards")
-        extra = tree.flatten((args[1:], kwargs))
-        if not args or any(x is not None for x in extra):
-            raise _refuse(operation, "takes more than its sequences. Put the rest in the state")
+        extra = [
+            args[2:],
+            [v for k, v in kwargs.items() if k not in ("initial_state", "constants")],
+        ]
+        if not args or any(x is not None for x in tree.flatten(extra)):
+            raise _refuse(operation, "takes more than sequences, an initial state and constants")
         return steps.Recurrent
     if getattr(type(operation), "convolution_op", _CONVOLVE) is not _CONVOLVE:
         raise _refuse(operation, "has its own `convolution_op`, which may look ahead")

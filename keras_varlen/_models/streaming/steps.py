@@ -105,6 +105,23 @@ class Recurrent(Step):
         return Result(results, mask, (cell_state, last))
 
 
+class Started(Recurrent):
+    """An `RNN` whose initial state follows from values for each row.
+
+    Those come with the chunks, so the state notes which rows have taken a step.
+    """
+
+    def initial_state(self, batch: Size) -> Nest:
+        return *super().initial_state(batch), ops.zeros((batch,), "bool")
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        carried, last, started = state
+        given = protocol.conform(kwargs["initial_state"], carried, "`initial_state`")
+        current = tree.map_structure(lambda a, b: masking.select(started, a, b), carried, given)
+        result = super().__call__(args, kwargs, mask, (current, last))
+        return result._replace(state=(*result.state, started | ops.any(mask, axis=1)))
+
+
 class Causal(Step):
     """A causal `Conv1D`. It remembers its last inputs, and with strides its phase."""
 

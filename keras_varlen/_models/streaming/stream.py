@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -21,20 +22,24 @@ from keras_varlen._core.values import (
     to_tensor,
 )
 from keras_varlen._engine import protocol, unroll
-from keras_varlen._models.feeder import Feeder
+from keras_varlen._models.graph import symbols
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.reading import read_signature
 from keras_varlen._models.streaming import steps
-from keras_varlen._models.streaming.program import Program, symbols
+from keras_varlen._models.streaming.program import Program
 
 State = dict[str, Tensor]
 
 
-def stream(model: keras.Model) -> "Stream":
+def stream(model: keras.Model, axes: Any = None) -> "Stream":
     """Makes a model take its sequences in chunks, with the results of one pass.
 
     Args:
         model: A built model of step-wise layers, causal `Conv1D`s and forward recurrent
             layers, from Keras or from this package. Its weights are shared, but what
             a layer of your own computes from weights alone is computed once, now.
+        axes: What each input is, where the model does not show it, as in `kv.predict`.
+            All sequences of a stream share their lengths.
 
     Raises:
         ValueError: If a layer looks ahead. The message names it.
@@ -47,7 +52,7 @@ def stream(model: keras.Model) -> "Stream":
         >>> keras.ops.convert_to_numpy(outputs).item()
         7.0
     """
-    return Stream(model)
+    return Stream(model, axes)
 
 
 class Stream:
@@ -56,9 +61,15 @@ class Stream:
     A state is a flat dict of tensors, each with the rows on axis 0.
     """
 
-    def __init__(self, model: keras.Model) -> None:
-        self._feeder = Feeder(model)
-        self._program = Program(self._feeder)
+    def __init__(self, model: keras.Model, axes: Any = None) -> None:
+        self._model, self._inputs = model, ModelInputs(model)
+        self._signature = signature = read_signature(self._inputs, axes, one_axis=True)
+        if len(signature.levels) != 1:
+            raise signature.error(
+                f"A stream advances along one axis, but {model.name!r} has {len(signature.levels)}."
+            )
+        self._declared_axes = {each.name: each.entry for each in signature.inputs}
+        self._program = Program(self._inputs, signature)
         self._infers_padding = any(
             getattr(layer, "infer_from", None) is not None for layer in sublayers(model)
         )
@@ -75,7 +86,8 @@ class Stream:
 
         Args:
             chunk: The next steps, `(batch, time, ...)` and padded on the right. For a
-                model with several sequence inputs, a dict or tuple of such.
+                model with several inputs, a dict or tuple of such, which has its values for
+                each row too. One that sets an initial state counts at a row's first step.
             state: From `initial_state`, `reset` or the previous step. It is not changed.
             valid_length: Each row's number of steps in this chunk. By default all.
 
@@ -84,17 +96,9 @@ class Stream:
             are zero at padding, and carry their Keras mask. Other outputs describe all
             that a row has seen so far.
         """
-        x = [to_tensor(part) for part in self._feeder.split(chunk)]
-        unroll.check_inputs(x)
-        for part, spec in zip(x, self._feeder.specs, strict=True):
-            if len(part.shape) != len(spec.shape) or not sizes_agree(
-                part.shape[2:], spec.shape[2:]
-            ):
-                raise ValueError(
-                    f"`chunk` must be (batch, time, ...), with steps of shape {spec.shape[2:]}. "
-                    f"Received shape {tuple(part.shape)}."
-                )
-        batch, time = ops.shape(x[0])[:2]
+        x = self._split(chunk)
+        first = next(part for part, each in zip(x, self._signature.data, strict=True) if each.axes)
+        batch, time = ops.shape(first)[:2]
         if valid_length is not None:
             mask = _lengths.mask_from_lengths(valid_length, batch, time)
         elif self._infers_padding:
@@ -103,7 +107,7 @@ class Stream:
                 "which a chunk does not show."
             )
         else:
-            mask = masking.full_mask(x[0])
+            mask = masking.full_mask(first)
         state = _conformed(state, self.initial_state(batch))
         outputs, masks, state = self._advance(x, mask, state)
         for index, y in enumerate(tree.flatten(outputs)):
@@ -127,6 +131,30 @@ class Stream:
             _conformed(state, initial),
         )
 
+    def _split(self, chunk: Nest) -> list[Tensor]:
+        """A checked tensor for each of the signature's `data`."""
+        data = self._signature.data
+        parts = self._inputs.parts(chunk, [each.index for each in data])
+        if parts is None or any(isinstance(part, Mapping) for part in parts.values()):
+            raise self._signature.error(
+                f"`chunk` must have the inputs {[each.name for each in data]}, in a dict with "
+                "those keys or a tuple in that order."
+            )
+        x = [to_tensor(parts[each.index]) for each in data]
+        unroll.check_inputs([part for part, each in zip(x, data, strict=True) if each.axes])
+        for place, (part, each) in enumerate(zip(x, data, strict=True)):
+            if not each.axes and len(part.shape) == 1 and each.shape == (1,):
+                part = x[place] = ops.expand_dims(part, 1)
+            lead = len(each.axes) + 1
+            expected = (x[0].shape[0], *[None] * len(each.axes), *each.shape[lead - 1 :])
+            if len(part.shape) != len(expected) or not sizes_agree(part.shape, expected):
+                form = "(batch, time, ...), with steps" if each.axes else "(batch, ...), with rows"
+                raise self._signature.error(
+                    f"{each.name!r} in `chunk` must be {form} of shape {expected[lead:]}. "
+                    f"Received shape {tuple(part.shape)}."
+                )
+        return x
+
     @property
     def _has_strides(self) -> bool:
         found = (instruction.step for instruction in self._program.instructions)
@@ -149,14 +177,19 @@ class Stream:
     def _run(self, x: list[Tensor], mask: Tensor, state: State) -> tuple[Nest, Nest, State]:
         program, (batch, time) = self._program, ops.shape(mask)
         # As in the layers, an empty axis gets one masked entry.
-        x, mask = tree.map_structure(masking.never_empty, (x, mask))
+        mask, extra = masking.never_empty(mask), masking.shortfall(batch)
+        values, masks = {}, {}
+        for symbol, part in zip(program.inputs, x, strict=True):
+            if id(symbol) in program.sequences:
+                values[id(symbol)], masks[id(symbol)] = (
+                    masking.fill(masking.never_empty(part), mask),
+                    mask,
+                )
+            else:
+                values[id(symbol)] = masking.extend(part, extra, 0)
         initial = self._initial(batch)
-        flat = [
-            masking.extend(state[key], masking.shortfall(batch), 0) for key in self._named(initial)
-        ]
+        flat = [masking.extend(state[key], extra, 0) for key in self._named(initial)]
         states = tree.pack_sequence_as(initial, flat)
-        values = {id(s): masking.fill(v, mask) for s, v in zip(program.inputs, x, strict=True)}
-        masks = dict.fromkeys(values, mask)
 
         for index, (step, *arguments, own_mask, takes_lengths) in enumerate(program.instructions):
             sources = program.inputs if takes_lengths else symbols(arguments)
