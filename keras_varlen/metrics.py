@@ -17,7 +17,8 @@ __all__ = ["Masked", "Perplexity"]
 class Masked(keras.metrics.Metric):
     """Makes a metric see each valid step as one sample, whatever padded labels hold.
 
-    The mask is that of the predictions. Without one, all steps count.
+    The mask is that of the predictions. Without one, all steps count. With one of
+    shape `(batch, time, inner)`, each valid inner step is a sample.
 
     Args:
         metric: A Keras metric: a name, a function or an object. A loss will do too,
@@ -43,25 +44,24 @@ class Masked(keras.metrics.Metric):
         ops = keras.ops
         mask = _targets.prediction_mask(y_pred)
         y_pred = y_pred if ops.is_tensor(y_pred) else _values.to_tensor(y_pred)
+        building = mask is None and _backend.in_symbolic_scope()
+        if building:
+            sample_weight = None  # Keras' symbolic build drops the mask, and wants no values.
         if mask is None and len(y_pred.shape) < 3:
             self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
             return
         if mask is None:
-            if (
-                _backend.native.LOSES_METRIC_MASKS
-                and _values.is_traced(y_pred)
-                and not _backend.in_symbolic_scope()
-            ):
+            if _backend.native.LOSES_METRIC_MASKS and _values.is_traced(y_pred) and not building:
                 raise ValueError(
                     f"Metric {self.name!r} received no mask. On JAX, Keras loses it in `fit` "
                     "unless the loss is a `kv.losses.Masked`."
                 )
-            mask = _masking.full_mask(y_pred)
+            mask = _stand_in_mask(y_true, y_pred) if building else _masking.full_mask(y_pred)
         y_true, y_pred = _targets.hide_padding(y_true, y_pred, mask)
         weights = _targets.step_weights(sample_weight, mask, "float32")
 
         def tokens(x: Tensor) -> Tensor:
-            return ops.reshape(x, (-1, *x.shape[2:]))
+            return ops.reshape(x, (-1, *ops.shape(x)[len(mask.shape) :]))
 
         y_true, y_pred, weights = tokens(y_true), tokens(y_pred), tokens(weights)
         if isinstance(self.metric, _BY_VALUE) and getattr(self.metric, "sparse_y_true", True):
@@ -113,6 +113,16 @@ class Perplexity(Masked):
 
     def get_config(self) -> dict[str, Any]:
         return {"from_logits": self.from_logits, "name": self.name}
+
+
+def _stand_in_mask(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """A mask for Keras' symbolic build, where metrics such as `F1Score` make their variables.
+
+    Those take only tokens of one axis, so predictions of four axes need two levels.
+    """
+    fits = len(y_true.shape) > 2 and _values.sizes_agree(y_true.shape[:3], y_pred.shape)
+    rank = 3 if fits and len(y_pred.shape) == 4 else 2
+    return keras.ops.ones(keras.ops.shape(y_pred)[:rank], "bool")
 
 
 # These want a weight for each value of a token, not one for the token.

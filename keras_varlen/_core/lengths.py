@@ -23,6 +23,7 @@ from keras_varlen._core.values import (
 
 SIDES = ("right", "left")
 _MAX_LENGTH = 2**31 - 1
+_REDUCE = "To run a layer along the inner axis, wrap it in `kv.layers.TimeDistributed`."
 
 
 def is_two_levels(valid_length: Any) -> bool:
@@ -33,19 +34,58 @@ def is_two_levels(valid_length: Any) -> bool:
     return len(inner.shape if hasattr(inner, "shape") else np.shape(inner)) == 2
 
 
+def refuse_two_levels(valid_length: Any, taker: str = "This call") -> None:
+    if is_two_levels(valid_length):
+        raise ValueError(
+            f"{taker} takes one length a row as `valid_length`, but received the pair "
+            f"`(outer, inner)` of two levels. Give the pair to `kv.layers.SequenceMask`. {_REDUCE}"
+        )
+
+
+def holds_two_levels(mask: Any, x: Tensor) -> bool:
+    """Whether the mask of `x` is `(batch, time, inner)`, and no `(batch, time, 1)` column."""
+    shape = getattr(mask, "shape", ())
+    if len(shape) != 3 or len(x.shape) < 3:
+        return False
+    return shape[2] != 1 or (len(x.shape) > 3 and x.shape[2] == 1)
+
+
 def host_lengths(valid_length: Any, batch: Size = None, time: Size = None) -> np.ndarray:
     """Checked int32 lengths of shape `(batch,)`. Sizes that are not known are skipped."""
+    refuse_two_levels(valid_length)
     if isinstance(valid_length, list | tuple):
         valid_length = [to_numpy(n) if ops.is_tensor(n) else n for n in valid_length]
     elif ops.is_tensor(valid_length):
         _check_dtype(dtype_of(valid_length))
-    lengths = to_numpy(valid_length)
-    if lengths.dtype == object:
-        lengths = np.array(lengths.tolist())
-    _check_dtype(lengths.dtype.name)
+    lengths = _host_numbers(valid_length)
     _check_shape(lengths.shape, batch)
-    lengths = lengths.reshape(-1)
+    return _checked_values(lengths.reshape(-1), time)
 
+
+def host_two_levels(
+    valid_length: Any, side: str, sizes: tuple[Size, ...] = (None, None, None)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Checked int32 lengths `(outer, inner)`, with zeros in `inner` at padded steps."""
+    outer, inner = valid_length
+    if ops.is_tensor(inner):
+        _check_dtype(dtype_of(inner))
+    inner = _host_numbers(inner)
+    _check_inner_shape(inner.shape, sizes[:2])
+    batch, time = inner.shape
+    outer = host_lengths(outer, batch, time)
+    place = np.arange(time) if side == "right" else np.arange(time)[::-1]
+    return outer, _checked_values(np.where(place < outer[:, None], inner, 0), sizes[2])
+
+
+def _host_numbers(values: Any) -> np.ndarray:
+    array = to_numpy(values)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    _check_dtype(array.dtype.name)
+    return array
+
+
+def _checked_values(lengths: np.ndarray, time: Size) -> np.ndarray:
     limit = time if isinstance(time, int) else _MAX_LENGTH
     for bad, problem in (
         (lengths != np.round(lengths), "is not a whole number. Lengths count steps"),
@@ -57,13 +97,17 @@ def host_lengths(valid_length: Any, batch: Size = None, time: Size = None) -> np
         ),
     ):
         if bad.any():
-            row = int(bad.argmax())
-            raise ValueError(f"`valid_length` of row {row} is {lengths[row]}, which {problem}.")
+            index = tuple(np.argwhere(bad)[0])
+            subject = f"`valid_length` of row {index[0]}"
+            if len(index) > 1:
+                subject = f"The inner {subject}, step {index[1]}"
+            raise ValueError(f"{subject} is {lengths[index]}, which {problem}.")
     return lengths.astype("int32")
 
 
 def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
     """int32 lengths in `[0, time]`: checked where anything can raise, else clamped."""
+    refuse_two_levels(valid_length)
     if isinstance(valid_length, list | tuple) and any(map(is_traced, valid_length)):
         valid_length = ops.stack(valid_length)
     if is_traced(valid_length):
@@ -83,12 +127,7 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
         )
         given = ops.reshape(given, (batch,))  # Under XLA this is what refuses.
 
-    # Comparing as floats keeps huge values from wrapping round to valid ones.
-    wide = ops.cast(given, "float64" if dtype_of(given) == "float64" else "float32")
-    above = ops.where(wide > 0, ops.cast(ops.minimum(wide, 2**30), "int32"), 0)
-    exact = above if is_float(given.dtype) else ops.cast(given, "int32")
-    lengths = ops.minimum(ops.where((wide > 0) & (wide < 2**30), exact, above), time)
-    ok = ops.cast(lengths, wide.dtype) == wide
+    lengths, ok = _clamped(given, time)
 
     def message() -> list[Any]:
         row = ops.argmin(ops.append(ops.cast(ok, "int32"), 1))
@@ -105,6 +144,16 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
         ]
 
     return native.checked(lengths, ok, message)
+
+
+def _clamped(given: Tensor, time: Size) -> tuple[Tensor, Tensor]:
+    """int32 lengths in `[0, time]`, and which of them are as they were given."""
+    # Comparing as floats keeps huge values from wrapping round to valid ones.
+    wide = ops.cast(given, "float64" if dtype_of(given) == "float64" else "float32")
+    above = ops.where(wide > 0, ops.cast(ops.minimum(wide, 2**30), "int32"), 0)
+    exact = above if is_float(given.dtype) else ops.cast(given, "int32")
+    lengths = ops.minimum(ops.where((wide > 0) & (wide < 2**30), exact, above), time)
+    return lengths, ops.cast(lengths, wide.dtype) == wide
 
 
 def check_traced_lengths(valid_length: Tensor, batch: Size = None) -> None:
@@ -139,6 +188,15 @@ def _check_shape(shape: tuple[Size, ...], batch: Size) -> None:
         )
 
 
+def _check_inner_shape(shape: tuple[Size, ...], sizes: tuple[Size, ...]) -> None:
+    if not sizes_agree(shape, sizes):
+        expected = tuple(n if isinstance(n, int) else None for n in sizes)
+        raise ValueError(
+            "The inner `valid_length` must have the input's shape (batch, time) = "
+            f"{expected}: one length a step. Received shape {shape}."
+        )
+
+
 def check_rank(x: Tensor, name: str) -> None:
     if len(x.shape) < 2:
         raise ValueError(
@@ -155,30 +213,69 @@ def mask_from_lengths(valid_length: Any, batch: Size, time: Size, side: str = "r
     return step < lengths if side == "right" else step >= time - lengths
 
 
-def tensor_mask(mask: Any, batch: Size, time: Size) -> Tensor:
-    """A checked boolean mask of shape `(batch, time)`."""
-    mask = to_tensor(mask)
-    if len(mask.shape) == 3 and mask.shape[2] == 1:
-        mask = mask[:, :, 0]
-    if len(mask.shape) != 2 or not sizes_agree(mask.shape, (batch, time)):
-        expected = tuple(n if isinstance(n, int) else None for n in (batch, time))
+def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
+    """The `(batch, time, inner)` mask of the lengths `(outer, inner)`."""
+    if len(x.shape) < 3:
         raise ValueError(
-            f"`mask` must have the input's shape (batch, time) = {expected}. Received "
-            f"shape {tuple(mask.shape)}. For lengths, use `valid_length`."
+            "The lengths `(outer, inner)` need an input of shape (batch, time, inner, ...). "
+            f"Received shape {tuple(x.shape)}. For one level, pass `outer` alone."
         )
-    if None in mask.shape or ops.is_tensor(batch) or ops.is_tensor(time):
-        rows, steps = ops.shape(mask)
-        mask = native.checked(
-            mask,
-            ops.equal(rows, batch) & ops.equal(steps, time),
-            lambda: ["`mask` has shape", rows, steps, "but must have the input's", batch, time],
+    batch, time, width = ops.shape(x)[:3]
+    if not any(map(is_traced, valid_length)):
+        valid_length = host_two_levels(valid_length, side, (batch, time, width))
+    steps = mask_from_lengths(valid_length[0], batch, time, side)
+    inner = to_tensor(valid_length[1])
+    _check_dtype(dtype_of(inner))
+    _check_inner_shape(tuple(inner.shape), (batch, time))
+    inner = with_sizes(inner, (batch, time), "The inner `valid_length`")
+    lengths, ok = _clamped(inner, width)
+    ok = ok | ~steps
+
+    def message() -> list[Any]:
+        first = ops.argmin(ops.append(ops.cast(ops.reshape(ok, (-1,)), "int32"), 1))
+        row, step = first // ops.maximum(time, 1), first % ops.maximum(time, 1)
+        value = ops.reshape(inner, (-1,))[first : first + 1]
+        subject = ["The inner `valid_length` of row", row, "step", step]
+        return [*subject, "is", value, "but must be a whole number from 0 to", width]
+
+    lengths = ops.expand_dims(ops.where(steps, native.checked(lengths, ok, message), 0), 2)
+    place = ops.arange(width, dtype="int32")
+    return place < lengths if side == "right" else place >= width - lengths
+
+
+def with_sizes(x: Tensor, sizes: tuple[Size, ...], name: str) -> Tensor:
+    """`x`, checked at run time for those sizes of its leading axes that are not known yet."""
+    if None not in tuple(x.shape)[: len(sizes)] and not any(map(ops.is_tensor, sizes)):
+        return x
+    shape = ops.shape(x)
+    same = [ops.equal(m, n) for m, n in zip(shape, sizes, strict=False)]
+    x = native.checked(
+        x,
+        ops.stack(same),
+        lambda: [f"{name} has shape", *shape, "but must have the input's", *sizes],
+    )
+    return ops.reshape(x, (*sizes, *shape[len(sizes) :]))  # Under XLA this is what refuses.
+
+
+def tensor_mask(mask: Any, *sizes: Size) -> Tensor:
+    """A checked boolean mask, whose `sizes` are `(batch, time)` or `(batch, time, inner)`."""
+    mask = to_tensor(mask)
+    if len(mask.shape) == len(sizes) + 1 and mask.shape[-1] == 1:
+        mask = ops.squeeze(mask, -1)
+    if len(mask.shape) != len(sizes) or not sizes_agree(mask.shape, sizes):
+        axes = ", ".join(("batch", "time", "inner")[: len(sizes)])
+        expected = tuple(n if isinstance(n, int) else None for n in sizes)
+        advice = _REDUCE if len(mask.shape) > len(sizes) else "For lengths, use `valid_length`."
+        raise ValueError(
+            f"`mask` must have the input's shape ({axes}) = {expected}. Received "
+            f"shape {tuple(mask.shape)}. {advice}"
         )
-        mask = ops.reshape(mask, (batch, time))
+    mask = with_sizes(mask, sizes, "`mask`")
     return mask if dtype_of(mask) == "bool" else ops.cast(mask, "bool")
 
 
 def choose_mask(
-    x: Tensor, valid_length: Any, mask: Any, attached: Any, side: str = "right"
+    x: Tensor, valid_length: Any, mask: Any, attached: Any, side: str = "right", depth: int = 1
 ) -> Tensor | None:
     """The mask from the lengths, else the given one, else that `attached` to `x`."""
     report(x, valid_length)
@@ -187,8 +284,12 @@ def choose_mask(
         # Keras itself passes the attached mask as `mask`; that is no conflict.
         if mask is not None and mask is not attached:
             raise ValueError("Received both `valid_length` and `mask`. Pass only one of them.")
+        if depth > 1 and is_two_levels(valid_length):
+            return _two_level_mask(x, valid_length, side)
         return mask_from_lengths(valid_length, batch, time, side)
     mask = attached if mask is None else mask
+    if depth > 1 and holds_two_levels(mask, x):
+        return tensor_mask(mask, *ops.shape(x)[:3])
     return None if mask is None else tensor_mask(mask, batch, time)
 
 
@@ -196,7 +297,11 @@ def one_mask(masks: Any) -> Tensor | None:
     """The mask of nested inputs: a step is valid if it is so in all that have one."""
     found = list({id(m): m for m in keras.tree.flatten(masks) if m is not None}.values())
     for other in found[1:]:
-        found[0] = ops.logical_and(found[0], other)
+        low, high = sorted((found[0], other), key=lambda m: len(m.shape))
+        # Broadcasting alone would align the steps of one level with the inner axis of two.
+        while len(low.shape) < len(high.shape):
+            low = ops.expand_dims(low, -1)
+        found[0] = ops.logical_and(low, high)
     return found[0] if found else None
 
 

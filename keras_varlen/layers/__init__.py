@@ -20,7 +20,8 @@ from keras_varlen.layers._pooling import (
 )
 from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
-from keras_varlen.layers._stepwise import KeepMask, TimeDistributed
+from keras_varlen.layers._stepwise import KeepMask
+from keras_varlen.layers._time_distributed import TimeDistributed
 
 __all__ = [
     "GRU",

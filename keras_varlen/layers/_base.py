@@ -10,7 +10,6 @@ from keras import ops, tree
 from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
-from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced, to_tensor
 
 
@@ -20,6 +19,8 @@ class SequenceLayer(keras.Layer):
     Subclasses attach masks to their outputs in `call`, since a mask that comes from
     lengths is beyond the reach of `compute_mask`.
     """
+
+    _depth = 1  # 2 if the layer also takes a `(batch, time, inner)` mask
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -32,13 +33,8 @@ class SequenceLayer(keras.Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         args, kwargs = self._prepare_call(args, kwargs)
         lengths = kwargs.get("valid_length")
-        if is_traced(lengths):
-            _lengths.check_traced_lengths(lengths)
-        elif isinstance(lengths, list | tuple) and any(map(is_traced, lengths)):
-            kwargs["valid_length"] = ops.stack(lengths)
-        elif lengths is not None:
-            # Keras would reject a list, and some backends would wrap a huge length.
-            kwargs["valid_length"] = _lengths.host_lengths(lengths)
+        if lengths is not None:
+            kwargs["valid_length"] = self._prepare_lengths(lengths)
         if args and isinstance(args[0], np.ndarray):
             args = (to_tensor(args[0]), *args[1:])
         inputs = tree.flatten(args[0] if args else next(iter(kwargs.values()), None))
@@ -48,10 +44,27 @@ class SequenceLayer(keras.Layer):
 
         if isinstance(inputs[0], keras.KerasTensor):
             sources = [*map(get_mask, inputs), *tree.flatten(kwargs.get("mask"))]
-            given = lengths is not None or any(mask is not None for mask in sources)
-            for y in self._masked_outputs(outputs, given or bool(self._ragged)):
-                set_mask(y, _AttachedMask()(y))
+            rank = max((len(mask.shape) for mask in sources if mask is not None), default=0)
+            if lengths is not None or self._ragged:
+                rank = 3 if _lengths.is_two_levels(lengths) else 2
+            self._mark_symbolic(inputs[0], outputs, rank)
         return outputs
+
+    def _prepare_lengths(self, lengths: Any) -> Any:
+        """Lengths in a form that Keras hands to `call` unharmed."""
+        _lengths.refuse_two_levels(lengths, f"Layer {self.name!r}")
+        if is_traced(lengths):
+            _lengths.check_traced_lengths(lengths)
+            return lengths
+        if isinstance(lengths, list | tuple) and any(map(is_traced, lengths)):
+            return ops.stack(lengths)
+        # Keras would reject a list, and some backends would wrap a huge length.
+        return _lengths.host_lengths(lengths)
+
+    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
+        """Gives symbolic outputs their masks. `rank` is that of the input's mask, or 0."""
+        for y in self._masked_outputs(outputs, rank > 0):
+            with_symbolic_mask(y, 3 if self._depth > 1 and rank == 3 else 2)
 
     def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -90,9 +103,8 @@ class SequenceLayer(keras.Layer):
             if native.is_ragged(x):
                 flat[index], attached[index] = _to_dense(x, attached[index])
             _lengths.check_rank(flat[index], "inputs")
-        mask = _lengths.choose_mask(
-            flat[0], valid_length, _lengths.one_mask(explicit), _lengths.one_mask(attached), side
-        )
+        masks = _lengths.one_mask(explicit), _lengths.one_mask(attached)
+        mask = _lengths.choose_mask(flat[0], valid_length, *masks, side, self._depth)
         return tree.pack_sequence_as(inputs, flat), mask
 
     def get_build_config(self) -> dict[str, Any] | None:
@@ -123,16 +135,25 @@ def with_mask(outputs: Nest, mask: Tensor | None) -> Nest:
     return outputs
 
 
+def with_symbolic_mask(y: keras.KerasTensor, rank: int) -> None:
+    """Notes that `y` will have a mask of this rank when the model runs."""
+    set_mask(y, _AttachedMask(rank=rank)(y))
+
+
 @keras.saving.register_keras_serializable("keras_varlen", "AttachedMask")
 class _AttachedMask(keras.Operation):
     """In a functional model, stands for the mask that a tensor has at run time."""
 
+    def __init__(self, name: str | None = None, rank: int = 2) -> None:
+        super().__init__(name=name)
+        self.rank = rank
+
     def call(self, x: Tensor) -> Tensor:
         mask = get_mask(x)
-        return masking.full_mask(x) if mask is None else mask
+        return ops.ones(ops.shape(x)[: self.rank], "bool") if mask is None else mask
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.KerasTensor(x.shape[:2], "bool")
+        return keras.KerasTensor(x.shape[: self.rank], "bool")
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name}
+        return {"name": self.name} if self.rank == 2 else {"name": self.name, "rank": self.rank}

@@ -29,13 +29,15 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
     step leaves the moving statistics as they are.
     """
 
+    _depth = 2
+
     def call(
         self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
     ) -> Tensor:
         x, mask = self._masked_input(inputs, None, mask)
         if mask is None:
             return super().call(x, training=training)
-        if self.axis % len(x.shape) < 2:
+        if self.axis % len(x.shape) < len(mask.shape):
             raise _refuse_axes(self, "an axis of features")
         valid = masking.spread(mask, ops.shape(x)[:-1])
         y = super().call(masking.fill(x, mask), training=training, mask=valid)
@@ -101,15 +103,17 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         2.0
     """
 
+    _depth = 2
+
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and not native.is_ragged(inputs):
             return super().call(inputs)
         x, mask = self._masked_input(inputs, None, mask)
-        self._check_axes(len(x.shape))
+        self._check_axes(len(x.shape), len(mask.shape))
         return with_mask(masking.fill(super().call(x), mask), mask)
 
-    def _check_axes(self, rank: int) -> None:
-        if any(axis % rank < 2 for axis in self.axis):
+    def _check_axes(self, rank: int, masked_axes: int = 2) -> None:
+        if any(axis % rank < masked_axes for axis in self.axis):
             raise _refuse_axes(self, "axes of features, or None")
 
     def adapt(self, data: Any, valid_length: Any = None) -> None:

@@ -19,6 +19,7 @@ from keras_varlen._core.values import (
     is_traced,
     scalar,
     to_numpy,
+    to_tensor,
 )
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
@@ -69,6 +70,10 @@ class SequenceMask(_OneSequenceLayer):
     `(x, valid_length)`. Without lengths it uses the incoming mask, and failing that
     `infer_from`. With none of these it changes nothing.
 
+    With the lengths `(outer, inner)` of `kv.pad(..., depth=2)`, it overwrites the
+    padding of both levels, and the mask is `(batch, time, inner)`. At padded steps,
+    `inner` may hold anything.
+
     Args:
         padding_value: What the padding holds afterwards.
         infer_from: The value, NaN included, that marks padding in the input. Only
@@ -85,6 +90,8 @@ class SequenceMask(_OneSequenceLayer):
         [[1.5], [5.0]]
     """
 
+    _depth = 2
+
     def __init__(
         self, padding_value: Any = 0, *, infer_from: Any = None, side: str = "right", **kwargs: Any
     ) -> None:
@@ -93,6 +100,14 @@ class SequenceMask(_OneSequenceLayer):
         self.padding_value = _plain("padding_value", padding_value)
         self.infer_from = _plain("infer_from", infer_from)
         self.side = side
+
+    def _prepare_lengths(self, lengths: Any) -> Any:
+        if not _lengths.is_two_levels(lengths):
+            return super()._prepare_lengths(lengths)
+        if not any(map(is_traced, lengths)):
+            return _lengths.host_two_levels(lengths, self.side)
+        outer, inner = lengths
+        return super()._prepare_lengths(outer), inner if is_traced(inner) else to_tensor(inner)
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask, self.side)

@@ -1,13 +1,13 @@
-"""Wrappers that apply a layer to each step, and keep the mask."""
+"""The wrapper that keeps the mask round a step-wise layer."""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import tree
 
-from keras_varlen._backend import get_mask, native, sublayers
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend import get_mask, native
+from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -30,6 +30,8 @@ class KeepMask(SequenceLayer):
         >>> keras.ops.convert_to_numpy(kv.layers.GlobalAveragePooling1D()(y)).item()
         2.5
     """
+
+    _depth = 2
 
     def __init__(self, layer: keras.Layer | Callable[..., Any], **kwargs: Any) -> None:
         if not callable(layer):
@@ -60,7 +62,7 @@ class KeepMask(SequenceLayer):
         ]
         outputs = self.layer(tree.pack_sequence_as(inputs, flat), training=training)
         for y in tree.flatten(outputs):
-            if len(y.shape) < 2 or not sizes_agree(y.shape, mask.shape):
+            if len(y.shape) < len(mask.shape) or not sizes_agree(y.shape, mask.shape):
                 raise ValueError(
                     f"`KeepMask` is for step-wise layers, but {self.layer.name!r} turned "
                     f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
@@ -85,63 +87,3 @@ class KeepMask(SequenceLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "KeepMask":
         return cls(**keras.saving.deserialize_keras_object(config))
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
-    """`keras.layers.TimeDistributed` that zeroes padded outputs and passes the mask on.
-
-    All steps go through the layer as one batch. A mask of shape `(batch, time, inner)`,
-    as for the letters of words, becomes the mask of that batch.
-
-    Examples:
-        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
-        >>> tuple(kv.layers.TimeDistributed(keras.layers.Dense(4))(x).shape)
-        (2, 5, 4)
-    """
-
-    def call(
-        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        inner_mask = None
-        if mask is not None and len(mask.shape) > 2:
-            x, inner_mask = inputs, ops.cast(mask, "bool")
-            mask = masking.steps_of(inner_mask)
-        else:
-            x, mask = self._masked_input(inputs, None, mask)
-        batch, time = ops.shape(x)[:2]
-
-        def merge(t: Tensor) -> Tensor:
-            t = ops.reshape(t, (batch * time, *ops.shape(t)[2:]))
-            return masking.extend(t, masking.shortfall(batch * time), 0)
-
-        def split(t: Tensor) -> Tensor:
-            return ops.reshape(masking.crop(t, (batch * time,)), (batch, time, *ops.shape(t)[1:]))
-
-        if mask is None:
-            return split(self.layer(merge(x), training=training))
-        x = masking.fill(x, mask if inner_mask is None else inner_mask)
-        if training and inner_mask is None and self._has_batch_statistics():
-            inner_mask = masking.spread(mask, ops.shape(x)[:-1])
-            y = keras.layers.BatchNormalization.call(
-                self.layer, merge(x), training, merge(inner_mask)
-            )
-        else:
-            steps = merge(x) if inner_mask is None else with_mask(merge(x), merge(inner_mask))
-            y = self.layer(steps, training=training)
-        y_mask = mask if get_mask(y) is None else split(get_mask(y))
-        return with_mask(masking.fill(split(y), y_mask), y_mask)
-
-    def _has_batch_statistics(self) -> bool:
-        kind = keras.layers.BatchNormalization
-        found = [layer for layer in sublayers(self.layer) if isinstance(layer, kind)]
-        if any(layer.trainable and layer is not self.layer for layer in found):
-            raise ValueError(
-                f"Layer {self.name!r} cannot keep padded steps out of the statistics of "
-                f"{found[-1].name!r}. Put a `kv.layers.BatchNormalization` between two "
-                "`TimeDistributed` layers instead, or freeze it."
-            )
-        return isinstance(self.layer, kind) and bool(self.layer.trainable)
-
-    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
-        return [outputs] if input_is_masked else []

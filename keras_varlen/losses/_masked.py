@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import get_mask, map_predictions, native
+from keras_varlen._backend import get_mask, in_symbolic_scope, map_predictions, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of, to_tensor
@@ -17,7 +17,8 @@ class Masked(keras.losses.Loss):
 
     Padded labels and weights may hold anything. The loss keeps its own reduction, in
     which a mean divides by the number of valid steps on all replicas. Predictions
-    without a mask go to the loss as they are.
+    without a mask count in full. With a `(batch, time, inner)` mask each inner step
+    counts, and weights may be given for rows, steps or inner steps.
 
     `Dice` and `Tversky` pool the valid steps, and `CTC` takes its input lengths from
     the mask. Any other loss must return a value for each step.
@@ -45,20 +46,38 @@ class Masked(keras.losses.Loss):
         if mask is None:
             if len(getattr(y_pred, "shape", ())) > 2:
                 native.keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
-            return self.loss(y_true, y_pred, sample_weight)
+            return self.loss(y_true, y_pred, self._aligned(y_true, y_pred, sample_weight))
         native.keep_mask_for_metrics(y_pred, mask)
         values, valid = self._values(y_true, y_pred, mask)
         if len(values.shape) == 0:  # Keras neither weights nor reduces a pooled scalar.
             return values / native.sum_over_replicas(keras.ops.ones_like(values))
         return self._reduce(values, valid, sample_weight)
 
+    def _aligned(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+        """The weights for predictions without a mask, which Keras would align from the right."""
+        if sample_weight is None or in_symbolic_scope():
+            return None  # Keras' symbolic build drops the mask, and wants no values.
+        if not hasattr(y_pred, "shape"):
+            return sample_weight
+        weights = to_tensor(sample_weight)
+        if not 0 < len(weights.shape) < len(y_pred.shape) - 1:
+            return sample_weight
+        pair = (keras.ops.cast(to_tensor(y), self.dtype) for y in (y_true, y_pred))
+        return masking.to_rank(weights, len(self.loss.call(*pair).shape))
+
     def _values(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The unreduced loss, and which of its steps or rows count."""
         y_true = keras.ops.cast(to_tensor(y_true), self.dtype)
         if dtype_of(y_pred) != self.dtype:
             y_pred = map_predictions(lambda y: keras.ops.cast(y, self.dtype), y_pred)
-        rows = keras.ops.any(mask, axis=1)
+        rows = keras.ops.any(masking.steps_of(mask), axis=1)
+        levels = set(range(1, len(mask.shape)))  # Time, and the inner axis if there is one
         if isinstance(self.loss, keras.losses.CTC):
+            if len(levels) > 1:
+                raise ValueError(
+                    "`CTC` aligns labels along one axis, but the predictions have a mask of "
+                    f"two levels, of shape {tuple(mask.shape)}. Reduce the inner axis first."
+                )
             logits = native.take_steps(masking.fill(y_pred, mask), masking.valid_first(mask))
             labels = keras.ops.cast(keras.ops.where(y_true > 0, y_true, 0), "int32")
             lengths = masking.count(labels > 0), masking.count(mask)
@@ -70,12 +89,19 @@ class Masked(keras.losses.Loss):
             pooled = {a % rank for a in (range(rank) if axes is None else keras.tree.flatten(axes))}
             if 0 in pooled and len(pooled) < rank:
                 raise ValueError(f"`Masked` cannot pool rows along axis={axes}. Use axis=None.")
+            if 1 in pooled and not levels <= pooled:
+                raise ValueError(
+                    f"`Masked` cannot pool steps but not inner steps, along axis={axes}."
+                )
             values = self.loss.call(masking.fill(y_true, mask), masking.fill(y_pred, mask))
-            return values, rows if 1 in pooled else mask
+            if 1 in pooled:
+                return values, rows
+            return values, masking.steps_of(mask) if levels & pooled else mask
 
         values = self.loss.call(y_true, y_pred)
-        along_time = rank > 2 and self.loss.get_config().get("axis") in (1, 1 - rank)
-        if len(values.shape) < 2 or along_time:
+        axis = self.loss.get_config().get("axis")
+        along_time = rank > len(mask.shape) and isinstance(axis, int) and axis % rank in levels
+        if len(values.shape) < len(mask.shape) or along_time:
             raise ValueError(
                 f"`Masked` needs a value for each step, but {self.loss.name!r} reduces over "
                 "time. Have it reduce the last axis only."
@@ -85,7 +111,7 @@ class Masked(keras.losses.Loss):
 
     def _reduce(self, values: Tensor, valid: Tensor, sample_weight: Any) -> Tensor:
         ops = keras.ops
-        if len(valid.shape) == 2:
+        if len(valid.shape) > 1:
             weights = _targets.step_weights(sample_weight, valid, self.dtype)
         else:
             given = to_tensor(1 if sample_weight is None else sample_weight)

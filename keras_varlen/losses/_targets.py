@@ -49,36 +49,52 @@ def crossentropy(y_true: Tensor, y_pred: Tensor, from_logits: bool = False) -> T
 
 
 def prediction_mask(y_pred: Tensor) -> Tensor | None:
+    """The checked mask of the predictions: `(batch, time)` or `(batch, time, inner)`."""
     mask = get_mask(y_pred)
-    return None if mask is None else _lengths.tensor_mask(mask, *ops.shape(y_pred)[:2])
+    return None if mask is None else _lengths.choose_mask(y_pred, None, None, mask, depth=2)
 
 
 def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Gives padded steps the label and prediction of a valid one, which any loss can take."""
-    y_true = to_tensor(y_true)
-    if len(y_true.shape) < 2 or not sizes_agree(y_true.shape, mask.shape):
+    y_true, sizes = to_tensor(y_true), ops.shape(mask)
+    rank = len(sizes)
+    if len(y_true.shape) < rank or not sizes_agree(y_true.shape, mask.shape):
+        step = "step" if rank == 2 else "inner step"
         raise ValueError(
-            f"`y_true` must have a label for each step, like predictions of shape "
+            f"`y_true` must have a label for each {step}, like predictions of shape "
             f"{tuple(y_pred.shape)}. Received shape {tuple(y_true.shape)}. Pad the labels "
             "to the width of the predictions."
         )
 
-    def hide(x: Tensor) -> Tensor:
-        x = masking.fill_with_valid(masking.never_empty(x), masking.never_empty(mask))
-        x = masking.crop(x, ops.shape(mask))
-        # Keras would take time for the axis of features, and reduce it.
-        return x[:, :, None] if len(x.shape) == 2 and tuple(y_pred.shape[2:]) in ((), (1,)) else x
+    def one_level(x: Tensor) -> Tensor:
+        if rank == 2:
+            return x
+        batch, time, inner, *features = ops.shape(x)
+        return ops.reshape(x, (batch, time * inner, *features))
 
+    steps = one_level(mask)
+
+    def hide(x: Tensor) -> Tensor:
+        x = masking.fill_with_valid(masking.never_empty(one_level(x)), masking.never_empty(steps))
+        x = masking.crop(x, ops.shape(steps))
+        if rank > 2:
+            x = ops.reshape(x, (*sizes, *ops.shape(x)[2:]))
+        # Keras would take time for the axis of features, and reduce it.
+        lacks_features = len(x.shape) == rank and tuple(y_pred.shape[rank:]) in ((), (1,))
+        return ops.expand_dims(x, -1) if lacks_features else x
+
+    if rank > 2:  # Merging two axes would hide a mismatch between them.
+        y_true = _lengths.with_sizes(y_true, sizes, "`y_true`")
     # With no valid step at all, zero is the one label that is always in range.
-    anything = ops.broadcast_to(ops.any(mask), ops.shape(mask)[:1])
+    anything = ops.broadcast_to(ops.any(mask), sizes[:1])
     return masking.fill(hide(y_true), anything), map_predictions(hide, y_pred)
 
 
 def step_weights(sample_weight: Any, mask: Tensor, dtype: str) -> Tensor:
-    """The weights of each step, `(batch, time, ...)`, from those of rows or steps."""
+    """Weights that start with the mask's axes, from those of rows, steps or inner steps."""
     if sample_weight is None:
         return ops.cast(mask, dtype)
-    weights = ops.cast(to_tensor(sample_weight), dtype)
-    if len(weights.shape) == 3 and weights.shape[2] == 1:
-        weights = weights[:, :, 0]
-    return masking.fill(weights[:, None] if len(weights.shape) == 1 else weights, mask)
+    weights, rank = ops.cast(to_tensor(sample_weight), dtype), len(mask.shape)
+    if len(weights.shape) == rank + 1 and weights.shape[rank] == 1:
+        weights = ops.squeeze(weights, rank)
+    return masking.fill(masking.to_rank(weights, rank), mask)

@@ -1,0 +1,165 @@
+"""The wrapper that runs all steps through a layer as one batch."""
+
+import contextlib
+import inspect
+import re
+import warnings
+from collections.abc import Iterator
+
+import keras
+from keras import ops
+
+from keras_varlen._backend import compute_output_spec, get_mask, sublayers
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import sizes_agree
+from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
+    """`keras.layers.TimeDistributed` that zeroes padded outputs and passes the mask on.
+
+    All steps go through the layer as one batch. A mask of shape `(batch, time, inner)`,
+    as for the letters of words, becomes the mask of that batch. If the layer's output
+    has a mask, so that the inner axis is still there, the result has one of three axes.
+    Otherwise its mask is `(batch, time)`, and a step with no valid inner step is padding.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
+        >>> tuple(kv.layers.TimeDistributed(keras.layers.Dense(4))(x).shape)
+        (2, 5, 4)
+        >>> x = kv.layers.SequenceMask()(*kv.pad([[[[1.0], [2.0]], [[5.0]]]], depth=2))
+        >>> y = kv.layers.TimeDistributed(kv.layers.GlobalAveragePooling1D())(x)
+        >>> keras.ops.convert_to_numpy(y).tolist()
+        [[[1.5], [5.0]]]
+    """
+
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        x, mask, inner_mask = self._levels(inputs, mask)
+        batch, time = ops.shape(x)[:2]
+
+        def merge(t: Tensor) -> Tensor:
+            t = ops.reshape(t, (batch * time, *ops.shape(t)[2:]))
+            return masking.extend(t, masking.shortfall(batch * time), 0)
+
+        def split(t: Tensor) -> Tensor:
+            return ops.reshape(masking.crop(t, (batch * time,)), (batch, time, *ops.shape(t)[1:]))
+
+        if mask is not None:
+            x = masking.fill(x, mask if inner_mask is None else inner_mask)
+        learns = mask is not None and training and self._has_batch_statistics(inner_mask)
+        if learns and inner_mask is None:
+            valid = merge(masking.spread(mask, ops.shape(x)[:-1]))
+            y, y_mask = (
+                keras.layers.BatchNormalization.call(self.layer, merge(x), True, valid),
+                None,
+            )
+        else:
+            given = None if inner_mask is None else merge(inner_mask)
+            if given is not None and not learns and self._may_divide_by_length():
+                given = _never_empty_rows(given)
+            y, y_mask = self._run(merge(x), given, training)
+
+        if y_mask is not None:
+            own = split(y_mask)
+            mask = own if mask is None else own & masking.to_rank(mask, len(own.shape))
+        return split(y) if mask is None else with_mask(masking.fill(split(y), mask), mask)
+
+    def _levels(
+        self, x: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The dense input, the mask of its steps, and that of its inner steps."""
+        rank = 0 if mask is None else len(mask.shape)
+        is_column = rank == 3 and x.shape[2] != 1 and not _lengths.holds_two_levels(mask, x)
+        if rank < 3 or is_column:
+            return *self._masked_input(x, None, mask), None
+        inner = _lengths.tensor_mask(mask, *ops.shape(x)[:3]) if rank == 3 else mask
+        return x, masking.steps_of(inner), ops.cast(inner, "bool")
+
+    def _run(
+        self, steps: Tensor, mask: Tensor | None, training: bool | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, and its mask if it has one that describes it."""
+        with _quiet_about_masks(self.layer, mask):
+            y = self.layer(with_mask(steps, mask), training=training)
+        y_mask = get_mask(y)
+        if y_mask is None:
+            return y, None
+        # A layer may pass a mask on unseen, although it took the inner axis for features.
+        mixed = isinstance(self.layer, keras.layers.Dense) and len(y_mask.shape) == len(y.shape)
+        if mixed or len(y_mask.shape) > len(y.shape) or not sizes_agree(y_mask.shape, y.shape):
+            return y, None
+        return y, ops.cast(y_mask, "bool")
+
+    def _has_batch_statistics(self, inner_mask: Tensor | None) -> bool:
+        """Whether the layer learns from its whole batch. Raises if padding would count."""
+        kind = keras.layers.BatchNormalization
+        found = [
+            part for part in sublayers(self.layer) if isinstance(part, kind) and part.trainable
+        ]
+        for part in found:
+            # The inner mask shields a normalisation that still has the inner axis.
+            shielded = inner_mask is not None and getattr(part.input_spec, "ndim", 3) > 2
+            if part is not self.layer and not shielded:
+                raise ValueError(
+                    f"Layer {self.name!r} cannot keep padded steps out of the statistics of "
+                    f"{part.name!r}. Put a `kv.layers.BatchNormalization` between two "
+                    "`TimeDistributed` layers instead, or freeze it."
+                )
+        return bool(found)
+
+    def _may_divide_by_length(self) -> bool:
+        """Whether a layer that is not ours reads the mask, as a stock mean does."""
+        return any(
+            "mask" in inspect.signature(part.call).parameters
+            and not isinstance(part, SequenceLayer | keras.Sequential | keras.Function)
+            for part in sublayers(self.layer)
+        )
+
+    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
+        may_make_masks = any(
+            isinstance(part, SequenceLayer)
+            or type(part).compute_mask is not keras.Layer.compute_mask
+            for part in sublayers(self.layer)
+        )
+        own = self._traced_mask_rank(x, rank) if rank > 2 or may_make_masks else 0
+        if own or rank:
+            with_symbolic_mask(outputs, own + 1 if own else 2)
+
+    def _traced_mask_rank(self, x: keras.KerasTensor, rank: int) -> int:
+        """The rank of the mask on the layer's output, or 0.
+
+        It takes a trace, because a nested model gives its symbolic outputs no masks.
+        """
+        found = []
+
+        def run(steps: Tensor) -> Tensor:
+            mask = ops.ones(ops.shape(steps)[: rank - 1], "bool") if rank > 2 else None
+            y, y_mask = self._run(steps, mask, False)
+            found.append(0 if y_mask is None else len(y_mask.shape))
+            return y
+
+        compute_output_spec(run, keras.KerasTensor((2, *x.shape[2:]), x.dtype))
+        return found[-1]
+
+
+def _never_empty_rows(mask: Tensor) -> Tensor:
+    """Marks the first step of each empty row, lest `0 / 0` reach the weights' gradients."""
+    first = ops.arange(ops.shape(mask)[1], dtype="int32") == 0
+    empty = ~ops.any(masking.steps_of(mask), axis=1, keepdims=True)
+    return mask | masking.to_rank(empty & first, len(mask.shape))
+
+
+@contextlib.contextmanager
+def _quiet_about_masks(layer: keras.Layer, mask: Tensor | None) -> Iterator[None]:
+    """Hides Keras' warning that a nested model destroys the mask, which it hands on."""
+    if mask is None or not isinstance(layer, keras.Sequential | keras.Function):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f"Layer '{re.escape(layer.name)}' .* with a mask")
+        yield
