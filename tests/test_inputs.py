@@ -157,7 +157,7 @@ def test_raw_strings(tmp_path):
     assert_close(kv.predict(model, texts, verbose=0), expected)
     kv.testing.assert_padding_invariant(model, texts)
     kv.export(model, tmp_path / "model", examples=texts[:2])
-    assert_close(tf.saved_model.load(tmp_path / "model").serve(texts), expected)
+    assert_close(load(tmp_path / "model", "saved_model")(x=texts)["output_0"], expected)
     for format in FORMATS[1:]:
         with pytest.raises(ValueError, match="cannot express"):
             kv.export(model, tmp_path / format, examples=texts, format=format)
@@ -200,8 +200,8 @@ def test_dtypes_and_free_axes_come_from_the_model(tmp_path):
     letters = layers.Embedding(9, 1, mask_zero=True, weights=[np.arange(9.0)[:, None]])(x)
     model = keras.Model(x, layers.TimeDistributed(layers.GlobalMaxPooling1D())(letters))
     kv.export(model, tmp_path / "words", examples=[[[1, 2], [3, 4]]])
-    served = tf.saved_model.load(tmp_path / "words").serve([[[1, 2, 0, 0, 5]]], [1])
-    assert_close(served, [[[5]]])
+    loaded = tf.saved_model.load(tmp_path / "words")
+    assert_close(loaded.serve([[[1, 2, 0, 0, 5]]], [1]), [[[5]]])
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from keras_varlen._backend.types import Tensor
+
 _runtime: ContextVar[str | None] = ContextVar("runtime", default=None)
 
 
@@ -20,3 +22,13 @@ def plain_ops(runtime: str | None) -> Iterator[None]:
         yield
     finally:
         _runtime.reset(token)
+
+
+def defer_where(stand_in: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """LiteRT cannot select among strings, so the lookup that takes `stand_in` selects ids."""
+    stand_in._kv_deferred_where = condition, x, y
+    return stand_in
+
+
+def deferred_where(x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    return getattr(x, "_kv_deferred_where", None)

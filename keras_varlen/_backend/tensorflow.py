@@ -43,6 +43,8 @@ def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
 
 
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if target.runtime() == "litert" and x.dtype == tf.string:
+        return target.defer_where(tf.identity(x), condition, x, y)
     return tf.where(condition, x, y)
 
 

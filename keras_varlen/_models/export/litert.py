@@ -1,22 +1,33 @@
 """LiteRT, with built-in ops only."""
 
+import functools
 import re
 import tempfile
 from pathlib import Path
 
+import keras
+import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
+from keras_varlen._backend import target
+from keras_varlen._backend.types import Tensor
 from keras_varlen._models.export.endpoints import Runner
+from keras_varlen._models.export.lookups import replacing_lookups
 from keras_varlen._models.export.saved_model import write_endpoints
 from keras_varlen._models.export.services import Service
 
 
 def write(service: Service, path: str) -> None:
     endpoints = {name: endpoint.flattened() for name, endpoint in service.endpoints.items()}
+    signature = service.signature
+    by_value = any(
+        e.dtype == "string" and not signature.takes_lengths(e.axes) for e in signature.sequences
+    )
     with tempfile.TemporaryDirectory() as directory:
-        write_endpoints(service.model, endpoints, directory)
+        with replacing_lookups(service.model, functools.partial(_look_up, by_value=by_value)):
+            write_endpoints(service.model, endpoints, directory)
         converter = tf.lite.TFLiteConverter.from_saved_model(directory, list(service.endpoints))
         try:
             Path(path).write_bytes(converter.convert())
@@ -26,6 +37,27 @@ def write(service: Service, path: str) -> None:
             raise ValueError(f"LiteRT cannot express this model. {reason}.") from error
 
 
+def _look_up(layer: keras.layers.StringLookup, x: Tensor, by_value: bool) -> Tensor:
+    """Overwrites the padding after the lookup. `by_value`: the model tells it by its token."""
+    if deferred := target.deferred_where(x):
+        condition, *choices = deferred
+        return tf.where(condition, *(_look_up(layer, each, by_value=False) for each in choices))
+    if by_value and None in x.shape[1:]:
+        raise ValueError(
+            "LiteRT cannot express this model. It cannot overwrite strings, so "
+            f"{layer.name!r} must take them straight from the input."
+        )
+    return tf.reshape(type(layer).call(layer, tf.reshape(x, [-1])), tf.shape(x))
+
+
 def load(path: str) -> Runner:
     interpreter = Interpreter(model_content=Path(path).read_bytes())
-    return lambda name, inputs: interpreter.get_signature_runner(name)(**inputs)
+
+    def run(name: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        encoded = {
+            k: tf.constant(x).numpy().astype("S") if x.dtype == object else x
+            for k, x in inputs.items()
+        }
+        return interpreter.get_signature_runner(name)(**encoded)
+
+    return run

@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import onnxruntime
 import tensorflow as tf
 import tf2onnx
 
+from keras_varlen._backend.types import Tensor
 from keras_varlen._models.export.endpoints import Runner
+from keras_varlen._models.export.lookups import replacing_lookups
 from keras_varlen._models.export.services import Service
 
 _OPSET = 17
@@ -21,7 +24,16 @@ def write(service: Service, path: str) -> None:
             "Use format='saved_model' or 'litert'."
         )
     function, specs = service.endpoints["serve"].flattened()
-    graph = tf.function(function, input_signature=specs, autograph=False).get_concrete_function()
+    lookups = _Lookups()
+    with replacing_lookups(service.model, lookups.mark):
+        graph = tf.function(
+            function, input_signature=specs, autograph=False
+        ).get_concrete_function()
+    if sum(x.dtype == tf.resource for x in graph.captured_inputs) > len(graph.variables):
+        raise ValueError(
+            "ONNX cannot express this model. Of lookup tables, it takes only those of a "
+            "`StringLookup` that gives ids, with one index for unknown tokens."
+        )
     # Captured constants follow the arguments, and must not become inputs.
     inputs = {x.name: spec.name for x, spec in zip(graph.inputs, specs, strict=False)}
     names = sorted(graph.structured_outputs)
@@ -31,7 +43,7 @@ def write(service: Service, path: str) -> None:
         input_names=list(inputs),
         output_names=list(outputs),
         opset=_OPSET,
-        custom_rewriter=[_select_with_where],
+        custom_rewriter=[_select_with_where, lookups.rewrite],
         tensors_to_rename=inputs | outputs,
     )
     content = model.SerializeToString()
@@ -48,6 +60,33 @@ def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2"):
             node.set_attr("handles_nan", True)
     return nodes
+
+
+class _Lookups:
+    """Turns lookups into ONNX's `CategoryMapper`, as the converter cannot reach their tables.
+
+    In the TensorFlow graph each is a hash, whose number of buckets identifies the layer.
+    """
+
+    def __init__(self) -> None:
+        self._layers: dict[int, keras.layers.StringLookup] = {}
+
+    def mark(self, layer: keras.layers.StringLookup, x: Tensor) -> Tensor:
+        key = 2**48 + len(self._layers)
+        self._layers[key] = layer
+        return tf.strings.to_hash_bucket_fast(x, key)
+
+    def rewrite(self, graph: Any, nodes: list[Any]) -> list[Any]:
+        for node in nodes:
+            hashes = node.type == "StringToHashBucketFast"
+            if hashes and (layer := self._layers.get(node.get_attr_value("num_buckets"))):
+                tokens = list(map(str, layer.get_vocabulary()))
+                node.type, node.domain, node.skip_conversion = "CategoryMapper", "ai.onnx.ml", True
+                del node.attr["num_buckets"]
+                node.set_attr("cats_strings", tokens)
+                node.set_attr("cats_int64s", list(range(len(tokens))))
+                node.set_attr("default_int64", int(layer.mask_token is not None))
+        return nodes
 
 
 def load(path: str) -> Runner:

@@ -191,7 +191,8 @@ class StreamService(Service):
 
     def _step(self, *inputs: Nest) -> dict[str, Tensor]:
         *x, state, valid_length = inputs
-        outputs, state = self._stream.step(x[0] if len(x) == 1 else tuple(x), state, valid_length)
+        chunk = {each.name: part for each, part in zip(self.signature.data, x, strict=True)}
+        outputs, state = self._stream.step(chunk, state, valid_length)
         outputs = named(outputs)
         for name, y in list(outputs.items()):
             if self._output_lengths and get_mask(y) is not None:
