@@ -1,7 +1,8 @@
 """What Keras expects of a recurrent cell, as functions that suit any cell."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from keras import layers, ops, tree
 from keras_varlen._backend import DropoutRNNCell, compute_output_spec, sublayers
 from keras_varlen._backend.types import Nest, Size
 from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
+from keras_varlen._engine import constants as _constants
 
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
 """Takes one step's inputs and the state to its outputs and the next state."""
@@ -37,13 +39,23 @@ def step_shape(sequences_shape: Nest) -> Nest:
 
 
 def build(cell: Any, input_shape: Nest) -> None:
-    """Builds a cell for steps of `input_shape`, unless it is built."""
-    if cell.built:
-        return
-    if type(cell).build is keras.Layer.build:
-        _trace_step(cell, input_shape)  # Its layers build when they are first called.
-    else:
-        cell.build(input_shape)
+    """Builds a cell for steps of `input_shape`, and for the constants that it expects."""
+    expected = _constants.expected(cell)
+    is_new = expected is not None and not expected.built
+    if is_new and type(cell) is layers.StackedRNNCells:
+        chain_spec(cell.cells, input_shape)  # Its own `build` knows no constants.
+    if not cell.built:
+        if type(cell).build is keras.Layer.build:
+            _trace_step(cell, input_shape)  # Its layers build when they are first called.
+        elif expected and "constants_shape" in inspect.signature(cell.build).parameters:
+            cell.build(input_shape, constants_shape=shapes(expected.spec))
+        else:
+            cell.build(input_shape)
+    if expected is not None and is_new:
+        expected.built = True
+        is_leaf = _constants.takes(cell) and not hasattr(cell, "_output_spec")
+        if is_leaf and not all(layer.built for layer in sublayers(cell)):
+            _trace_step(cell, input_shape)  # Its `build` left out the layers for constants.
 
 
 def output_spec(cell: Any, input_shape: Nest) -> Nest:
@@ -53,18 +65,31 @@ def output_spec(cell: Any, input_shape: Nest) -> Nest:
         return keras.KerasTensor((None, cell.units), cell.compute_dtype)
     if hasattr(cell, "_output_spec"):
         return cell._output_spec(input_shape)
+    if type(cell) is layers.StackedRNNCells and _constants.expected(cell):
+        return chain_spec(cell.cells, input_shape)  # Its `call` gives constants to every cell.
     return _trace_step(cell, input_shape)
 
 
-def _trace_step(cell: Any, input_shape: Nest) -> Nest:
-    def first_step(inputs: Nest) -> Nest:
-        with fresh_dropout(cell):
-            return step(cell, False)(inputs, initial_state(cell, 2))[0]
+def chain_spec(cells: Iterable[Any], input_shape: Nest) -> Nest:
+    """`output_spec` for cells that feed each other."""
+    for cell in cells:
+        outputs = output_spec(cell, input_shape)
+        input_shape = shapes(outputs)
+    return outputs
 
-    inputs = tree.map_shape_structure(
-        lambda shape: keras.KerasTensor((2, *shape[1:]), cell.compute_dtype), input_shape
-    )
-    return any_batch(compute_output_spec(first_step, inputs))
+
+def _trace_step(cell: Any, input_shape: Nest) -> Nest:
+    def first_step(inputs: Nest, constants: Nest = None) -> Nest:
+        with fresh_dropout(cell):
+            return step(cell, False, constants)(inputs, initial_state(cell, 2))[0]
+
+    def two_rows(shape: Any, dtype: str) -> keras.KerasTensor:
+        return keras.KerasTensor((2, *shape[1:]), dtype)
+
+    args = [tree.map_shape_structure(lambda s: two_rows(s, cell.compute_dtype), input_shape)]
+    if expected := _constants.expected(cell):
+        args.append(tree.map_structure(lambda c: two_rows(c.shape, c.dtype), expected.spec))
+    return any_batch(compute_output_spec(first_step, *args))
 
 
 def state_spec(cell: Any) -> Nest:
@@ -125,13 +150,14 @@ def conform(given: Nest, expected: Nest, name: str) -> Nest:
     return tree.pack_sequence_as(expected, [ops.cast(x, like.dtype) for x, like in pairs])
 
 
-def step(cell: Any, training: bool | None) -> Step:
+def step(cell: Any, training: bool | None, constants: Nest = None) -> Step:
     """One step of a cell. The new state has the structure of the old one."""
+    given = {"constants": constants} if constants is not None and _constants.takes(cell) else {}
 
     def call(inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         # Cells written for `keras.layers.RNN` expect even one tensor in a list.
         states = state if tree.is_nested(state) else [state]
-        outputs, new_state = cell(inputs, states, training=training)
+        outputs, new_state = cell(inputs, states, training=training, **given)
         return outputs, conform(new_state, state, f"The state that {cell.name!r} returns")
 
     return call

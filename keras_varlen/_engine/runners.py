@@ -11,9 +11,10 @@ from typing import Any, Self
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import sublayers
+from keras_varlen._backend import native, sublayers
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
+from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import fused, loop, protocol
 from keras_varlen._engine.protocol import Step
 
@@ -30,12 +31,52 @@ class Composite(keras.Layer):
     def _compose(self, run: "Stepper", inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         raise NotImplementedError
 
-    def call(self, inputs: Nest, states: Nest, training: bool = False) -> tuple[Nest, Nest]:
+    @native.no_autograph
+    def __call__(self, *args: Any, **kwargs: Any) -> Nest:
+        if kwargs.get("constants") is not None:
+            kwargs["constants"] = _constants.as_tensors(kwargs["constants"])
+            _constants.expect(self, kwargs["constants"])  # Keras builds before `call`.
+        return super().__call__(*args, **kwargs)
+
+    def call(
+        self, inputs: Nest, states: Nest, training: bool = False, constants: Nest = None
+    ) -> tuple[Nest, Nest]:
         """Runs one step, and returns its outputs and the next state."""
         check_can_step(self)
         batch = ops.shape(tree.flatten(inputs)[0])[0]
         state = protocol.conform(states, protocol.initial_state(self, batch), "`states`")
-        return self._compose(Stepper(training=bool(training)), inputs, state)
+        if constants is not None and not any(map(_reads_constants, _inner_cells(self))):
+            raise _no_reader(self)
+        run = Stepper(training=bool(training), constants=_constants.for_rows(constants, batch))
+        return self._compose(run, inputs, state)
+
+
+def _inner_cells(cell: keras.Layer) -> list[keras.Layer]:
+    return [layer for layer in sublayers(cell, recursive=False)[1:] if protocol.is_cell(layer)]
+
+
+def _reads_constants(cell: Any) -> bool:
+    """Whether a runner would hand constants to this cell or to one inside it."""
+    if type(cell) is keras.layers.StackedRNNCells or type(cell).call is Composite.call:
+        return any(map(_reads_constants, _inner_cells(cell)))
+    return _constants.takes(cell)
+
+
+def _no_reader(cell: keras.Layer) -> ValueError:
+    return ValueError(
+        f"Received `constants`, but neither {type(cell).__name__} {cell.name!r} nor a cell "
+        "inside it takes them. Write a cell with `call(inputs, states, constants)`, or join "
+        "the values to each step of the input, or pass them as `initial_state`."
+    )
+
+
+def prepare_constants(cell: keras.Layer, constants: Nest) -> Nest:
+    """Checks constants for a cell, lets it build for them, and returns them as tensors."""
+    if not _reads_constants(cell):
+        raise _no_reader(cell)
+    constants = _constants.as_tensors(constants)
+    _constants.expect(cell, constants)
+    return constants
 
 
 def check_can_step(cell: keras.Layer) -> None:
@@ -54,6 +95,7 @@ class Stepper:
 
     training: bool
     wrappers: tuple[Wrapper, ...] = ()
+    constants: Nest = None
     reverse: bool = False
     sequences: bool = True  # False: an `Unroller` returns the last output alone
 
@@ -76,7 +118,31 @@ class Stepper:
 
     def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         """Runs a step function, which may use the variables of `owner`."""
-        return step(inputs, state)
+        return self._recur(lambda _: step, None, owner, inputs, state)
+
+    def recur_over(
+        self, step_with: Callable[["Stepper"], Step], cell: keras.Layer, inputs: Nest, state: Nest
+    ) -> tuple[Nest, Nest]:
+        """Runs the step function `step_with(stepper)`, whose `stepper` runs what is in `cell`."""
+
+        def with_constants(constants: Nest) -> Step:
+            stepper = Stepper(training=self.training, wrappers=self.wrappers, constants=constants)
+            return step_with(stepper)
+
+        constants = self.constants
+        if constants is not None and not _reads_constants(cell):
+            constants = None
+        return self._recur(with_constants, constants, cell, inputs, state)
+
+    def _recur(
+        self,
+        step_with: Callable[[Nest], Step],
+        constants: Nest,
+        owner: keras.Layer,
+        inputs: Nest,
+        state: Nest,
+    ) -> tuple[Nest, Nest]:
+        return step_with(constants)(inputs, state)
 
     def clear(self, x: Tensor) -> Tensor:
         """Zeroes the padding."""
@@ -102,7 +168,7 @@ class Stepper:
         return self._step(cell)(inputs, state)
 
     def _step(self, cell: Any) -> Step:
-        step = protocol.step(cell, self.training)
+        step = protocol.step(cell, self.training, self.constants)
         for wrapper in self.wrappers:
             step = wrapper(cell, step)
         return step
@@ -116,11 +182,24 @@ class Unroller(Stepper):
     engine: str
     variables: Sequence[keras.Variable]  # All that a wrapped step may use
 
-    def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def _recur(
+        self,
+        step_with: Callable[[Nest], Step],
+        constants: Nest,
+        owner: keras.Layer,
+        inputs: Nest,
+        state: Nest,
+    ) -> tuple[Nest, Nest]:
         if self.engine == "fused":
             raise _cannot_fuse(owner, "it changes every step")
         return loop.unroll(
-            step, inputs, self.mask, state, reverse=self.reverse, variables=self.variables
+            step_with,
+            inputs,
+            self.mask,
+            state,
+            constants=constants,
+            reverse=self.reverse,
+            variables=self.variables,
         )
 
     def clear(self, x: Tensor) -> Tensor:
@@ -146,7 +225,9 @@ class Unroller(Stepper):
             raise _cannot_fuse(cell, reason)
         with protocol.fresh_dropout(cell):
             if reason or self.engine == "loop":
-                return self._finish(*self.recur(self._step(cell), cell, inputs, state))
+                return self._finish(
+                    *self.recur_over(lambda run: run._step(cell), cell, inputs, state)
+                )
             return fused.unroll(
                 cell,
                 inputs,

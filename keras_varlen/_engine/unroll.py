@@ -10,8 +10,9 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, to_tensor
+from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import protocol
-from keras_varlen._engine.runners import Unroller
+from keras_varlen._engine.runners import Unroller, prepare_constants
 
 ENGINES = ("auto", "fused", "loop")
 
@@ -28,6 +29,7 @@ def unroll(
     time_major: bool = False,
     training: bool | None = None,
     engine: str = "auto",
+    constants: Nest = None,
 ) -> tuple[Nest, Nest]:
     """Runs a cell over the valid steps of each row.
 
@@ -45,6 +47,9 @@ def unroll(
         training: Whether dropout is on. By default, as in the calling layer.
         engine: `"fused"` is fast, and serves Keras' LSTM, GRU and simple cells.
             `"loop"` serves any cell. `"auto"` picks for each cell of a stack.
+        constants: Values for each row that every step sees: tensors of shape
+            `(batch, ...)`, in any nesting. They reach each cell whose `call` has a
+            `constants` parameter, inside other cells too.
 
     Returns:
         The outputs, which are zero at padded steps, and the state after each row's
@@ -57,7 +62,7 @@ def unroll(
         ((2, 3, 4), (2, 4))
     """
     protocol.check_cell(cell)
-    for x in tree.flatten((inputs, valid_length, mask, initial_state)):
+    for x in tree.flatten((inputs, valid_length, mask, initial_state, constants)):
         if isinstance(x, keras.KerasTensor):
             raise TypeError(
                 "`unroll` received a symbolic tensor, but a functional model is made of "
@@ -81,6 +86,7 @@ def unroll(
         reverse=reverse,
         training=call_context_training() if training is None else training,
         engine=engine,
+        constants=constants,
     )
     if time_major:
         return tree.map_structure(_swap, outputs), state
@@ -112,11 +118,14 @@ def run(
     training: bool | None,
     engine: str,
     sequences: bool = True,
+    constants: Nest = None,
 ) -> tuple[Nest, Nest]:
     """`unroll` on checked, batch-major tensors. Without `sequences`, the last output."""
     check_choice("engine", engine, ENGINES)
     first = tree.flatten(inputs)[0]
     batch, time = ops.shape(first)[:2]
+    if constants is not None:
+        constants = _constants.for_rows(prepare_constants(cell, constants), batch)
     protocol.build(cell, protocol.step_shape(protocol.shapes(inputs)))
     state = protocol.initial_state(cell, batch)
     if initial_state is not None:
@@ -127,7 +136,10 @@ def run(
     # An axis that may be empty gets one masked entry, so that no engine need care.
     inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
     state = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), state)
+    if constants is not None:
+        constants = _constants.for_loop(constants, mask)
     runner = Unroller(
+        constants=constants,
         mask=mask,
         reverse=reverse,
         training=bool(training),

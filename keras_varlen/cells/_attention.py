@@ -1,5 +1,6 @@
 """A cell that attends over an encoder's outputs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -135,9 +136,8 @@ class AttentionCell(WrapperCell):
                 f"Cell {self.name!r} has no memory. Start from the state that its "
                 "`attend(memory, valid_length)` returns."
             )
-        inner = Stepper(training=run.training, wrappers=run.wrappers)
 
-        def step(x: Tensor, carried: Nest) -> tuple[Nest, Nest]:
+        def step(inner: Stepper, x: Tensor, carried: Nest) -> tuple[Nest, Nest]:
             cell_state, previous = carried
             joined = ops.concatenate([ops.cast(x, previous.dtype), previous], axis=-1)
             h, cell_state = inner(self.cell, joined, cell_state)
@@ -148,7 +148,12 @@ class AttentionCell(WrapperCell):
             output = ops.tanh(own + context)
             return (output, alignments) if self.return_alignments else output, (cell_state, output)
 
-        outputs, (cell_state, last) = run.recur(step, self, inputs, (cell_state, attention.output))
+        outputs, (cell_state, last) = run.recur_over(
+            lambda inner: functools.partial(step, inner),
+            self,
+            inputs,
+            (cell_state, attention.output),
+        )
         return outputs, [cell_state, attention._replace(output=last)]
 
     def _scores(self, query: Tensor, keys: Tensor) -> Tensor:

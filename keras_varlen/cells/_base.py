@@ -7,7 +7,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import DropoutRNNCell, sublayers
 from keras_varlen._backend.types import Nest, Size, Tensor
-from keras_varlen._engine import protocol
+from keras_varlen._engine import constants, protocol
 from keras_varlen._engine.runners import Composite
 from keras_varlen._engine.unroll import unroll
 
@@ -57,6 +57,13 @@ class Cell(Composite, DropoutRNNCell):
 
     def _before_keras_loop(self) -> None:
         pass
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return constants.add_to_config(super().get_build_config(), self)
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        constants.expect_from_config(config, self)
+        super().build_from_config(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Cell":

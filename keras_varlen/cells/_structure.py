@@ -70,10 +70,7 @@ class StackedCell(Cell):
     def _output_spec(self, input_shape: Nest) -> Nest:
         if not self.cells:
             raise ValueError(f"Stack {self.name!r} has no cells. Give it one with `add`.")
-        for cell in self.cells:
-            outputs = protocol.output_spec(cell, input_shape)
-            input_shape = protocol.shapes(outputs)
-        return outputs
+        return protocol.chain_spec(self.cells, input_shape)
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         return run.chain(self.cells, inputs, state)

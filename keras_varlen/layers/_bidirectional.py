@@ -6,6 +6,7 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._engine import protocol
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._recurrent import OneWayLayer, RecurrentLayer, layer_spec, run_layer
 
@@ -33,7 +34,7 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
 
     The backward layer starts at each row's last valid step, and its outputs are
     aligned with the input. Padded outputs are zero, and the mask goes on. Call it
-    with a Keras mask or with `valid_length=`.
+    with a Keras mask or with `valid_length=`. `constants=` reach both directions.
 
     Args:
         layer: An `RNN`, `LSTM`, `GRU` or `SimpleRNN`, of this package or of Keras.
@@ -66,6 +67,9 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
 
     def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
         super().build(sequences_shape)
+        for layer in self._directions():
+            # A loaded stock layer is built, but not the parts of its cell that take constants.
+            protocol.build(layer.cell, protocol.step_shape(sequences_shape))
         if self._initial_weights:
             self.set_weights(self._initial_weights())
 
@@ -76,11 +80,12 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         mask: Nest = None,
         training: bool | None = None,
         valid_length: Any = None,
+        constants: Nest = None,
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         layers = self._directions()
         results = [
-            run_layer(layer, sequences, mask, state, training)
+            run_layer(layer, sequences, mask, state, training, constants)
             for layer, state in zip(layers, self._split(initial_state), strict=True)
         ]
         for layer, (outputs, state) in zip(layers, results, strict=True):

@@ -9,7 +9,9 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_floats, check_choice, is_float
+from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import protocol, unroll
+from keras_varlen._engine.runners import prepare_constants
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -21,6 +23,7 @@ def run_layer(
     mask: Tensor | None,
     initial_state: Nest,
     training: bool | None,
+    constants: Nest = None,
 ) -> tuple[Nest, list[Nest]]:
     """Runs any `keras.layers.RNN`. Outputs stay aligned with the input."""
     if layer.stateful:
@@ -43,6 +46,7 @@ def run_layer(
         training=training,
         engine=getattr(layer, "engine", "auto"),
         sequences=layer.return_sequences,
+        constants=constants,
     )
     if layer.stateful:
         for variable, value in zip(tree.flatten(layer.states), tree.flatten(state), strict=True):
@@ -85,7 +89,17 @@ class RecurrentLayer(SequenceLayer):
         # Keras' own check would not say what to do about a pair `(x, valid_length)`.
         if args and all(hasattr(x, "shape") for x in tree.flatten(args[0])):
             unroll.check_inputs(args[0])
+        if len(args) == 6:
+            args, kwargs = args[:5], {**kwargs, "constants": args[5]}
+        if kwargs.get("constants") is not None:
+            kwargs = {**kwargs, "constants": self._prepare_constants(kwargs["constants"])}
         return args, kwargs
+
+    def _prepare_constants(self, constants: Nest) -> Nest:
+        """Tells the cells which constants to build for, as Keras builds before `call`."""
+        for layer in self._directions():
+            constants = prepare_constants(layer.cell, constants)
+        return constants
 
     def _spec(self, sequences_shape: Nest) -> Nest:
         raise NotImplementedError
@@ -95,6 +109,8 @@ class RecurrentLayer(SequenceLayer):
 
     def compute_output_spec(self, sequences: Nest, *args: Any, **kwargs: Any) -> Nest:
         unroll.check_inputs(sequences)
+        if kwargs.get("constants") is not None:
+            self._prepare_constants(kwargs["constants"])
         return self._spec(protocol.shapes(sequences))
 
     def compute_output_shape(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> Nest:
@@ -115,6 +131,14 @@ class RecurrentLayer(SequenceLayer):
 
     def _directions(self) -> tuple[keras.layers.RNN, ...]:
         return (self,)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return _constants.add_to_config(super().get_build_config(), self._directions()[0].cell)
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        for layer in self._directions():
+            _constants.expect_from_config(config, layer.cell)
+        super().build_from_config(config)
 
 
 class OneWayLayer(RecurrentLayer):
@@ -156,6 +180,7 @@ class OneWayLayer(RecurrentLayer):
         mask: Nest = None,
         training: bool = False,
         valid_length: Any = None,
+        constants: Nest = None,
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         if self._will_be_flipped and self.go_backwards and mask is not None:
@@ -163,7 +188,7 @@ class OneWayLayer(RecurrentLayer):
                 "`keras.layers.Bidirectional` would misalign the outputs of "
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
-        outputs, state = run_layer(self, sequences, mask, initial_state, training)
+        outputs, state = run_layer(self, sequences, mask, initial_state, training, constants)
         if self.return_sequences:
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)
@@ -190,7 +215,8 @@ class RNN(OneWayLayer, keras.layers.RNN):
     each row's valid outputs come reversed, as a prefix. `unroll` and
     `zero_output_for_mask` change nothing.
 
-    Call it with a Keras mask or with `valid_length=`.
+    Call it with a Keras mask or with `valid_length=`. `constants=` gives the cell values
+    for each row, as in `kv.unroll`.
 
     Args:
         cell: A cell, or a list of cells to stack.
