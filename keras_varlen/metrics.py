@@ -42,7 +42,7 @@ class Masked(keras.metrics.Metric):
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         ops = keras.ops
-        mask = _targets.prediction_mask(y_pred)
+        y_pred, mask = _targets.dense_predictions(y_true, y_pred)
         y_pred = y_pred if ops.is_tensor(y_pred) else _values.to_tensor(y_pred)
         building = mask is None and _backend.in_symbolic_scope()
         if building:

@@ -1,6 +1,7 @@
 """How this package's layers receive lengths, masks and ragged input."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_traced, to_tensor
+from keras_varlen.layers import _remat
 
 
 class SequenceLayer(keras.Layer):
@@ -107,6 +109,15 @@ class SequenceLayer(keras.Layer):
         mask = _lengths.choose_mask(flat[0], valid_length, *masks, side, self._depth)
         return tree.pack_sequence_as(inputs, flat), mask
 
+    def rematerialized_call(
+        self, layer_call: Callable[..., Nest], *args: Any, **kwargs: Any
+    ) -> Callable[..., Nest]:
+        """What Keras runs in place of `call`, for a layer made under `keras.RematScope`."""
+        if not _remat.can_repeat(self, (args, kwargs)):
+            return layer_call
+        remat = super().rematerialized_call
+        return _remat.keeping_masks(lambda call: remat(call, *args, **kwargs), layer_call)
+
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
         return {**config, "ragged": True} if config and self._ragged else config
@@ -151,6 +162,9 @@ class _AttachedMask(keras.Operation):
     def call(self, x: Tensor) -> Tensor:
         mask = get_mask(x)
         return ops.ones(ops.shape(x)[: self.rank], "bool") if mask is None else mask
+
+    def rematerialized_call(self, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+        return fn  # Under `keras.RematScope`, `x` would arrive without its mask.
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(x.shape[: self.rank], "bool")

@@ -1,17 +1,16 @@
 """Normalisation by the statistics of valid steps. Padded outputs are zero."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import CustomMoments, get_mask, native
+from keras_varlen._backend import CustomMoments, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import at_least_float32, to_numpy
-from keras_varlen._host.padding import unpad
+from keras_varlen._core.values import at_least_float32
+from keras_varlen.layers._adapt import ValidSteps, has_padding
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -104,6 +103,19 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     """
 
     _depth = 2
+    _assumed: str | None = None  # How `adapt` read data that had two readings
+
+    def _prepare_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        x = args[0] if args else kwargs.get("inputs")
+        if self._assumed and hasattr(x, "shape") and len(x.shape) != len(self.mean.shape):
+            raise ValueError(
+                f"The `adapt` of layer {self.name!r} read {self._assumed}, which does not suit "
+                f"an input of shape {tuple(x.shape)}. Call `build` with that shape on a new "
+                "layer before `adapt`, or count `axis` from the end."
+            )
+        return args, kwargs
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and not native.is_ragged(inputs):
@@ -120,20 +132,24 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         """Sets the mean and variance to those of the valid steps.
 
         Args:
-            data: One batch, or an iterable or dataset of batches. A batch is a padded
-                array with `valid_length`, the pair `(x, valid_length)`, or a masked or
-                ragged tensor; without any of these all steps count. As in `fit`, a
+            data: Sequences, one batch, or an iterable or dataset of batches. A batch is a
+                padded array with `valid_length`, the pair `(x, valid_length)`, or a masked
+                or ragged tensor; without any of these all steps count. As in `fit`, a
                 tuple from a dataset is `(inputs, targets)`, so there a pair has to
                 come nested: `((x, valid_length), y)`.
-            valid_length: The lengths of one padded array.
+            valid_length: The lengths of one padded array, of one level or two.
         """
-        if valid_length is None and hasattr(data, "shape") and not _has_padding(data):
+        if valid_length is None and hasattr(data, "shape") and not has_padding(data):
             return super().adapt(data)
         count, mean, squares = 0, 0.0, 0.0
-        for steps in _valid_steps(data if valid_length is None else (data, valid_length)):
+        rank = len(self.mean.shape) if self.built else None
+        batches = ValidSteps(
+            data if valid_length is None else (data, valid_length), self.axis, rank
+        )
+        for steps, masked_axes in batches:
             if not self.built:
-                self.build((None, None, *steps.shape[2:]))
-            self._check_axes(steps.ndim)
+                self.build((None,) * masked_axes + steps.shape[masked_axes:])
+            self._check_axes(steps.ndim, masked_axes)
             kept = {axis % steps.ndim for axis in self.axis}
             axes = tuple(axis for axis in range(steps.ndim) if axis not in kept)
             if more := int(np.prod([steps.shape[axis] for axis in axes])):
@@ -145,31 +161,5 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         self.adapt_mean.assign(np.asarray(mean, self.adapt_mean.dtype))
         self.adapt_variance.assign(np.asarray(squares / count, self.adapt_mean.dtype))
         self.finalize_state()
+        self._assumed = batches.assumed or self._assumed
         return None
-
-
-def _has_padding(x: Any) -> bool:
-    return native.is_ragged(x) or get_mask(x) is not None or x.dtype == object
-
-
-def _valid_steps(data: Any) -> Iterator[np.ndarray]:
-    """The valid steps of each batch, in float64, shaped `(steps, 1, ...)`."""
-    batches: Iterator[Any]
-    if isinstance(data, keras.utils.PyDataset):
-        batches = (data[index] for index in range(len(data)))
-    elif isinstance(data, tuple) or ops.is_tensor(data):
-        batches = iter([(data,)])
-    else:
-        batches = iter(data)
-    for batch in batches:
-        x = batch[0] if isinstance(batch, tuple) else batch
-        if isinstance(x, tuple):
-            steps = np.concatenate(unpad(*x))
-        elif native.is_ragged(x):
-            steps = to_numpy(x.values)
-        elif get_mask(x) is not None:
-            steps = to_numpy(x)[to_numpy(get_mask(x))]
-        else:
-            steps = to_numpy(x)  # A sequence, or a batch without padding
-            steps = steps.reshape(-1, *steps.shape[2:]) if steps.ndim > 2 else steps
-        yield steps[:, None].astype("float64")

@@ -4,21 +4,23 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import get_mask, in_symbolic_scope, map_predictions, native
+from keras_varlen._backend import get_mask, in_symbolic_scope, map_predictions, native, training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of, to_tensor
 from keras_varlen.losses import _targets
+from keras_varlen.losses._ragged import on_valid_steps
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "MaskedLoss")
 class Masked(keras.losses.Loss):
     """Makes a loss see only the steps that the predictions' Keras mask marks as valid.
 
-    Padded labels and weights may hold anything. The loss keeps its own reduction, in
-    which a mean divides by the number of valid steps on all replicas. Predictions
-    without a mask count in full. With a `(batch, time, inner)` mask each inner step
-    counts, and weights may be given for rows, steps or inner steps.
+    Padded labels and weights may hold anything, and ragged ones go to the valid steps.
+    The loss keeps its own reduction, in which a mean divides by the number of valid steps
+    on all replicas. Predictions without a mask count in full. With a
+    `(batch, time, inner)` mask each inner step counts, and weights may be given for rows,
+    steps or inner steps.
 
     `Dice` and `Tversky` pool the valid steps, and `CTC` takes its input lengths from
     the mask. Any other loss must return a value for each step.
@@ -42,7 +44,9 @@ class Masked(keras.losses.Loss):
         super().__init__(name or self.loss.name, self.loss.reduction, self.loss.dtype)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
-        mask = _targets.prediction_mask(y_pred)
+        y_pred, mask = _targets.dense_predictions(y_true, y_pred)
+        if sample_weight is not None:
+            _refuse_class_weight(y_pred, mask, sample_weight)
         if mask is None:
             if len(getattr(y_pred, "shape", ())) > 2:
                 native.keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
@@ -67,7 +71,9 @@ class Masked(keras.losses.Loss):
 
     def _values(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The unreduced loss, and which of its steps or rows count."""
-        y_true = keras.ops.cast(to_tensor(y_true), self.dtype)
+        if native.is_ragged(y_true) and isinstance(self.loss, keras.losses.CTC):
+            y_true = y_true.to_tensor()  # These labels have lengths of their own.
+        y_true = keras.ops.cast(on_valid_steps(y_true, mask, "y_true"), self.dtype)
         if dtype_of(y_pred) != self.dtype:
             y_pred = map_predictions(lambda y: keras.ops.cast(y, self.dtype), y_pred)
         rows = keras.ops.any(masking.steps_of(mask), axis=1)
@@ -99,7 +105,7 @@ class Masked(keras.losses.Loss):
             return values, masking.steps_of(mask) if levels & pooled else mask
 
         values = self.loss.call(y_true, y_pred)
-        axis = self.loss.get_config().get("axis")
+        axis = training.loss_axis(self.loss)
         along_time = rank > len(mask.shape) and isinstance(axis, int) and axis % rank in levels
         if len(values.shape) < len(mask.shape) or along_time:
             raise ValueError(
@@ -137,3 +143,15 @@ class Masked(keras.losses.Loss):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Masked":
         return cls(keras.saving.deserialize_keras_object(config["loss"]), config["name"])
+
+
+def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> None:
+    """Raises if Keras made the weights by taking a sequence of labels for one one-hot label."""
+    shape = tuple(getattr(y_pred, "shape", ()))[:-1] if mask is None else tuple(mask.shape)
+    unweighted = shape[len(getattr(weights, "shape", shape)) :]
+    if any(size != 1 for size in unweighted) and training.weights_come_from_class_weight():
+        raise ValueError(
+            "With a label for each step, `fit(class_weight=...)` takes an argmax over time "
+            "and weights each row by that position, not each step by its class. Use "
+            "`kv.data.Batches(..., class_weight=...)`, or a `sample_weight` for each step."
+        )

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions
+from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen.losses._ragged import on_valid_steps
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
 
@@ -54,9 +55,26 @@ def prediction_mask(y_pred: Tensor) -> Tensor | None:
     return None if mask is None else _lengths.choose_mask(y_pred, None, None, mask, depth=2)
 
 
+def dense_predictions(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor | None]:
+    """The predictions, not ragged, and their mask. With ragged labels there always is one."""
+    if native.is_ragged(y_pred):
+        dense = map_predictions(lambda y: y.to_tensor(), y_pred)
+        valid = _lengths.mask_from_lengths(y_pred.row_lengths(), *ops.shape(dense)[:2])
+        mask = get_mask(y_pred)
+        return dense, valid if mask is None else valid & mask.to_tensor()
+    mask = prediction_mask(y_pred)
+    if mask is None and native.is_ragged(y_true):
+        y_pred = to_tensor(y_pred)
+        return y_pred, masking.full_mask(y_pred)
+    is_nested = native.is_ragged(y_true) and native.is_ragged(y_true.values)
+    if is_nested and tuple(get_mask(y_pred).shape[2:]) == tuple(y_pred.shape[2:]) == (1,):
+        mask = ops.expand_dims(mask, 2)  # The labels show that this axis of one is a level.
+    return y_pred, mask
+
+
 def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Gives padded steps the label and prediction of a valid one, which any loss can take."""
-    y_true, sizes = to_tensor(y_true), ops.shape(mask)
+    y_true, sizes = on_valid_steps(y_true, mask, "y_true"), ops.shape(mask)
     rank = len(sizes)
     if len(y_true.shape) < rank or not sizes_agree(y_true.shape, mask.shape):
         step = "step" if rank == 2 else "inner step"
@@ -94,7 +112,8 @@ def step_weights(sample_weight: Any, mask: Tensor, dtype: str) -> Tensor:
     """Weights that start with the mask's axes, from those of rows, steps or inner steps."""
     if sample_weight is None:
         return ops.cast(mask, dtype)
-    weights, rank = ops.cast(to_tensor(sample_weight), dtype), len(mask.shape)
+    weights = ops.cast(on_valid_steps(sample_weight, mask, "sample_weight"), dtype)
+    rank = len(mask.shape)
     if len(weights.shape) == rank + 1 and weights.shape[rank] == 1:
         weights = ops.squeeze(weights, rank)
     return masking.fill(masking.to_rank(weights, rank), mask)

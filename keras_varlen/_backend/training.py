@@ -1,0 +1,29 @@
+"""What Keras' training loop and losses keep to themselves."""
+
+import inspect
+from typing import Any
+
+import keras
+
+_TRAINS = ("fit", "train_on_batch")
+_SCORES = ("evaluate", "test_on_batch")
+
+
+def weights_come_from_class_weight() -> bool:
+    """Whether the calling loss runs, or is being traced, for `fit(class_weight=...)`.
+
+    Keras turns class weights into sample weights before any loss sees them, so only the
+    arguments of its own call tell the two apart.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name in _TRAINS + _SCORES and frame.f_globals["__name__"].startswith("keras.src."):
+            return name in _TRAINS and bool(frame.f_locals.get("class_weight"))
+        frame = frame.f_back
+    return False
+
+
+def loss_axis(loss: keras.losses.Loss) -> Any:
+    """The `axis` that a loss reduces, if it has one. Keras 3.15 leaves some out of configs."""
+    return loss.get_config().get("axis", getattr(loss, "_fn_kwargs", {}).get("axis"))
