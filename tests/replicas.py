@@ -9,7 +9,7 @@ from helpers import sequences
 import keras_varlen as kv
 
 WAY, RESULT = sys.argv[1:]
-# Replicas get unequal numbers of steps, and in each bucket's last batch of real rows too.
+# Replicas get unequal numbers of steps, and in the short batch of real rows too.
 ROWS = sequences([7, 2, 1, 0, 9, 3, 8, 1, 6, 2, 3])
 TARGETS = [row[:, :2] for row in ROWS], np.arange(len(ROWS)) % 2
 
@@ -57,7 +57,7 @@ elif WAY == "mirrored":
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model, before = make_model()
-    fit(model, batches(num_shards=2))
+    fit(model, batches(num_shards=2, workers=2))
 elif WAY == "workers":
     import tensorflow as tf
 

@@ -41,7 +41,7 @@ def test_the_widths_pad_least(lengths, shapes):
     st.sampled_from(
         [{}, {"batch_size": 4}, {"max_tokens": 45}, {"batch_size": 2, "max_tokens": 40}]
     ),
-    st.booleans(),
+    st.sampled_from([None, True, False]),
     st.integers(0, 99),
 )
 def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
@@ -66,6 +66,51 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
         for sizes_of_axis in zip(*shapes, strict=True):
             assert len(set(sizes_of_axis[:2])) == min(len(set(sizes_of_axis)), 2)
         batches.on_epoch_end()
+
+
+@settings(deadline=None)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=14), st.integers(1, 4))
+def test_the_widths_pad_least_when_leftovers_move_up(lengths, shapes):
+    def steps(widths):
+        ascending = sorted(lengths)
+        groups = [ascending[start : start + 3] for start in range(0, len(lengths), 3)]
+        return sum(len(rows) * min(w for w in widths if w >= rows[-1]) for rows in groups)
+
+    choices = itertools.combinations_with_replacement(set(lengths), shapes - 1)
+    least = min(steps([*widths, max(lengths)]) for widths in choices)
+    batches = Batches(numbered(lengths), batch_size=3, max_shapes=shapes)
+    assert sum(x.size for ((x, _),) in batches) == least
+    assert batches.padding_share == pytest.approx(1 - sum(lengths) / least)
+
+
+@settings(deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=30),
+    st.sampled_from([{"batch_size": 6}, {"max_tokens": 40}, {"batch_size": 6, "max_tokens": 40}]),
+    st.integers(1, 3),
+)
+def test_by_default_only_shards_need_empty_rows(lengths, sizes, shards):
+    inputs = tuple(numbered(column) for column in zip(*lengths, strict=True))
+    batches = Batches(inputs, shared_lengths=False, max_shapes=3, num_shards=shards, **sizes)
+    items = [item for (item,) in batches]
+    found = [pair for _, n in items for pair in zip(*n, strict=True)]
+    assert sorted(found) == [(0, 0)] * (-len(lengths) % shards) + sorted(lengths)
+    shapes = [(len(a), a.shape[1], b.shape[1]) for (a, b), _ in items]
+    assert len({shape[1:] for shape in shapes}) <= 3
+    assert len(set(shapes)) <= 4
+    for rows, *widths in shapes:
+        assert rows % shards == 0
+        assert rows <= sizes.get("batch_size", 40)
+        assert rows * max(widths) <= sizes.get("max_tokens", 6 * 12)
+    for widths in list(zip(*shapes, strict=True))[1:]:
+        assert len(set(widths[:2])) == min(len(set(widths)), 2)
+    padded = sum(rows * (a + b) for rows, a, b in shapes)
+    assert batches.padding_share == pytest.approx(1 - np.sum(lengths) / padded)
+
+
+def test_a_batch_of_only_empty_rows_keeps_its_features():
+    batches = Batches([[], [[1.0, 2.0]] * 3], batch_size=1)
+    assert sorted(x.shape for ((x, _),) in batches) == [(1, 1, 2), (1, 3, 2)]
 
 
 def test_epochs_differ_and_repeat_by_seed():
@@ -107,6 +152,7 @@ def test_nested_inputs_targets_and_weights():
         targets,
         batch_size=3,
         max_shapes=1,
+        fill=True,
         shuffle=False,
         padding_value={"words": "<pad>", "more": (-1, None)},
         sample_weight={"tags": [[1, 2], [4]], "label": [1, 2]},
@@ -145,7 +191,7 @@ def test_the_first_two_items_show_every_axis_that_varies(lengths, fill):
         assert len(set(sizes[:2])) == min(len(set(sizes)), 2)
 
 
-@pytest.mark.parametrize("fill", [True, False])
+@pytest.mark.parametrize("fill", [None, True, False])
 def test_shards_split_each_batch(fill):
     options = {"max_tokens": 70, "num_shards": 2, "seed": 0, "fill": fill}
     whole, *shards = (Batches(ROWS, LENGTHS, shard_index=i, **options) for i in (None, 0, 1))
@@ -197,7 +243,7 @@ def test_empty_rows_change_neither_loss_nor_gradient(kind):
     targets = [row[:, :1] if per_step else row[0, :1] for row in rows]
     loss = kv.losses.Masked("mse") if kind == "masked steps" else "mse"
     filled, plain = small_model(per_step, loss), small_model(per_step, loss)
-    batches = Batches(rows, targets, batch_size=8, max_shapes=1, padding_value=np.nan)
+    batches = Batches(rows, targets, batch_size=8, max_shapes=1, fill=True, padding_value=np.nan)
     actual = filled.fit(batches, verbose=0).history["loss"]
     expected = plain.fit(kv.pad(rows), kv.pad(targets)[0], verbose=0).history["loss"]
     assert_close(np.array(actual), np.array(expected))
@@ -210,7 +256,7 @@ def test_masked_losses_for_each_row_do_not_see_empty_rows(name):
     targets, loss = (
         ([[1, 2], [1]], "ctc") if name == "ctc" else (rows, keras.losses.Dice(axis=(1, 2)))
     )
-    options = {"batch_size": 8, "max_shapes": 1, "per_step": name == "dice"}
+    options = {"batch_size": 8, "max_shapes": 1, "fill": True, "per_step": name == "dice"}
     [(x, y, weight)] = Batches(rows, targets, **options)
     loss, mask = kv.losses.Masked(loss), kv.layers.SequenceMask()
     assert_close(loss(y, mask(x), weight), loss(kv.pad(targets)[0], mask(kv.pad(rows))))
@@ -237,5 +283,6 @@ def test_fit_on_strings_with_workers():
     model = keras.Model(inputs, kv.layers.GlobalAveragePooling1D()(x))
     model.compile(keras.optimizers.SGD(0.3), "mse")
     words = [["a"], ["bb", "bb"], ["a"] * 5]
-    model.fit(Batches(words, [1.0, -1.0, 1.0], batch_size=2, workers=2), epochs=8, verbose=0)
+    batches = Batches(words, [1.0, -1.0, 1.0], batch_size=2, fill=True, workers=2)
+    model.fit(batches, epochs=8, verbose=0)
     assert_close(kv.predict(model, words, verbose=0), [[1], [-1], [1]], 1e-2)

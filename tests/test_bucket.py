@@ -30,8 +30,9 @@ def contents(batches):
 @pytest.mark.parametrize(
     "options",
     [
-        {"batch_size": 3, "padding_value": -1},
-        {"max_tokens": 20, "max_shapes": 2},
+        {"batch_size": 3, "padding_value": -1, "fill": True},
+        {"max_tokens": 20, "max_shapes": 2, "fill": True},
+        {"max_tokens": 20, "batch_size": 4},
         {"batch_size": 4, "fill": False},
         {"batch_size": 4, "num_shards": 2, "shard_index": 1},
     ],
@@ -71,11 +72,86 @@ def test_strings_with_lengths_of_their_own():
     ragged = tuple(map(tf.ragged.constant, (source, target)))
     dataset = tf.data.Dataset.from_tensor_slices((ragged, ragged[1]))
     [((x, n), _, weight)] = bucket(
-        dataset, batch_size=3, max_shapes=1, shuffle=False, shared_lengths=False
+        dataset, batch_size=3, max_shapes=1, shuffle=False, fill=True, shared_lengths=False
     )
     assert x[0].numpy().tolist() == [[b"a"] * 4, [b"b", b"", b"", b""], [b""] * 4]
     assert [part.numpy().tolist() for part in n] == [[4, 1, 0], [1, 2, 0]]
     assert weight.numpy().tolist() == [[1, 0], [1, 1], [0, 0]]
+
+
+WORDS = [[[1, 2], [3]], [], [[4, 5, 6]], [[7], [], [8, 9]], [[]]]
+TAGS = [[len(word) % 2 for word in row] for row in WORDS]
+
+
+def sliced(nest):
+    """A dataset of the columns in nested dicts and tuples."""
+
+    def convert(part):
+        if isinstance(part, dict):
+            return {key: convert(value) for key, value in part.items()}
+        return tuple(map(convert, part)) if isinstance(part, tuple) else tf.ragged.constant(part)
+
+    return tf.data.Dataset.from_tensor_slices(convert(nest))
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "weights", "options"),
+    [
+        (
+            {"words": TAGS, "letters": WORDS, "title": [[1], [2, 3], [4], [], [5]], "age": [1] * 5},
+            (TAGS, WORDS, [0, 1, 2, 1, 0]),
+            (TAGS, WORDS, [1, 2, 3, 4, 5]),
+            {
+                "axes": {"letters": ("t", "c"), "title": "u"},
+                "padding_value": {"words": -1, "letters": -2, "title": -3, "age": None},
+                "class_weight": ({1: 3}, {0: 9, 2: 5}, {2: 0.5}),
+            },
+        ),
+        (
+            [[[[n, -n] for n in word] for word in row] for row in WORDS],
+            [[[1 - tag, tag] for tag in row] for row in TAGS],
+            [1, 2, 3, 4, 5],
+            {
+                "axes": ("t", "c"),
+                "per_step": "outer",
+                "class_weight": {0: 2},
+                "with_lengths": False,
+            },
+        ),
+    ],
+    ids=["several axes", "features"],
+)
+def test_two_levels_and_class_weights_make_the_same_batches(x, y, weights, options):
+    options = {"batch_size": 2, "shuffle": False, **options}
+    actual = bucket(sliced((x, y, weights)), **options)
+    expected = Batches(x, y, sample_weight=weights, **options)
+    assert (len(actual), actual.padding_share) == (len(expected), expected.padding_share)
+    assert contents(actual) == contents(expected)
+
+
+def test_an_inner_level_gets_the_least_boundary_that_holds_it():
+    options = {"axes": ("t", "c"), "batch_size": 5, "shuffle": False}
+    [((x, (_, inner)),)] = bucket(sliced(WORDS), boundaries=[4, 50], **options)
+    assert_close((x, inner), keras.tree.flatten(kv.pad(WORDS, depth=2, max_length=(4, 4)))[::2])
+
+
+def test_a_fixed_horizon_is_weighed_by_row():
+    examples = [(row, np.ones((4, 2)), 3.0) for row in ROWS[:2]]
+    dataset = generated(examples, (STEPS, tf.TensorSpec([4, 2]), tf.TensorSpec([])))
+    [(_, _, weight)] = bucket(dataset)
+    assert weight.numpy().tolist() == [[3], [3]]
+
+
+def test_errors_show_the_axes_that_settle_them():
+    error = tf.errors.InvalidArgumentError
+    with pytest.raises(error, match=r"axes=.*x.*\(.*t.*c.*\)"):
+        bucket(sliced(WORDS))
+    with pytest.raises(error, match=r"No axis of[\s\S]*axes=.*b.*u"):
+        bucket(sliced({"a": [[1], [2]], "b": [[1], [2, 3]]}), axes={"a": "t", "b": None})
+    with pytest.raises(error, match="per_step=.{1,2}outer"):
+        bucket(sliced(([[[1]]], [[[1, 0]]])), axes=("t", "c"))
+    with pytest.raises(error, match="whole number"):
+        bucket(sliced(([[1]], [0.5])), class_weight={0: 2})
 
 
 def test_epochs_differ_and_repeat_by_seed():
@@ -95,6 +171,23 @@ def test_an_endless_dataset_needs_boundaries():
         bucket(dataset)
     batches = bucket(dataset, max_tokens=12, boundaries=[2, 6])
     assert {tuple(x.shape) for ((x, _),) in itertools.islice(batches, 20)} == {(6, 2), (2, 6)}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        # The buckets hold 4, 4, 2, 1 and 0 rows, so the widest is never used.
+        ({"batch_size": 3}, [(2, 17), (3, 2), (3, 4), (3, 9)]),
+        ({"batch_size": 4, "num_shards": 2}, [(4, 2), (4, 4), (4, 17)]),
+        ({"max_tokens": 20}, [(1, 17), (1, 17), (2, 9), (2, 9), (5, 4)]),
+    ],
+)
+def test_leftovers_move_up_between_given_boundaries(options, expected):
+    dataset = generated(numbered(LENGTHS), IDS)
+    found = [inputs for (inputs,) in bucket(dataset, boundaries=[2, 4, 9, 17, 20], **options)]
+    assert sorted(tuple(x.shape) for x, _ in found) == expected
+    rows = [row.tolist() for inputs in found for row in kv.unpad(*inputs) if len(row)]
+    assert sorted(rows) == [row.tolist() for row in numbered(LENGTHS) if len(row)]
 
 
 def test_no_example_is_dropped_silently():
@@ -128,6 +221,6 @@ def test_fit_equals_the_unfilled_batch():
     targets = [row[0, :1] for row in rows]
     dataset = generated(list(zip(rows, targets, strict=True)), (STEPS, tf.TensorSpec([1])))
     filled, plain = small_model(False, jit_compile=True), small_model(False)
-    filled.fit(bucket(dataset, batch_size=8, max_shapes=1), epochs=2, verbose=0)
+    filled.fit(bucket(dataset, batch_size=8, max_shapes=1, fill=True), epochs=2, verbose=0)
     plain.fit(kv.pad(rows), np.stack(targets), epochs=2, verbose=0)
     assert_close(filled.get_weights(), plain.get_weights())

@@ -136,3 +136,99 @@ def test_unpack_refuses_to_lose_steps():
         kv.unpack(packed, total_length=2)
     with pytest.raises(ValueError, match="inconsistent"):
         kv.unpack(packed._replace(data=packed.data[1:]))
+
+
+DOCUMENTS = [[[1, 2, 3], [], [4]], [], [[5, 6]]]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        iter,
+        lambda rows: [[np.array(step, "int32") for step in row] for row in rows],
+        pd.Series,
+        pytest.param(ragged, marks=pytest.mark.tensorflow),
+    ],
+)
+def test_two_levels(form):
+    padded, (outer, inner) = kv.pad(form(DOCUMENTS), 9, depth=2)
+    none = [9, 9, 9]
+    assert padded.tolist() == [[[1, 2, 3], none, [4, 9, 9]], [none] * 3, [[5, 6, 9], none, none]]
+    assert padded.dtype.kind == "i"
+    assert_array_equal(outer, np.array([3, 0, 1], "int32"), strict=True)
+    assert_array_equal(inner, np.array([[3, 0, 1], [0, 0, 0], [2, 0, 0]], "int32"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "first_row", "inner"),
+    [
+        ({"side": "left"}, [[0, 0], [1, 2]], [[0, 2], [1, 1]]),
+        ({"max_length": 3}, [[1, 2], [0, 0], [0, 0]], [[2, 0, 0], [1, 1, 0]]),
+        ({"max_length": (None, 3)}, [[1, 2, 0], [0, 0, 0]], [[2, 0], [1, 1]]),
+        ({"max_length": (1, 1), "truncate": "left"}, [[2]], [[1], [1]]),
+        ({"max_length": (1, 1), "truncate": "right"}, [[1]], [[1], [1]]),
+        ({"multiple_of": 3}, [[1, 2, 0], [0, 0, 0], [0, 0, 0]], [[2, 0, 0], [1, 1, 0]]),
+        ({"dtype": "float32", "padding_value": 0.5}, [[1, 2], [0.5, 0.5]], [[2, 0], [1, 1]]),
+    ],
+)
+def test_options_apply_to_both_levels(options, first_row, inner):
+    padded, lengths = kv.pad([[[1, 2]], [[3], [4]]], depth=2, **options)
+    assert (padded[0].tolist(), lengths[1].tolist()) == (first_row, inner)
+
+
+@pytest.mark.parametrize(
+    ("rows", "value", "expected"),
+    [
+        ([[["a"]], [["b", "c"]]], "<pad>", [[["a", "<pad>"]], [["b", "c"]]]),
+        ([[[[1, 2]]], []], 9, [[[[1, 2]]], [[[9, 9]]]]),
+        ([[[1]], [[0.5]]], 0, [[[1.0]], [[0.5]]]),
+        ([[[]], []], 0, [[[]], [[]]]),
+        ([[], []], 0, [[], []]),
+        ([], 0, []),
+    ],
+)
+def test_values_of_two_levels_stay_exact(rows, value, expected):
+    assert repr(kv.pad(rows, value, depth=2)[0].tolist()) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (DOCUMENTS, {"depth": 3}, "depth"),
+        (DOCUMENTS, {"depth": 1}, "depth=2"),
+        (DOCUMENTS, {"time_major": True}, "batch-major"),
+        (DOCUMENTS, {"max_length": 2}, "Row 0 has 3 steps.*truncate"),
+        (DOCUMENTS, {"max_length": (3, 2)}, "inner sequences.*3 steps.*truncate"),
+        (DOCUMENTS, {"max_length": (3, 3, 3)}, "one width or a pair"),
+        (DOCUMENTS, {"max_length": (3, 3), "depth": 1}, "depth=2"),
+        (DOCUMENTS, {"padding_value": 0.5}, "padding_value=0.5"),
+        (DOCUMENTS, {"max_bytes": 215}, "216 bytes"),
+        (ROWS, {}, "row 0 of `sequences` must be a sequence of sequences"),
+        ([["ab", "c"]], {"padding_value": ""}, "sequence of sequences"),
+        ([[[[1], [1, 2]]]], {}, "differ in shape"),
+    ],
+)
+def test_bad_input_of_two_levels(rows, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        kv.pad(rows, **{"depth": 2, **options})
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(st.lists(st.lists(st.integers(-9, 9), max_size=3), max_size=3), max_size=3),
+    st.sampled_from(["left", "right"]),
+)
+def test_round_trips_of_two_levels(rows, side):
+    back = kv.unpad(*kv.pad(rows, side=side, depth=2), side=side)
+    assert [[step.tolist() for step in row] for row in back] == rows
+
+
+def test_unpad_checks_both_levels():
+    padded, (outer, inner) = kv.pad(DOCUMENTS, depth=2)
+    with pytest.raises(ValueError, match="exceeds the 3 steps"):
+        kv.unpad(padded, (outer, inner + 1))
+    with pytest.raises(ValueError, match="exceeds the 3 steps"):
+        kv.unpad(padded, (outer + 1, inner))
+    with pytest.raises(ValueError, match="batch-major"):
+        kv.unpad(padded, (outer, inner), time_major=True)

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_varlen._core.values import to_numpy
+from keras_varlen._core.values import scalar, to_numpy
 from keras_varlen._host.padding import pad
 from keras_varlen._host.rows import (
     UnevenStepsError,
     as_nested_rows,
     as_rows,
+    as_values,
     common_dtype,
     feature_shape,
+    from_pandas,
 )
 
 
@@ -24,8 +26,9 @@ class Column:
 
     def __init__(self, data: Any, name: str, depth: int | None = 1) -> None:
         ragged = hasattr(data, "ragged_rank")
+        data = from_pandas(data, f"`{name}`")
         if getattr(data, "ndim", 0) > 1 and not ragged:
-            data = to_numpy(data)  # A DataFrame would iterate over its names.
+            data = to_numpy(data)
         self.is_array = str(getattr(data, "dtype", "object")) != "object" and not ragged
         if isinstance(data, Iterable) and not hasattr(data, "__len__") and not ragged:
             data = list(data)
@@ -47,7 +50,7 @@ class Column:
         self.rows: Any
         self.features: tuple[int, ...]
         if self.is_scalar and not isinstance(data, str | bytes):
-            self.rows = as_rows([to_numpy(data) if self.is_array else list(data)])[0][:, None]
+            self.rows = as_values(to_numpy(data) if self.is_array else list(data))[:, None]
             self.depth, self.features, self.dtype = 1, (), self.rows.dtype
             return
         self.rows = as_rows(data) if depth == 1 else as_nested_rows(data)
@@ -61,6 +64,13 @@ class Column:
     @property
     def is_text(self) -> bool:
         return self.dtype.kind in "USO"
+
+    @property
+    def steps(self) -> int:
+        """The steps of all examples, at the innermost level."""
+        if self.depth == 1:
+            return int(self.lengths.sum())
+        return sum(len(step) for row in self.rows for step in row)
 
     def longest(self, level: int) -> np.ndarray:
         """Each example's length, or at level 1 that of its longest inner sequence."""
@@ -89,7 +99,7 @@ class Column:
         if padding_value is None or not widths:
             padding_value = "" if dtype.kind in "USO" else 0
         if dtype.kind in "US":  # Such a dtype has a size, which must hold the padding too.
-            dtype = np.result_type(dtype, np.asarray(padding_value))
+            dtype = np.result_type(dtype, scalar(padding_value, dtype))
         sizes = tuple(widths) or (int(self.lengths[0]),)
         batch, lengths = pad(
             chosen,
@@ -99,6 +109,7 @@ class Column:
             dtype=dtype,
             max_bytes=None,
         )
-        batch = batch.reshape(len(chosen), *sizes, *self.features)  # If all rows are empty
+        if batch.shape != (shape := (len(chosen), *sizes, *self.features)):
+            batch = np.full(shape, scalar(padding_value, dtype), dtype)  # All rows are empty.
         levels = list(lengths) if self.depth == 2 else [lengths]
         return batch[:, 0] if self.is_scalar else batch, levels[: len(widths)]

@@ -16,6 +16,8 @@ from keras_varlen._core.values import (
 )
 from keras_varlen._host.rows import as_nested_rows, as_rows, check_fits, common_dtype, feature_shape
 
+_BATCH_MAJOR = "Two levels are always batch-major. Leave `time_major` out."
+
 
 def pad(
     sequences: Iterable[Any],
@@ -76,7 +78,7 @@ def pad(
     if depth == 1:
         return pad_level(as_rows(sequences), max_length, dtype, time_major=time_major)
     if time_major:
-        raise ValueError("Two levels are always batch-major. Leave `time_major` out.")
+        raise ValueError(_BATCH_MAJOR)
     widths = max_length if isinstance(max_length, list | tuple) else (max_length, None)
     if len(widths) != 2:
         raise ValueError(f"`max_length` must be one width or a pair. Received: {max_length=}")
@@ -163,8 +165,10 @@ def unpad(
     """
     check_choice("side", side, SIDES)
     if is_two_levels(valid_length):
+        if time_major:
+            raise ValueError(_BATCH_MAJOR)
         outer, inner = valid_length
-        rows = unpad(padded, outer, side=side, time_major=time_major)
+        rows = unpad(padded, outer, side=side)
         counts = unpad(inner, outer, side=side)
         return [unpad(row, n, side=side) for row, n in zip(rows, counts, strict=True)]
     padded, lengths = host_batch(padded, valid_length, time_major)

@@ -32,6 +32,50 @@ def as_nested_rows(sequences: Iterable[Any]) -> list[list[np.ndarray]]:
     return rows
 
 
+def as_values(values: Any) -> np.ndarray:
+    """One number or string for each row, as an array."""
+    if isinstance(values, list):
+        _check_present(values, "`sequences`")
+    return _as_row(values, 0)
+
+
+def from_pandas(data: Any, name: str) -> Any:
+    """A pandas object as an array, and anything else as it is.
+
+    A missing float becomes NaN. Other missing values raise, because NumPy would turn a
+    column of ids or labels into floats for them.
+    """
+    if not hasattr(data, "isna"):
+        return data
+    if data.ndim == 2:
+        if len(set(data.dtypes)) <= 1 and all(isinstance(d, np.dtype) for d in data.dtypes):
+            return np.asarray(data)
+        parts = [from_pandas(part, f"Column {key!r} of {name}") for key, part in data.items()]
+        # As objects the values stay exact, until `_as_row` has found their common type.
+        exact = all(part.dtype.kind in "fb" for part in parts)
+        array = np.stack(parts, axis=1, dtype=None if exact else object)
+        return _as_row(array, 0) if all(part.dtype.kind in "fbiu" for part in parts) else array
+    if not isinstance(data.dtype, np.dtype):
+        if data.dtype.kind == "f":
+            return data.to_numpy(getattr(data.dtype, "numpy_dtype", None), na_value=np.nan)
+        if (missing := np.asarray(data.isna())).any():
+            raise _missing(name, int(missing.argmax()))
+    return np.asarray(data)
+
+
+def _check_present(items: Iterable[Any], name: str) -> None:
+    for index, item in enumerate(items):
+        if item is None or type(item).__name__ == "NAType":
+            raise _missing(name, index)
+
+
+def _missing(name: str, index: int) -> ValueError:
+    return ValueError(
+        f"{name[0].upper()}{name[1:]} has a missing value (NA) at position {index}. Fill or "
+        "drop it, as with `fillna` or `dropna`. Only floats can hold one, as NaN."
+    )
+
+
 def _iterable(sequences: Any) -> Iterable[Any]:
     iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
     if isinstance(sequences, str | bytes | Mapping | np.generic) or not iterable:
@@ -48,6 +92,7 @@ def _as_row(sequence: Any, index: int) -> np.ndarray:
         return sequence
     if hasattr(sequence, "ragged_rank"):
         sequence = sequence.numpy()  # Densifying it would pad its steps unnoticed.
+    sequence = from_pandas(sequence, f"row {index} of `sequences`")
     try:
         if isinstance(sequence, list | tuple) and sequence and is_tensor(sequence[0]):
             sequence = [to_numpy(step) for step in sequence]
@@ -69,6 +114,7 @@ def _as_row(sequence: Any, index: int) -> np.ndarray:
     if isinstance(sequence, list | tuple):
         row = _undo_promotion(row, sequence, index)
     if row.dtype == object and not _all_strings(row):
+        _check_present(row.flat, f"row {index} of `sequences`")
         raise TypeError(
             f"Row {index} of `sequences` must hold only numbers of up to 64 bits, or "
             f"only strings. Received: {row!r}"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_varlen._core.values import check_count, scalar
-from keras_varlen.data import _layout
+from keras_varlen._core.values import check_count
+from keras_varlen.data._layout import Layout
 from keras_varlen.data._plan import Batching, Plan
 
 
@@ -20,12 +20,15 @@ def bucket(
     shuffle: bool = True,
     seed: int | None = None,
     buffer_size: int = 1024,
-    fill: bool = True,
+    fill: bool | None = None,
     padding_value: Any = None,
     per_step: Any = None,
     shared_lengths: bool = True,
     num_shards: int = 1,
     shard_index: int | None = None,
+    axes: Any = None,
+    class_weight: Any = None,
+    with_lengths: bool = True,
 ) -> Any:
     """Does for a `tf.data.Dataset` what `Batches` does, holding few examples in memory.
 
@@ -41,6 +44,7 @@ def bucket(
         max_shapes: The limit on buckets.
         boundaries: The widths of the buckets, for all sequences of an example. They
             spare the first pass, and suit a dataset that is endless or that changes.
+            An inner level gets the least of them that holds it, batch by batch.
         shuffle: Whether to shuffle the examples anew in each epoch.
         seed: Decides the order of all epochs, together with TensorFlow's global seed.
         buffer_size: The examples among which it shuffles.
@@ -51,6 +55,9 @@ def bucket(
         num_shards: As in `Batches`.
         shard_index: As in `Batches`. Each worker must read all examples in the same
             order, so all need the same global seed, or none.
+        axes: As in `Batches`. An input of two levels is a ragged tensor.
+        class_weight: As in `Batches`.
+        with_lengths: As in `Batches`.
 
     Returns:
         A dataset of `((x, valid_length), y, sample_weight)`, or of `((x, valid_length),)`.
@@ -61,50 +68,49 @@ def bucket(
         >>> rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3], [4] * 9]))
         >>> batches = kv.data.bucket(rows, batch_size=2, max_shapes=2)
         >>> sorted(tuple(x.shape) for ((x, valid_length),) in batches)
-        [(2, 2), (2, 9)]
+        [(1, 9), (2, 2)]
     """
     import tensorflow as tf
 
-    from keras_varlen.data import _pipeline
+    from keras_varlen.data import _examples, _pipeline
 
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
             f"`dataset` must be a `tf.data.Dataset`. Received a {type(dataset).__name__}. "
             "For sequences in memory, use `kv.data.Batches`."
         )
-    batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index)
+    batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
     batching.check_seed(shuffle, seed)
     check_count("buffer_size", buffer_size, 1)
-    examples, layout = _pipeline.as_columns(dataset, per_step, shared_lengths)
-    values = _layout.for_each(padding_value, layout.inputs, "padding_value")
-    fillers = {
-        name: _filler(values.get(name) if name in layout.timed else None, spec)
-        for name, spec in examples.element_spec.items()
-    }
+    examples, fillers, layout = _examples.read(
+        dataset,
+        padding_value=padding_value,
+        per_step=per_step,
+        shared_lengths=shared_lengths,
+        axes=axes,
+        class_weight=class_weight,
+        with_lengths=with_lengths,
+    )
     if boundaries is None:
-        lengths, counts = _pipeline.count_lengths(examples, layout)
-        plan, inputs = batching.plan(lengths, counts), len(layout.sequences)
-        share = batching.padding_share(plan, np.sum(counts @ lengths[:, :inputs]), inputs, fill)
+        lengths, counts, steps = _pipeline.count_lengths(examples, layout)
+        plan = batching.plan(layout.keys(lengths), lengths, counts)
+        share = batching.padding_share(plan, steps, layout.areas(plan.widths))
         examples = examples.apply(tf.data.experimental.assert_cardinality(counts.sum()))
     else:
-        plan, share = _given_plan(boundaries, batching, len(layout.timed)), None
+        plan, share = _given_plan(boundaries, batching, layout), None
     if shuffle:
         examples = examples.shuffle(buffer_size, seed)
-    batches = _pipeline.batches(examples, layout, plan, batching, fillers, fill)
+    batches = _pipeline.batches(examples, layout, plan, batching, fillers)
     batches.padding_share = share
     return batches
 
 
-def _filler(value: Any, spec: Any) -> Any:
-    if value is None:
-        value = "" if spec.dtype.name == "string" else 0
-    return scalar(value, spec.dtype.name)
-
-
-def _given_plan(boundaries: Sequence[int], batching: Batching, columns: int) -> Plan:
+def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout) -> Plan:
     for width in boundaries:
         check_count("boundaries", width, 1)
     widths = np.array(boundaries, "int64")
     if not len(widths) or (np.diff(widths) <= 0).any():
         raise ValueError(f"`boundaries` must be ascending widths. Received: {boundaries!r}")
-    return Plan(widths, batching.sizes(widths), np.repeat(widths[:, None], columns, axis=1))
+    limits = np.full((len(widths), len(layout.axes)), widths[-1])
+    limits[:, layout.outer] = widths[:, None]
+    return Plan(widths, batching.sizes(widths), limits)

@@ -1,5 +1,6 @@
 """Chooses the widths and sizes of batches."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -56,19 +57,29 @@ def _add_bucket(
     return new_cost, starts
 
 
-def bucket_key(lengths: np.ndarray) -> np.ndarray:
-    """What decides each example's bucket, from its `(examples, columns)` lengths."""
-    return lengths.max(axis=1, initial=1)
+def move_up(left: Any, sizes: Any) -> list[Size]:
+    """Queues the rows that buckets have `left` over, and returns where each bucket's part ends.
+
+    The queue runs from narrow to wide. Each bucket takes the whole batches that fit it,
+    and the last one that has rows left takes all the rest. With batches of 4, the rows
+    `[3, 2, 1, 0]` end at `[0, 4, 6, 6]`. The arguments are arrays or int64 tensors.
+    """
+    queued = list(itertools.accumulate(left[bucket] for bucket in range(len(sizes))))
+    ends = [0]
+    for bucket, total in enumerate(queued):
+        is_last = (total + 1) // (queued[-1] + 1)  # 1 or 0, without a branch on tensors
+        ends.append(total - (total - ends[-1]) % sizes[bucket] * (1 - is_last))
+    return ends[1:]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For each bucket: its largest key, its rows a batch, and each column's width."""
+    """For each bucket: its longest sequence, its rows a batch, and each axis' width."""
 
     boundaries: np.ndarray
     sizes: np.ndarray
-    widths: np.ndarray  # (buckets, columns)
-    counts: Any = None  # Its examples, if they are known
+    widths: np.ndarray  # (buckets, axes)
+    counts: Any = None  # The examples of its lengths, if they are known
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,7 @@ class Batching:
     max_shapes: int
     num_shards: int
     shard_index: int | None
+    fill: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_tokens", "max_shapes", "num_shards"):
@@ -105,21 +117,40 @@ class Batching:
                 "others. With `shard_index`, give all of them the same `seed`."
             )
 
-    def plan(self, lengths: np.ndarray, counts: np.ndarray) -> Plan:
-        """Plans for `counts[i]` examples whose columns have the lengths `lengths[i]`."""
-        keys = bucket_key(lengths)
+    def plan(self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Plan:
+        """Plans for `counts[i]` examples that have the key `keys[i]` and `lengths[i]`."""
         distinct, index = np.unique(keys, return_inverse=True)
         totals = np.bincount(index, counts).astype("int64")
+        if self.fill is None and not self.max_tokens:
+            # A width only serves whole batches, so the search must count nothing else.
+            served = totals.cumsum()
+            served[:-1] -= served[:-1] % self.sizes(distinct)[0]
+            totals = np.diff(served, prepend=0)
+            distinct, totals = distinct[totals > 0], totals[totals > 0]
         boundaries = np.array(best_boundaries(distinct, totals, self.max_shapes))
         buckets = np.searchsorted(boundaries, keys)
         widths = np.ones((len(boundaries), lengths.shape[1]), "int64")
         np.maximum.at(widths, buckets, lengths)
+        if self.fill is None:  # Rows that move up must fit on every axis.
+            widths = np.maximum.accumulate(widths)
         examples = np.bincount(buckets, counts).astype("int64")
         sizes = self.sizes(boundaries)
         if not self.batch_size:  # Rows that nobody asked for must not be mostly empty.
             most = examples if self.max_tokens else examples.sum()
+            if self.fill is None and self.max_tokens:  # Nor must a whole bucket move up.
+                most = np.maximum(most - most % self.num_shards, 1)
             sizes = np.minimum(sizes, self.whole_shards(most))
         return Plan(boundaries, sizes, widths, examples)
+
+    def leftovers(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        """The rows beyond each bucket's whole batches, and how many of all such it takes."""
+        left = plan.counts % plan.sizes
+        return left, np.diff(move_up(left, plan.sizes), prepend=0) if self.fill is None else left
+
+    def served(self, plan: Plan) -> np.ndarray:
+        """The examples in each bucket's batches."""
+        left, taken = self.leftovers(plan)
+        return plan.counts - left + taken
 
     def sizes(self, boundaries: np.ndarray) -> np.ndarray:
         if not self.max_tokens:
@@ -133,10 +164,11 @@ class Batching:
         sizes = self.max_tokens // boundaries // self.num_shards * self.num_shards
         return np.minimum(sizes, self.batch_size or sizes)
 
-    def padding_share(self, plan: Plan, steps: int, inputs: int, fill: bool) -> float:
-        """The padding beside `steps` real steps, in the first `inputs` columns."""
-        rows = plan.counts + -plan.counts % (plan.sizes if fill else self.num_shards)
-        return float(1 - steps / (rows @ plan.widths[:, :inputs].sum(axis=1)))
+    def padding_share(self, plan: Plan, steps: int, areas: np.ndarray) -> float:
+        """The padding beside `steps` real steps, if a row has `areas` steps in each bucket."""
+        examples = self.served(plan)
+        rows = examples + -examples % (plan.sizes if self.fill else self.num_shards)
+        return float(1 - steps / (rows @ areas))
 
     def whole_shards(self, rows: Size) -> Size:
         """Rounds a number of rows up, so that it splits evenly."""
