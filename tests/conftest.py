@@ -1,11 +1,14 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of the time.
-
+# The models are tiny, so optimising their code takes longer than running it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
+gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 
 import keras
 import pytest

@@ -1,12 +1,14 @@
-"""SavedModels, each served by a process that cannot import Keras or this package."""
+"""SavedModels, served by a process that cannot import Keras or this package."""
 
 import pickle
+import subprocess
+import sys
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import alone, assert_close, run_python, sequences
+from helpers import alone, assert_close, sequences
 from test_models import ROWS, Subclassed, convolutional, functional, rows_alone, sequential
 
 import keras_varlen as kv
@@ -19,21 +21,29 @@ SERVER = """
 import pickle, sys
 sys.modules.update(keras=None, keras_varlen=None)
 import tensorflow as tf
-path, calls = pickle.loads(open(sys.argv[1], "rb").read())
-loaded = tf.saved_model.load(path)
-results = [getattr(loaded, name)(*args).numpy() for name, args in calls]
-open(sys.argv[1], "wb").write(pickle.dumps(results))
+while sys.stdin.buffer.peek(1):
+    path, calls = pickle.load(sys.stdin.buffer)
+    loaded = tf.saved_model.load(path)
+    pickle.dump([getattr(loaded, name)(*args).numpy() for name, args in calls], sys.stdout.buffer)
+    sys.stdout.flush()
 """
 
 
-def serve(path, *calls):
-    mailbox = path.with_name("calls.pickle")
-    mailbox.write_bytes(pickle.dumps((str(path), calls)))
-    run_python("-c", SERVER, mailbox)
-    return pickle.loads(mailbox.read_bytes())
+@pytest.fixture(scope="session")
+def serve():
+    """Calls a SavedModel in one process for all tests, as starting TensorFlow takes seconds."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
+
+        def call(path, *calls):
+            pickle.dump((str(path), calls), server.stdin)
+            server.stdin.flush()
+            return pickle.load(server.stdout)
+
+        yield call
 
 
-def assert_serves(model, path, examples, rows, expected, padding=np.nan):
+def assert_serves(serve, model, path, examples, rows, expected, padding=np.nan):
     kv.export(model, path, examples=examples)
     x, lengths = kv.pad(rows, padding)
     values = np.concatenate(rows)
@@ -44,12 +54,12 @@ def assert_serves(model, path, examples, rows, expected, padding=np.nan):
 
 
 @pytest.mark.parametrize("make", [sequential, functional, Subclassed])
-def test_models_that_take_lengths(make, tmp_path):
+def test_models_that_take_lengths(make, serve, tmp_path):
     model = make()
-    assert_serves(model, tmp_path / "model", ROWS, OTHER, rows_alone(model, OTHER))
+    assert_serves(serve, model, tmp_path / "model", ROWS, OTHER, rows_alone(model, OTHER))
 
 
-def test_stock_export(tmp_path):
+def test_stock_export(serve, tmp_path):
     model = functional()
     model.export(tmp_path / "model", verbose=False)
     x, lengths = kv.pad(OTHER, np.nan)
@@ -91,7 +101,7 @@ def test_several_inputs_and_a_lengths_argument(tmp_path):
 
 
 @pytest.mark.parametrize("with_input", [True, False])
-def test_ragged_models(with_input, tmp_path):
+def test_ragged_models(with_input, serve, tmp_path):
     model = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True)] * with_input)
     for layer in (kv.layers.Pad(), keras.layers.Embedding(4, 3, mask_zero=True), kv.layers.GRU(3)):
         model.add(layer)
@@ -107,7 +117,7 @@ def test_ragged_models(with_input, tmp_path):
     with pytest.raises(TypeError, match=r"kv\.export"):
         model.export(tmp_path / "dense", verbose=False)
     rows = [np.array(row, "int32") for row in IDS]
-    assert_serves(model, tmp_path / "model", rows[:1], rows, expected, padding=99)
+    assert_serves(serve, model, tmp_path / "model", rows[:1], rows, expected, padding=99)
 
 
 def test_strings_in_and_ragged_rows_out(tmp_path):
@@ -120,7 +130,7 @@ def test_strings_in_and_ragged_rows_out(tmp_path):
     assert outputs["Word"].to_list() == [[2], [0, 1]]
 
 
-def test_all_other_layers_train_under_xla_and_export(tmp_path):
+def test_all_other_layers_train_under_xla_and_export(serve, tmp_path):
     model, rows = convolutional(), [np.array(row, "int32") for row in (*IDS, [4] * 9)]
     model.compile("sgd", "mse", jit_compile=True)
     signature = tf.TensorSpec([None, None], "int32"), tf.TensorSpec([None, 1])
@@ -130,4 +140,4 @@ def test_all_other_layers_train_under_xla_and_export(tmp_path):
     assert np.isfinite(model.fit(batches, verbose=0).history["loss"]).all()
     expected = np.stack(alone(model, rows))
     assert_close(model.predict(kv.pad(rows)[0], verbose=0), expected)
-    assert_serves(model, tmp_path / "model", rows[:1], rows, expected, padding=99)
+    assert_serves(serve, model, tmp_path / "model", rows[:1], rows, expected, padding=99)

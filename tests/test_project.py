@@ -91,8 +91,13 @@ def examples(page):
     filter(examples, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]),
     ids=lambda page: page.stem,
 )
-def test_examples_in_the_docs(page, tmp_path):
-    run_python("-c", "\n".join(examples(page)), cwd=tmp_path)
+def test_examples_in_the_docs(page, tmp_path, monkeypatch):
+    script = "\n".join(examples(page))
+    if "Strategy(" in script:  # It must be the first use of TensorFlow in its process.
+        run_python("-c", script, cwd=tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+        exec(compile(script, page, "exec"), {"__name__": "__main__"})
 
 
 def test_the_epoch_benchmark():

@@ -83,7 +83,7 @@ def test_lengths_are_found_inside_a_subclassed_model(traceable):
     model, rows = Sums(traceable), [[[1.0], [2.0]], [[4.0]]]
     model((*kv.pad(rows, dtype="float32"), np.zeros((2, 1), "float32")))
     assert_close(predict(model, (rows, [10, 20])), [[13], [24]])
-    with pytest.raises(ValueError, match="'x2' seems to be a feature"):
+    with pytest.raises(ValueError, match="'x1' seems to be a feature"):
         predict(model, rows)
 
 

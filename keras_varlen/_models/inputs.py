@@ -39,16 +39,26 @@ class ModelInputs:
         self.keyword = "valid_length" in inspect.signature(model.call).parameters
         lengths = keras.KerasTensor(self.specs[0].shape[:1], "int32")
         self.uses = follow(model, specs, {"valid_length": lengths} if self.keyword else {})
-        paths = [path for path, _ in tree.flatten_with_path(specs)]
-        self.names = [
-            spec.name
-            if _is_chosen(spec.name) and not (path and isinstance(path[-1], str))
-            else name
-            for spec, path, name in zip(self.specs, paths, names_of(specs), strict=True)
-        ]
+        self.names = self._names()
 
     def __len__(self) -> int:
         return len(self.specs)
+
+    def _names(self) -> list[str]:
+        """Each input's key in a dict, or else the name that its user gave it, or `x0` and so on."""
+        data = [index for index in range(len(self)) if not self.reaches_lengths(index)]
+        by_place = dict(zip(data, names_of(self.nest(data)), strict=True))
+        names: dict[int, str] = {}
+        for index in sorted(range(len(self)), key=lambda index: index not in data):
+            path, own = tree.flatten_with_path(self.structure)[index][0], self.specs[index].name
+            keyed = bool(path) and isinstance(path[-1], str)
+            choices = [
+                by_place.get(index, path[-1]) if keyed else None,
+                own if _is_chosen(own) else None,
+            ]
+            choices += [by_place.get(index, "valid_length"), f"length{index}"]
+            names[index] = next(name for name in choices if name and name not in names.values())
+        return [names[index] for index in range(len(self))]
 
     def is_scalar(self, index: int) -> bool:
         """Whether an input holds one number for each row, beside other inputs."""

@@ -217,7 +217,7 @@ class _Walk:
 def _keeps_axis(x: keras.KerasTensor, y: keras.KerasTensor, may_resize: bool = False) -> bool:
     """Whether axis 1 of `y` continues that of `x`."""
     if may_resize:
-        return len(y.shape) >= max(len(x.shape), 2)
+        return len(y.shape) >= (3 if len(x.shape) > 2 else 2)
     return len(x.shape) > 1 and x.shape[1:2] == y.shape[1:2]
 
 

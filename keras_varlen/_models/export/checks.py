@@ -104,7 +104,8 @@ def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
                 [middle, 0, 1, middle],
                 [2, middle + 5, 3],
             ][case]
-            turn = len(lengths) % rows  # Each axis is longest in another row.
+            # Axes that differ in the examples are longest in different rows.
+            turn = [np.array_equal(given, other) for other in outer.values()].index(True) % rows
             lengths[level] = own[turn:] + own[:turn]
         probe = examples.cut(rows, lengths)
         yield probe, probe.repadded(range(rows), *((2, np.nan) if case == 2 else (0, 0)))

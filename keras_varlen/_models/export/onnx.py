@@ -69,23 +69,27 @@ class _Lookups:
     """
 
     def __init__(self) -> None:
-        self._layers: dict[int, keras.layers.StringLookup] = {}
+        self._tables: dict[int, tuple[list[str], int]] = {}  # The tokens, and the unknown id
 
     def mark(self, layer: keras.layers.StringLookup, x: Tensor) -> Tensor:
-        key = 2**48 + len(self._layers)
-        self._layers[key] = layer
+        key = 2**48 + len(self._tables)
+        with tf.init_scope():
+            self._tables[key] = (
+                list(map(str, layer.get_vocabulary())),
+                int(layer.mask_token is not None),
+            )
         return tf.strings.to_hash_bucket_fast(x, key)
 
     def rewrite(self, graph: Any, nodes: list[Any]) -> list[Any]:
         for node in nodes:
             hashes = node.type == "StringToHashBucketFast"
-            if hashes and (layer := self._layers.get(node.get_attr_value("num_buckets"))):
-                tokens = list(map(str, layer.get_vocabulary()))
+            if hashes and (table := self._tables.get(node.get_attr_value("num_buckets"))):
+                tokens, unknown = table
                 node.type, node.domain, node.skip_conversion = "CategoryMapper", "ai.onnx.ml", True
                 del node.attr["num_buckets"]
                 node.set_attr("cats_strings", tokens)
                 node.set_attr("cats_int64s", list(range(len(tokens))))
-                node.set_attr("default_int64", int(layer.mask_token is not None))
+                node.set_attr("default_int64", unknown)
         return nodes
 
 

@@ -94,6 +94,7 @@ class Recurrent(Step):
             training=False,
             engine=getattr(layer, "engine", "auto"),
             sequences=layer.return_sequences,
+            constants=kwargs.get("constants"),
         )
         outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
         if not layer.return_sequences:
