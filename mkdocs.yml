@@ -35,6 +35,7 @@ nav:
   - Guides:
       - guide.md
       - models.md
+      - inputs.md
       - data.md
       - distribution.md
       - decoding.md
