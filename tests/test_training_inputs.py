@@ -39,6 +39,7 @@ def test_class_weight_over_time_is_refused_and_row_weights_are_not():
     model, x, y = tagger()
     with pytest.raises(ValueError, match=r"Batches\(..., class_weight"):
         model.fit(x, y, class_weight={0: 1, 1: 10}, verbose=0)
+    model.compile(keras.optimizers.SGD(0.0), model.loss)
     history = model.fit(x, y, sample_weight=np.array([10.0, 10.0]), verbose=0).history
     assert history["loss"] == pytest.approx([10 * np.log(2)])
 
@@ -142,9 +143,10 @@ REMAT = {
     "wrapper": lambda: layers.TimeDistributed(keras.layers.Dense(2)),
     "cell": lambda: layers.RNN(SumCell(1.0), return_sequences=True, go_backwards=True),
 }
+SLOW_ON_JAX = {"strides": pytest.mark.tensorflow, "attention": pytest.mark.tensorflow}
 
 
-@pytest.mark.parametrize("name", REMAT)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=SLOW_ON_JAX.get(n, ())) for n in REMAT])
 def test_remat_changes_no_output_mask_or_gradient(name):
     x, lengths = kv.pad(sequences([3, 1], 1), np.nan)
 

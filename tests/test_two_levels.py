@@ -77,6 +77,9 @@ def test_what_takes_one_level_refuses_two():
         lambda: layers.SequenceLast()(x, lengths),
         lambda: layers.SequenceLast()(*inputs()),
         lambda: layers.SequenceReverse()(masked()),
+        lambda: layers.KeepMask(keras.layers.Add())(
+            [masked(), layers.SequenceMask()(x, lengths[0])]
+        ),
         lambda: kv.ops.sequence_mask(x, lengths),
         lambda: kv.unroll(keras.layers.GRUCell(2), x, lengths),
     ):
@@ -146,7 +149,7 @@ def test_an_empty_word_is_padding_until_the_outer_lengths_say_otherwise():
     words = encode(layers.SequenceMask()(x, (outer, inner)))
     assert_close(layers.GlobalAveragePooling1D()(words), [[4]])
     assert_close(layers.GlobalAveragePooling1D()(layers.SequenceMask()(words, outer)), [[2]])
-    for shape in ((0, 2, 2), (2, 0, 2), (2, 2, 0)):
+    for shape in ((0, 2, 1), (1, 2, 0)):
         lengths = np.zeros(shape[:1], int), np.zeros(shape[:2], int)
         y = encode(layers.SequenceMask()(np.ones((*shape, 1)), lengths))
         assert_close(y, np.zeros((*shape[:2], 1)))

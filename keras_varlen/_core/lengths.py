@@ -44,7 +44,7 @@ def refuse_two_levels(valid_length: Any, taker: str = "This call") -> None:
 
 def holds_two_levels(mask: Any, x: Tensor) -> bool:
     """Whether the mask of `x` is `(batch, time, inner)`, and no `(batch, time, 1)` column."""
-    shape = getattr(mask, "shape", ())
+    shape: Any = getattr(mask, "shape", ())
     if len(shape) != 3 or len(x.shape) < 3:
         return False
     return shape[2] != 1 or (len(x.shape) > 3 and x.shape[2] == 1)
@@ -297,9 +297,9 @@ def one_mask(masks: Any) -> Tensor | None:
     """The mask of nested inputs: a step is valid if it is so in all that have one."""
     found = list({id(m): m for m in keras.tree.flatten(masks) if m is not None}.values())
     for other in found[1:]:
-        low, high = sorted((found[0], other), key=lambda m: len(m.shape))
+        low, high = sorted((found[0], other), key=_rank)
         # Broadcasting alone would align the steps of one level with the inner axis of two.
-        while len(low.shape) < len(high.shape):
+        while _rank(low) < _rank(high):
             low = ops.expand_dims(low, -1)
         found[0] = ops.logical_and(low, high)
     return found[0] if found else None
@@ -324,3 +324,7 @@ def reporting(listener: Callable[[Tensor, Any], None]) -> Iterator[None]:
 def report(x: Tensor | None, valid_length: Any) -> None:
     if valid_length is not None and (listener := _listener.get()):
         listener(x, valid_length)
+
+
+def _rank(x: Any) -> int:
+    return len(getattr(x, "shape", ()))

@@ -108,7 +108,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        x = args[0] if args else kwargs.get("inputs")
+        x: Any = args[0] if args else kwargs.get("inputs")
         if self._assumed and hasattr(x, "shape") and len(x.shape) != len(self.mean.shape):
             raise ValueError(
                 f"The `adapt` of layer {self.name!r} read {self._assumed}, which does not suit "
@@ -120,9 +120,10 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and not native.is_ragged(inputs):
             return super().call(inputs)
-        x, mask = self._masked_input(inputs, None, mask)
-        self._check_axes(len(x.shape), len(mask.shape))
-        return with_mask(masking.fill(super().call(x), mask), mask)
+        valid: Tensor
+        x, valid = self._masked_input(inputs, None, mask)
+        self._check_axes(len(x.shape), len(valid.shape))
+        return with_mask(masking.fill(super().call(x), valid), valid)
 
     def _check_axes(self, rank: int, masked_axes: int = 2) -> None:
         if any(axis % rank < masked_axes for axis in self.axis):

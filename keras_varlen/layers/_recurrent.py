@@ -90,7 +90,8 @@ class RecurrentLayer(SequenceLayer):
         if args and all(hasattr(x, "shape") for x in tree.flatten(args[0])):
             unroll.check_inputs(args[0])
         if len(args) == 6:
-            args, kwargs = args[:5], {**kwargs, "constants": args[5]}
+            *first, last = args
+            args, kwargs = tuple(first), {**kwargs, "constants": last}
         if kwargs.get("constants") is not None:
             kwargs = {**kwargs, "constants": self._prepare_constants(kwargs["constants"])}
         return args, kwargs

@@ -52,6 +52,12 @@ class KeepMask(SequenceLayer):
             return self.layer(inputs, training=training)
         masked = masked or flat[:1]
         dense, mask = self._masked_input(masked, None, mask)
+        ranks = {len(m.shape) for m in map(get_mask, masked) if m is not None}
+        if len(mask.shape) > 2 and len(ranks) > 1:
+            raise ValueError(
+                f"Layer {self.name!r} received masks of one level and of two. Reduce the inner "
+                "axis first, with `kv.layers.TimeDistributed`."
+            )
         replaced = dict(zip(map(id, masked), dense, strict=True))
         # An input of lower rank has no time axis, as a vector for each row has none.
         flat = [

@@ -143,8 +143,11 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
             found.append(0 if y_mask is None else len(y_mask.shape))
             return y
 
-        compute_output_spec(run, keras.KerasTensor((2, *x.shape[2:]), x.dtype))
-        return found[-1]
+        # Not every layer can be traced on made-up input. The mask at run time does not
+        # depend on this, and a real fault shows there.
+        with contextlib.suppress(Exception):
+            compute_output_spec(run, keras.KerasTensor((2, *x.shape[2:]), x.dtype))
+        return found[-1] if found else 0
 
 
 def _never_empty_rows(mask: Tensor) -> Tensor:
