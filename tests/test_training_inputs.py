@@ -39,7 +39,7 @@ def test_class_weight_over_time_is_refused_and_row_weights_are_not():
     model, x, y = tagger()
     with pytest.raises(ValueError, match=r"Batches\(..., class_weight"):
         model.fit(x, y, class_weight={0: 1, 1: 10}, verbose=0)
-    model.compile(keras.optimizers.SGD(0.0), model.loss)
+    model, _, _ = tagger()
     history = model.fit(x, y, sample_weight=np.array([10.0, 10.0]), verbose=0).history
     assert history["loss"] == pytest.approx([10 * np.log(2)])
 

@@ -78,7 +78,7 @@ def test_what_takes_one_level_refuses_two():
         lambda: layers.SequenceLast()(*inputs()),
         lambda: layers.SequenceReverse()(masked()),
         lambda: layers.KeepMask(keras.layers.Add())(
-            [masked(), layers.SequenceMask()(x, lengths[0])]
+            [masked(), layers.SequenceMask()(masked(), lengths[0])]
         ),
         lambda: kv.ops.sequence_mask(x, lengths),
         lambda: kv.unroll(keras.layers.GRUCell(2), x, lengths),

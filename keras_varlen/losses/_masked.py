@@ -154,5 +154,5 @@ def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> N
             "With a label for each step, `fit(class_weight=...)` takes an argmax over time "
             "and weights each row by that position, not each step by its class. Use "
             "`kv.data.Batches(..., class_weight=...)`, or a `sample_weight` for each step, "
-            "and compile the model again."
+            "with a new model: a failed `fit` may leave this one half built."
         )
