@@ -8,10 +8,11 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
-gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 
 import keras
 import pytest
+
+gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 
 
 def pytest_addoption(parser):

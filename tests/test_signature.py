@@ -22,7 +22,7 @@ mean = layers.GlobalAveragePooling1D
 
 
 def predict(model, data, **options):
-    return kv.predict(model, data, verbose=0, **options)
+    return kv.predict(model, data, verbose=0, max_shapes=1, **options)
 
 
 def identity(size, kind=stock.Embedding, **options):

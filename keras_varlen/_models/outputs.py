@@ -1,5 +1,6 @@
 """Which of a model's outputs are sequences, and where their valid steps lie."""
 
+import contextlib
 from typing import NamedTuple
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import compute_output_spec, get_mask, native
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._host.signature import Axes
@@ -40,43 +41,64 @@ def run(feeder: Feeder, batch: Batch) -> tuple[Nest, dict[int, Tensor]]:
 
 
 def describe(feeder: Feeder, batch: Batch) -> list[Output]:
-    """Traces the model with free widths. One batch cannot tell, as sizes may coincide."""
-    levels = feeder.signature.levels
-    outputs, masks = _trace(feeder, batch, levels)
+    """Traces the model at other widths too. One batch cannot tell, as sizes may coincide."""
+    levels, widths = feeder.signature.levels, batch.widths(feeder.signature)
+    base = _trace(feeder, batch, widths)
+    other = _resized(feeder, batch, levels) or base
     described = []
-    for index, y in enumerate(outputs):
-        covered = masks[index].shape[1:] if index in masks else ()
+    for (shape, mask), (new_shape, new_mask) in zip(base, other, strict=True):
         # A layer that pools may pass on a mask that no longer fits.
-        masked = len(covered) if covered == y.shape[1 : len(covered) + 1] else 0
-        free = [axis for axis, size in enumerate(y.shape) if axis > masked and size is None]
+        fits = mask == shape[: len(mask)] and new_mask == new_shape[: len(mask)]
+        masked = len(mask) if fits else 0
+        free = [axis for axis in _differing(shape, new_shape) if axis > masked]
         described.append(Output(masked, dict.fromkeys(free)))
     for level in levels if any(output.free_axes for output in described) else ():
-        alone = outputs if len(levels) == 1 else _trace(feeder, batch, [level])[0]
-        for output, y in zip(described, alone, strict=True):
-            output.free_axes.update({a: level for a in output.free_axes if y.shape[a] is None})
+        # If one axis cannot change alone, it has the width of the others.
+        alone = (len(levels) > 1 and _resized(feeder, batch, [level])) or other
+        for output, (shape, _), (new_shape, _) in zip(described, base, alone, strict=True):
+            moved = set(_differing(shape, new_shape)) & set(output.free_axes)
+            output.free_axes.update(dict.fromkeys(moved, level))
     return described
 
 
-def _trace(feeder: Feeder, batch: Batch, free: list[Axes]) -> tuple[list[Tensor], Nest]:
-    def spec(x: np.ndarray, levels: list[Axes], dtype: str) -> keras.KerasTensor:
-        widths = [
-            None if level in free else n for level, n in zip(levels, x.shape[1:], strict=False)
-        ]
-        return keras.KerasTensor((2, *widths, *x.shape[len(widths) + 1 :]), dtype)
+_Shapes = list[tuple[Shape, Shape]]  # Of each output and its mask, without the batch's axis
 
-    signature = feeder.signature
+
+def _differing(shape: Shape, other: Shape) -> list[int]:
+    pairs = enumerate(zip(shape, other, strict=False), 1)
+    return [axis for axis, (size, new_size) in pairs if size is None or size != new_size]
+
+
+def _resized(feeder: Feeder, batch: Batch, levels: list[Axes]) -> _Shapes | None:
+    """The shapes once those axes are wider, or narrower for a model that has a longest row."""
+    widths = batch.widths(feeder.signature)
+    for resize in (lambda n: 2 * n + 9, lambda n: (n + 1) // 2, lambda n: n + 1) if levels else ():
+        new = widths | {level: resize(widths[level]) for level in levels}
+        with contextlib.suppress(Exception):  # Each backend refuses a shape in its own way.
+            if new != widths:
+                return _trace(feeder, batch, new)
+    return None
+
+
+def _trace(feeder: Feeder, batch: Batch, widths: dict[Axes, int]) -> _Shapes:
+    signature, rows = feeder.signature, len(batch.x[0])
     x = [
-        spec(part, each.levels, each.dtype)
+        keras.KerasTensor(
+            (rows, *map(widths.get, each.levels), *part.shape[len(each.axes) + 1 :]), each.dtype
+        )
         for part, each in zip(batch.x, signature.data, strict=True)
     ]
     lengths = [
-        spec(batch.lengths[level], [level[:1]][: len(level) - 1], "int32")
+        keras.KerasTensor((rows,) if len(level) == 1 else (rows, widths[level[:1]]), "int32")
         for level in signature.levels
     ]
     outputs, masks = compute_output_spec(
         lambda *flat: run(feeder, signature_batch(signature, flat)), *x, *lengths
     )
-    return tree.flatten(outputs), masks
+    return [
+        (y.shape[1:], masks[index].shape[1:] if index in masks else ())
+        for index, y in enumerate(tree.flatten(outputs))
+    ]
 
 
 def signature_batch(signature: ModelSignature, flat: Nest) -> Batch:

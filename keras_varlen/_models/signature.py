@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from keras import ops, tree
@@ -16,6 +17,8 @@ class ModelInput(Input):
     shape: Shape = ()  # Of one example. None is an axis that the model leaves free.
     dtype: str = "float32"
     ragged: bool = False
+    measures: bool = False  # Whether these lengths reach a `valid_length` argument
+    rival_values: tuple[Any, ...] = ()  # Others that the model also takes for its padding
 
     def in_shape(self, x: np.ndarray) -> np.ndarray:
         """Adds or drops a last axis of size 1, and gives empty rows the model's features."""
@@ -46,12 +49,13 @@ class ModelSignature(Signature[ModelInput]):
         return any(each.side == "left" for each in self.sequences)
 
     def attaches_mask(self, each: ModelInput) -> bool:
-        """Whether a padded input gets a Keras mask, because the model is told no lengths.
+        """Whether a padded input gets a Keras mask, because the model makes none from lengths.
 
         A layer that tells padding by its value makes the mask of two levels itself.
         """
         makes_own = len(each.axes) == 2 and each.padding_value is not None
-        return not (self.takes_lengths(each.axes) or makes_own)
+        measured = any(other.measures and other.axes == each.axes for other in self.inputs)
+        return not (self.keyword or measured or makes_own)
 
     def arguments(
         self, x: list[Tensor], lengths: Mapping[Axes, Tensor]
