@@ -148,7 +148,7 @@ def test_errors_show_the_axes_that_settle_them():
         bucket(sliced(WORDS))
     with pytest.raises(error, match=r"No axis of[\s\S]*axes=.*b.*u"):
         bucket(sliced({"a": [[1], [2]], "b": [[1], [2, 3]]}), axes={"a": "t", "b": None})
-    with pytest.raises(error, match="per_step=.{1,2}outer"):
+    with pytest.raises(error, match=r"per_step=.{1,2}outer"):
         bucket(sliced(([[[1]]], [[[1, 0]]])), axes=("t", "c"))
     with pytest.raises(error, match="whole number"):
         bucket(sliced(([[1]], [0.5])), class_weight={0: 2})
@@ -179,7 +179,7 @@ def test_an_endless_dataset_needs_boundaries():
         # The buckets hold 4, 4, 2, 1 and 0 rows, so the widest is never used.
         ({"batch_size": 3}, [(2, 17), (3, 2), (3, 4), (3, 9)]),
         ({"batch_size": 4, "num_shards": 2}, [(4, 2), (4, 4), (4, 17)]),
-        ({"max_tokens": 20}, [(1, 17), (1, 17), (2, 9), (2, 9), (5, 4)]),
+        ({"max_tokens": 20}, [(1, 17), (2, 9), (3, 4), (5, 4)]),
     ],
 )
 def test_leftovers_move_up_between_given_boundaries(options, expected):

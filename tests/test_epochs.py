@@ -105,7 +105,9 @@ def test_set_epoch_decides_the_next_order(shared):
         assert shared.fit(batches, initial_epoch=initial, epochs=initial + 2) == orders(7, 8)
 
 
-def test_backup_and_restore_resumes_the_order(shared, tmp_path):
+def test_backup_and_restore_resumes_the_order(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared.model, "_initial_epoch", None)  # The callback leaves it set.
+
     def crash(epoch, logs):
         if epoch == 1:
             raise InterruptedError
@@ -161,5 +163,5 @@ def test_the_heap_is_tuned_only_while_tensorflow_feeds_fit_or_evaluate(shared, m
 )
 def test_the_user_keeps_the_heap_alone(shared, mallopt, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    shared.fit(numbered())
+    assert len(shared.fit(numbered())) == COUNT
     assert not mallopt

@@ -149,7 +149,7 @@ import keras, numpy as np, keras_varlen as kv
 rows = [np.ones((n, 2), "float32") for n in np.random.default_rng(0).integers(1, 63, 200)]
 model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.GRU(2, return_sequences=True)])
 model.compile("sgd", kv.losses.Masked("mse"), jit_compile=True)
-model.fit(kv.data.Batches(rows, rows, batch_size=3, max_shapes=3), epochs=2, verbose=0)
+model.fit(kv.data.Batches(rows, rows, batch_size=3, max_shapes=3, fill=True), epochs=2, verbose=0)
 print(len(list(pathlib.Path(sys.argv[1]).glob("*before_optimizations.txt"))))
 """
 

@@ -65,8 +65,12 @@ def from_pandas(data: Any, name: str) -> Any:
 
 def _check_present(items: Iterable[Any], name: str) -> None:
     for index, item in enumerate(items):
-        if item is None or type(item).__name__ == "NAType":
+        if _is_missing(item):
             raise _missing(name, index)
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or type(item).__name__ == "NAType"
 
 
 def _missing(name: str, index: int) -> ValueError:
@@ -107,6 +111,8 @@ def _as_row(sequence: Any, index: int) -> np.ndarray:
             "or a pair of labels in `axes`."
         ) from error
     if row.ndim == 0:
+        if _is_missing(sequence):
+            raise _missing("`sequences`", index)
         raise TypeError(
             f"Row {index} of `sequences` is {sequence!r}, which is not a sequence. "
             "To pad one sequence, put it in a list."

@@ -10,7 +10,7 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._host.signature import Signature
+from keras_varlen._host.signature import Axes, Signature
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:
@@ -130,7 +130,7 @@ class Layout:
         names = tree.flatten(self.inputs)
         if not self.shared_lengths and all(self.depths[name] == 1 for name in names):
             return tree.map_structure(lambda name: lengths[name][0], self.inputs)
-        levels = {}
+        levels: dict[Axes, Tensor] = {}
         for name, each in zip(names, self.signature.inputs, strict=True):
             levels.update(zip(each.levels, lengths[name], strict=True))
         return self.signature.valid_length(levels)

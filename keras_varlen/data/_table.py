@@ -36,6 +36,9 @@ def read(
         raise ValueError(f"`sequences` is empty. Received: sequences={sequences!r}")
     if sample_weight is not None and not y:
         raise ValueError("`sample_weight` weighs targets, but there are none.")
+    for name, data in (x | y).items():
+        if np.isscalar(data):
+            raise TypeError(f"`{name}` is one value, not an iterable of them. {_zipped.ADVICE}")
     columns, signature = _read_inputs(inputs, x, axes, shared_lengths)
     depths = {name: len(each.axes) for name, each in zip(columns, signature.inputs, strict=True)}
     timed = [column for name, column in columns.items() if depths[name]]
@@ -52,7 +55,7 @@ def read(
     weights: dict[str, list[str]] = {name: [] for name in y}
     for name, data in y.items():
         depth = {"outer": 1, "inner": 2}.get(modes[name], usual_depth)
-        target = columns[name] = _column(data, name, depth)
+        target = columns[name] = Column(data, name, depth)
         _check_counts(columns)
         steps = loss_depths[name] = _loss_depth(target, name, modes[name], timed)
         depths[name] = target.depth if steps or target.varies or target.depth == 2 else 0
@@ -83,12 +86,6 @@ def read(
     return columns, formats, layout
 
 
-def _column(data: Any, name: str, depth: int | None) -> Column:
-    if np.isscalar(data):
-        raise TypeError(f"`{name}` is a single value, not an iterable of them. {_zipped.ADVICE}")
-    return Column(data, name, depth)
-
-
 def _read_inputs(
     inputs: Nest, data: Mapping[str, Any], axes: Any, shared_lengths: bool
 ) -> tuple[dict[str, Column], Signature]:
@@ -98,7 +95,7 @@ def _read_inputs(
         depth = max(len(given[index].axes), 1) if index in given else 1
         entries = list(data[name]) if isinstance(data[name], Iterator) else data[name]
         try:
-            columns[name] = _column(entries, name, depth)
+            columns[name] = Column(entries, name, depth)
         except UnevenStepsError as error:
             # The signature that the error prints needs the other inputs too.
             uneven[index] = str(error)
