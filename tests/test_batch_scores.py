@@ -1,5 +1,7 @@
 """`evaluate` on default batches gives the figures of one batch that holds all rows."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -94,7 +96,8 @@ def test_a_functional_model_with_mask_zero():
 @pytest.mark.tensorflow
 def test_a_stock_lstm_on_the_cudnn_path(monkeypatch):
     import tensorflow as tf
-    from keras.src.backend.tensorflow import rnn
+
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
 
     def cudnn(inputs, h, c, kernel, recurrent_kernel, bias, mask, *options):
         rnn._assert_valid_mask(mask)  # Keras' own check, which refuses empty rows

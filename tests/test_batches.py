@@ -70,7 +70,7 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
 
 @settings(deadline=None)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=14), st.integers(1, 4))
-def test_the_widths_pad_least_when_leftovers_move_up(lengths, shapes):
+def test_moving_up_pads_no_more_than_the_best_widths_for_sorted_batches(lengths, shapes):
     def steps(widths):
         ascending = sorted(lengths)
         groups = [ascending[start : start + 3] for start in range(0, len(lengths), 3)]
@@ -79,8 +79,14 @@ def test_the_widths_pad_least_when_leftovers_move_up(lengths, shapes):
     choices = itertools.combinations_with_replacement(set(lengths), shapes - 1)
     least = min(steps([*widths, max(lengths)]) for widths in choices)
     batches = Batches(numbered(lengths), batch_size=3, max_shapes=shapes)
-    assert sum(x.size for ((x, _),) in batches) == least
-    assert batches.padding_share == pytest.approx(1 - sum(lengths) / least)
+    padded = sum(x.size for ((x, _),) in batches)
+    assert padded <= least  # It is less if the short batch need not move to the widest bucket.
+    assert batches.padding_share == pytest.approx(1 - sum(lengths) / padded)
+
+
+def test_shards_do_not_change_the_order():
+    one, two = (Batches(ROWS, batch_size=4, max_shapes=2, seed=0, num_shards=n) for n in (1, 2))
+    assert all(one.indices(i).tolist() == two.indices(i).tolist() for i in range(len(one)))
 
 
 @settings(deadline=None)

@@ -164,7 +164,7 @@ class Batches(Epochs):
             examples, order = rng.permutation(examples), rng.permutation(order)
         slots = [self._slots[i] for i in order]
         for place, shape in enumerate(self._unlike):
-            found = next(i for i, s in enumerate(slots) if (s.bucket, s.rows) == shape)
+            found = next(i for i, s in enumerate(slots) if self._kind(s) == shape)
             slots.insert(place, slots.pop(found))
         by_bucket = examples[np.argsort(self._buckets[examples], kind="stable")]
         self._order = slots, by_bucket[self._places]  # One assignment, since threads read it
@@ -192,6 +192,10 @@ class Batches(Epochs):
         slot = slots[index]
         return slot, examples[slot.start : slot.stop][self._batching.own_rows()]
 
+    def _kind(self, slot: _Slot) -> tuple[int, int]:
+        """Its bucket and rows. By default only real rows count, so shards keep the order."""
+        return slot.bucket, slot.stop - slot.start if self._batching.fill is None else slot.rows
+
     def _choose_unlike_pair(self) -> tuple[tuple[int, int], ...]:
         """The `(bucket, rows)` of two batches that differ in every axis that varies.
 
@@ -207,7 +211,7 @@ class Batches(Epochs):
                 return axes, a_rows != b_rows
             return a != b, a_rows != b_rows, axes
 
-        kinds = sorted({(slot.bucket, slot.rows) for slot in self._slots})
+        kinds = sorted(set(map(self._kind, self._slots)))
         pair = max(itertools.combinations(kinds, 2), key=unlikeness, default=())
         if pair and self._batching.fill is not None:
             # With unrelated lengths no pair may suffice. The column then gets one width.
