@@ -14,7 +14,7 @@ from saved_models import SAVED, results
 import keras_varlen as kv
 
 # Keras calls these, and fixes their signatures.
-HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask")
+HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask|remat.*")
 
 
 def signature(function):

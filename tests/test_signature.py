@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import SumCell, assert_close, host, sequences
 from keras import layers as stock
@@ -127,6 +128,29 @@ def test_a_lengths_argument_is_nested_like_the_sequences():
     model({"a": one, "b": one, "scale": one[:, 0]}, valid_length={"a": n, "b": n})
     expected = np.stack([a[-1] + b[-1] * s for a, b, s in zip(ROWS, OTHERS, MEANS, strict=True)])
     assert_close(predict(model, {"a": ROWS, "b": OTHERS, "scale": MEANS}), expected)
+    equally_long = predict(model, {"a": ROWS, "b": ROWS, "scale": np.ones((3, 3))})
+    assert_close(equally_long, np.stack([2 * row[-1] for row in ROWS]))
+
+
+@pytest.mark.parametrize("way", ["initial_state", "constants"])
+def test_a_vector_that_a_recurrence_takes_is_no_sequence(way):
+    class Cell(keras.layers.GRUCell):
+        def call(self, inputs, states, training=False, constants=0.0):
+            return super().call(inputs + constants, states)
+
+    x, vector = keras.Input((None, 3), name="x"), keras.Input((3,), name="vector")
+    model = keras.Model((x, vector), layers.RNN(Cell(3))(x, **{way: stock.Dense(3)(vector)}))
+    with pytest.raises(ValueError, match="vector: a value for each row"):
+        predict(model, ROWS)
+
+
+def test_dict_inputs_from_a_table_or_a_tuple_in_keras_order():
+    x = {"z": keras.Input((None, 3), name="z"), "a": keras.Input((None, 3), name="a")}
+    model = keras.Model(x, mean()(x["z"]) - mean()(x["a"]))
+    for data in (pd.DataFrame({"z": ROWS, "a": OTHERS}), (OTHERS, ROWS)):
+        assert_close(predict(model, data), MEANS - OTHER_MEANS)
+    with pytest.raises(ValueError, match="Give `axes` as a dict"):
+        predict(model, (OTHERS, ROWS), axes=("t", "u"))
 
 
 @pytest.mark.oldest
@@ -195,6 +219,8 @@ def marked_twice():
         (merged, (ROWS, ROWS), ("t", None), r"'b' is a value.*\[1, 3, 5\] entries.*axes="),
         (unplaced, (ROWS, OTHERS), None, r"open of which axis.*'length': 'len\(t\)'"),
         (marked_twice, ROWS, None, "different values"),
+        (marked_twice, kv.pad(ROWS), None, "as `kv.pad` returns"),
+        (merged, {"a": ROWS, "c": ROWS}, None, r"not \['a', 'c'\]"),
     ],
 )
 def test_errors_print_the_signature(make, data, axes, message):
@@ -221,7 +247,7 @@ def test_a_stream_takes_values_for_each_row(way):
     x, value = keras.Input((None, 1), name="x"), keras.Input((1,), name="value")
     rnn = layers.RNN((Offset if way == "constants" else SumCell)(), return_sequences=True)
     y = {
-        "initial state": lambda: rnn(x, initial_state=[value * 1.0]),
+        "initial state": lambda: rnn(x, initial_state=[value]),
         "added": lambda: rnn(x + value[:, None]),
         "joined": lambda: rnn(ops.sum(layers.KeepMask(join)([x, value]), -1, keepdims=True)),
         "constants": lambda: rnn(x, constants=value),

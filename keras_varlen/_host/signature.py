@@ -69,13 +69,13 @@ class Signature(Generic[AnyInput]):
         """The axes that have lengths of their own. An inner one follows its outer one."""
         return list(dict.fromkeys(level for each in self.sequences for level in each.levels))
 
-    def valid_length(self, lengths: Mapping[Axes, Tensor]) -> Nest:
+    def valid_length(self, lengths: Mapping[Axes, Tensor], nested: bool = False) -> Nest:
         """The lengths of all levels, in the form that models take them.
 
-        One axis gives one tensor. Several are nested like the inputs, without the values
+        One axis gives one tensor, unless `nested`. Several are nested like the inputs, without the values
         for each row, and an input of two levels has the pair `(outer, inner)`.
         """
-        if len(self.levels) == 1:
+        if len(self.levels) == 1 and not nested:
             return lengths[self.levels[0]]
 
         def own(index: int) -> Nest:
@@ -141,12 +141,13 @@ def match(given: Any, structure: Nest, names: Sequence[str]) -> dict[int, Any] |
     """The part of `given` for each index of `structure` that it covers, or None if it misfits.
 
     A dict may use the structure's keys or the inputs' names, and leave some out. A tuple
-    or list follows the structure's nesting, or lists all inputs in order.
+    or list follows the structure's nesting, or lists all inputs in order, which for a dict
+    is that of its sorted keys, as in Keras.
     """
     if not tree.is_nested(structure) and not isinstance(given, Mapping):
         return {structure: given}
     leaves = tree.flatten(structure)
-    parts = list(structure.values() if isinstance(structure, Mapping) else [])
+    parts = [structure[key] for key in sorted(structure)] if isinstance(structure, Mapping) else []
     parts = list(structure) if isinstance(structure, list | tuple) else parts
     readings: list[list[tuple[Any, Nest]]] = []
     if isinstance(given, Mapping):
@@ -172,6 +173,12 @@ def declared_inputs(
     """The inputs that `axes=` declares, by index. It may follow any of `structures`."""
     if axes is None:
         return {}
+    unsorted = [s for s in structures if isinstance(s, Mapping) and list(s) != sorted(s)]
+    if unsorted and isinstance(axes, list | tuple) and len(set(map(str, axes))) > 1:
+        raise ValueError(
+            f"The inputs are in a dict, so a tuple could follow {list(unsorted[0])} or Keras' "
+            f"sorted order. Give `axes` as a dict too. Received: {axes=}"
+        )
     matches = (match(axes, structure, names) for structure in structures if structure is not None)
     for entries in filter(lambda found: found is not None, matches):
         inputs = {index: _declared(names[index], entry) for index, entry in (entries or {}).items()}

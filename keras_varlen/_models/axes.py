@@ -30,6 +30,7 @@ class Evidence:
     declared: dict[int, Input]  # By `axes=`
     lengths: set[int]  # The inputs that hold lengths
     columns: dict[int, Column]  # The user's data, if there are any
+    has_data: bool  # Whether there will be any
     one_axis: bool  # Whether sequences share their lengths where nothing else tells
 
     @property
@@ -45,8 +46,12 @@ class Evidence:
         if index in self.declared:
             return len(self.declared[index].axes)
         measured = index in self.columns and self.columns[index].depth == 2
-        rank = len(self.inputs.specs[index].shape)
-        return 2 if measured or (self.uses[index].two_levels and rank > 2) else 1
+        uses, shape = self.uses[index], self.inputs.specs[index].shape
+        # Without data, an inner axis that is free and that a layer runs along may well vary.
+        may_vary = (
+            uses.along_inner and shape[2:3] == (None,) and not (self.has_data or self.one_axis)
+        )
+        return 2 if measured or may_vary or (uses.two_levels and len(shape) > 2) else 1
 
     def _sequences(self) -> list[int]:
         """The inputs that have a time axis."""
@@ -114,7 +119,8 @@ class Evidence:
             return joined or any({a, b} <= each for each in measured)
 
         def probably(a: int, b: int) -> bool:
-            if all(any(index in each for each in measured) for index in (a, b)):
+            own = all(any(index in each for each in measured) for index in (a, b))
+            if own or self.inputs.nests_lengths:
                 return False  # The model takes lengths for each.
             if a in self.columns and b in self.columns:
                 return same_lengths(self.columns[a], self.columns[b], level)

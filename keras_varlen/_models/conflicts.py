@@ -12,8 +12,10 @@ from keras_varlen._models.signature import ModelInput, ModelSignature
 
 def check_signature(signature: ModelSignature) -> None:
     for each in signature.inputs:
+        if each.axes == OPEN and not signature.levels:
+            raise signature.error(f"Input {each.name!r} holds lengths, but no input is a sequence.")
         if each.axes == OPEN:
-            level = next(iter(signature.levels), ("t",))
+            level = signature.levels[0]
             problem = f"Input {each.name!r} holds lengths, but it is open of which axis."
             raise signature.error(problem, replace(each, axes=level))
         if not each.is_length and len(each.axes) > len(each.shape):

@@ -44,10 +44,8 @@ class Feeder:
         # `call` skips the check of the declared width.
         unchecked = self._as_given and isinstance(self.model, keras.Function)
         with warnings.catch_warnings():
-            # A model says that it drops the mask, though it hands it to its layers.
-            warnings.filterwarnings(
-                "ignore", ".*type (Sequential|Functional).*does not support masking"
-            )
+            # The attached mask is our addition, which a model may well do without.
+            warnings.filterwarnings("ignore", ".*does not support masking")
             return (self.model.call if unchecked else self.model)(inputs, **keywords, **kwargs)
 
     def _fit_level(self, level: Axes, x: list[Tensor], lengths: dict[Axes, Tensor]) -> None:

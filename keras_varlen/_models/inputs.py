@@ -1,6 +1,7 @@
 """What a model declares of its inputs, and which part of a user's data belongs to each."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -38,11 +39,27 @@ class ModelInputs:
         )
         self.keyword = "valid_length" in inspect.signature(model.call).parameters
         lengths = keras.KerasTensor(self.specs[0].shape[:1], "int32")
-        self.uses = follow(model, specs, {"valid_length": lengths} if self.keyword else {})
+        self.uses, ran = follow(model, specs, {"valid_length": lengths} if self.keyword else {})
+        # A `call` that fails on one tensor of lengths takes them nested like its sequences.
+        self.nests_lengths = self.keyword and not ran and self._follow_nested(specs, lengths)
         self.names = self._names()
 
     def __len__(self) -> int:
         return len(self.specs)
+
+    def _follow_nested(self, specs: Nest, lengths: keras.KerasTensor) -> bool:
+        """Tries lengths for each choice of sequences, and keeps the uses of the first that runs."""
+        arrays = [index for index, spec in enumerate(self.specs) if len(spec.shape) > 1]
+        choices = (c for n in range(len(arrays), 1, -1) for c in itertools.combinations(arrays, n))
+        for choice in itertools.islice(choices, 8):
+            nested = tree.map_structure(
+                lambda _: keras.KerasTensor(lengths.shape, "int32"), self.nest(choice)
+            )
+            uses, ran = follow(self.model, specs, {"valid_length": nested})
+            if ran:
+                self.uses = uses
+                return True
+        return False
 
     def _names(self) -> list[str]:
         """Each input's key in a dict, or else the name that its user gave it, or `x0` and so on."""
@@ -94,6 +111,8 @@ class ModelInputs:
     def parts(self, data: Any, indices: Iterable[int]) -> dict[int, Any] | None:
         """Each of these inputs' part of `data`, or None if it is not nested like them."""
         indices = sorted(indices)
+        if len(indices) > 1 and hasattr(data, "columns"):
+            data = dict(data.items())  # A DataFrame with a column for each input
         if len(indices) == 1 and isinstance(data, Mapping) and len(data) == 1:
             return dict(zip(indices, data.values(), strict=True))
         structure = self.nest(indices)

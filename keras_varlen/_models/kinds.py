@@ -208,12 +208,22 @@ def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
         if name == "length_to_mask":
             return [(None, args[0])]
         return [(args[0], args[1])] if name.startswith("sequence_") else []
-    given = dict(zip(inspect.signature(operation.call).parameters, args, strict=False)) | kwargs
+    given = _by_name(operation, args, kwargs)
     pairs = [
         (next(iter(given.values())), given.get("valid_length")),
         (given.get("memory"), given.get("memory_length")),
     ]
     return [(x, lengths) for x, lengths in pairs if lengths is not None]
+
+
+def row_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a layer's call that are values for each row, though it runs along time."""
+    given = _by_name(operation, args, kwargs) if isinstance(operation, keras.Layer) else {}
+    return [given.get("initial_state"), given.get("constants")]
+
+
+def _by_name(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(layer.call).parameters, args, strict=False)) | kwargs
 
 
 def passes_values(operation: Any) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_varlen._core.values import is_float
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._host.columns import Column
-from keras_varlen._host.signature import Axes, Input, declared_inputs
+from keras_varlen._host.signature import Axes, declared_inputs
 from keras_varlen._models.axes import Evidence
 from keras_varlen._models.conflicts import check_examples, check_signature
 from keras_varlen._models.examples import Examples
@@ -20,7 +21,7 @@ from keras_varlen._models.signature import ModelInput, ModelSignature
 
 def read_examples(inputs: ModelInputs, data: Any, axes: Any = None) -> Examples:
     """A user's data for a model, with the signature that they and the model show."""
-    reading = _Reading(inputs, axes)
+    reading = _Reading(inputs, axes, has_data=True, one_axis=False)
     reading.take(data)
     signature = reading.signature()
     check_signature(signature)
@@ -34,17 +35,22 @@ def read_signature(inputs: ModelInputs, axes: Any = None, one_axis: bool = False
 
     With `one_axis`, sequences share their lengths unless the model or `axes` says otherwise.
     """
-    reading = _Reading(inputs, axes, one_axis)
+    reading = _Reading(inputs, axes, has_data=False, one_axis=one_axis)
     reading.leave_out({index for index in reading.scalars if not inputs.uses[index].as_feature})
     signature = reading.signature()
     check_signature(signature)
     return signature
 
 
+def _is_padded_pair(data: Any) -> bool:
+    arrays = isinstance(data, tuple) and all(isinstance(part, np.ndarray) for part in data)
+    return arrays and len(data) == 2 and data[0].shape[:1] == data[1].shape != data[0].shape
+
+
 class _Reading(Evidence):
     """Settles which inputs hold lengths and which take data, and describes each."""
 
-    def __init__(self, inputs: ModelInputs, axes: Any, one_axis: bool = False) -> None:
+    def __init__(self, inputs: ModelInputs, axes: Any, has_data: bool, one_axis: bool) -> None:
         every = set(range(len(inputs)))
         certain = set(filter(inputs.reaches_lengths, every))
         named = set(filter(inputs.is_named_lengths, every)) - certain
@@ -52,7 +58,7 @@ class _Reading(Evidence):
         declared = declared_inputs(axes, [*structures, inputs.structure], inputs.names)
         lengths = (certain | named) - set(declared)
         lengths |= {index for index, each in declared.items() if each.is_length}
-        super().__init__(inputs, declared, lengths, {}, one_axis)
+        super().__init__(inputs, declared, lengths, {}, has_data, one_axis)
         self.named = named - set(declared)  # Lengths by their name alone
         self.scalars = set(filter(inputs.is_scalar, every - lengths - set(declared)))
 
@@ -76,12 +82,18 @@ class _Reading(Evidence):
             self.lengths -= choice
             self.leave_out(given - choice, required=True)
             return
+        if errors and len(given - self.scalars) == 1 and _is_padded_pair(data):
+            raise self.signature().error(
+                "The data look like `(padded, valid_length)`, as `kv.pad` returns. Give the "
+                "unpadded sequences, which `kv.unpad` gives back."
+            )
         if errors:
             cause = errors[0] if isinstance(data, tuple | Mapping) else errors[-1]
             raise type(cause)(str(self.signature().error(str(cause)))) from cause
         names = [self.inputs.names[index] for index in self.given]
+        keys = f", not {list(data)}" if isinstance(data, Mapping) else ""
         raise self.signature().error(
-            f"Model {self.inputs.model.name!r} takes data for the inputs {names}. Give them "
+            f"Model {self.inputs.model.name!r} takes data for the inputs {names}{keys}. Give them "
             "in a dict with those keys, or in a tuple in that order, without any lengths."
         )
 
@@ -105,8 +117,8 @@ class _Reading(Evidence):
             elif required:
                 raise self.signature().error(
                     f"Input {name!r} seems to be a feature of each row, but has no data. Give "
-                    "them beside the sequences, in a dict or tuple. Or does it hold lengths?",
-                    Input(name, ("t",), is_length=True),
+                    "them beside the sequences, in a dict or tuple. Only if it really holds "
+                    "the lengths, declare it as 'len(t)'."
                 )
         for index in self.named:
             if self.uses[index].as_feature and not self.inputs.is_named_only_lengths(index):
@@ -137,7 +149,9 @@ class _Reading(Evidence):
                 measures=self.uses[index].lengths_level is not None,
             )
         inputs = tuple(found[index] for index in sorted(found))
-        return ModelSignature(self.inputs.structure, inputs, self.inputs.keyword)
+        return ModelSignature(
+            self.inputs.structure, inputs, self.inputs.keyword, self.inputs.nests_lengths
+        )
 
     def _data_input(self, index: int, axes: Axes) -> ModelInput:
         uses, spec, column = self.uses[index], self.inputs.specs[index], self.columns.get(index)

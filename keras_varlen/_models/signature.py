@@ -31,6 +31,7 @@ class ModelInput(Input):
 @dataclass(frozen=True)
 class ModelSignature(Signature[ModelInput]):
     keyword: bool = False  # Whether the model's `call` has a `valid_length` argument
+    nests_lengths: bool = False  # Whether that is nested even if the sequences share one axis
 
     def takes_lengths(self, level: Axes) -> bool:
         """Whether the model is told the lengths of that axis."""
@@ -71,7 +72,9 @@ class ModelSignature(Signature[ModelInput]):
 
         inputs = tree.pack_sequence_as(self.structure, list(map(argument, self.inputs)))
         named = self.keyword and self.levels
-        return inputs, {"valid_length": self.valid_length(lengths)} if named else {}
+        return inputs, {
+            "valid_length": self.valid_length(lengths, self.nests_lengths)
+        } if named else {}
 
     def _on(self, level: Axes) -> list[ModelInput]:
         return [each for each in self.sequences if level in each.levels]

@@ -24,7 +24,8 @@ class Uses:
     unseen: bool = False  # It enters code that cannot be read, or that may want lengths.
     may_hold_ids: bool = False  # That code refuses floats, or has a layer that takes ids.
     along_time: bool = False  # Its axis 1 is masked, or a layer runs along it.
-    two_levels: bool = False
+    two_levels: bool = False  # It is masked with `(outer, inner)`.
+    along_inner: bool = False  # A layer runs along its axis 2, inside `TimeDistributed`.
     holds: str | None = None  # "ids", "tokens" or "text", if a layer takes it as such
     padding_values: list[Any] = field(default_factory=list)  # Those tested on the input itself
     later_values: list[Any] = field(default_factory=list)  # Those tested on what follows from it
@@ -42,8 +43,8 @@ class _Flow(NamedTuple):
     unchanged: bool = False  # Whether it still has that input's values
 
 
-def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> list[Uses]:
-    """The uses of each of `specs`, the symbols that stand for the model's first argument."""
+def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[list[Uses], bool]:
+    """The uses of each of `specs`, which stand for the model's first argument, and if it ran."""
     flat = tree.flatten(specs)
     walk = _Walk(len(flat))
     flows = {
@@ -52,9 +53,9 @@ def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> list[Us
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*does not support masking.*")
-        if not walk.enter(Node(model, (specs,), keywords, ()), flows):
+        if not (ran := walk.enter(Node(model, (specs,), keywords, ()), flows)):
             walk.unseen(Node(model, (specs,), {}, ()), flows)
-    return walk.uses
+    return walk.uses, ran
 
 
 class _Walk:
@@ -124,14 +125,17 @@ class _Walk:
         passes = kinds.passes_values(operation)
         sources = {flow.source for _, flow in given}
         carries = passes or (len(sources) == 1 and not isinstance(operation, keras.Layer))
+        for_rows = symbols(kinds.row_arguments(*node[:3]))
+        given = [
+            (x, flow._replace(steps=frozenset()) if any(x is r for r in for_rows) else flow)
+            for x, flow in given
+        ]
         for x, flow in given:
             self._note(node, x, flow, carries)
         carries = carries and not kinds.makes_mask(operation, node.outputs)
 
         timed = [(x, flow) for x, flow in given if flow.steps]
-        if isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional):
-            timed = [(x, flow) for x, flow in timed if any(x is s for s in symbols(node.args[:1]))]
-        elif kinds.attends(operation):
+        if kinds.attends(operation):
             timed = timed[:1]
         keeps = kinds.keeps_steps(*node[:3])
         for y in symbols(node.outputs):
@@ -177,6 +181,9 @@ class _Walk:
             [x] = args
             args = (keras.KerasTensor((None, *x.shape[2:]), x.dtype),)
             flows[id(args[0])] = flows.get(id(x), _Flow())
+            for index in flows[id(args[0])].steps:
+                inner = sublayers(node.operation.layer)
+                self.uses[index].along_inner |= any(map(kinds.runs_along_time, inner))
         side = [uses.side for uses in self.uses]
         self.visit(Node(node.operation.layer, args, {}, ()), flows)
         for uses, outer in zip(self.uses, side, strict=True):

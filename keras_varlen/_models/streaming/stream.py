@@ -142,15 +142,16 @@ class Stream:
             )
         x = [to_tensor(parts[each.index]) for each in data]
         unroll.check_inputs([part for part, each in zip(x, data, strict=True) if each.axes])
+        rows = next(part.shape[0] for part, each in zip(x, data, strict=True) if each.axes)
         for place, (part, each) in enumerate(zip(x, data, strict=True)):
             if not each.axes and len(part.shape) == 1 and each.shape == (1,):
                 part = x[place] = ops.expand_dims(part, 1)
             lead = len(each.axes) + 1
-            expected = (x[0].shape[0], *[None] * len(each.axes), *each.shape[lead - 1 :])
+            expected = (rows, *[None] * len(each.axes), *each.shape[lead - 1 :])
             if len(part.shape) != len(expected) or not sizes_agree(part.shape, expected):
                 form = "(batch, time, ...), with steps" if each.axes else "(batch, ...), with rows"
                 raise self._signature.error(
-                    f"{each.name!r} in `chunk` must be {form} of shape {expected[lead:]}. "
+                    f"{each.name!r} in `chunk` must be {form} of shape {expected[lead:]}, for {rows} rows. "
                     f"Received shape {tuple(part.shape)}."
                 )
         return x
