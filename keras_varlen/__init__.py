@@ -5,7 +5,7 @@ from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.unroll import unroll
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
-from keras_varlen._models.convert import convert
+from keras_varlen._models.converting.convert import convert
 from keras_varlen._models.export.export import export
 from keras_varlen._models.predict import predict
 from keras_varlen._models.streaming.stream import Stream, stream

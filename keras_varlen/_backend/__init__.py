@@ -18,11 +18,13 @@ from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
+from keras.src.models.functional import Functional
 
 from keras_varlen._backend.protocols import Primitives, Xla
 
 __all__ = [
     "DropoutRNNCell",
+    "Functional",
     "LossFunctionWrapper",
     "compute_output_spec",
     "get_mask",
@@ -60,6 +62,11 @@ def graph_calls(function: keras.Function) -> Iterator[tuple[Any, Any, dict[str, 
                 yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
 
 
+def outputs_of(function: keras.Function) -> Any:
+    """The symbolic outputs of a graph, in their nesting."""
+    return function._outputs_struct
+
+
 @contextlib.contextmanager
 def forgetting_calls(layer: keras.Layer) -> Iterator[None]:
     """Drops the record that layers keep of the symbolic calls made within."""
@@ -92,9 +99,8 @@ def compile_state(model: keras.Model) -> list[Any]:
 
 
 def copy_vocabulary(old: keras.Layer, new: keras.Layer) -> None:
-    """Gives a lookup or a `TextVectorization` what `adapt` gave another."""
-    lookup = getattr(old, "_lookup_layer", old)
-    idf_weights = lookup.idf_weights.numpy() if lookup.output_mode == "tf_idf" else None
+    """Gives a lookup what `adapt` gave another."""
+    idf_weights = old.idf_weights_const.numpy() if old.output_mode == "tf_idf" else None
     new.set_vocabulary(old.get_vocabulary(), idf_weights)
 
 

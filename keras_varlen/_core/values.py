@@ -41,6 +41,13 @@ def to_numpy(x: Any) -> np.ndarray:
     return ops.convert_to_numpy(x) if is_tensor(x) else np.asarray(x)
 
 
+def host(x: Tensor | None) -> Tensor:
+    """A tensor in NumPy, with 16-bit floats widened so that they can be compared."""
+    if x is None:
+        return None
+    return ops.convert_to_numpy(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)
+
+
 def to_tensor(x: Any) -> Tensor:
     if isinstance(x, np.ndarray):
         return native.from_numpy(x)

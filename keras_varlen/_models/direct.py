@@ -3,17 +3,18 @@
 Checks take their expected values from here, so this uses none of the feeder's code.
 """
 
+import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, set_mask
+from keras_varlen._backend import get_mask, native, set_mask, sublayers
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.values import is_float, to_tensor
+from keras_varlen._core.values import host, is_float, to_tensor
 from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.examples import Examples
@@ -55,19 +56,17 @@ class Value(NamedTuple):
         return self.array[self.valid(alone, left)], np.concatenate(expected)
 
 
-def host(x: Tensor | None) -> Tensor:
-    if x is None:
-        return None
-    return ops.convert_to_numpy(ops.cast(x, "float32") if "float16" in str(x.dtype) else x)
-
-
 def call_directly(
     model: keras.Model,
     examples: Examples,
     indices: Sequence[int],
     widths: Mapping[Axes, int] | None = None,
+    unpadded: bool = False,
 ) -> Nest:
-    """The outputs for those examples, with no more padding than `widths` or the model need."""
+    """The outputs for those examples, with no more padding than `widths` or the model need.
+
+    With `unpadded`, rows keep their length even where the model declares a width.
+    """
     signature = examples.signature
     x = examples.batch(indices).x
     lengths: dict[Axes, Tensor] = {}
@@ -78,6 +77,7 @@ def call_directly(
         value = each.padding_value
         value = value if value is not None else "" if each.dtype == "string" else 0
         sizes = [signature.fixed_width(level) or (widths or {}).get(level) for level in each.levels]
+        sizes[0] = None if unpadded else sizes[0]
         fractional = isinstance(value, float) and not value.is_integer()
         side = signature.side(each.axes)
         padded, counts = pad(
@@ -100,8 +100,51 @@ def call_directly(
     inputs, keywords = signature.arguments(x, lengths)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*does not support masking.*")
-        return model(inputs, **keywords, training=False)
+        # `call` skips the check of the declared width.
+        call = model.call if unpadded and isinstance(model, keras.Function) else model
+        return call(inputs, **keywords, training=False)
 
 
 def values(outputs: Nest) -> list[Value]:
     return [Value.of(y) for y in tree.flatten(outputs)]
+
+
+def tolerance_of(model: keras.Model) -> float:
+    """The share of the largest value by which two ways to compute a result may differ."""
+    return 5e-2 if any("float16" in layer.compute_dtype for layer in sublayers(model)) else 1e-3
+
+
+def difference(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, like: np.ndarray | None = None
+) -> str | None:
+    """Describes a difference above `tolerance` times the largest value, also of `like`."""
+    actual = np.asarray(actual)
+    if actual.shape != expected.shape:
+        return f"the shape {actual.shape}, and the model {expected.shape}"
+    if not is_float(expected.dtype):
+        if expected.dtype == object:
+            actual, expected = (
+                np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, "O")(y)
+                for y in (actual, expected)
+            )
+        wrong = np.sum(actual != expected)
+        return f"{wrong} other values than the model" if wrong else None
+    # Runtimes differ in what they make of a NaN that the model itself lets in.
+    finite = np.isfinite(expected.astype("float64"))
+    actual, expected = actual[finite].astype("float64"), expected[finite].astype("float64")
+    error = np.abs(actual - expected).max(initial=0)
+    scale = np.abs(expected if like is None else like.astype("float64"))
+    if error <= tolerance * scale[np.isfinite(scale)].max(initial=1e-3):
+        return None
+    return f"values that are up to {error:.2g} from the model's"
+
+
+@contextlib.contextmanager
+def keeping_state(model: keras.Model) -> Iterator[None]:
+    """Undoes what calls do to seeds and stateful layers."""
+    saved = [(v, ops.copy(v.value)) for v in model.non_trainable_variables]
+    try:
+        yield
+    finally:
+        for variable, value in saved:
+            variable.assign(value)

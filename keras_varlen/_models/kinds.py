@@ -94,6 +94,7 @@ _FEATURE_WISE = (
     keras.layers.Normalization,
     layers.KeepMask,
 )
+WRAPPERS = (layers.KeepMask,)
 _ALWAYS_LOCAL = keras.layers.Embedding, keras.layers.TimeDistributed, layers.KeepMask
 _WINDOWS = keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.DepthwiseConv1D
 
@@ -263,10 +264,12 @@ def _named(operation: Any, names: list[str]) -> bool:
     return is_stock(operation) and type(operation).__name__ in names
 
 
-def needs_mask(model: keras.Layer) -> bool:
-    """Whether a layer of ours in `model` mixes steps, so that without a mask it leaks."""
-    stepwise = layers.Embedding, layers.Normalization, layers.TimeDistributed, layers.UpSampling1D
-    return any(
-        type(layer) in NAMESAKES.values() and not isinstance(layer, stepwise)
-        for layer in sublayers(model)
+def needs_replacing(layer: keras.Layer) -> bool:
+    """Whether a stock layer sees or makes padding in a way that no wrapper round it can mend."""
+    if isinstance(layer, keras.layers.Embedding):
+        return bool(layer.mask_zero)
+    stock = is_stock(layer) and not isinstance(layer, keras.Model)
+    along_time = (
+        type(layer) in NAMESAKES or attends(layer) or isinstance(layer, keras.layers.Masking)
     )
+    return stock and (along_time or layer.activity_regularizer is not None)

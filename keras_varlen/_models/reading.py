@@ -165,7 +165,7 @@ class _Reading(Evidence):
         elif axes and not isinstance(self.inputs.model, keras.Function):
             shape = (None, *shape[1:])  # A `Sequential` does not hold its input to its width.
         each = ModelInput(self.inputs.names[index], axes, index=index, shape=shape)
-        each = replace(each, dtype=self._dtype(index))
+        each = replace(each, dtype=self._dtype(index), holds=uses.holds)
         if not axes:
             return each
         values = self._padding_values(each)

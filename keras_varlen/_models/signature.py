@@ -16,6 +16,7 @@ class ModelInput(Input):
     index: int = 0  # Among the model's flat inputs
     shape: Shape = ()  # Of one example. None is an axis that the model leaves free.
     dtype: str = "float32"
+    holds: str | None = None  # "ids", "tokens" or "text", if a layer takes it as such
     ragged: bool = False
     measures: bool = False  # Whether these lengths reach a `valid_length` argument
     rival_values: tuple[Any, ...] = ()  # Others that the model also takes for its padding

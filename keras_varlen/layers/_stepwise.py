@@ -1,5 +1,6 @@
 """The wrapper that keeps the mask round a step-wise layer."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,12 @@ import keras
 from keras import tree
 
 from keras_varlen._backend import get_mask, native
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
+from keras_varlen._core.warning import PaddingWarning
 from keras_varlen.layers._base import SequenceLayer, with_mask
+from keras_varlen.layers._behaviour import Probe, declared
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -18,7 +21,8 @@ class KeepMask(SequenceLayer):
     """Runs a step-wise layer or function that would drop the mask, and puts the mask back.
 
     Padding is zeroed before and after. With a list of inputs, as for a merge, a step
-    is valid if it is so in every input that has a mask.
+    is valid if it is so in every input that has a mask. A layer that turns out to mix
+    steps gives a `kv.PaddingWarning`.
 
     Args:
         layer: A layer or function that treats each step on its own. A function is
@@ -32,6 +36,7 @@ class KeepMask(SequenceLayer):
     """
 
     _depth = 2
+    time_behaviour: str | None = None  # Measured at the first call with a mask
 
     def __init__(self, layer: keras.Layer | Callable[..., Any], **kwargs: Any) -> None:
         if not callable(layer):
@@ -66,7 +71,7 @@ class KeepMask(SequenceLayer):
             else x
             for x in flat
         ]
-        outputs = self.layer(tree.pack_sequence_as(inputs, flat), training=training)
+        outputs = self._run_layer(tree.pack_sequence_as(inputs, flat), training, mask)
         for y in tree.flatten(outputs):
             if len(y.shape) < len(mask.shape) or not sizes_agree(y.shape, mask.shape):
                 raise ValueError(
@@ -74,6 +79,43 @@ class KeepMask(SequenceLayer):
                     f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
                 )
         return with_mask(tree.map_structure(lambda y: masking.fill(y, mask), outputs), mask)
+
+    def _run_layer(self, inputs: Nest, training: bool | None, mask: Nest) -> Nest:
+        return self.layer(inputs, training=training)
+
+    @native.no_autograph
+    def __call__(self, *args: Any, **kwargs: Any) -> Nest:
+        inputs = args[0] if args else kwargs["inputs"]
+        masked = [x for x in tree.flatten(inputs) if get_mask(x) is not None]
+        outputs = super().__call__(*args, **kwargs)
+        if self.time_behaviour is None and masked:
+            self._measure(inputs, masked[0])
+        return outputs
+
+    def _measure(self, inputs: Nest, masked: Tensor) -> None:
+        """Warns, once, about a layer that is not step-wise. One that cannot be run is trusted."""
+        flat = tree.flatten(inputs)
+        timed = [
+            (len(x.shape) >= len(masked.shape) and x.shape[1] == masked.shape[1])
+            or get_mask(x) is not None
+            for x in flat
+        ]
+        probe = Probe(
+            lambda x: self.layer(tree.pack_sequence_as(inputs, x)),
+            flat,
+            timed,
+            self.layer.variables,
+        )
+        self.time_behaviour = declared(self.layer) or probe.behaviour() or "stepwise"
+        if self.time_behaviour != "stepwise":
+            where = " on the left or in holes" if self.time_behaviour == "causal" else ""
+            warnings.warn(
+                f"`KeepMask` is for step-wise layers, but {self.layer.name!r} in {self.name!r} "
+                f"mixes steps or tells them by their place, so padding{where} may change its "
+                "results. Use its namesake in `kv.layers`, or let `kv.convert` repair the model.",
+                PaddingWarning,
+                stacklevel=3,
+            )
 
     def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         def fresh(x: keras.KerasTensor) -> keras.KerasTensor:

@@ -1,18 +1,21 @@
 """Compares a loaded artefact with its model."""
 
-import contextlib
 import warnings
 from collections.abc import Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_varlen._backend import sublayers, target
-from keras_varlen._core.values import is_float
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._host.signature import Axes
-from keras_varlen._models.direct import Value, call_directly
+from keras_varlen._models.direct import (
+    Value,
+    call_directly,
+    difference,
+    keeping_state,
+    tolerance_of,
+)
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import Runner, named
 from keras_varlen._models.export.services import Call, Service
@@ -27,10 +30,9 @@ def compare(service: Service, run: Runner, format: str) -> None:
     If the artefact is true to the model on a padded batch, but not to its rows alone,
     the fault is the model's own, and this warns.
     """
-    halves = any("float16" in layer.compute_dtype for layer in sublayers(service.model))
-    tolerance, refusals, leak = 5e-2 if halves else 1e-3, [], None
+    tolerance, refusals, leak = tolerance_of(service.model), [], None
     probes = list(_probes(service.examples))
-    with _keeping_state(service.model):
+    with keeping_state(service.model):
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
             engine = "saved_model" if max(widths, default=0) <= _LONG + 5 else None
@@ -49,9 +51,9 @@ def compare(service: Service, run: Runner, format: str) -> None:
                 except Exception as error:
                     raise ValueError(f"{problem} fails where the model runs. {error}") from error
                 for key, y in call.expected.items():
-                    if difference := _difference(actual[key], y.array, tolerance):
+                    if found := difference(actual[key], y.array, tolerance):
                         raise ValueError(
-                            f"{problem} gives {key!r} {difference}. Look in the model for "
+                            f"{problem} gives {key!r} {found}. Look in the model for "
                             "Python code that depends on a size or on chance."
                         )
                 if call.whole_rows and not leak:
@@ -85,8 +87,8 @@ def _against_rows_alone(
             if array.shape[:1] == (len(probe),) and y.shape[:1] == (1,):
                 own = Value(array[row, None], None if mask is None else mask[row, None])
                 pair = own.beside([Value.of(y)], service.signature.pads_left)
-                if difference := _difference(*pair, tolerance, like=array):
-                    return f"{key!r} {difference}"
+                if found := difference(*pair, tolerance, like=array):
+                    return f"{key!r} {found}"
     return None
 
 
@@ -109,38 +111,3 @@ def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
             lengths[level] = own[turn:] + own[:turn]
         probe = examples.cut(rows, lengths)
         yield probe, probe.repadded(range(rows), *((2, np.nan) if case == 2 else (0, 0)))
-
-
-def _difference(
-    actual: np.ndarray, expected: np.ndarray, tolerance: float, like: np.ndarray | None = None
-) -> str | None:
-    """Describes a difference above `tolerance` times the largest value, also of `like`."""
-    actual = np.asarray(actual)
-    if actual.shape != expected.shape:
-        return f"the shape {actual.shape}, and the model {expected.shape}"
-    if not is_float(expected.dtype):
-        if expected.dtype == object:
-            actual, expected = (
-                np.vectorize(tf.compat.as_bytes, "O")(y) for y in (actual, expected)
-            )
-        wrong = np.sum(actual != expected)
-        return f"{wrong} other values than the model" if wrong else None
-    # Runtimes differ in what they make of a NaN that the model itself lets in.
-    finite = np.isfinite(expected.astype("float64"))
-    actual, expected = actual[finite].astype("float64"), expected[finite].astype("float64")
-    error = np.abs(actual - expected).max(initial=0)
-    scale = np.abs(expected if like is None else like.astype("float64"))
-    if error <= tolerance * scale[np.isfinite(scale)].max(initial=1e-3):
-        return None
-    return f"values that are up to {error:.2g} from the model's"
-
-
-@contextlib.contextmanager
-def _keeping_state(model: keras.Model) -> Iterator[None]:
-    """Undoes what calls do to seeds and stateful layers."""
-    saved = [(v, tf.identity(v.value)) for v in model.non_trainable_variables]
-    try:
-        yield
-    finally:
-        for variable, value in saved:
-            variable.assign(value)

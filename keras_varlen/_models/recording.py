@@ -8,15 +8,17 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, replacing_call, sublayers
+from keras_varlen._core.values import host, is_float
 from keras_varlen._engine.protocol import is_cell
 from keras_varlen._models import kinds
-from keras_varlen._models.direct import Value, host
+from keras_varlen._models.direct import Value
 
 
 class Call(NamedTuple):
     operation: Any
     input_masked: bool
     outputs: list[Value]
+    rounded: list[Value]  # Its float inputs, if it makes integers of them
 
     def __str__(self) -> str:
         kind = "layer" if isinstance(self.operation, keras.Layer) else "operation"
@@ -41,12 +43,15 @@ def _parts(operation: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
-    """Appends the calls made within to `calls`, in the order in which they return."""
-    seen: list[tuple[Any, bool, list[Any], list[Any]]] = []
+    """Appends the calls made within to `calls`, in the order in which they return.
+
+    If one raises, it comes last.
+    """
+    seen: list[tuple[Any, bool, list[Any], list[Any], list[Any]]] = []
 
     def note_masks() -> None:
         # Keras attaches a mask after `call` returns, and some layers strip it later.
-        for _, _, outputs, masks in seen[-1:]:
+        for _, _, outputs, masks, _ in seen[-1:]:
             masks[:] = [
                 m if m is not None else get_mask(y) for y, m in zip(outputs, masks, strict=True)
             ]
@@ -57,23 +62,38 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
             inputs = [x for x in tree.flatten((args, kwargs)) if ops.is_tensor(x)]
             masked = any(get_mask(x) is not None for x in inputs)
             masked = masked or any(m is not None for m in tree.flatten(kwargs.get("mask")))
-            results = call(*args, **kwargs)
+            try:
+                results = call(*args, **kwargs)
+            except Exception:
+                failed.append(Call(operation, masked, [], []))
+                raise
             note_masks()
-            outputs = [
-                y for y in tree.flatten(results) if ops.is_tensor(y) and not native.is_ragged(y)
+            outputs = _dense(results)
+            rounds = all("int" in str(y.dtype) for y in outputs) and operation is not model
+            floats = [
+                Value.of(ops.stop_gradient(x))._replace(mask=host(get_mask(x)))
+                for x in _dense(inputs)
+                if rounds and is_float(x.dtype)
             ]
-            seen.append((operation, masked, outputs, [None] * len(outputs)))
+            seen.append((operation, masked, outputs, [None] * len(outputs), floats))
             return results
 
         return watched
 
-    with contextlib.ExitStack() as stack:
-        for part in {id(part): part for part in _parts(model)}.values():
-            stack.enter_context(replacing_call(part, watch(part, part.call)))
-        yield
-    note_masks()
-    for operation, masked, outputs, masks in seen:
-        values = [
-            Value(host(ops.stop_gradient(y)), host(m)) for y, m in zip(outputs, masks, strict=True)
-        ]
-        calls.append(Call(operation, masked, values))
+    failed: list[Call] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            for part in {id(part): part for part in _parts(model)}.values():
+                stack.enter_context(replacing_call(part, watch(part, part.call)))
+            yield
+    finally:
+        note_masks()
+        for operation, masked, outputs, masks, floats in seen:
+            pairs = zip(outputs, masks, strict=True)
+            values = [Value(host(ops.stop_gradient(y)), host(m)) for y, m in pairs]
+            calls.append(Call(operation, masked, values, floats))
+        calls += failed[:1]
+
+
+def _dense(nest: Any) -> list[Any]:
+    return [y for y in tree.flatten(nest) if ops.is_tensor(y) and not native.is_ragged(y)]

@@ -1,0 +1,41 @@
+"""What one call in a model's graph does along time."""
+
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._models import kinds
+from keras_varlen._models.graph import symbols
+from keras_varlen.layers._behaviour import Probe, declared
+
+
+def probe(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]) -> Probe:
+    """A probe of this call, whose inputs are `symbols((args, kwargs))`."""
+
+    def call(tensors: list[Tensor]) -> Nest:
+        new_args, new_kwargs = substitute((args, kwargs), tensors)
+        return operation(*new_args, **new_kwargs)
+
+    held = [x for x in tree.flatten((args, kwargs)) if isinstance(x, keras.Variable)]
+    return Probe(
+        call, symbols((args, kwargs)), timed, [*getattr(operation, "variables", []), *held]
+    )
+
+
+def behaviour(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]) -> str | None:
+    """As the operation declares, as is known of a stock one, or as measured. None if unknown."""
+    if found := declared(operation):
+        return found
+    if kinds.is_local(operation, args, kwargs) and not isinstance(operation, kinds.WRAPPERS):
+        return "stepwise"
+    return probe(operation, args, kwargs, timed).behaviour()
+
+
+def substitute(nest: Nest, values: list[Any]) -> Nest:
+    """The same nest, with `values` in the places of its symbols."""
+    remaining = iter(values)
+    return tree.map_structure(
+        lambda x: next(remaining) if isinstance(x, keras.KerasTensor) else x, nest
+    )

@@ -1,0 +1,1 @@
+"""Rebuilds a model from the layers of this package, and proves the result."""

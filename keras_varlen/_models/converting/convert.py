@@ -1,0 +1,187 @@
+"""`kv.convert`: gives a model's inputs their masks, rebuilds it, and proves the copy."""
+
+import warnings
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_varlen import layers
+from keras_varlen._backend import sublayers
+from keras_varlen._backend.types import Nest
+from keras_varlen._core.values import is_float
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._models import kinds
+from keras_varlen._models.converting.inlining import inline
+from keras_varlen._models.converting.proof import Proof
+from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
+from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.reading import read_examples, read_signature
+from keras_varlen._models.signature import ModelInput, ModelSignature
+
+
+def convert(
+    model: keras.Model, *, infer_from: Any = None, examples: Any = None, axes: Any = None
+) -> keras.Model:
+    """Returns a copy of a model on which padding has no effect.
+
+    Stock layers become their namesakes in `kv.layers`, and other operations are wrapped
+    as their measured behaviour along time needs. The copy has the original's weights,
+    vocabularies, shared layers and frozen layers. It is not compiled, and the original is
+    left alone.
+
+    The copy keeps the model's own source of masks (`Masking`, `mask_zero`, ...).
+    If there is none it uses `infer_from`, or else takes `(x, valid_length)`, where
+    with several axes of time `valid_length` is nested as `kv.data.Batches` gives it.
+
+    The copy is then compared with the original on unpadded rows, and with itself on padded
+    ones. If padding still changes it, a `kv.PaddingWarning` names the layer.
+
+    Args:
+        model: A built model. A subclassed one needs a `call` that runs on symbolic tensors.
+        infer_from: The value that marks trailing padding, as in `SequenceMask`.
+        examples: A few unpadded examples to compare on, as for `kv.predict`. They also show
+            which sequences share their lengths. By default some are made up.
+        axes: What each input is, where the model does not show it, as in `kv.predict`.
+
+    Raises:
+        ValueError: If the copy differs from the original on unpadded rows.
+
+    Examples:
+        >>> stock = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalMaxPooling1D()])
+        >>> kv.convert(stock).predict(kv.pad([[[-3.0], [-1.0]], [[-2.0]]]), verbose=0).tolist()
+        [[-1.0], [-2.0]]
+    """
+    inputs = ModelInputs(model)
+    given = None if examples is None else read_examples(inputs, examples, axes)
+    signature = read_signature(inputs, axes) if given is None else given.signature
+    classes = {type(part).__name__: type(part) for part in sublayers(model) if kinds.is_users(part)}
+    with keras.saving.custom_object_scope(classes), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", message=".*(does not support masking|softmax over axis).*"
+        )
+        warnings.filterwarnings("ignore", category=PaddingWarning)
+        proof = Proof(model, signature, given)
+        try:
+            copy = _rebuild(inputs, signature, infer_from, free_time=True)
+            proof.check_unpadded(copy)
+        except Exception:
+            if not any(
+                spec.shape[1] for spec in (inputs.specs[e.index] for e in signature.sequences)
+            ):
+                raise
+            # A layer such as `Flatten` needs the width that it was built for.
+            copy = _rebuild(inputs, signature, infer_from, free_time=False)
+            proof.check_unpadded(copy)
+        problem = proof.find_leak(copy)
+    if problem:
+        warnings.warn(
+            f"Padding may still change the results of the copy. {problem}",
+            PaddingWarning,
+            stacklevel=2,
+        )
+    return copy
+
+
+def _rebuild(
+    original: ModelInputs, signature: ModelSignature, infer_from: Any, free_time: bool
+) -> keras.Model:
+    model, sequential = original.model, isinstance(original.model, keras.Sequential)
+    inputs = [_input(original, each, free_time) for each in signature.inputs]
+    x, given = list(inputs), tree.pack_sequence_as(signature.structure, inputs)
+    own_source = kinds.has_mask_source(model) or any(
+        e.ragged or e.is_length for e in signature.inputs
+    )
+    lengths = (
+        _lengths_inputs(signature, inputs[0].shape[0])
+        if not own_source and infer_from is None
+        else {}
+    )
+    entries = []
+    for each in signature.sequences:
+        # A value that is tested only after other layers have changed it must be tested first.
+        late = own_source and not original.uses[each.index].padding_values
+        value = each.padding_value if late and not signature.takes_lengths(each.axes) else None
+        if not own_source or (value is not None and not each.ragged):
+            entries.append(_entry(each, x[each.index], value if own_source else infer_from))
+            x[each.index] = entries[-1](x[each.index], *([lengths[each.index]] if lengths else []))
+    if lengths:
+        nested = tree.map_structure(lengths.get, original.nest(lengths))
+        given = (
+            given,
+            nested if len(signature.levels) > 1 else lengths[signature.sequences[0].index],
+        )
+
+    outer = [each.axes[0] for each in signature.sequences]
+    rebuilder = Rebuilder(not own_source, keep_masked_ids=len(set(outer)) < len(outer))
+    x = tree.pack_sequence_as(signature.structure, x)
+    if sequential:
+        copies = [*entries, *rebuilder.chain(model, x)[0]]
+        first = (
+            []
+            if tree.is_nested(given)
+            else [keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)]
+        )
+        copy = keras.Sequential([*first, *copies], name=model.name)
+        if not first:
+            copy.build(tree.map_structure(lambda t: t.shape, given))
+    else:
+        graph = (
+            graph_of(model) if isinstance(model, keras.Function) else _traced(model, x, signature)
+        )
+        copy = keras.Model(given, rebuilder.graph(graph, x), name=model.name)
+    rebuilder.copies.container(model, copy)
+    rebuilder.copies.finish()
+    return copy
+
+
+def _traced(model: keras.Model, x: Nest, signature: ModelSignature) -> Any:
+    timed = [bool(each.axes) and not each.is_length for each in signature.inputs]
+    if signature.keyword or (graph := inline(model, (x,), {}, timed)) is None:
+        raise TypeError(
+            f"The `call` of model {model.name!r} cannot be read as a graph: it needs real "
+            "tensors, computes with weights or sizes outside its layers, or branches on "
+            "`training`. Replace its layers with those of `kv.layers` yourself."
+        )
+    return graph
+
+
+def _input(original: ModelInputs, each: ModelInput, free_time: bool) -> keras.KerasTensor:
+    spec, model = original.specs[each.index], original.model
+    is_graph = isinstance(model, keras.Function)
+    shape = list(spec.shape[1:] if original.declares_sizes or not free_time else each.shape)
+    if free_time and each.axes and not each.is_length:
+        shape[0] = None
+    fixed_batch = is_graph or any(getattr(part, "stateful", False) for part in sublayers(model))
+    dtype = spec.dtype if original.has_dtypes else "int32" if each.holds == "ids" else each.dtype
+    name = spec.name if is_graph else None if original.has_dtypes else each.name
+    return keras.Input(
+        shape,
+        spec.shape[0] if fixed_batch else None,
+        "float32" if "float16" in dtype and not is_graph else dtype,
+        ragged=spec.ragged,
+        name=name,
+    )
+
+
+def _lengths_inputs(signature: ModelSignature, batch: int | None) -> dict[int, Nest]:
+    """The inputs for the lengths of each sequence, by its index."""
+    if len(signature.levels) == 1:
+        shared = keras.Input((), batch, "int32", name="valid_length")
+        return {each.index: shared for each in signature.sequences}
+    found = {}
+    for each in signature.sequences:
+        outer = keras.Input((), batch, "int32", name=f"{each.name}_length")
+        inner = keras.Input((None,), batch, "int32", name=f"{each.name}_inner_length")
+        found[each.index] = outer if len(each.axes) == 1 else (outer, inner)
+    return found
+
+
+def _entry(each: ModelInput, x: keras.KerasTensor, infer_from: Any) -> keras.Layer:
+    """The layer that masks an input, from its lengths or else from `infer_from`."""
+    # This policy leaves casting to the layers that did it in the original.
+    policy = x.dtype if is_float(x.dtype) else "float32"
+    filler = "" if each.dtype == "string" else 0
+    layer = layers.SequenceMask(filler, infer_from=infer_from, dtype=policy)
+    inferred_twice = infer_from is not None and len(each.axes) == 2
+    return layers.TimeDistributed(layer, dtype=policy) if inferred_twice else layer

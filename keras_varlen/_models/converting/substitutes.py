@@ -1,0 +1,51 @@
+"""Layers that stand in for operations which move steps, and which no padding can fool."""
+
+import math
+from typing import Any
+
+import keras
+
+from keras_varlen import layers
+from keras_varlen._models import kinds
+from keras_varlen._models.graph import symbols
+
+
+def substitute_layer(old: Any, args: Any, kwargs: dict[str, Any]) -> keras.Layer | None:
+    """A layer that does to `args[0]` what a stock operation does, and can honour its mask."""
+    if not kinds.is_stock(old) or not symbols(args[:1]):
+        return None
+    name, x = type(old).__name__, symbols(args[:1])[0]
+    axis = getattr(old, "axis", None)
+    along_time = axis is not None and [a % x.ndim for a in keras.tree.flatten(axis)] == [1]
+    if isinstance(old, keras.layers.Reshape) and -1 not in old.target_shape:
+        # A target that only repeats the input's width need not fix it.
+        features = x.shape[2:], old.target_shape[1:]
+        if None not in features[0] and math.prod(features[0]) == math.prod(features[1]):
+            return keras.layers.Reshape((-1, *features[1]), name=old.name, dtype=old.dtype_policy)
+    if isinstance(old, keras.Layer):
+        return None
+    if name == "Flip" and along_time:
+        return layers.SequenceReverse(dtype=x.dtype)
+    if name == "Concatenate" and along_time:
+        return keras.layers.Concatenate(1, dtype=x.dtype)
+    return _slice_layer(args[1], x) if name == "GetItem" and x.ndim == 3 else None
+
+
+def _slice_layer(key: Any, x: keras.KerasTensor) -> keras.Layer | None:
+    everything = slice(None)
+    if not isinstance(key, tuple) or len(key) < 2 or not isinstance(key[1], slice):
+        return None
+    if (
+        key[1] == everything
+        or any(part not in (everything, ...) for part in (key[0], *key[2:]))
+        or key[0] is ...
+    ):
+        return None
+    start, stop, step = key[1].start, key[1].stop, key[1].step
+    if (start, stop, step) == (None, None, -1):
+        return layers.SequenceReverse(dtype=x.dtype)
+    if not start and stop is None and (step or 1) > 1:
+        return layers.MaxPooling1D(1, step, dtype=x.dtype)
+    if step in (None, 1) and (start or 0) >= 0 and (stop is None or stop < 0):
+        return keras.layers.Cropping1D((start or 0, -(stop or 0)), dtype=x.dtype)
+    return None
