@@ -30,6 +30,20 @@ LAYERS = {
     "UpSampling1D": layers.UpSampling1D,
     "GlobalMaxPooling1D": layers.GlobalMaxPooling1D,
     "GlobalAveragePooling1D": lambda: layers.GlobalAveragePooling1D(keepdims=True),
+    "Conv2D": lambda: layers.Conv2D(2, (4, 2), (3, 1), "same", bias_initializer="ones"),
+    "SeparableConv2D": lambda: layers.SeparableConv2D(2, 2, padding="same", dilation_rate=(3, 1)),
+    "DepthwiseConv2D": lambda: layers.DepthwiseConv2D((3, 2), 2),
+    "Conv3D": lambda: layers.Conv3D(2, (3, 2, 1), (2, 1, 1), "same"),
+    "MaxPooling2D": lambda: layers.MaxPooling2D((3, 2), 2, "same"),
+    "AveragePooling2D": lambda: layers.AveragePooling2D((4, 2), (3, 2), "same"),
+    "GlobalMaxPooling2D": lambda: layers.GlobalMaxPooling2D(keepdims=True),
+    "GlobalAveragePooling2D": layers.GlobalAveragePooling2D,
+    "STFTSpectrogram": lambda: layers.STFTSpectrogram("psd", 4, 2, padding="same"),
+    "MelSpectrogram": lambda: layers.MelSpectrogram(
+        8, 2, num_mel_bins=2, top_db=6.0, data_format="channels_last"
+    ),
+    "Cropping1D": lambda: layers.Cropping1D((1, 2)),
+    "ZeroPadding1D": lambda: layers.ZeroPadding1D((2, 1)),
     "AttentionPooling": layers.AttentionPooling,
     "BatchNormalization": lambda: layers.BatchNormalization(beta_initializer="ones"),
     "GroupNormalization": lambda: layers.GroupNormalization(1, beta_initializer="ones"),
@@ -39,6 +53,9 @@ LAYERS = {
     "TimeDistributed": lambda: layers.TimeDistributed(keras.layers.Dense(2, "sigmoid")),
     "KeepMask": lambda: layers.KeepMask(keras.layers.EinsumDense("btf,fg->btg", (None, 2))),
 }
+STEP_SHAPES = {name: (3, 2) for name in LAYERS if name.endswith("Pooling2D")}
+STEP_SHAPES |= dict.fromkeys(["Conv2D", "SeparableConv2D", "DepthwiseConv2D"], (3, 2))
+STEP_SHAPES |= {"Conv3D": (2, 2, 1), "MelSpectrogram": ()}
 
 
 @register
@@ -67,6 +84,8 @@ CELLS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
+    if name in STEP_SHAPES:
+        ids = {"step_shape": STEP_SHAPES[name]}
     kv.testing.assert_contract(LAYERS[name](), **ids)
 
 

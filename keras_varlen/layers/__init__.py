@@ -5,21 +5,31 @@ from keras_varlen.layers._bidirectional import Bidirectional
 from keras_varlen.layers._convolution import (
     Conv1D,
     Conv1DTranspose,
+    Conv2D,
+    Conv3D,
     DepthwiseConv1D,
+    DepthwiseConv2D,
     SeparableConv1D,
+    SeparableConv2D,
     UpSampling1D,
 )
 from keras_varlen.layers._embedding import Embedding
+from keras_varlen.layers._ends import Cropping1D, ZeroPadding1D
 from keras_varlen.layers._normalization import BatchNormalization, GroupNormalization, Normalization
 from keras_varlen.layers._pooling import (
     AttentionPooling,
     AveragePooling1D,
+    AveragePooling2D,
     GlobalAveragePooling1D,
+    GlobalAveragePooling2D,
     GlobalMaxPooling1D,
+    GlobalMaxPooling2D,
     MaxPooling1D,
+    MaxPooling2D,
 )
 from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
+from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram
 from keras_varlen.layers._stepwise import KeepMask
 from keras_varlen.layers._time_distributed import TimeDistributed
 
@@ -29,25 +39,37 @@ __all__ = [
     "RNN",
     "AttentionPooling",
     "AveragePooling1D",
+    "AveragePooling2D",
     "BatchNormalization",
     "Bidirectional",
     "Conv1D",
     "Conv1DTranspose",
+    "Conv2D",
+    "Conv3D",
+    "Cropping1D",
     "DepthwiseConv1D",
+    "DepthwiseConv2D",
     "Embedding",
     "GlobalAveragePooling1D",
+    "GlobalAveragePooling2D",
     "GlobalMaxPooling1D",
+    "GlobalMaxPooling2D",
     "GroupNormalization",
     "KeepMask",
     "MaxPooling1D",
+    "MaxPooling2D",
+    "MelSpectrogram",
     "MultiHeadAttention",
     "Normalization",
     "Pad",
+    "STFTSpectrogram",
     "SeparableConv1D",
+    "SeparableConv2D",
     "SequenceLast",
     "SequenceMask",
     "SequenceReverse",
     "SimpleRNN",
     "TimeDistributed",
     "UpSampling1D",
+    "ZeroPadding1D",
 ]

@@ -1,12 +1,16 @@
 """Convolutions and upsampling along time."""
 
+from typing import Any
+
 import keras
 from keras import ops
 
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen.layers._base import SequenceLayer, with_mask
-from keras_varlen.layers._window import TransposedWindow, Window, WindowLayer
+from keras_varlen.layers._geometry import is_channels_first
+from keras_varlen.layers._window import WindowLayer
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -25,14 +29,96 @@ class Conv1D(WindowLayer, keras.layers.Conv1D):
     """
 
 
-@keras.saving.register_keras_serializable("keras_varlen")
-class SeparableConv1D(WindowLayer, keras.layers.SeparableConv1D):
-    """`keras.layers.SeparableConv1D`, treating masks as `kv.layers.Conv1D` does."""
+class _MayBeCausal(WindowLayer):
+    """Adds `padding="causal"` to a 1-D convolution whose Keras namesake lacks it."""
+
+    def _operate(self, x: Tensor) -> Tensor:
+        if self.padding != "causal":
+            return super()._operate(x)
+        widths = [(0, 0)] * 3
+        widths[2 if is_channels_first(self) else 1] = self._window.span - 1, 0
+        return convolve_unpadded(self, native.pad(x, widths))
+
+
+def convolve_unpadded(layer: keras.Layer, x: Tensor) -> Tensor:
+    """What a plain, depthwise or separable 1-D convolution gives with `padding="valid"`."""
+    if isinstance(layer, keras.layers.SeparableConv1D):
+        convolve, kernels = ops.separable_conv, [layer.depthwise_kernel, layer.pointwise_kernel]
+    elif isinstance(layer, keras.layers.DepthwiseConv1D):
+        convolve, kernels = ops.depthwise_conv, [layer.kernel]
+    else:
+        convolve, kernels = ops.conv, [layer.kernel]
+    kernels = [ops.cast(kernel, x.dtype) for kernel in kernels]
+    y = convolve(x, *kernels, layer.strides, "valid", layer.data_format, layer.dilation_rate)
+    if layer.use_bias:
+        y = y + masking.to_rank(ops.cast(layer.bias, y.dtype), 2 if is_channels_first(layer) else 1)
+    return layer.activation(y)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class DepthwiseConv1D(WindowLayer, keras.layers.DepthwiseConv1D):
-    """`keras.layers.DepthwiseConv1D`, treating masks as `kv.layers.Conv1D` does."""
+class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
+    """`keras.layers.SeparableConv1D`, treating masks as `kv.layers.Conv1D` does.
+
+    It also takes `padding="causal"`.
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        causal = str(padding).lower() == "causal"
+        known = "valid" if causal else padding
+        super().__init__(filters, kernel_size, strides, known, *args, **kwargs)
+        if causal:
+            self.padding = "causal"
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
+    """`keras.layers.DepthwiseConv1D`, treating masks as `kv.layers.Conv1D` does.
+
+    It also takes `padding="causal"`.
+    """
+
+    def __init__(
+        self, kernel_size: Any, strides: Any = 1, padding: str = "valid", *args: Any, **kwargs: Any
+    ) -> None:
+        causal = str(padding).lower() == "causal"
+        super().__init__(kernel_size, strides, "valid" if causal else padding, *args, **kwargs)
+        if causal:
+            self.padding = "causal"
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Conv2D(WindowLayer, keras.layers.Conv2D):
+    """`keras.layers.Conv2D` with time on axis 1, treating masks as `kv.layers.Conv1D` does.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 8, 1)), [5, 2])
+        >>> y = kv.layers.Conv2D(4, 3, strides=2, padding="same")(x)
+        >>> tuple(y.shape), tuple(kv.ops.get_mask(y).shape)
+        ((2, 3, 4, 4), (2, 3))
+    """
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SeparableConv2D(WindowLayer, keras.layers.SeparableConv2D):
+    """`keras.layers.SeparableConv2D`, treating masks as `kv.layers.Conv2D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class DepthwiseConv2D(WindowLayer, keras.layers.DepthwiseConv2D):
+    """`keras.layers.DepthwiseConv2D`, treating masks as `kv.layers.Conv2D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Conv3D(WindowLayer, keras.layers.Conv3D):
+    """`keras.layers.Conv3D`, treating masks as `kv.layers.Conv2D` does."""
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -42,16 +128,9 @@ class Conv1DTranspose(WindowLayer, keras.layers.Conv1DTranspose):
     An empty row stays empty.
     """
 
-    @property
-    def _window(self) -> Window:
-        plain = super()._window
-        first = keras.layers.Conv1DTranspose.compute_output_shape(self, (1, 2, 2))
-        length = first[1 if self.data_format == "channels_last" else 2] - plain.stride
-        return TransposedWindow(plain.span, plain.stride, plain.padding, length)
-
     def _operate(self, x: Tensor) -> Tensor:
         (rate,), (size, *channels) = self.dilation_rate, self.kernel.shape
-        if rate == 1:
+        if rate == 1 or is_channels_first(self):
             return super()._operate(x)
         # TensorFlow's CPU kernel takes no dilation, so spell it out with zeros.
         spread = masking.extend(ops.expand_dims(self.kernel, 1), rate - 1)
@@ -65,6 +144,11 @@ class Conv1DTranspose(WindowLayer, keras.layers.Conv1DTranspose):
 @keras.saving.register_keras_serializable("keras_varlen")
 class UpSampling1D(SequenceLayer, keras.layers.UpSampling1D):
     """`keras.layers.UpSampling1D`, which repeats the mask too. Padded outputs are zero."""
+
+    @property
+    def time_behaviour(self) -> str:
+        """`"window"`, or `"stepwise"` if `size` is 1."""
+        return "stepwise" if self.size == 1 else "window"
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, None, mask)

@@ -10,22 +10,26 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_count
 from keras_varlen.layers._base import SequenceLayer, with_mask
-from keras_varlen.layers._window import Window, WindowLayer, refuse_channels_first, slide
+from keras_varlen.layers._window import WindowLayer, refuse_channels_first, slide
 
 
 class _WindowPooling(WindowLayer):
-    @property
-    def _window(self) -> Window:
-        return Window(self.pool_size[0], self.strides[0], self.padding.lower())
+    """Pools a buffer that already holds each row's padding along time."""
 
     def _pool(self, function: Any, x: Tensor) -> Tensor:
-        return function(x, self.pool_size, self.strides, "valid", "channels_last")
+        if len(self.pool_size) == 1 or self._window.padding == "valid":
+            return function(x, self.pool_size, self.strides, "valid", "channels_last")
+        # Only the other axis still needs padding. A maximum or a mean can go axis by axis.
+        x = function(x, (1, self.pool_size[1]), (1, self.strides[1]), "same", "channels_last")
+        return self._pool_time(function, x)
+
+    def _pool_time(self, function: Any, x: Tensor) -> Tensor:
+        others = (1,) * (len(self.pool_size) - 1)
+        size, strides = (self.pool_size[0], *others), (self.strides[0], *others)
+        return function(x, size, strides, "valid", "channels_last")
 
 
-@keras.saving.register_keras_serializable("keras_varlen")
-class MaxPooling1D(_WindowPooling, keras.layers.MaxPooling1D):
-    """`keras.layers.MaxPooling1D`, treating masks as `kv.layers.Conv1D` does."""
-
+class _MaxPooling(_WindowPooling):
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         def pool(buffer: Tensor, _: Tensor) -> Tensor:
             return self._pool(ops.max_pool, buffer)
@@ -33,23 +37,43 @@ class MaxPooling1D(_WindowPooling, keras.layers.MaxPooling1D):
         return slide(self._window, pool, x, mask, pads=False, value=-math.inf)
 
 
-@keras.saving.register_keras_serializable("keras_varlen")
-class AveragePooling1D(_WindowPooling, keras.layers.AveragePooling1D):
-    """`keras.layers.AveragePooling1D`, treating masks as `kv.layers.Conv1D` does.
-
-    Each window is divided by the number of valid steps in it.
-    """
-
+class _AveragePooling(_WindowPooling):
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         def pool(buffer: Tensor, inside: Tensor) -> Tensor:
-            share = self._pool(ops.average_pool, ops.cast(masking.to_rank(inside, 3), buffer.dtype))
+            ones = ops.cast(masking.to_rank(inside, len(buffer.shape)), buffer.dtype)
+            share = self._pool_time(ops.average_pool, ones)
             return self._pool(ops.average_pool, buffer) / ops.where(share > 0, share, 1)
 
         return slide(self._window, pool, x, mask, pads=False)
 
 
+@keras.saving.register_keras_serializable("keras_varlen")
+class MaxPooling1D(_MaxPooling, keras.layers.MaxPooling1D):
+    """`keras.layers.MaxPooling1D`, treating masks as `kv.layers.Conv1D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class MaxPooling2D(_MaxPooling, keras.layers.MaxPooling2D):
+    """`keras.layers.MaxPooling2D`, treating masks as `kv.layers.Conv2D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class AveragePooling1D(_AveragePooling, keras.layers.AveragePooling1D):
+    """`keras.layers.AveragePooling1D`, treating masks as `kv.layers.Conv1D` does.
+
+    Each window is divided by the number of valid steps in it.
+    """
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class AveragePooling2D(_AveragePooling, keras.layers.AveragePooling2D):
+    """`keras.layers.AveragePooling2D`, treating masks as `kv.layers.Conv2D` does."""
+
+
 class _Reduction(SequenceLayer):
     """A layer that reduces time away, and with it the mask."""
+
+    time_behaviour = "reduction"
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return []
@@ -71,11 +95,30 @@ class _GlobalPooling(_Reduction):
             return masking.crop(super().call(masking.never_empty(x)), ops.shape(x)[:1])
         y = self._reduce(masking.never_empty(x), masking.never_empty(mask))
         y = masking.crop(y, ops.shape(x)[:1])
-        return y[:, None] if self.keepdims else y
+        return ops.expand_dims(y, _pooled_axes(x)) if self.keepdims else y
+
+
+def _pooled_axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, len(x.shape) - 1))
+
+
+class _GlobalMaxPooling(_GlobalPooling):
+    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
+        largest = ops.max(masking.fill(x, mask, -math.inf), axis=_pooled_axes(x))
+        return masking.fill(largest, ops.any(mask, axis=1))
+
+
+class _GlobalAveragePooling(_GlobalPooling):
+    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
+        total = ops.sum(at_least_float32(masking.fill(x, mask)), axis=1)
+        if len(total.shape) > 2:
+            total = ops.mean(total, axis=_pooled_axes(total))
+        steps = ops.cast(ops.maximum(masking.count(mask), 1), total.dtype)
+        return ops.cast(total / steps[:, None], self.compute_dtype)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class GlobalMaxPooling1D(_GlobalPooling, keras.layers.GlobalMaxPooling1D):
+class GlobalMaxPooling1D(_GlobalMaxPooling, keras.layers.GlobalMaxPooling1D):
     """The maximum over each row's valid steps. An empty row gives zeros.
 
     Examples:
@@ -84,19 +127,20 @@ class GlobalMaxPooling1D(_GlobalPooling, keras.layers.GlobalMaxPooling1D):
         [[-1.0]]
     """
 
-    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
-        largest = ops.max(masking.fill(x, mask, -math.inf), axis=1)
-        return masking.fill(largest, ops.any(mask, axis=1))
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GlobalMaxPooling2D(_GlobalMaxPooling, keras.layers.GlobalMaxPooling2D):
+    """The maximum over each row's valid steps and all of axis 2. An empty row gives zeros."""
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class GlobalAveragePooling1D(_GlobalPooling, keras.layers.GlobalAveragePooling1D):
+class GlobalAveragePooling1D(_GlobalAveragePooling, keras.layers.GlobalAveragePooling1D):
     """The mean over each row's valid steps. An empty row gives zeros."""
 
-    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
-        total = ops.sum(at_least_float32(masking.fill(x, mask)), axis=1)
-        steps = ops.cast(ops.maximum(masking.count(mask), 1), total.dtype)
-        return ops.cast(total / steps[:, None], self.compute_dtype)
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GlobalAveragePooling2D(_GlobalAveragePooling, keras.layers.GlobalAveragePooling2D):
+    """The mean over each row's valid steps and all of axis 2. An empty row gives zeros."""
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
