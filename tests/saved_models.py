@@ -75,6 +75,17 @@ def decoding():
     return keras.Model(inputs, [logits, *beams, *kv.decoding.greedy(decoder, memory, max_length=3)])
 
 
+def positions():
+    inputs, x = start()
+    x = layers.Softmax(axis=1)(layers.PositionEmbedding(7)(x))
+    y = layers.TimeDistributed(keras.layers.Reshape((2, 1, 1, 1)))(x)
+    y = layers.ConvLSTM3D(1, 1, return_sequences=True)(y)
+    y = layers.TimeDistributed(keras.layers.Reshape((2, 1, 1)))(y)
+    y = layers.Bidirectional(layers.ConvLSTM2D(1, 1, return_sequences=True))(y)
+    y = layers.ConvLSTM1D(2, 2)(layers.TimeDistributed(keras.layers.Reshape((2, 2)))(y))
+    return keras.Model(inputs, [x, layers.RepeatVector()(keras.layers.Flatten()(y), like=x)])
+
+
 def results(model):
     """Its outputs and, if it is compiled, its loss and metrics."""
     found = keras.tree.flatten(host(model(INPUTS)))
@@ -85,7 +96,7 @@ def results(model):
 
 
 if __name__ == "__main__":
-    for make in (windows, recurrent, operations, decoding):
+    for make in (windows, recurrent, operations, decoding, positions):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

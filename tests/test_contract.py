@@ -11,6 +11,24 @@ from keras_varlen import cells, layers
 
 pytestmark = pytest.mark.portable
 
+
+@register
+class Repeating(keras.Layer):
+    """Gives every step the last one."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.last, self.repeat = layers.SequenceLast(), layers.RepeatVector()
+        self.supports_masking = True
+
+    def build(self, input_shape):
+        pass
+
+    def call(self, x):
+        return self.repeat(self.last(x), like=x)
+
+
+STEP_SHAPES = {"ConvLSTM1D": (3, 2), "ConvLSTM2D": (2, 2, 1), "ConvLSTM3D": (2, 1, 2, 1)}
 LAYERS = {
     "SequenceMask": lambda: layers.SequenceMask(-2.5),
     "Pad": lambda: layers.Pad(4, max_length=9),
@@ -21,6 +39,12 @@ LAYERS = {
     "SimpleRNN": lambda: layers.SimpleRNN(3, go_backwards=True),
     "RNN": lambda: layers.RNN([NormalizingCell(), cells.DropoutCell(0.5)], return_state=True),
     "Bidirectional": lambda: layers.Bidirectional(layers.GRU(3, return_sequences=True)),
+    "ConvLSTM1D": lambda: layers.ConvLSTM1D(2, 2, return_sequences=True, return_state=True),
+    "ConvLSTM2D": lambda: layers.ConvLSTM2D(1, 2, return_sequences=True, go_backwards=True),
+    "ConvLSTM3D": lambda: layers.ConvLSTM3D(1, 1),
+    "Softmax": lambda: layers.Softmax(axis=1),
+    "RepeatVector": Repeating,
+    "PositionEmbedding": lambda: layers.PositionEmbedding(7),
     "Conv1D": lambda: layers.Conv1D(2, 4, 3, "same", bias_initializer="ones"),
     "SeparableConv1D": lambda: layers.SeparableConv1D(2, 2, padding="same", dilation_rate=3),
     "DepthwiseConv1D": lambda: layers.DepthwiseConv1D(3, 2),

@@ -2,6 +2,7 @@
 
 from keras_varlen.layers._attention import MultiHeadAttention
 from keras_varlen.layers._bidirectional import Bidirectional
+from keras_varlen.layers._conv_lstm import ConvLSTM1D, ConvLSTM2D, ConvLSTM3D
 from keras_varlen.layers._convolution import (
     Conv1D,
     Conv1DTranspose,
@@ -27,8 +28,11 @@ from keras_varlen.layers._pooling import (
     MaxPooling1D,
     MaxPooling2D,
 )
+from keras_varlen.layers._position import PositionEmbedding
 from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
+from keras_varlen.layers._repeat import RepeatVector
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
+from keras_varlen.layers._softmax import Softmax
 from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram
 from keras_varlen.layers._stepwise import KeepMask
 from keras_varlen.layers._time_distributed import TimeDistributed
@@ -46,6 +50,9 @@ __all__ = [
     "Conv1DTranspose",
     "Conv2D",
     "Conv3D",
+    "ConvLSTM1D",
+    "ConvLSTM2D",
+    "ConvLSTM3D",
     "Cropping1D",
     "DepthwiseConv1D",
     "DepthwiseConv2D",
@@ -62,6 +69,8 @@ __all__ = [
     "MultiHeadAttention",
     "Normalization",
     "Pad",
+    "PositionEmbedding",
+    "RepeatVector",
     "STFTSpectrogram",
     "SeparableConv1D",
     "SeparableConv2D",
@@ -69,6 +78,7 @@ __all__ = [
     "SequenceMask",
     "SequenceReverse",
     "SimpleRNN",
+    "Softmax",
     "TimeDistributed",
     "UpSampling1D",
     "ZeroPadding1D",

@@ -39,7 +39,7 @@ class SequenceLayer(keras.Layer):
             kwargs["valid_length"] = self._prepare_lengths(lengths)
         if args and isinstance(args[0], np.ndarray):
             args = (to_tensor(args[0]), *args[1:])
-        inputs = tree.flatten(args[0] if args else next(iter(kwargs.values()), None))
+        inputs = self._sequences(args, kwargs)
         self._note_raggedness(inputs)
 
         outputs = super().__call__(*args, **kwargs)
@@ -51,6 +51,10 @@ class SequenceLayer(keras.Layer):
                 rank = 3 if _lengths.is_two_levels(lengths) else 2
             self._mark_symbolic(inputs[0], outputs, rank)
         return outputs
+
+    def _sequences(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments whose steps and mask the outputs follow."""
+        return tree.flatten(args[0] if args else next(iter(kwargs.values()), None))
 
     def _prepare_lengths(self, lengths: Any) -> Any:
         """Lengths in a form that Keras hands to `call` unharmed."""

@@ -18,6 +18,7 @@ _KNOWN_CALLS = [
         keras.layers.LSTM,
         keras.layers.GRU,
         keras.layers.SimpleRNN,
+        keras.layers.ConvLSTM1D,  # All ranks share one `call`.
     )
 ]
 _MERGES = {
@@ -37,7 +38,7 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
     with a Keras mask or with `valid_length=`. `constants=` reach both directions.
 
     Args:
-        layer: An `RNN`, `LSTM`, `GRU` or `SimpleRNN`, of this package or of Keras.
+        layer: An `RNN`, `LSTM`, `GRU`, `SimpleRNN` or ConvLSTM, of this package or of Keras.
 
     Examples:
         >>> layer = kv.layers.Bidirectional(kv.layers.LSTM(4, return_sequences=True))
@@ -56,8 +57,8 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         for name, given in (("layer", layer), ("backward_layer", backward_layer)):
             if given is not None and getattr(type(given), "call", None) not in _KNOWN_CALLS:
                 raise TypeError(
-                    f"`{name}` must be an RNN, LSTM, GRU or SimpleRNN layer that does not "
-                    f"override `call`. Received: {name}={given!r}. For cells, use "
+                    f"`{name}` must be an RNN, LSTM, GRU, SimpleRNN or ConvLSTM layer that does "
+                    f"not override `call`. Received: {name}={given!r}. For cells, use "
                     "`kv.cells.BidirectionalCell`."
                 )
         super().__init__(layer, merge_mode, None, backward_layer, **kwargs)

@@ -1,0 +1,98 @@
+"""Repeats a vector along the steps of another sequence."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_varlen._backend import get_mask
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import sizes_agree
+from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
+    """`keras.layers.RepeatVector` that can repeat each row's vector to that row's length.
+
+    Call it as `RepeatVector()(vector, like=sequence)`. The result has the steps and the
+    mask of `sequence`, whose values are not read, and is zero at padding.
+
+    Args:
+        n: Instead of `like`, one number of steps for all rows, as in Keras.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 3, 5)), [3, 1])
+        >>> y = kv.layers.RepeatVector()(np.array([[7.0], [8.0]]), like=x)
+        >>> keras.ops.convert_to_numpy(y)[..., 0].tolist()
+        [[7.0, 7.0, 7.0], [8.0, 0.0, 0.0]]
+    """
+
+    _depth = 2
+
+    def __init__(self, n: int | None = None, **kwargs: Any) -> None:
+        super().__init__(1 if n is None else n, **kwargs)
+        if n is None:
+            self.n = None
+
+    @property
+    def time_behaviour(self) -> str:
+        """`"stepwise"` along the steps of `like`, and `"global"` if `n` makes new steps."""
+        return "stepwise" if self.n is None else "global"
+
+    def _prepare_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if len(args) == 2 and "like" not in kwargs:
+            args, kwargs = args[:1], {**kwargs, "like": args[1]}
+        like = kwargs.get("like")
+        if (like is None) == (self.n is None):
+            received = "neither" if like is None else f"both, with n={self.n}"
+            raise ValueError(
+                f"Layer {self.name!r} needs either `n` or `like`, but received {received}. To "
+                "repeat to each row's length, call `RepeatVector()(vector, like=sequence)`."
+            )
+        if like is not None:
+            if not hasattr(like, "shape"):
+                raise TypeError(
+                    f"`like` must be a padded array or tensor. Received a {type(like).__name__}. "
+                    "Pad sequences with `kv.pad`, and mask them with `kv.layers.SequenceMask`."
+                )
+            _lengths.check_rank(like, "like")
+        return args, kwargs
+
+    def _sequences(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [kwargs["like"]] if self.n is None else super()._sequences(args, kwargs)
+
+    def call(self, inputs: Tensor, like: Tensor | None = None) -> Tensor:
+        if like is None:
+            return super().call(inputs)
+        like, mask = self._masked_input(like, None, get_mask(like))
+        batch, time = ops.shape(like)[:2]
+        if not sizes_agree(inputs.shape[:1], like.shape):
+            raise ValueError(
+                f"`like` has {like.shape[0]} rows, but there are {inputs.shape[0]} vectors. "
+                "Give one vector a row."
+            )
+        vectors = _lengths.with_sizes(inputs, (batch,), "Beside `like`, the vector")
+        y = ops.broadcast_to(ops.expand_dims(vectors, 1), (batch, time, ops.shape(inputs)[1]))
+        if mask is None:
+            return y
+        mask = masking.steps_of(mask)
+        return with_mask(masking.fill(y, mask), mask)
+
+    def compute_output_shape(self, input_shape: Shape, like_shape: Shape | None = None) -> Shape:
+        return (input_shape[0], self.n if like_shape is None else like_shape[1], input_shape[1])
+
+    def compute_output_spec(self, inputs: Tensor, like: Tensor | None = None) -> keras.KerasTensor:
+        shape = self.compute_output_shape(inputs.shape, None if like is None else like.shape)
+        return keras.KerasTensor(shape, inputs.dtype)
+
+    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
+        if rank and self.n is None:
+            with_symbolic_mask(outputs, 2)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        return None  # `call` attaches the mask of `like`.

@@ -1,0 +1,90 @@
+"""A softmax that gives padding no share."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import get_mask, map_predictions, native
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import at_least_float32
+from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Softmax(SequenceLayer, keras.layers.Softmax):
+    """`keras.layers.Softmax` that covers only the valid steps when its axis is time.
+
+    Over other axes it treats each step on its own. Padded outputs are zero, and the
+    input's mask goes on. A mask that you pass as `mask=` means what it does in Keras:
+    it is broadcast against the input, as in attention, and applies besides the input's own.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((1, 4), "float32"), [2])
+        >>> keras.ops.convert_to_numpy(kv.layers.Softmax()(x)).tolist()
+        [[0.5, 0.5, 0.0, 0.0]]
+    """
+
+    _depth = 2
+    _least_rank: int | None = None  # Among the inputs so far
+
+    @property
+    def time_behaviour(self) -> str:
+        """`"stepwise"` over features, else `"global"`. A negative axis counts once it is called."""
+        rank = self._least_rank
+        axes = [axis + rank if axis < 0 and rank else axis for axis in self._axes()]
+        return "stepwise" if min(axes) > 1 else "global"
+
+    def _axes(self) -> list[int]:
+        return [0, 1] if self.axis is None else tree.flatten(self.axis)
+
+    def _prepare_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        kwargs = {**dict(zip(("inputs", "mask"), args, strict=False)), **kwargs}
+        x = kwargs.pop("inputs")
+        if hasattr(x, "shape"):
+            self._least_rank = min(len(x.shape), self._least_rank or len(x.shape))
+        # Keras 3.15 would record the input's own mask in the graph as if it had been
+        # passed, and it would then be broadcast from the last axis.
+        if kwargs.get("mask") is None or kwargs["mask"] is get_mask(x):
+            kwargs["mask"] = None
+        return (x,), kwargs
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        attached, rank = get_mask(inputs), len(inputs.shape)
+        x, valid = inputs, None
+        if native.is_ragged(x) or (attached is not None and len(attached.shape) in (2, 3)):
+            x, valid = self._masked_input(x, None, None)
+            mask = None if mask is attached else mask
+        if valid is None:
+            return ops.copy(x) if 0 in x.shape else super().call(x, mask)
+        axes = tuple(range(rank)) if self.axis is None else tuple(a % rank for a in self._axes())
+        if min(axes) < len(valid.shape):
+            return with_mask(_softmax_of_valid(x, valid, mask, axes), valid)
+        y = super().call(masking.fill(x, valid), mask)
+        return with_mask(map_predictions(lambda t: masking.fill(t, valid), y), valid)
+
+    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
+        own = 2 if x.ragged else len(getattr(get_mask(x), "shape", ()))
+        super()._mark_symbolic(x, outputs, own if own < 4 else 0)
+
+
+def _softmax_of_valid(
+    x: Tensor, valid: Tensor, given: Tensor | None, axes: tuple[int, ...]
+) -> Tensor:
+    allowed = masking.spread(valid, ops.shape(x))
+    if given is not None:
+        allowed = allowed & (ops.cast(given, "float32") > 0.5)
+    scores, sizes = at_least_float32(x), ops.shape(x)
+    for axis in sorted({0, 1, *axes}):  # An empty tensor has no maximum.
+        extra = masking.shortfall(sizes[axis])
+        scores, allowed = masking.extend(scores, extra, axis), masking.extend(allowed, extra, axis)
+    scores = masking.fill(scores, allowed, -math.inf)
+    some = ops.any(allowed, axes, keepdims=True)
+    top = masking.fill(ops.stop_gradient(ops.max(scores, axes, keepdims=True)), some)
+    powers = ops.exp(scores - top)
+    y = masking.fill(powers / masking.fill(ops.sum(powers, axes, keepdims=True), some, 1), allowed)
+    return ops.cast(masking.crop(y, sizes), x.dtype)
