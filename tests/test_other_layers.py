@@ -106,13 +106,10 @@ def test_time_distributed_over_the_letters_of_words():
     assert mask_of(y).tolist() == [[True, True, False]]
 
 
-def test_time_distributed_keeps_padding_out_of_batch_statistics_or_says_so():
+def test_time_distributed_keeps_padding_out_of_batch_statistics():
     steps, inner = np.concatenate(ROWS), keras.layers.BatchNormalization(epsilon=1e-9)
     y = kv.layers.TimeDistributed(inner)(masked(), training=True)
     assert_close(valid(y), (steps - steps.mean(0)) / steps.std(0))
-    nested = keras.Sequential([keras.layers.BatchNormalization()])
-    with pytest.raises(ValueError, match="statistics"):
-        kv.layers.TimeDistributed(nested)(masked(), training=True)
 
 
 def test_keep_mask_refuses_a_layer_that_changes_time():

@@ -169,9 +169,10 @@ def test_step_wise_layers_keep_both_levels():
     norm, nested = (layers.BatchNormalization(epsilon=1e-9) for _ in range(2))
     for layer in (norm, layers.TimeDistributed(keras.Sequential([nested]))):
         assert_close(valid(layer(masked(), training=True)), (steps - steps.mean(0)) / steps.std(0))
-    late = keras.Sequential([layers.GlobalMaxPooling1D(), layers.BatchNormalization()])
-    with pytest.raises(ValueError, match="statistics"):
-        layers.TimeDistributed(late)(masked(), training=True)
+    late = keras.Sequential([layers.GlobalMaxPooling1D(), layers.BatchNormalization(epsilon=1e-9)])
+    tops = np.stack([word.max(0) for word in WORDS])
+    y = layers.TimeDistributed(late)(masked(), training=True)
+    assert_close(valid(y), (tops - tops.mean(0)) / tops.std(0))
 
 
 @pytest.mark.parametrize("weight_rank", [1, 2, 3])

@@ -1,6 +1,7 @@
 """Backend primitives on JAX. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -21,6 +22,10 @@ LOSES_METRIC_MASKS = True
 
 def no_autograph(function: Function) -> Function:
     return function
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return jax.ensure_compile_time_eval()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

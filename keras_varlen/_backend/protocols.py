@@ -1,6 +1,7 @@
 """What each backend module must define. mypy holds the modules to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import keras
@@ -25,6 +26,9 @@ class Primitives(Protocol):
 
     def no_autograph(self, function: Function, /) -> Function:
         """Keeps TensorFlow from rewriting a function that has no control flow on tensors."""
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Within this, operations on host values run at once, even during a trace."""
 
     def from_strings(self, array: np.ndarray, /) -> Tensor:
         """An array of strings, in a form that Keras' data adapters accept."""

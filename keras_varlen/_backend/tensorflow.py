@@ -1,6 +1,7 @@
 """Backend primitives on TensorFlow. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
@@ -22,6 +23,10 @@ LOSES_METRIC_MASKS = False
 
 def no_autograph(function: Function) -> Function:
     return tf.autograph.experimental.do_not_convert(function)  # Converting takes a second.
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return tf.init_scope()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

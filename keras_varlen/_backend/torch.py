@@ -1,6 +1,7 @@
 """Backend primitives on PyTorch. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -19,6 +20,10 @@ LOSES_METRIC_MASKS = False
 
 def no_autograph(function: Function) -> Function:
     return function
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return nullcontext()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

@@ -132,6 +132,11 @@ def fill_with_valid(x: Tensor, mask: Tensor) -> Tensor:
     Code that must run on padding then sees values that it can take. On zeros, a
     division by the input's norm would give its weights a gradient of `0 * inf`.
     """
+    return select(mask, x, first_valid(x, mask))
+
+
+def first_valid(x: Tensor, mask: Tensor) -> Tensor:
+    """A batch's first valid step, or ones, as finite values `(1, 1, ...)` without a gradient."""
     flat_mask = ops.reshape(mask, (1, -1))
     first = ops.argmax(ops.cast(flat_mask, "int32"), axis=1)[:, None]
     batch, time, *features = ops.shape(x)
@@ -140,7 +145,7 @@ def fill_with_valid(x: Tensor, mask: Tensor) -> Tensor:
     step = fill(native.take_steps(flat, first), ops.any(flat_mask, axis=1), one)
     if is_float(x.dtype):  # One row's NaN must not be lent to the others.
         step = fill(step, ops.abs(step) < math.inf, one)
-    return select(mask, x, step)
+    return step
 
 
 def prefix_mask(mask: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Multi-head attention between padded batches."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -65,11 +67,17 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         extended = allowed
         for axis, size in ((0, batch), (2, queries), (3, keys)):
             extended = masking.extend(extended, masking.shortfall(size), axis)
-        results = super().call(
-            *(masking.never_empty(masking.fill(x, mask)) for x, mask in inputs),
-            attention_mask=extended,
-            **options,
-        )
+        with contextlib.ExitStack() as stack:
+            # Keras gives the activity regularizer to each projection.
+            for dense in (self.query_dense, self.output_dense):
+                stack.enter_context(_inner.counting(dense, masking.never_empty(asking)))
+            for dense in (self.key_dense, self.value_dense):
+                stack.enter_context(_inner.counting(dense, masking.never_empty(offered)))
+            results = super().call(
+                *(masking.never_empty(masking.fill(x, mask)) for x, mask in inputs),
+                attention_mask=extended,
+                **options,
+            )
 
         y, scores = results if return_attention_scores else (results, None)
         y = masking.fill(masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))

@@ -12,7 +12,7 @@ from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_traced, to_tensor
-from keras_varlen.layers import _remat
+from keras_varlen.layers import _inner, _remat
 
 
 class SequenceLayer(keras.Layer):
@@ -42,7 +42,8 @@ class SequenceLayer(keras.Layer):
         inputs = self._sequences(args, kwargs)
         self._note_raggedness(inputs)
 
-        outputs = super().__call__(*args, **kwargs)
+        with _inner.own_penalty(self):
+            outputs = super().__call__(*args, **kwargs)
 
         if isinstance(inputs[0], keras.KerasTensor):
             sources = [*map(get_mask, inputs), *tree.flatten(kwargs.get("mask"))]

@@ -7,8 +7,15 @@ from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine import protocol
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
-from keras_varlen.layers._recurrent import OneWayLayer, RecurrentLayer, layer_spec, run_layer
+from keras_varlen.layers._recurrent import (
+    OneWayLayer,
+    RecurrentLayer,
+    layer_spec,
+    reset_rows,
+    run_layer,
+)
 
 _KNOWN_CALLS = [
     cls.call
@@ -90,11 +97,24 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
             for layer, state in zip(layers, self._split(initial_state), strict=True)
         ]
         for layer, (outputs, state) in zip(layers, results, strict=True):
-            self._regularize(layer, (outputs, state) if self.return_state else outputs)
+            self._regularize(layer, outputs, mask if self.return_sequences else None)
+            if self.return_state:
+                self._regularize(layer, state, None)
         merged = self._merge(*results)
         if self.return_sequences:
             with_mask(self._sequence_outputs(merged), mask)
         return merged
+
+    def reset_state(self, rows: Any = None) -> None:
+        """Sets the state of both directions of a stateful layer to zeros.
+
+        Args:
+            rows: The indices of the rows to reset, or a boolean for each row. By default all.
+        """
+        if not self.stateful:
+            raise AttributeError("Layer must be stateful.")
+        for layer in self._directions():
+            reset_rows(layer, rows)
 
     def _directions(self) -> tuple[keras.layers.RNN, ...]:
         return self.forward_layer, self.backward_layer
@@ -106,12 +126,12 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         count = len(tree.flatten(self.forward_layer.get_initial_state(1)))
         return flat[:count], flat[count:]
 
-    def _regularize(self, layer: keras.Layer, results: Nest) -> None:
+    def _regularize(self, layer: keras.Layer, results: Nest, mask: Tensor | None) -> None:
         """Adds the activity loss that calling the inner layer would have added."""
         if layer.activity_regularizer is not None:
             for y in tree.flatten(results):
-                rows = ops.cast(ops.shape(y)[0], y.dtype)
-                self.add_loss(ops.divide_no_nan(layer.activity_regularizer(y), rows))
+                total = _inner.penalty(layer, y, mask)
+                self.add_loss(ops.divide_no_nan(total, ops.cast(ops.shape(y)[0], total.dtype)))
 
     def _merge(self, forward: tuple[Nest, Nest], backward: tuple[Nest, Nest]) -> Nest:
         outputs: tuple[Nest, ...] = forward[0], backward[0]

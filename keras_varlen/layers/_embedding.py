@@ -1,5 +1,6 @@
 """An embedding with any padding id."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -39,12 +40,27 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
         self.padding_id = 0 if self.mask_zero else padding_id and int(padding_id)
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._look_up(super().call, inputs, mask)
+
+    def quantized_call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """What Keras runs in place of `call` once the layer is quantised."""
+        return self._look_up(super().quantized_call, inputs, mask)
+
+    def quantize(
+        self, mode: str | None = None, type_check: bool = True, config: Any = None
+    ) -> None:
+        """Quantises the table as in Keras, which on its own skips every subclass."""
+        super().quantize(mode, type_check and type(self) is not Embedding, config)
+
+    def _look_up(
+        self, stock: Callable[[Tensor], Tensor], inputs: Tensor, mask: Tensor | None
+    ) -> Tensor:
         if native.is_ragged(inputs) or (mask is not None and len(mask.shape) == 2):
             inputs, mask = self._masked_input(inputs, None, mask)
         mask = self.compute_mask(inputs, mask)
         if mask is None:
-            return super().call(inputs)
-        return with_mask(masking.fill(super().call(masking.fill(inputs, mask)), mask), mask)
+            return stock(inputs)
+        return with_mask(masking.fill(stock(masking.fill(inputs, mask)), mask), mask)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         if self.padding_id is None:

@@ -9,6 +9,7 @@ from keras import ops
 from keras_varlen._backend import CustomMoments, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
+from keras_varlen._core.moments import masked_moments
 from keras_varlen._core.values import at_least_float32
 from keras_varlen.layers._adapt import ValidSteps, has_padding
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -43,24 +44,7 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         return with_mask(masking.fill(y, mask), mask)
 
     def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and variance of an `x` whose padding is zero."""
-        axis = self.axis % len(x.shape)
-        others = [a for a in range(len(x.shape)) if a != axis]
-
-        def total(values: Tensor) -> Tensor:
-            local = ops.sum(values, others, keepdims=True)
-            return native.sum_over_replicas(local) if self.synchronized else local
-
-        count = ops.sum(ops.cast(valid, x.dtype))
-        count = native.sum_over_replicas(count) if self.synchronized else count
-        if axis != len(x.shape) - 1:
-            count = count * x.shape[-1] / x.shape[axis]
-        mean = total(x) / ops.maximum(count, 1)
-        variance = total(ops.square(masking.fill(x - mean, valid))) / ops.maximum(count, 1)
-        return (
-            ops.where(count > 0, ops.reshape(mean, (-1,)), self.moving_mean.value),
-            ops.where(count > 0, ops.reshape(variance, (-1,)), self.moving_variance.value),
-        )
+        return masked_moments(self, x, valid)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -8,6 +8,7 @@ from keras import ops, tree
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
+from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import protocol, unroll
@@ -53,6 +54,16 @@ def run_layer(
             variable.assign(ops.cast(value, variable.dtype))
     outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
     return outputs, state_entries(state)
+
+
+def reset_rows(layer: keras.layers.RNN, rows: Any) -> None:
+    """Zeroes some rows, or with None all, of the state that any `keras.layers.RNN` holds."""
+    for variable in tree.flatten(layer.states or []):
+        value = ops.zeros(variable.shape, variable.dtype)
+        if rows is not None:
+            kept = ops.cast(variable.value, variable.dtype)
+            value = masking.select(row_mask(rows, variable.shape[0]), value, kept)
+        variable.assign(value)
 
 
 def layer_spec(layer: keras.layers.RNN, sequences_shape: Nest) -> tuple[Nest, list[Nest]]:
@@ -101,6 +112,13 @@ class RecurrentLayer(SequenceLayer):
         for layer in self._directions():
             constants = prepare_constants(layer.cell, constants)
         return constants
+
+    def reset_states(self, rows: Any = None) -> None:
+        """Keras' other name for `reset_state`."""
+        if rows is None:
+            self.reset_state()  # A subclass may override it without `rows`.
+        else:
+            self.reset_state(rows)
 
     def _spec(self, sequences_shape: Nest) -> Nest:
         raise NotImplementedError
@@ -169,10 +187,13 @@ class OneWayLayer(RecurrentLayer):
     def get_initial_state(self, batch_size: Size) -> list[Nest]:
         return state_entries(protocol.initial_state(self.cell, batch_size))
 
-    def reset_state(self) -> None:
-        """Sets the state of a stateful layer to zeros."""
-        for variable in tree.flatten(self.states or []):
-            variable.assign(ops.zeros(variable.shape, variable.dtype))
+    def reset_state(self, rows: Any = None) -> None:
+        """Sets the state of a stateful layer to zeros.
+
+        Args:
+            rows: The indices of the rows to reset, or a boolean for each row. By default all.
+        """
+        reset_rows(self, rows)
 
     def call(
         self,

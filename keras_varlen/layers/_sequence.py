@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import native
+from keras_varlen._backend import hooks, native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -60,6 +60,15 @@ class _OneSequenceLayer(SequenceLayer):
         _lengths.check_rank(x, "inputs")
         dtype = self.compute_dtype if is_float(x.dtype) else dtype_of(x)
         return keras.KerasTensor(self._output_shape(tuple(x.shape)), dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        if hooks.saving_unloadable_h5():
+            raise ValueError(
+                "Keras could not load this model from an `.h5` file, which does not record "
+                "that a `Sequential` takes the pair `(x, valid_length)`. Save it as `.keras`, "
+                "or make it a functional model with two inputs."
+            )
+        return super().get_config()
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -12,6 +12,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._behaviour import Probe, declared
 
@@ -81,7 +82,11 @@ class KeepMask(SequenceLayer):
         return with_mask(tree.map_structure(lambda y: masking.fill(y, mask), outputs), mask)
 
     def _run_layer(self, inputs: Nest, training: bool | None, mask: Nest) -> Nest:
-        return self.layer(inputs, training=training)
+        # Beside a vector for each row, only the rank tells a sequence from such a vector.
+        ranks = {len(x.shape) for x in tree.flatten(inputs)}
+        _inner.make_sublayers(self.layer, inputs)
+        with _inner.counting(self.layer, mask, least_rank=len(mask.shape) + (len(ranks) > 1)):
+            return self.layer(inputs, training=training)
 
     @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:

@@ -14,6 +14,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
 
 
@@ -25,6 +26,9 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
     as for the letters of words, becomes the mask of that batch. If the layer's output
     has a mask, so that the inner axis is still there, the result has one of three axes.
     Otherwise its mask is `(batch, time)`, and a step with no valid inner step is padding.
+
+    Batch statistics and activity penalties anywhere inside the layer count valid steps
+    only. A penalty is summed over a row's steps, and averaged over the rows.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
@@ -51,18 +55,13 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
 
         if mask is not None:
             x = masking.fill(x, mask if inner_mask is None else inner_mask)
-        learns = mask is not None and training and self._has_batch_statistics(inner_mask)
-        if learns and inner_mask is None:
-            valid = merge(masking.spread(mask, ops.shape(x)[:-1]))
-            y, y_mask = (
-                keras.layers.BatchNormalization.call(self.layer, merge(x), True, valid),
-                None,
-            )
-        else:
-            given = None if inner_mask is None else merge(inner_mask)
-            if given is not None and not learns and self._may_divide_by_length():
-                given = _never_empty_rows(given)
-            y, y_mask = self._run(merge(x), given, training)
+        given = None if inner_mask is None else merge(inner_mask)
+        if given is not None and self._may_divide_by_length():
+            given = _never_empty_rows(given)
+        steps, counted = merge(x), _inner.steps_counted(self, x, mask)
+        _inner.make_sublayers(self.layer, steps)
+        with _inner.folded(self.layer, None if counted is None else merge(counted), time):
+            y, y_mask = self._run(steps, given, training)
 
         if y_mask is not None:
             own = split(y_mask)
@@ -94,23 +93,6 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         if mixed or len(y_mask.shape) > len(y.shape) or not sizes_agree(y_mask.shape, y.shape):
             return y, None
         return y, ops.cast(y_mask, "bool")
-
-    def _has_batch_statistics(self, inner_mask: Tensor | None) -> bool:
-        """Whether the layer learns from its whole batch. Raises if padding would count."""
-        kind = keras.layers.BatchNormalization
-        found = [
-            part for part in sublayers(self.layer) if isinstance(part, kind) and part.trainable
-        ]
-        for part in found:
-            # The inner mask shields a normalisation that still has the inner axis.
-            shielded = inner_mask is not None and getattr(part.input_spec, "ndim", 3) > 2
-            if part is not self.layer and not shielded:
-                raise ValueError(
-                    f"Layer {self.name!r} cannot keep padded steps out of the statistics of "
-                    f"{part.name!r}. Put a `kv.layers.BatchNormalization` between two "
-                    "`TimeDistributed` layers instead, or freeze it."
-                )
-        return bool(found)
 
     def _may_divide_by_length(self) -> bool:
         """Whether a layer that is not ours reads the mask, as a stock mean does."""

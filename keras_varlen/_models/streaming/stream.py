@@ -6,19 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import native, set_mask, sublayers
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
+from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import (
     check_count,
-    dtype_of,
-    is_traced,
     sizes_agree,
-    to_numpy,
     to_tensor,
 )
 from keras_varlen._engine import protocol, unroll
@@ -124,7 +121,7 @@ class Stream:
         if not state:
             return _conformed(state, self.initial_state(0))
         batch = ops.shape(to_tensor(tree.flatten(state)[0]))[0]
-        chosen, initial = _row_mask(rows, batch), self.initial_state(batch)
+        chosen, initial = row_mask(rows, batch), self.initial_state(batch)
         return tree.map_structure(
             lambda fresh, kept: masking.select(chosen, fresh, kept),
             initial,
@@ -226,24 +223,3 @@ def _conformed(state: State, expected: State) -> State:
             f"returns. Received: {received}"
         )
     return protocol.conform(state, expected, "`state`")
-
-
-def _row_mask(rows: Any, batch: Size) -> Tensor:
-    if not is_traced(rows):
-        rows = to_tensor(_checked_rows(rows, batch))
-    if dtype_of(rows) == "bool":
-        return ops.reshape(rows, (batch,))
-    return ops.any(ops.reshape(rows, (-1, 1)) == ops.arange(batch, dtype=rows.dtype), axis=0)
-
-
-def _checked_rows(rows: Any, batch: Size) -> np.ndarray:
-    given = to_numpy(rows).reshape(-1)
-    if given.dtype == bool and sizes_agree(given.shape, (batch,)):
-        return given
-    limit = batch if isinstance(batch, int) else np.inf
-    if not len(given) or (given.dtype.kind in "iu" and 0 <= given.min() <= given.max() < limit):
-        return given.astype("int32")
-    raise ValueError(
-        f"`rows` must hold indices below {batch}, or a boolean for each of that many rows. "
-        f"Received: rows={rows!r}"
-    )

@@ -1,0 +1,174 @@
+"""Keeps padding out of what a layer adds up over its batch: penalties and statistics.
+
+Keras computes both inside the layer's own call, where a wrapper cannot pass a mask. So a
+wrapper opens a scope, which says what counts for each layer inside it, and hooks read that:
+
+    TimeDistributed(Sequential([KeepMask(Dense(activity_regularizer=...))]))
+    scope of TimeDistributed    which of the `batch * time` rows are steps; `time` make one row
+    scope of KeepMask           which inner steps of those rows are valid
+    hook of Dense               the penalty where both hold, times `time`
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import (
+    CustomMoments,
+    compute_output_spec,
+    get_mask,
+    hooks,
+    in_symbolic_scope,
+    sublayers,
+)
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core import penalty as _penalty
+from keras_varlen._core.moments import masked_moments
+from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._engine import protocol
+
+
+class _Scope(NamedTuple):
+    layers: frozenset[int]  # By `id`
+    mask: Tensor | None  # Covers the leading axes of their tensors
+    least_rank: int = 0  # Tensors of a lower rank have no steps.
+    time: Size = None  # If given, this many of their rows make one row outside.
+
+
+_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("scopes", default=())
+_traced: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+
+
+def make_sublayers(layer: keras.Layer, inputs: Nest) -> None:
+    """Lets a layer make the sublayers of its first call now, so that a scope finds them."""
+    if layer in _traced or in_symbolic_scope():
+        return
+    _traced.add(layer)
+    if all(part.built for part in sublayers(layer)):
+        return
+    specs = tree.map_structure(lambda x: keras.KerasTensor(protocol.shapes(x), dtype_of(x)), inputs)
+    with contextlib.suppress(Exception):  # A real fault shows in the real call.
+        compute_output_spec(layer, specs)
+
+
+def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
+    """Within this, the penalty of one of our layers follows the masks on its outputs."""
+    if layer.activity_regularizer is None:
+        return contextlib.nullcontext()
+    return hooks.penalty(layer, _penalty_hook)
+
+
+def counting(
+    layer: keras.Layer, mask: Tensor, least_rank: int = 0
+) -> contextlib.AbstractContextManager[None]:
+    """Within this, `layer` and all inside it count only the steps that `mask` marks."""
+    return _opened(layer, _Scope(_ids(layer), mask, least_rank))
+
+
+def folded(
+    layer: keras.Layer, mask: Tensor | None, time: Size
+) -> contextlib.AbstractContextManager[None]:
+    """`counting`, for a layer whose rows are the `time` steps of each row outside."""
+    return _opened(layer, _Scope(_ids(layer), mask, time=time))
+
+
+def steps_counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
+    """What counts of a sequence that `layer` received, as a mask of two axes or more."""
+    counted = _counted(layer, x, mask)
+    if counted is None or len(counted.shape) > 1:
+        return counted
+    return masking.spread(counted, ops.shape(x)[:2])
+
+
+def penalty(layer: keras.Layer, y: Tensor, mask: Tensor | None) -> Tensor:
+    """The activity penalty of a layer's output, before the division by its rows."""
+    return _total(layer, hooks.regularizer(layer), y, mask)
+
+
+def _ids(layer: keras.Layer) -> frozenset[int]:
+    return frozenset(map(id, sublayers(layer)))
+
+
+@contextlib.contextmanager
+def _opened(layer: keras.Layer, scope: _Scope) -> Iterator[None]:
+    parts = sublayers(layer)
+    penalised = [part for part in parts if part.activity_regularizer is not None]
+    normalising = [part for part in parts if isinstance(part, keras.layers.BatchNormalization)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(_scopes.reset, _scopes.set((*_scopes.get(), scope)))
+        for part in penalised:
+            stack.enter_context(hooks.penalty(part, _penalty_hook))
+            stack.enter_context(hooks.early_masks(part))
+        for part in normalising:
+            stack.enter_context(hooks.moments(part, _moments_hook))
+        if penalised or normalising:
+            for part in parts:
+                stack.enter_context(hooks.running_once(part))
+        yield
+
+
+def _counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
+    """The part of a layer's tensor that both its own mask and the open scopes mark."""
+    masks = [None if mask is None else ops.cast(mask, "bool")]
+    for scope in reversed(_scopes.get()):
+        if id(layer) not in scope.layers:
+            continue
+        if scope.mask is not None and len(x.shape) >= max(scope.least_rank, len(scope.mask.shape)):
+            if sizes_agree(scope.mask.shape, x.shape):
+                masks.append(scope.mask)
+            elif not sizes_agree(scope.mask.shape[:1], x.shape):
+                warnings.warn(
+                    f"Padding reaches the statistics or the activity penalty of layer "
+                    f"{layer.name!r}, because its rows are not those of the wrapper round it. "
+                    "To fold an axis into the batch, use `kv.layers.TimeDistributed`.",
+                    PaddingWarning,
+                    stacklevel=2,
+                )
+        if scope.time is not None:
+            break  # Its mask includes those of the scopes outside, which have other rows.
+    return _lengths.one_mask(masks)
+
+
+def _penalty_hook(layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor) -> Tensor:
+    mask = get_mask(y)
+    if mask is not None:
+        # A `Dense` passes a mask on although it took the mask's last axis for features.
+        most = len(y.shape) - isinstance(layer, keras.layers.Dense)
+        if len(mask.shape) > most or not sizes_agree(mask.shape, y.shape):
+            mask = None
+    return _total(layer, regularizer, y, mask)
+
+
+def _total(
+    layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor, mask: Tensor | None
+) -> Tensor:
+    valid = _counted(layer, y, mask)
+    total = regularizer(y) if valid is None else _penalty.of_valid(layer, regularizer, y, valid)
+    for scope in _scopes.get():
+        if id(layer) in scope.layers and scope.time is not None and len(y.shape):
+            total = at_least_float32(total)
+            total = total * ops.cast(scope.time, total.dtype)  # Keras divides by all the rows.
+    return total
+
+
+def _moments_hook(
+    layer: keras.Layer, original: Callable[..., Any], x: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    valid = _counted(layer, x, mask)
+    if valid is None:
+        return original(x, mask)
+    if hooks.owner_of_moments(layer) not in (keras.layers.BatchNormalization, CustomMoments):
+        raise ValueError(
+            f"Cannot keep padded steps out of the statistics of {layer.name!r}, which computes "
+            "them in its own way. Use `kv.layers.BatchNormalization`, or freeze the layer."
+        )
+    return masked_moments(layer, masking.fill(x, valid), valid)
