@@ -1,0 +1,232 @@
+"""`kv.convert` on the things that stock models do, against the original on each row alone."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import alone, assert_close, host, mask_of, randomize, register, sequences
+from keras import layers as stock
+from keras import ops
+
+import keras_varlen as kv
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::keras_varlen.PaddingWarning", "error:.*does not support masking"
+)
+ROWS = sequences([6, 3, 4], 4)
+mean = stock.GlobalAveragePooling1D
+
+
+def identity(size, **options):
+    return stock.Embedding(size, 1, weights=[np.arange(size, dtype="float32")[:, None]], **options)
+
+
+def functional(function, shape=(None, 4)):
+    x = keras.Input(shape)
+    model = keras.Model(x, function(x))
+    randomize(model)
+    return model
+
+
+def assert_repaired(model, converted=None, rows=ROWS):
+    """With holes too, which a masked input can have whatever the model's own source is."""
+    converted = converted or kv.convert(model)
+    y = converted(kv.pad(rows, np.nan, max_length=9))
+    found = (
+        list(host(y))
+        if mask_of(y) is None
+        else [a[m] for a, m in zip(host(y), mask_of(y), strict=True)]
+    )
+    assert_close(found, alone(model, rows), 1e-4)
+
+
+@register
+class Block(keras.Layer):
+    """Has `+`, dropout, a weight of its own, and attention."""
+
+    def build(self, shape):
+        self.attention, self.dropout = stock.MultiHeadAttention(1, 2), stock.Dropout(0.5)
+        self.attention.build(shape, shape)
+        self.scale = self.add_weight(shape=(shape[-1],), name="scale")
+
+    def call(self, x, training=False):
+        return x + self.dropout(self.attention(x, x), training=training) * self.scale
+
+
+REPAIRED = {
+    "split": lambda x: mean()(ops.multiply(*ops.split(x, 2, axis=-1))),
+    "glu": lambda x: ops.glu(x),
+    "features sliced": lambda x: mean()(x[..., :1]),
+    "features reshaped": lambda x: stock.Reshape((-1, 2, 2))(x),
+    "matmul": lambda x: mean()(ops.matmul(x, np.eye(4, dtype="float32") + 1)),
+    "centred": lambda x: stock.GlobalMaxPooling1D()(x - mean(keepdims=True)(x)),
+    "softmax over time": lambda x: stock.Activation("softmax")(ops.sum(x, -1)),
+    "log softmax": lambda x: ops.log_softmax(stock.Dense(3)(x)),
+    "pooled by hand": lambda x: ops.sum(x * ops.softmax(stock.Dense(1)(x), axis=1), axis=1),
+    "reductions": lambda x: ops.mean(x, 1) + ops.max(x, 1) + ops.min(x, 1) + x[:, -1] + x[:, 0],
+    "running sum": lambda x: ops.cumsum(x + 1, axis=1),
+    "moved": lambda x: ops.concatenate([ops.flip(x, 1)[:, 1:], x[:, ::2]], axis=1),
+    "lambda": lambda x: stock.Lambda(lambda t: t - ops.mean(t, 1, keepdims=True))(x),
+    "attention": lambda x: stock.Attention()([x, x]) + stock.AdditiveAttention()([x, x]),
+    "grouped attention": lambda x: stock.GroupQueryAttention(2, 2, 1)(x, x),
+    "end to end": lambda x: mean()(stock.Concatenate(axis=1)([x, stock.Dense(4)(x)])),
+    "subclassed": lambda x: mean()(Block()(x)),
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", REPAIRED)
+def test_it_is_repaired_without_a_warning(name):
+    assert_repaired(functional(REPAIRED[name]))
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+def test_a_subclassed_model_keeps_its_dropout_and_saves(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.block, self.head = Block(), keras.Sequential([stock.Dense(2), mean()])
+
+        def call(self, x, training=False):
+            return self.head(ops.cumsum(self.block(x, training=training), axis=1))
+
+    model = Model()
+    model(ROWS[0][None])
+    randomize(model)
+    kv.convert(model).save(tmp_path / "model.keras")
+    converted = keras.saving.load_model(tmp_path / "model.keras")
+    assert_repaired(model, converted)
+    assert converted.count_params() == model.count_params()
+    first, second = (host(converted(kv.pad(ROWS), training=True)) for _ in range(2))
+    assert not np.allclose(first, second)
+
+
+def test_shared_and_frozen_layers_stay_so():
+    dense, cell = stock.Dense(4), stock.GRUCell(4)
+    attention = stock.MultiHeadAttention(1, 2)
+
+    def function(x):
+        x = stock.TimeDistributed(dense)(stock.TimeDistributed(dense)(x))
+        x = stock.RNN(cell, return_sequences=True)(attention(x, x))
+        return stock.RNN(cell)(x)
+
+    model = functional(function)
+    attention.trainable = False
+    converted = kv.convert(model)
+    for part in ("trainable_weights", "non_trainable_weights"):
+        sizes = (sorted(w.shape for w in getattr(m, part)) for m in (converted, model))
+        assert next(sizes) == next(sizes)
+
+
+def test_a_quantised_model():
+    model = keras.Sequential(
+        [keras.Input((None,), dtype="int32"), stock.Embedding(5, 4), stock.Dense(3), mean()]
+    )
+    model.quantize("int8")
+    converted, rows = kv.convert(model), [np.array([1, 4, 2]), np.array([3])]
+    assert [w.dtype for w in converted.weights] == [w.dtype for w in model.weights]
+    assert_close(converted(kv.pad(rows, 99)), np.stack(alone(model, rows)), 1e-4)
+
+
+def test_unrelated_sequences_get_their_own_lengths_and_keep_their_names():
+    x = keras.Input((None, 1), name="title"), keras.Input((None, 1), name="body")
+    converted = kv.convert(keras.Model(list(x), stock.Concatenate()([mean()(each) for each in x])))
+    data = {"title": [[[1.0], [3.0]], [[1.0]]], "body": [[[5.0]], [[1.0], [1.0]]]}
+    [(batch,)] = kv.data.Batches(data, axes={"body": "u"}, shuffle=False)
+    assert_close(converted(batch), [[2, 5], [1, 1]])
+
+
+@pytest.mark.oldest
+def test_a_step_is_valid_if_any_merged_input_says_so():
+    words, tags = (keras.Input((None,), dtype="int32") for _ in range(2))
+    table = stock.Embedding(2, 1, mask_zero=True, weights=[np.array([[10.0], [1.0]])])
+    model = keras.Model(
+        (words, tags), mean()(stock.Add()([identity(9, mask_zero=True)(words), table(tags)]))
+    )
+    x = np.array([[8, 1, 8, 1, 0]]), np.array([[0, 1, 0, 1, 0]])
+    assert_close(kv.convert(model)(x), [[10]])
+
+
+@pytest.mark.parametrize("case", ["nan", "bfloat16", "late"])
+def test_masking(case, policy):
+    policy("mixed_bfloat16" if case == "bfloat16" else "float32")
+    value = np.nan if case == "nan" else -999.0
+    before = [stock.Normalization(mean=1.0, variance=1.0)] if case == "late" else []
+    model = keras.Sequential(
+        [keras.Input((None, 1), dtype="float32"), *before, stock.Masking(value), mean()]
+    )
+    x = kv.pad([[[1.0], [3.0]]], value, max_length=4, dtype="float32")[0]
+    assert_close(kv.convert(model)(x), [[1 if before else 2]])
+
+
+def test_a_hierarchical_encoder_without_examples():
+    encoder = keras.Sequential([identity(9), mean()])
+    model = keras.Sequential(
+        [keras.Input((None, None), dtype="int32"), stock.TimeDistributed(encoder), mean()]
+    )
+    assert_close(kv.convert(model)(kv.pad([[[1, 2], [3]], [[8]]], depth=2)), [[2.25], [8]])
+
+
+def test_activity_penalties_count_valid_steps():
+    dense = stock.Dense(
+        1,
+        kernel_initializer="ones",
+        bias_initializer="ones",
+        activity_regularizer=keras.regularizers.L1(1),
+    )
+    converted = kv.convert(keras.Sequential([keras.Input((None, 1)), dense]))
+    converted(kv.pad([[[1.0], [2.0]]], max_length=4))
+    assert_close(sum(converted.losses), 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_keep_mask_warns_about_mixing_which_convert_repairs_and_stream_refuses():
+    x = keras.Input((None,)), keras.Input((), dtype="int32")
+    with pytest.warns(kv.PaddingWarning, match="'over_time'.*mixes steps"):
+        y = kv.layers.KeepMask(stock.Softmax(1, name="over_time"))(kv.layers.SequenceMask()(*x))
+    model = keras.Model(x, y)
+    assert_close(kv.convert(model)(kv.pad([[1.0, 1.0]], max_length=4)), [[0.5, 0.5, 0, 0]])
+    with pytest.raises(ValueError, match="'over_time'.*looks ahead"):
+        kv.stream(model)
+    window = kv.layers.KeepMask(stock.Conv2D(2, 3, padding="same", name="window"))
+    with pytest.raises(ValueError, match="'window'"):
+        kv.stream(keras.Sequential([keras.Input((None, 4, 1)), window]))
+
+
+def test_a_layer_may_declare_its_behaviour_or_be_measured_for_a_stream():
+    class Opaque(keras.Layer):
+        def call(self, x):
+            return ops.reshape(x * 2, ops.shape(x)) * ops.ones(ops.shape(x))
+
+    layer = Opaque()
+    model = keras.Sequential([keras.Input((None, 4)), layer])
+    assert_close(kv.stream(model).step(ROWS[0][None], {})[0][0], 2 * ROWS[0])
+    layer.time_behaviour = "global"
+    with pytest.raises(ValueError, match="looks ahead"):
+        kv.stream(model)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: stock.Lambda(lambda t: ops.std(t, axis=1), name="spread")(x), "layer 'spread'"),
+        (lambda x: ops.sort(x, axis=1) - ops.roll(x, 1, axis=1), "operation 'roll"),
+        (lambda x: stock.LSTM(2, return_sequences=True)(stock.RepeatVector(6)(mean()(x))), "like="),
+    ],
+)
+def test_what_cannot_be_repaired_is_named(function, message):
+    with pytest.warns(kv.PaddingWarning, match=message):
+        kv.convert(functional(function, (6, 4)))
+
+
+def test_a_copy_that_differs_from_the_original_raises():
+    class Forgetful(keras.Layer):
+        factor = 1.0
+
+        def call(self, x):
+            return x * self.factor
+
+    model = functional(layer := Forgetful())
+    layer.factor = 2.0
+    with pytest.raises(ValueError, match="not true to it"):
+        kv.convert(model)
