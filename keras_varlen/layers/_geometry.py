@@ -75,7 +75,9 @@ class Window:
         if not pads:
             return (outputs - 1) * self.stride + self.span, self.lead(length)
         # At a multiple of the stride the operation pads least, so rows only move right.
-        return (outputs + 1) * self.stride, self.lead(length) - self.lead(self.stride)
+        # The last window ends the buffer, as spare steps shift TensorFlow's 3-D CPU kernel.
+        width = outputs * self.stride + min(self.span, self.stride)
+        return width, self.lead(length) - self.lead(self.stride)
 
     def read(self, place: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """For places counted from a row's start: the step that each holds, and if it holds one."""
@@ -107,6 +109,10 @@ class TransposedWindow(Window):
 @dataclass(frozen=True)
 class ReflectedWindow(Window):
     """A centred window, which sees a row's mirror image beyond each of its ends."""
+
+    @property
+    def keeps_steps(self) -> bool:
+        return False
 
     def output_length(self, length: Size) -> Size:
         return _unless_empty(length, (length - self.span % 2 + self.stride) // self.stride)
