@@ -171,7 +171,7 @@ class Doubled(keras.layers.Conv1D):
     [
         lambda name: Doubled(2, 3, padding="causal", name=name),
         lambda name: keras.layers.Conv1D(2, 3, padding="same", name=name),
-        lambda name: layers.Conv1D(2, 3, name=name),
+        lambda name: layers.MaxPooling1D(2, padding="same", name=name),
         lambda name: layers.Bidirectional(layers.GRU(2), name=name),
         lambda name: layers.GRU(2, go_backwards=True, name=name),
         lambda name: layers.RNN([kv.cells.BidirectionalCell(GRUCell(2), GRUCell(2), name=name)]),

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +15,8 @@ from keras_varlen._models import kinds
 from keras_varlen._models.graph import is_container, symbols
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.signature import ModelSignature
-from keras_varlen._models.streaming import steps
+from keras_varlen._models.streaming import steps, windows
+from keras_varlen.layers._geometry import WINDOW_LAYERS
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
 _DECLARE = "If it treats each step on its own, wrap it in `kv.layers.KeepMask`"
@@ -39,6 +41,7 @@ class Program:
         self.instructions: list[Instruction] = []
         pairs = list(zip(self.inputs, signature.data, strict=True))
         self.sequences = {id(x): x for x, each in pairs if each.axes}
+        self._clocks = dict.fromkeys(self.sequences, steps.Clock())
         # What follows from values for each row alone, and so is known before the first step
         self._constants = {id(x): x for x, each in pairs if not each.axes}
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
@@ -135,8 +138,19 @@ class Program:
                 raise _refuse(operation, "takes a sequence as its initial state or constants")
             kind = steps.Recurrent if given_state is None else steps.Started
         step = kind(operation, outputs)
+        clock = step.clock(self._one_clock(operation, [*timed, mask], takes_lengths))
+        self._clocks.update({id(y): clock for y in step.sequences()})
         self.sequences.update({id(y): y for y in step.sequences()})
         self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
+
+    def _one_clock(self, operation: Any, given: list[Any], takes_lengths: bool) -> steps.Clock:
+        clocks = {self._clocks[id(x)] for x in given if id(x) in self._clocks}
+        if takes_lengths or not clocks:
+            clocks.add(steps.Clock())
+        if len(clocks) > 1:
+            problem = "combines sequences or lengths whose steps come in different chunks"
+            raise _refuse(operation, f"{problem}. Give them equal strides and padding='causal'")
+        return clocks.pop()
 
     def _refusal(self, nest: Nest) -> ValueError | None:
         found = (self._refusals[id(x)][1] for x in symbols(nest) if id(x) in self._refusals)
@@ -164,7 +178,7 @@ def _shares_with_steps(operation: Any, constants: list[Any], timed: list[Any]) -
     return all(x.shape[1:2] == (1,) if len(x.shape) == rank else wrapped for x in constants)
 
 
-def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> type[steps.Step]:
+def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any, Nest], steps.Step]:
     if isinstance(operation, layers.SequenceMask | layers.Pad) and len(args) == 1:
         return steps.Entry
     if isinstance(operation, layers.SequenceLast) and len(args) == 1:
@@ -184,12 +198,13 @@ def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> type[steps.Ste
         return steps.Recurrent
     if getattr(type(operation), "convolution_op", _CONVOLVE) is not _CONVOLVE:
         raise _refuse(operation, "has its own `convolution_op`, which may look ahead")
+    if isinstance(operation, WINDOW_LAYERS):
+        x = symbols((args, kwargs))[0]
+        if problem := windows.obstacle(operation, x):
+            raise _refuse(operation, problem)
+        return windows.choose(operation, x)
     if kinds.is_local(operation, args, kwargs):
         return steps.Step
-    if isinstance(operation, keras.layers.Conv1D):
-        if operation.padding == "causal" and operation.data_format == "channels_last":
-            return steps.Causal
-        raise _refuse(operation, "looks ahead. Give it padding='causal'")
     if kinds.mixes_steps(operation):
         raise _refuse(operation, "looks ahead, or changes the number of steps")
     raise _refuse(operation, f"may look ahead. {_DECLARE}")

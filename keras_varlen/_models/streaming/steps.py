@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import get_mask
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -20,6 +20,14 @@ class Result(NamedTuple):
     state: Nest = ()
 
 
+class Clock(NamedTuple):
+    """When a sequence's steps appear. Only sequences with equal clocks line up in a chunk."""
+
+    delay: int = 0  # Its step `i` comes with the stream's step `delay + i * stride`.
+    stride: int = 1
+    zeros: tuple[tuple[int, int, int], ...] = ()  # Each zero padding: its size, delay and stride
+
+
 class Step:
     """Calls a layer or operation that treats each step on its own."""
 
@@ -29,6 +37,10 @@ class Step:
     def sequences(self) -> list[keras.KerasTensor]:
         """The outputs that have time. The others describe each row so far."""
         return tree.flatten(self.outputs)
+
+    def clock(self, given: Clock) -> Clock:
+        """That of the outputs, from that of the inputs."""
+        return given
 
     def initial_state(self, batch: Size) -> Nest:
         return ()
@@ -121,41 +133,6 @@ class Started(Recurrent):
         current = tree.map_structure(lambda a, b: masking.select(started, a, b), carried, given)
         result = super().__call__(args, kwargs, mask, (current, last))
         return result._replace(state=(*result.state, started | ops.any(mask, axis=1)))
-
-
-class Causal(Step):
-    """A causal `Conv1D`. It remembers its last inputs, and with strides its phase."""
-
-    def __init__(self, operation: Any, outputs: Nest) -> None:
-        super().__init__(operation, outputs)
-        self.reach = (operation.kernel_size[0] - 1) * operation.dilation_rate[0]
-        self.stride = operation.strides[0]
-
-    def initial_state(self, batch: Size) -> Nest:
-        layer = self.operation
-        features = layer.kernel.shape[1] * layer.groups
-        history = ops.zeros((batch, self.reach, features), layer.compute_dtype)
-        return (history, ops.zeros((batch,), "int32")) if self.stride > 1 else (history,)
-
-    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
-        x = masking.fill(ops.cast(args[0], self.operation.compute_dtype), mask)
-        buffer = ops.concatenate([state[0], native.take_steps(x, masking.valid_first(mask))], 1)
-        length = masking.count(mask)[:, None]
-        history = native.take_steps(buffer, length + ops.arange(self.reach, dtype="int32"))
-        if self.stride == 1:
-            y = native.take_steps(self._convolve(buffer), masking.rank(mask))
-            return Result(y, mask, (history,))
-        wait = state[1][:, None]  # The steps before each row's next output
-        shifted = wait + ops.arange(ops.shape(buffer)[1], dtype="int32")
-        y = self._convolve(native.take_steps(masking.extend(buffer, self.stride), shifted))
-        due = wait + self.stride * ops.arange(ops.shape(y)[1], dtype="int32")
-        return Result(y, due < length, (history, ((wait - length) % self.stride)[:, 0]))
-
-    def _convolve(self, x: Tensor) -> Tensor:
-        layer = self.operation
-        kernel = ops.cast(layer.kernel, x.dtype)
-        y = ops.conv(x, kernel, layer.strides, "valid", "channels_last", layer.dilation_rate)
-        return layer.activation(y + ops.cast(layer.bias, y.dtype) if layer.use_bias else y)
 
 
 def _zeros(specs: Nest, batch: Size) -> Nest:

@@ -32,8 +32,8 @@ def stream(model: keras.Model, axes: Any = None) -> "Stream":
     """Makes a model take its sequences in chunks, with the results of one pass.
 
     Args:
-        model: A built model of step-wise layers, causal `Conv1D`s and forward recurrent
-            layers, from Keras or from this package. Its weights are shared, but what
+        model: A built model of step-wise layers, causal or `"valid"` windows and forward
+            recurrent layers, from Keras or from this package. Its weights are shared, but what
             a layer of your own computes from weights alone is computed once, now.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
             All sequences of a stream share their lengths.
@@ -156,7 +156,7 @@ class Stream:
     @property
     def _has_strides(self) -> bool:
         found = (instruction.step for instruction in self._program.instructions)
-        return any(isinstance(step, steps.Causal) and step.stride > 1 for step in found)
+        return any(step.clock(steps.Clock()) != steps.Clock() for step in found)
 
     def _initial(self, batch: Size) -> list[Nest]:
         return [instruction.step.initial_state(batch) for instruction in self._program.instructions]
