@@ -43,6 +43,29 @@ def windows():
     return keras.Model(inputs, [pool()(x) for pool in (*pools, layers.SequenceLast)])
 
 
+def spectrograms():
+    inputs, x = start()
+    waves = layers.KeepMask(keras.layers.EinsumDense("btf,f->bt", (None,)))(x)
+    # An even size, since the backends disagree about a taper of odd size
+    x = layers.MelSpectrogram(8, 1, num_mel_bins=2, top_db=6.0, data_format="channels_last")(waves)
+    for layer in [
+        layers.ZeroPadding1D((2, 1)),
+        layers.DepthwiseConv1D(2, padding="causal"),
+        layers.SeparableConv1D(2, 2, padding="causal"),
+        layers.Cropping1D((1, 1)),
+        layers.STFTSpectrogram("real", 4, 1, padding="same", expand_dims=True),
+        layers.Conv2D(2, 2, padding="same"),
+        layers.SeparableConv2D(2, 2, padding="same"),
+        layers.DepthwiseConv2D(2, padding="same"),
+        layers.MaxPooling2D(2, padding="same"),
+        layers.AveragePooling2D((2, 1)),
+    ]:
+        x = layer(x)
+    video = layers.KeepMask(keras.layers.Reshape((-1, 2, 2, 1)))(x)
+    pools = layers.GlobalMaxPooling2D()(x), layers.GlobalAveragePooling2D()(x)
+    return keras.Model(inputs, [layers.Conv3D(1, 2, padding="same")(video), *pools])
+
+
 def recurrent():
     inputs, x = start()
     forward = cells.ZoneoutCell(cells.ResidualCell(LSTMCell(2)), 0.1, 0.2)
@@ -97,6 +120,7 @@ def results(model):
 
 if __name__ == "__main__":
     for make in (windows, recurrent, operations, decoding, positions):
+    for make in (windows, spectrograms, recurrent, operations, decoding):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)
