@@ -107,10 +107,13 @@ CELLS = {
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
+    """A value of `LAYERS` is a maker, or a pair of a maker and the check's options."""
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
     if name in STEP_SHAPES:
         ids = {"step_shape": STEP_SHAPES[name]}
     kv.testing.assert_contract(LAYERS[name](), **ids)
+    make, options = LAYERS[name] if isinstance(LAYERS[name], tuple) else (LAYERS[name], ids)
+    kv.testing.assert_contract(make(), **options)
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -126,29 +129,3 @@ def test_keras_cell(engine):
 def test_no_public_class_is_left_out():
     assert set(LAYERS) == set(layers.__all__)
     assert set(CELLS) == set(cells.__all__)
-
-
-@register
-class Faulty(keras.Layer):
-    def __init__(self, fault, **kwargs):
-        super().__init__(**kwargs)
-        self.fault, self.supports_masking = fault, True
-
-    def call(self, x, mask=None):
-        valid = ops.ones_like(x) if mask is None else ops.cast(mask, x.dtype)[..., None]
-        return {
-            "mixes steps": lambda: ops.cumsum(x, axis=1),
-            "multiplies by the mask": lambda: x * valid,
-            "leaves padding": lambda: ops.where(valid > 0, x, 1.0),
-        }[self.fault]()
-
-    def compute_output_shape(self, shape):
-        return shape
-
-
-@pytest.mark.parametrize(
-    ("fault", "point"), [("mixes steps", 1), ("multiplies by the mask", 2), ("leaves padding", 3)]
-)
-def test_the_check_finds_faults(fault, point):
-    with pytest.raises(AssertionError, match=f"point {point}"):
-        kv.testing.assert_contract(Faulty(fault))

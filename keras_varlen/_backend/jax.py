@@ -135,6 +135,10 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function)
 
 
+def program(compiled: Any, *args: Nest) -> str:
+    return compiled.lower(*args).as_text()
+
+
 staged = jax.jit
 
 

@@ -110,6 +110,9 @@ class Xla(Protocol):
     def jit(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Compiles `function` with XLA, once for each set of shapes."""
 
+    def program(self, compiled: Callable[..., Any], /, *args: Nest) -> str:
+        """The text of the program that a result of `jit` would compile for these arguments."""
+
     def staged(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Makes eager calls of `function` run as a graph, with few traces."""
 

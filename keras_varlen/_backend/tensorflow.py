@@ -1,5 +1,6 @@
 """Backend primitives on TensorFlow. `protocols.py` documents them."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -175,6 +176,11 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return _always_graph(tf.function(function, jit_compile=True, autograph=False))
 
 
+def program(compiled: Any, *args: Nest) -> str:
+    text = compiled.graph_function.experimental_get_compiler_ir(*args)(stage="hlo")
+    return re.sub(r"(?<=[a-zA-Z_])[\d._]+", "", text)  # Names are numbered anew each time.
+
+
 def _always_graph(function: Any) -> Callable[..., Any]:
     """Ignores `tf.config.run_functions_eagerly`: XLA's own ops have no eager form."""
 
@@ -182,6 +188,7 @@ def _always_graph(function: Any) -> Callable[..., Any]:
         eager = tf.config.functions_run_eagerly()
         return (function.get_concrete_function(*args) if eager else function)(*args)
 
+    vars(call)["graph_function"] = function
     return call
 
 

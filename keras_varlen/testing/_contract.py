@@ -1,5 +1,10 @@
-"""The seven points of the contract, as one check of a layer or a cell."""
+"""The seven points of the contract, as one check of a layer or a cell.
 
+`_values.py` and `_training.py` check what batches give. The checks here are about the ways
+of calling: on the caller's arrays, after loading, compiled, and with bad lengths.
+"""
+
+import functools
 import inspect
 import tempfile
 from collections.abc import Sequence
@@ -10,21 +15,17 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, set_mask, xla
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend import get_mask, native, sublayers, xla
+from keras_varlen._backend.types import Tensor
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import protocol
-from keras_varlen._engine.unroll import unroll
 from keras_varlen._models.direct import host
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
-from keras_varlen.testing._observe import Observation, observer
-
-_MASKS = {
-    "right": ["1111100", "0000000", "1100000", "1111111", "1100000"],
-    "left": ["0011111", "0000000", "0000011", "1111111", "0000011"],
-    "holes": ["1011011", "0000000", "0100100", "1111111", "0001010"],
-}
+from keras_varlen.testing._samples import LENGTHS, MASKS, WIDTH, Batch, Samples
+from keras_varlen.testing._subject import Run, Subject, apply, with_own_mask
+from keras_varlen.testing._training import check_training
+from keras_varlen.testing._values import check_values
 
 
 def assert_contract(
@@ -38,11 +39,14 @@ def assert_contract(
 ) -> None:
     """Checks a layer or a recurrent cell against the seven points of the contract.
 
+    The subject runs in inference and with `training=True`. It is built if need be, and
+    its variables are left as they were. A NaN in a result is a failure.
+
     Args:
         subject: A layer that takes one masked batch (attention takes it twice), or
             a cell, which is unrolled.
             It must be serialisable, with its class registered.
-        step_shape: The shape of one step of its input.
+        step_shape: The shape of one step of its input, with any number of axes.
         vocabulary_size: If given, the input is ids from 1 up to this, not floats.
         masks: The kinds of mask to try: `"right"`, `"left"` and `"holes"`.
         engine: The engine that unrolls a cell.
@@ -55,212 +59,148 @@ def assert_contract(
         >>> kv.testing.assert_contract(kv.layers.SequenceLast())
     """
     for kind in masks:
-        check_choice("masks", kind, tuple(_MASKS))
-    check = _Check(subject, tuple(step_shape), vocabulary_size, engine, tolerance)
-    for kind in masks:
-        check.batch(_mask(kind), f"a mask with {kind} padding" if kind != "holes" else "holes")
-    check.batch(np.array([[True], [False]]), "one step")
-    check.empty_axes()
-    check.nan_stays_in_its_row()
-    check.mask_survives_saving()
-    if native.HAS_XLA:
-        check.lengths_are_data()
-    if check.takes_lengths:
-        check.bad_lengths()
+        check_choice("masks", kind, tuple(MASKS))
+    tested = Subject(subject, engine, tolerance)
+    samples = Samples(tuple(step_shape), vocabulary_size)
+    if tested.is_cell:
+        protocol.build(subject, (None, *step_shape))
+        samples.draw_state(tested.initial_state(len(LENGTHS)))
+    right = samples.padded("right")
+    batches = [samples.padded(kind) for kind in masks] or [right]
+
+    with tested.keeping_variables():
+        on_arrays = _call_on_arrays(tested, right)
+    if native.COMPILES_EAGER_OPS:  # There `run` compiles, and the call above did not.
+        with tested.blaming(6, "compiled, it fails on a masked batch"):
+            tested.run(right)
+    check_values(tested, samples, batches)
+    if on_arrays is not None:
+        _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
+    with tested.keeping_variables():
+        _survives_saving(tested, right)
+    compiled = _on_lengths(tested) if native.HAS_XLA else None
+    # Where `run` compiles, one program has already served all masks.
+    if compiled and (tested.takes_lengths or not native.COMPILES_EAGER_OPS):
+        _lengths_are_data(tested, samples, compiled)
+    if tested.takes_lengths:
+        _bad_lengths_raise(tested, right)
+    if _may_train(tested, right, compiled):
+        check_training(tested, samples, batches)
 
 
-def _mask(kind: str) -> np.ndarray:
-    return np.array([[bit == "1" for bit in row] for row in _MASKS[kind]])
+def _call_on_arrays(subject: Subject, batch: Batch) -> list[Tensor] | None:
+    """Builds the subject, on arrays that must stay as they are.
+
+    Returns the results if the subject has an argument that tells it of the padding.
+    """
+    options: dict[str, Any] = {}
+    if subject.takes_lengths:
+        options["valid_length"] = LENGTHS
+    elif subject.takes_mask:
+        options["mask"] = batch.mask
+    if batch.x.dtype.kind == "f":  # A NaN invites cleaning in place. A wild id could raise.
+        batch = batch.poisoned()
+    before = batch.x, batch.state, options
+    x, state, given = after = tree.map_structure(np.copy, before)
+    results = subject.call(x, state, **given)
+    for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
+        subject.unchanged(*pair, "array")
+    return results if options else None
 
 
-class _Check:
-    def __init__(
-        self, subject: Any, shape: tuple[int, ...], ids: int | None, engine: str, tolerance: float
-    ) -> None:
-        self.subject, self.shape, self.ids = subject, shape, ids
-        self.engine, self.tolerance = engine, tolerance
-        self.is_cell = protocol.is_cell(subject)
-        parameters = inspect.signature(subject.call).parameters
-        self.takes_lengths = self.is_cell or "valid_length" in parameters
-        self.rng = np.random.default_rng(0)
-        if self.is_cell:
-            protocol.build(subject, (None, *shape))
-        else:
-            self.call([to_tensor(self.inputs(1, 7)[0])])
-        weights, compiled = subject.trainable_weights, native.COMPILES_EAGER_OPS
-        self._unmasked = observer(self.call, weights, compiled=compiled)
-        self._masked = observer(lambda t: self.call(t[:-1], t[-1]), weights, compiled=compiled)
+def _same_results(subject: Subject, results: list[Tensor], run: Run, point: int, what: str) -> None:
+    for y, expected, mask in zip(map(host, results), run.results, run.masks, strict=True):
+        subject.require(y.shape == expected.shape, point, what)
+        valid = ... if mask is None else mask
+        subject.same(y[valid], expected[valid], point, what)
+        if mask is not None:  # `padding_value` may be NaN, and point 3 has checked it.
+            kept = np.array_equal(y[~mask], expected[~mask], equal_nan=True)
+            subject.require(kept or subject.close(y[~mask], expected[~mask]), point, what)
 
-    def inputs(self, batch: int, time: int) -> list[np.ndarray]:
-        """Random sequences, followed for a cell by a random initial state."""
-        shape = (batch, time, *self.shape)
-        if self.ids:
-            x = self.rng.integers(1, self.ids, shape, "int32")
-        else:
-            x = self.rng.normal(size=shape).astype("float32")
-        state = tree.flatten(protocol.initial_state(self.subject, batch)) if self.is_cell else []
-        return [x, *(self.rng.normal(size=s.shape).astype(host(s).dtype) for s in state)]
 
-    def apply(self, layer: keras.Layer, x: Tensor, **kwargs: Any) -> Nest:
-        attends = isinstance(layer, keras.layers.MultiHeadAttention)
-        return layer(x, x, **kwargs) if attends else layer(x, **kwargs)
-
-    def call(self, inputs: list[Tensor], mask: Any = None, **kwargs: Any) -> Nest:
-        x, *state = inputs
-        if mask is not None:
-            x = ops.copy(x)
-            set_mask(x, to_tensor(mask))
-        if self.is_cell:
-            return unroll(self.subject, x, initial_state=state, engine=self.engine, **kwargs)
-        return self.apply(self.subject, x, **kwargs)
-
-    def observe(self, inputs: list[np.ndarray], mask: np.ndarray | None) -> Observation:
-        if mask is None:
-            return self._unmasked(inputs)
-        seen = self._masked([*inputs, mask])
-        return seen._replace(d_inputs=seen.d_inputs[:-1])
-
-    def same(self, actual: Any, expected: Any, point: int, what: str) -> None:
-        message = f"{self.subject.name!r} breaks point {point} of the contract: {what}."
-        assert np.ndim(expected) == 0 or np.shape(actual) == np.shape(expected), (
-            f"{message} Shape {np.shape(actual)} should be {np.shape(expected)}."
-        )
-        np.testing.assert_allclose(
-            actual, expected, self.tolerance, self.tolerance, err_msg=message
-        )
-
-    def batch(self, mask: np.ndarray, case: str) -> None:
-        """Points 1 to 5 on one batch, and point 7's promise about the caller's arrays."""
-        inputs = self.inputs(*mask.shape)
-        inputs[0][~mask] = 1
-        plain = self.observe(inputs, mask)
-        self._equals_rows_alone(plain, inputs, mask, case)
-
-        poison = [10**9, -(10**9)] if self.ids else [np.nan, np.inf, -np.inf]
-        inputs[0][~mask] = np.resize(poison, inputs[0][~mask].shape)
-        before = inputs[0].copy()
-        poisoned = self.observe(inputs, mask)
-        self.same(inputs[0], before, 7, "it changed the caller's array")
-        for actual, expected in zip(tree.flatten(poisoned), tree.flatten(plain), strict=True):
-            if expected is not None:
-                self.same(actual, expected, 2, f"with {case}, it reads the padding")
-
-        value = getattr(self.subject, "padding_value", 0)
-        for y, y_mask in zip(plain.results, plain.masks, strict=True):
-            if y_mask is not None:
-                self.same(y[~y_mask], value, 3, f"with {case}, padded outputs are not {value}")
-        if plain.d_inputs[0] is not None:
-            self.same(plain.d_inputs[0][~mask], 0, 3, f"with {case}, padding has a gradient")
-
-    def _equals_rows_alone(
-        self, batch: Observation, inputs: list[np.ndarray], mask: np.ndarray, case: str
-    ) -> None:
-        d_weights: list[Any] = [np.zeros_like(d) for d in batch.d_weights]
-        for row, valid in enumerate(mask):
-            alone = self.observe(
-                [inputs[0][None, row, valid], *(s[None, row] for s in inputs[1:])], None
-            )
-            what = f"with {case}, row {row} differs from itself alone"
-            for y, y_mask, expected, expected_mask in zip(*batch[:2], *alone[:2], strict=True):
-                lost = y_mask is None and y.shape[1:] != expected.shape[1:]
-                assert not lost, f"{self.subject.name!r} breaks point 5: it drops the mask."
-                expected = expected[0] if expected_mask is None else expected[0, expected_mask[0]]
-                self.same(y[row] if y_mask is None else y[row, y_mask[row]], expected, 1, what)
-            for index, (d, expected) in enumerate(zip(batch.d_inputs, alone.d_inputs, strict=True)):
-                if d is not None and expected is not None:
-                    self.same(
-                        d[row] if index else d[row, valid],
-                        expected[0],
-                        1,
-                        f"{what} in its gradient",
-                    )
-            d_weights = [total + d for total, d in zip(d_weights, alone.d_weights, strict=True)]
-            if not valid.any():
-                self._empty_row(batch, inputs, row)
-        for actual, expected in zip(batch.d_weights, d_weights, strict=True):
-            self.same(actual, expected, 1, f"with {case}, weight gradients are not the rows' sum")
-
-    def _empty_row(self, batch: Observation, inputs: list[np.ndarray], row: int) -> None:
-        first_state = len(batch.results) - len(inputs[1:])
-        for y, y_mask in zip(batch.results[:first_state], batch.masks, strict=False):
-            if y_mask is None:
-                self.same(y[row], 0, 4, "an empty row does not give zeros")
-        for state, initial in zip(batch.results[first_state:], inputs[1:], strict=True):
-            self.same(state[row], initial[row], 4, "an empty row changes its state")
-
-    def empty_axes(self) -> None:
-        for shape in ((0, 7), (2, 0)):
-            inputs = self.inputs(*shape)
-            seen = self.observe(inputs, np.ones(shape, bool))
-            self.same([len(y) for y in seen.results], shape[0], 4, f"wrong rows for {shape}")
-            for d in seen.d_weights:
-                self.same(d, 0, 4, f"a batch of shape {shape} has a weight gradient")
-            if shape[0]:
-                self._empty_row(seen, inputs, 0)
-
-    def nan_stays_in_its_row(self) -> None:
-        if self.ids:
-            return
-        mask = _mask("right")
-        inputs = self.inputs(*mask.shape)
-        clean = self.observe(inputs, mask)
-        inputs[0][0, :2] = np.nan
-        dirty = self.observe(inputs, mask)
-        pairs = zip(dirty.results + dirty.d_inputs, clean.results + clean.d_inputs, strict=True)
-        for actual, expected in pairs:
-            if actual is not None and expected is not None:
-                self.same(actual[1:], expected[1:], 2, "a NaN in one row reaches another")
-
-    def mask_survives_saving(self) -> None:
-        layer = self.subject
-        if self.is_cell:
-            layer = RNN(StackedCell([layer]), return_sequences=True, engine=self.engine)
-        mask = _mask("right")
-        x, lengths = self.inputs(*mask.shape)[0], mask.sum(axis=1, dtype="int32")
-        inputs = keras.Input((None, *self.shape), dtype=x.dtype), keras.Input((), dtype="int32")
-        model = keras.Model(inputs, self.apply(layer, SequenceMask()(*inputs)))
+def _survives_saving(subject: Subject, batch: Batch) -> None:
+    run = subject.run(batch._replace(state=subject.initial_state(len(batch.x))))
+    layer = subject.layer
+    with subject.blaming(5, "it cannot be saved and loaded in a model"):
+        if subject.is_cell:
+            layer = RNN(StackedCell([layer]), return_sequences=True, engine=subject.engine)
+            outputs = len(run.results) - len(batch.state)
+            run = run._replace(results=run.results[:outputs], masks=run.masks[:outputs])
+        x = keras.Input((None, *batch.x.shape[2:]), dtype=batch.x.dtype)
+        lengths = keras.Input((), dtype="int32")
+        model = keras.Model((x, lengths), apply(layer, SequenceMask()(x, lengths)))
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, "model.keras"))
             loaded = keras.saving.load_model(Path(folder, "model.keras"))
-        expected = tree.flatten(
-            self.call([to_tensor(x)], mask) if not self.is_cell else layer(x, valid_length=lengths)
+        results = tree.flatten(loaded((batch.x, LENGTHS)))
+    _same_results(subject, results, run, 5, "it differs after saving and loading")
+    for y, mask in zip(results, run.masks, strict=True):
+        kept = mask is None or np.array_equal(host(get_mask(y)), mask)
+        subject.require(kept, 5, "it loses the mask after saving and loading")
+
+
+def _on_lengths(subject: Subject, training: bool = False) -> Any:
+    """The subject as a compiled function of `_arguments`."""
+
+    def forward(x: Tensor, state: list[Tensor], lengths: Tensor) -> list[Tensor]:
+        call = functools.partial(subject.call, state=state, training=training)
+        with keras.StatelessScope():
+            if subject.takes_lengths:
+                results = call(x, valid_length=lengths)
+            else:
+                results = call(with_own_mask(x, ops.arange(WIDTH) < lengths[:, None]))
+            return [results, [v.value for v in subject.layer.non_trainable_variables]]
+
+    return xla.jit(forward)
+
+
+def _arguments(batch: Batch, lengths: Any) -> tuple[Any, ...]:
+    return tree.map_structure(to_tensor, (batch.x, batch.state, np.array(lengths, "int32")))
+
+
+def _lengths_are_data(subject: Subject, samples: Samples, compiled: Any) -> None:
+    """One compiled program must serve all lengths."""
+    programs = set()
+    for lengths, point in (
+        (LENGTHS.tolist(), 6),
+        ([1, 7, 3, 0, 4], 6),
+        ([5, -1, 2, 2**30, 1], 7),  # Nothing can raise here, so these must be clamped.
+        ([1, 9, 3, 0, 4], 7),
+    ):
+        batch, what = samples.of_lengths(lengths), f"compiled, it fails on lengths {lengths}"
+        with subject.blaming(point, what):
+            results, _ = compiled(*_arguments(batch, lengths))
+        _same_results(subject, results, subject.run(batch), point, what)
+        if point == 6:
+            # XLA may take the lengths for constants, and compile again with no new trace.
+            programs.add(xla.program(compiled, *_arguments(batch, lengths)))
+    subject.require(len(programs) == 1, 6, "new lengths cause a new compile")
+
+
+def _bad_lengths_raise(subject: Subject, batch: Batch) -> None:
+    x, state, _ = _arguments(batch, LENGTHS)
+    for value in (-1, WIDTH + 1, 2.5):
+        message = ""
+        try:
+            with subject.keeping_variables():
+                subject.call(x, state, valid_length=[1, value, 1, 1, 1])
+        except (TypeError, ValueError) as error:
+            message = str(error)
+        subject.require(
+            all(part in message for part in ("valid_length", "row 1", str(value))),
+            7,
+            f"a length of {value} must raise an error that names the argument, the row and "
+            f"the value. It gave {message!r}",
         )
-        for y, original in zip(tree.flatten(loaded((x, lengths))), expected, strict=True):
-            self.same(host(y), host(original), 5, "it differs after saving and loading")
-            if get_mask(original) is not None:
-                self.same(host(get_mask(y)), host(get_mask(original)), 5, "it loses the mask")
 
-    def lengths_are_data(self) -> None:
-        traces = []
 
-        def traced(inputs: list[Tensor], lengths: Tensor) -> list[Tensor]:
-            traces.append(lengths)
-            with keras.StatelessScope():
-                if self.takes_lengths:
-                    return tree.flatten(self.call(inputs, valid_length=lengths))
-                return tree.flatten(self.call(inputs, ops.arange(7) < lengths[:, None]))
-
-        compiled, inputs = xla.jit(traced), list(map(to_tensor, self.inputs(5, 7)))
-        for lengths, point in (
-            ([5, 0, 2, 7, 2], 6),
-            ([1, 7, 3, 0, 4], 6),
-            ([9, -1, 3, 2**30, 4], 7),
-        ):
-            mask = np.arange(7) < np.array(lengths)[:, None]
-            results = compiled(inputs, to_tensor(np.array(lengths, "int32")))
-            for y, expected in zip(results, tree.flatten(self.call(inputs, mask)), strict=True):
-                self.same(host(y), host(expected), point, f"compiled, it fails on {lengths}")
-        self.same(len(traces), 1, 6, "new lengths cause a new trace")
-
-    def bad_lengths(self) -> None:
-        inputs = list(map(to_tensor, self.inputs(2, 7)))
-        for value in (-1, 8, 2.5):
-            message = ""
-            try:
-                self.call(inputs, valid_length=[1, value])
-            except (TypeError, ValueError) as error:
-                message = str(error)
-            assert all(part in message for part in ("valid_length", "row 1", str(value))), (
-                f"{self.subject.name!r} breaks point 7: a length of {value} must raise an "
-                f"error that names the argument, the row and the value. It gave {message!r}."
-            )
+def _may_train(subject: Subject, batch: Batch, inference: Any) -> bool:
+    """False only if training cannot differ from inference, so that checking it adds nothing."""
+    parameters = [inspect.signature(part.call).parameters for part in sublayers(subject.layer)]
+    if not any("training" in names for names in parameters):
+        return False
+    if not native.COMPILES_EAGER_OPS:
+        return True
+    # Tracing a call costs far less than compiling its gradient.
+    training, arguments = _on_lengths(subject, training=True), _arguments(batch, LENGTHS)
+    return xla.program(training, *arguments) != xla.program(inference, *arguments)
