@@ -8,7 +8,7 @@ from keras_varlen import _backend, losses
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
-from keras_varlen.losses import _targets
+from keras_varlen.losses import _targets, _unmasked
 
 __all__ = ["Masked", "Perplexity"]
 
@@ -17,8 +17,9 @@ __all__ = ["Masked", "Perplexity"]
 class Masked(keras.metrics.Metric):
     """Makes a metric see each valid step as one sample, whatever padded labels hold.
 
-    The mask is that of the predictions. Without one, all steps count. With one of
-    shape `(batch, time, inner)`, each valid inner step is a sample.
+    The mask is that of the predictions. Without one, all steps count, and the metric
+    gives one `kv.PaddingWarning`. With a mask of shape `(batch, time, inner)`, each valid
+    inner step is a sample.
 
     Args:
         metric: A Keras metric: a name, a function or an object. A loss will do too,
@@ -39,6 +40,7 @@ class Masked(keras.metrics.Metric):
             name=name or (metric if isinstance(metric, str) else inner.name), dtype=inner.dtype
         )
         self.metric = inner
+        self._unmasked = _unmasked.UnmaskedWarning("Metric")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         ops = keras.ops
@@ -56,6 +58,7 @@ class Masked(keras.metrics.Metric):
                     f"Metric {self.name!r} received no mask. On JAX, Keras loses it in `fit` "
                     "unless the loss is a `kv.losses.Masked`."
                 )
+            self._unmasked.consider(self.name, y_pred)
             mask = _stand_in_mask(y_true, y_pred) if building else _masking.full_mask(y_pred)
         y_true, y_pred = _targets.hide_padding(y_true, y_pred, mask)
         weights = _targets.step_weights(sample_weight, mask, "float32")

@@ -1,17 +1,21 @@
 """Every Keras loss and metric, masked, against itself on the valid tokens alone."""
 
 import inspect
+import warnings
 
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, host
+from helpers import BACKEND, assert_close, host
 from keras import ops
 
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = pytest.mark.portable
+pytestmark = [
+    pytest.mark.portable,
+    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
+]
 LENGTHS = np.array([5, 0, 2, 4])
 MASK = np.arange(5) < LENGTHS[:, None]
 ARGUMENTS = {
@@ -148,3 +152,51 @@ def test_one_value_for_each_step(shape):
     assert_close(kv.losses.Masked("binary_crossentropy")(y_true, y_pred), -np.log(0.8))
     for metric in ("accuracy", keras.metrics.F1Score("micro", threshold=0.5)):
         assert_close(kv.metrics.Masked(metric)(y_true, y_pred), 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: kv.losses.Masked("crossentropy"), np.log(4)),
+        (lambda: kv.metrics.Masked("crossentropy"), np.log(4)),
+        (kv.metrics.Perplexity, 4),
+    ],
+)
+def test_steps_without_a_mask_warn_once(make, expected):
+    score = make()
+    for rows in ((2,), (2, 1)):  # One vector for each row, also with `keepdims`
+        assert_close(score(np.zeros(rows), np.full((*rows, 4), 0.25)), expected)
+    steps = np.zeros((2, 3)), np.full((2, 3, 4), 0.25)
+    with pytest.warns(kv.PaddingWarning, match=f"{score.name}.*SequenceMask.*KeepMask") as seen:
+        assert_close(ops.stack([score(*steps), score(*steps)]), expected)
+    assert [w.category for w in seen].count(kv.PaddingWarning) == 1
+
+
+class AddsPositions(keras.Layer):
+    def call(self, tokens):
+        return tokens + ops.arange(5, dtype="float32")[:, None]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("ending", "warns"),
+    [
+        (ops.log_softmax, True),
+        (lambda x: AddsPositions()(x), True),
+        (lambda x: kv.layers.KeepMask(ops.log_softmax)(x), False),
+    ],
+    ids=["log_softmax", "positions", "cured"],
+)
+def test_a_model_that_drops_its_mask_warns_in_fit(ending, warns):
+    y_true, x, _ = data("Sparse")
+    inputs = keras.Input((5, 3)), keras.Input((), dtype="int32")
+    model = keras.Model(inputs, ending(keras.layers.Dense(3)(kv.layers.SequenceMask()(*inputs))))
+    loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True), "ce")
+    model.compile("sgd", loss, metrics=[kv.metrics.Perplexity(from_logits=True)])
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        model.fit((x, LENGTHS), np.nan_to_num(y_true), epochs=2, verbose=0)
+    named = [str(w.message).split("'")[1] for w in seen if w.category is kv.PaddingWarning]
+    # On JAX a metric has its mask from the loss, which has already warned.
+    expected = ["ce"] if BACKEND == "jax" else ["ce", "perplexity"]
+    assert named == (expected if warns else [])

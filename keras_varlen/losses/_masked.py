@@ -10,6 +10,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of, to_tensor
 from keras_varlen.losses import _targets
 from keras_varlen.losses._ragged import on_valid_steps
+from keras_varlen.losses._unmasked import UnmaskedWarning
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "MaskedLoss")
@@ -18,9 +19,9 @@ class Masked(keras.losses.Loss):
 
     Padded labels and weights may hold anything, and ragged ones go to the valid steps.
     The loss keeps its own reduction, in which a mean divides by the number of valid steps
-    on all replicas. Predictions without a mask count in full. With a
-    `(batch, time, inner)` mask each inner step counts, and weights may be given for rows,
-    steps or inner steps.
+    on all replicas. Predictions without a mask count in full, and give one
+    `kv.PaddingWarning` if they have steps. With a `(batch, time, inner)` mask each inner
+    step counts, and weights may be given for rows, steps or inner steps.
 
     `Dice` and `Tversky` pool the valid steps, and `CTC` takes its input lengths from
     the mask. Any other loss must return a value for each step.
@@ -42,12 +43,14 @@ class Masked(keras.losses.Loss):
                 "the loss without `Masked`."
             )
         super().__init__(name or self.loss.name, self.loss.reduction, self.loss.dtype)
+        self._unmasked = UnmaskedWarning("Loss")
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
         y_pred, mask = _targets.dense_predictions(y_true, y_pred)
         if sample_weight is not None:
             _refuse_class_weight(y_pred, mask, sample_weight)
         if mask is None:
+            self._unmasked.consider(self.name, y_pred)
             if len(getattr(y_pred, "shape", ())) > 2:
                 native.keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
             return self.loss(y_true, y_pred, self._aligned(y_true, y_pred, sample_weight))
