@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, host, randomize
+from helpers import BACKEND, assert_close, host, randomize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
@@ -91,12 +91,17 @@ def small_chunks(monkeypatch):
     passes.build.cache_clear()
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.fused) if n == "gru" else n for n in CELLS]
+)
 def test_equals_rows_alone(name, small_chunks):
     cell = built(CELLS[name]())
+    examples, sizes = 10, (st.integers(9, 16), st.integers(1, 14))
+    if BACKEND == "jax":  # It compiles the whole pass for each shape, so its sample has one.
+        examples, sizes = 4, (st.just(9), st.just(7))
 
-    @settings(seeded, max_examples=10)
-    @given(masks(st.integers(9, 16), st.integers(1, 14)), st.booleans(), st.integers(0, 99))
+    @settings(seeded, max_examples=examples)
+    @given(masks(*sizes), st.booleans(), st.integers(0, 99))
     def run(mask, reverse, seed):
         compare(cell, mask, reverse, seed)
 
@@ -166,9 +171,9 @@ def test_dropout_equals_that_of_the_stock_layer(name, rates):
     assert_close(run(kv.layers.RNN, engine="fused"), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+@pytest.mark.parametrize(("name", "significant_bits"), [("float16", 11), ("bfloat16", 8)])
 @pytest.mark.fused
-def test_mixed_precision_is_close_to_float32(name, tolerance):
+def test_mixed_precision_is_close_to_float32(name, significant_bits):
     x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
 
     def run(dtype):
@@ -181,7 +186,12 @@ def test_mixed_precision_is_close_to_float32(name, tolerance):
 
     mixed = run(f"mixed_{name}")
     assert keras.backend.standardize_dtype(mixed[0][0].dtype) == name
-    assert_close(mixed, run("float32"), tolerance)
+    # A rounding errs by at most 2**-bits of its value, and each step rounds the state anew.
+    bound = LENGTHS.max() * 2.0**-significant_bits
+    for actual, expected in zip(
+        *map(keras.tree.flatten, host((mixed, run("float32")))), strict=True
+    ):
+        assert np.abs(actual - expected).max() <= bound * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])

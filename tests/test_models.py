@@ -13,10 +13,10 @@ ROWS = sequences([5, 1, 3, 2, 4, 1])
 LABELS = np.array([0, 1, 0, 1, 1, 0], "float32")[:, None]
 
 
-def stacked():
-    inner = cells.ZoneoutCell(cells.ResidualCell(LSTMCell(3)), 0.1, 0.1, seed=1)
-    both = cells.BidirectionalCell(cells.VariationalDropoutCell(GRUCell(3), 0.1), inner)
-    stack = cells.StackedCell([both, cells.DropoutCell(0.1)])
+def stacked(rate):
+    inner = cells.ZoneoutCell(cells.ResidualCell(LSTMCell(3)), rate, rate, seed=1)
+    both = cells.BidirectionalCell(cells.VariationalDropoutCell(GRUCell(3), rate), inner)
+    stack = cells.StackedCell([both, cells.DropoutCell(rate)])
     return [
         layers.SequenceReverse(),
         layers.RNN(stack, return_sequences=True),
@@ -25,9 +25,9 @@ def stacked():
     ]
 
 
-def sequential():
+def sequential(rate=0.1):
     model = keras.Sequential()
-    for layer in [layers.SequenceMask(), *stacked()]:
+    for layer in [layers.SequenceMask(), *stacked(rate)]:
         model.add(layer)
     return model
 
@@ -58,13 +58,40 @@ def rows_alone(model, rows):
 MODELS = pytest.mark.parametrize("make", [sequential, functional, Subclassed])
 
 
-@MODELS
-@pytest.mark.parametrize("jit", [False, True])
-def test_padding_does_not_change_training(make, jit):
+def trained_weights(model, data, width):
+    """Takes 15 steps. With a `width` of None, one trace serves every padding."""
+    import tensorflow as tf
+
+    signature = (tf.TensorSpec([6, width, 3]), tf.TensorSpec([6], "int32")), tf.TensorSpec([6, 1])
+    batches = tf.data.Dataset.from_generator(lambda: [(data, LABELS)], output_signature=signature)
+    model.fit(batches.repeat(), steps_per_epoch=15, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("make", "jit", "other_width"),
+    [
+        pytest.param(lambda: sequential(rate=0), False, 5, id="sequential"),
+        # Dropout draws noise for the whole width, so here only the padding's values differ.
+        pytest.param(sequential, True, 9, id="dropout"),
+        (functional, False, 5),
+        (functional, True, 9),  # Its `Pad` sets the width, so another would only cost a compile.
+        (Subclassed, False, 5),
+        (Subclassed, True, 5),
+    ],
+)
+def test_padding_does_not_change_training(make, jit, other_width):
     model, data = make(), kv.pad(ROWS, np.nan, max_length=9)
     model.compile(keras.optimizers.Adam(0.03), "mse", jit_compile=jit)
     before = model.evaluate(data, LABELS, verbose=0)
-    model.fit(data, LABELS, epochs=15, verbose=0)
+    model.optimizer.build(model.trainable_variables)  # Else TensorFlow traces the step twice.
+    start = [(v, v.numpy()) for v in (*model.variables, *model.optimizer.variables)]
+    width = 9 if other_width == 9 else None
+    other_weights = trained_weights(model, kv.pad(ROWS, 7, max_length=other_width), width)
+    for variable, value in start:
+        variable.assign(value)
+    assert_close(trained_weights(model, data, width), other_weights)
     assert model.jit_compile == jit
     expected = rows_alone(model, ROWS)
     assert_close(model.predict(data, verbose=0), expected)
