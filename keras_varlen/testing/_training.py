@@ -76,7 +76,9 @@ def _pools_rows(subject: Subject, batch: Batch, run: Run) -> bool:
 
 def _is_stepwise(subject: Subject, batch: Batch, joined: Batch) -> bool:
     run = subject.run(batch)
-    if subject.is_cell or not all(np.array_equal(mask, batch.mask) for mask in run.masks):
+    assert batch.mask is not None
+    keeps_mask = all(mask is not None and np.array_equal(mask, batch.mask) for mask in run.masks)
+    if subject.is_cell or not keeps_mask:
         return False
     return all(map(subject.close, _steps(run), _steps(subject.run(joined))))
 
