@@ -109,6 +109,26 @@ def positions():
     return keras.Model(inputs, [x, layers.RepeatVector()(keras.layers.Flatten()(y), like=x)])
 
 
+def converted():
+    """Holds the private layers that only `kv.convert` makes."""
+
+    class Scaled(keras.Layer):
+        def build(self, shape):
+            self.scale = self.add_weight(shape=(2,))
+            self.attention = keras.layers.GroupQueryAttention(2, 2, 1)
+            self.attention.build(shape, shape)
+
+        def call(self, x):
+            return self.attention(x, x) * self.scale
+
+    ids = keras.Input((None,), dtype="int32")
+    x = keras.Sequential([keras.layers.Embedding(7, 2), Dense(2)])(ids)
+    inner = kv.convert(keras.Model([ids], keras.ops.mean(Scaled()(x), axis=1)))
+    floats = keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(np.nan), Dense(1)])
+    (ids, n), x = start()
+    return keras.Model((ids, n), [inner(([ids], n)), kv.convert(floats)(x)])
+
+
 def results(model):
     """Its outputs and, if it is compiled, its loss and metrics."""
     found = keras.tree.flatten(host(model(INPUTS)))
@@ -119,8 +139,7 @@ def results(model):
 
 
 if __name__ == "__main__":
-    for make in (windows, recurrent, operations, decoding, positions):
-    for make in (windows, spectrograms, recurrent, operations, decoding):
+    for make in (windows, spectrograms, recurrent, operations, decoding, positions, converted):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

@@ -16,7 +16,6 @@ import keras_varlen as kv
 
 # Keras calls these, and fixes their signatures.
 HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask|remat.*")
-HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask")
 PINNED = Path(__file__).with_name("api.txt")
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

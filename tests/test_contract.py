@@ -111,7 +111,6 @@ def test_layer(name):
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
     if name in STEP_SHAPES:
         ids = {"step_shape": STEP_SHAPES[name]}
-    kv.testing.assert_contract(LAYERS[name](), **ids)
     make, options = LAYERS[name] if isinstance(LAYERS[name], tuple) else (LAYERS[name], ids)
     kv.testing.assert_contract(make(), **options)
 

@@ -114,7 +114,7 @@ def test_shared_and_frozen_layers_stay_so():
     attention.trainable = False
     converted = kv.convert(model)
     for part in ("trainable_weights", "non_trainable_weights"):
-        sizes = (sorted(w.shape for w in getattr(m, part)) for m in (converted, model))
+        sizes = (sorted(tuple(w.shape) for w in getattr(m, part)) for m in (converted, model))
         assert next(sizes) == next(sizes)
 
 
@@ -209,8 +209,11 @@ def test_a_layer_may_declare_its_behaviour_or_be_measured_for_a_stream():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: stock.Lambda(lambda t: ops.std(t, axis=1), name="spread")(x), "layer 'spread'"),
-        (lambda x: ops.sort(x, axis=1) - ops.roll(x, 1, axis=1), "operation 'roll"),
+        (
+            lambda x: stock.Lambda(lambda t: ops.std(t, axis=1), name="spread")(x),
+            "'std.* inside 'spread'",
+        ),
+        (lambda x: ops.median(x, axis=1), "operation 'median"),
         (lambda x: stock.LSTM(2, return_sequences=True)(stock.RepeatVector(6)(mean()(x))), "like="),
     ],
 )

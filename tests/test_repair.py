@@ -118,7 +118,7 @@ def test_convert_warns_about_what_it_cannot_repair():
             stock.Dense(1),
         ]
     )
-    with pytest.warns(UserWarning, match=r"'flip' \(Lambda\), 'flat' \(Flatten\)\."):
+    with pytest.warns(UserWarning, match="padded width.*'flat'"):
         converted = kv.convert(model)
     assert_close(converted(kv.pad(ROWS[1:2])), model(ROWS[1][None]))
     with pytest.raises(AssertionError, match="padded width"):
@@ -129,7 +129,7 @@ def test_convert_warns_about_an_input_that_the_mask_source_does_not_cover():
     ids, x = keras.Input((None,), dtype="int32"), keras.Input((None, 3))
     covered = stock.GlobalMaxPooling1D()(stock.Embedding(5, 2, mask_zero=True)(ids))
     bare = stock.GlobalMaxPooling1D(name="bare")(stock.Dense(2)(x) * 2.0)
-    with pytest.warns(UserWarning, match=r"results of 'bare' \(no mask reaches it\)\."):
+    with pytest.warns(UserWarning, match="layer 'bare'.*No mask reaches it"):
         kv.convert(keras.Model([ids, x], [covered, bare]))
 
 

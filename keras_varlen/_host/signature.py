@@ -72,8 +72,8 @@ class Signature(Generic[AnyInput]):
     def valid_length(self, lengths: Mapping[Axes, Tensor], nested: bool = False) -> Nest:
         """The lengths of all levels, in the form that models take them.
 
-        One axis gives one tensor, unless `nested`. Several are nested like the inputs, without the values
-        for each row, and an input of two levels has the pair `(outer, inner)`.
+        One axis gives one tensor, unless `nested`. Several are nested like the inputs, without
+        the values for each row. An input of two levels has the pair `(outer, inner)`.
         """
         if len(self.levels) == 1 and not nested:
             return lengths[self.levels[0]]

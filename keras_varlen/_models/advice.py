@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from keras_varlen import layers
 from keras_varlen._backend import sublayers
 from keras_varlen._models import kinds
 from keras_varlen._models.direct import Value
 from keras_varlen._models.recording import Call
+from keras_varlen.layers._base import SequenceLayer
+from keras_varlen.layers._behaviour import declared
 
 
 def for_last(calls: list[Call], rows: list[list[Call]]) -> str:
@@ -34,18 +35,31 @@ def for_last(calls: list[Call], rows: list[list[Call]]) -> str:
 def counted_in_training(calls: list[Call], rows: list[list[Call]]) -> str | None:
     """Describes a `BatchNormalization` that would count padding."""
     for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
-        opaque = (
-            isinstance(call.operation, layers.KeepMask)
-            or type(call.operation) is keras.layers.TimeDistributed
-        )
+        opaque = type(call.operation) is keras.layers.TimeDistributed
         parts = sublayers(call.operation) if opaque else [call.operation]
         for part in parts:
             learns = isinstance(part, keras.layers.BatchNormalization) and part.trainable
             if learns and _padded(call, same, even_if_masked=opaque):
                 what = f"In training, padding enters the statistics of layer {part.name!r}."
                 if opaque:
-                    return f"{what} It is inside {call}. Use `kv.layers.BatchNormalization` outside that."
+                    return f"{what} It is inside {call}. Use `kv.layers.TimeDistributed`."
                 return f"{what} {for_last(calls[: index + 1], rows)}"
+    return None
+
+
+def mixed_without_mask(calls: list[Call], rows: list[list[Call]]) -> str | None:
+    """Describes a layer of ours that reads all steps of a padded input which has no mask.
+
+    A maximum, for one, shows that in its values only for some data.
+    """
+    for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
+        reads_all = isinstance(call.operation, SequenceLayer) and declared(call.operation) in (
+            "reduction",
+            "global",
+        )
+        padded = any(each.input_shape[1:2] != call.input_shape[1:2] for each in same)
+        if reads_all and padded and not call.input_masked:
+            return f"The {call} reads the padding. {for_last(calls[: index + 1], rows)}"
     return None
 
 
@@ -56,13 +70,13 @@ def unmasked_output(calls: list[Call], rows: list[list[Call]]) -> str | None:
         return None
     lost = _where_lost(calls, rows)
     cause = f" The mask was lost at {lost}. {_remedy(lost.operation)}" if lost else ""
-    return f"An output has a time axis and no mask, so a loss or metric would count its padding.{cause}"
+    return f"An output has a time axis and no mask, so a loss would count its padding.{cause}"
 
 
 def repeated_to_width(model: keras.Model, calls: list[Call]) -> str | None:
     """Describes a `RepeatVector` that stands for the rows' steps, as in an autoencoder."""
     widths = {
-        x.shape[1] for x in getattr(model, "inputs", []) if len(x.shape) > 2 or "int" in x.dtype
+        x.shape[1] for x in getattr(model, "inputs", []) if len(x.shape) > 2 - ("int" in x.dtype)
     }
     masks = any(y.mask is not None for call in calls for y in call.outputs)
     for call in calls:

@@ -8,6 +8,7 @@ from keras import tree
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._models import kinds
 from keras_varlen._models.graph import symbols
+from keras_varlen.layers import KeepMask
 from keras_varlen.layers._behaviour import Probe, declared
 
 
@@ -28,7 +29,8 @@ def behaviour(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[boo
     """As the operation declares, as is known of a stock one, or as measured. None if unknown."""
     if found := declared(operation):
         return found
-    if kinds.is_local(operation, args, kwargs) and not isinstance(operation, kinds.WRAPPERS):
+    holds_any_function = isinstance(operation, KeepMask | keras.layers.Activation)
+    if not holds_any_function and kinds.is_local(operation, args, kwargs):
         return "stepwise"
     return probe(operation, args, kwargs, timed).behaviour()
 

@@ -19,6 +19,9 @@ from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.examples import Examples
 
+EAGER_STEPS = 200
+"""Up to this many steps, the eager loop is quicker than compiling the fused engine."""
+
 
 class Value(NamedTuple):
     """A tensor on the host, with its Keras mask."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,15 +78,25 @@ class Examples:
                 x[~valid] = value if is_float(x.dtype) else x[valid].max()
         return batch
 
+    def first(self, count: int) -> "Examples":
+        """At most that many of them."""
+        return self.with_rows([column.rows[:count] for column in self.columns])
+
+    def with_rows(self, rows: list[Any]) -> "Examples":
+        """Other examples for the same signature, from entries like the `rows` of each column."""
+        columns = [
+            Column([row[0] for row in new] if old.is_scalar else list(new), each.name, old.depth)
+            for new, old, each in zip(rows, self.columns, self.signature.data, strict=True)
+        ]
+        return Examples(self.signature, columns)
+
     def cut(self, rows: int, lengths: Mapping[Axes, Iterable[int]]) -> "Examples":
         """That many new examples with these outer lengths, from the steps of the given ones."""
-        columns = []
+        found = []
         for each, column in zip(self.signature.data, self.columns, strict=True):
             if each.axes:
                 pool = itertools.cycle(step for row in column.rows for step in row)
-                new = [list(itertools.islice(pool, n)) for n in lengths[each.axes[:1]]]
+                found.append([list(itertools.islice(pool, n)) for n in lengths[each.axes[:1]]])
             else:
-                chosen = [column.rows[row % len(self)] for row in range(rows)]
-                new = [row[0] for row in chosen] if column.is_scalar else chosen
-            columns.append(Column(new, each.name, column.depth))
-        return Examples(self.signature, columns)
+                found.append([column.rows[row % len(self)] for row in range(rows)])
+        return self.with_rows(found)

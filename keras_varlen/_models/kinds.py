@@ -86,15 +86,16 @@ _ATTENTION = (
     keras.layers.MultiHeadAttention,
 )
 _ALONG_TIME = keras.layers.Cropping1D, keras.layers.Masking, keras.layers.ZeroPadding1D
-# These have namesakes, but serve vectors as well as sequences.
+# These have namesakes, but serve vectors as well as sequences, as 2-D windows serve images.
 _FEATURE_WISE = (
     keras.layers.BatchNormalization,
     keras.layers.Embedding,
     keras.layers.GroupNormalization,
     keras.layers.Normalization,
+    keras.layers.RepeatVector,
+    keras.layers.Softmax,
     layers.KeepMask,
 )
-WRAPPERS = (layers.KeepMask,)
 _ALWAYS_LOCAL = keras.layers.Embedding, keras.layers.TimeDistributed, layers.KeepMask
 _WINDOWS = keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.DepthwiseConv1D
 
@@ -108,7 +109,7 @@ def is_users(operation: keras.Operation) -> bool:
     return not type(operation).__module__.startswith(("keras.", "keras_varlen."))
 
 
-def is_stepwise(operation: Any, rank: int) -> bool:
+def _is_elementwise(operation: Any, rank: int) -> bool:
     """Whether a stock layer or operation treats each step of its input on its own."""
     name = type(operation).__name__
     if not is_stock(operation):
@@ -121,7 +122,7 @@ def is_stepwise(operation: Any, rank: int) -> bool:
 
 
 def is_local(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether, outside training, each step of this call's result needs only that step."""
+    """Whether a stock call is known to be step-wise outside training. Others are measured."""
     given = keras.tree.flatten((args, kwargs))
     ranks = {len(x.shape) for x in given if isinstance(x, keras.KerasTensor)}
     rank, name = max(ranks), type(operation).__name__
@@ -151,16 +152,7 @@ def is_local(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return (
         timeless
         and len(ranks) == 1
-        and (is_stepwise(operation, rank) or name in _COMPARISONS + _LOGICAL)
-    )
-
-
-def mixes_steps(layer: Any) -> bool:
-    """Whether `layer` is or holds a layer that is known to combine or move steps."""
-    kinds = (*NAMESAKES, layers.AttentionPooling, layers.SequenceLast, layers.SequenceReverse)
-    return isinstance(layer, keras.Layer) and any(
-        isinstance(inner, kinds) and not isinstance(inner, _ALWAYS_LOCAL)
-        for inner in sublayers(layer)
+        and (_is_elementwise(operation, rank) or name in _COMPARISONS + _LOGICAL)
     )
 
 
@@ -245,7 +237,9 @@ def attends(operation: Any) -> bool:
 
 def runs_along_time(operation: Any) -> bool:
     """Whether a layer takes axis 1 of its input for time."""
-    if isinstance(operation, _FEATURE_WISE):
+    on_images = getattr(operation, "rank", 1) > 1 or type(operation).__name__.endswith("Pooling2D")
+    recurs = isinstance(operation, keras.layers.RNN)
+    if isinstance(operation, _FEATURE_WISE) or (on_images and not recurs):
         return False
     return isinstance(operation, (*_ALONG_TIME, *NAMESAKES, SequenceLayer)) or attends(operation)
 

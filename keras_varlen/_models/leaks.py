@@ -13,12 +13,10 @@ from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import host, is_float
 from keras_varlen._models import advice
-from keras_varlen._models.direct import Value, keeping_state
+from keras_varlen._models.direct import EAGER_STEPS, Value, keeping_state
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.feeder import Feeder
 from keras_varlen._models.recording import Call, recording
-
-_LONG = 200  # Up to this many steps, the eager loop is quicker than compiling the fused engine.
 
 
 class Run(NamedTuple):
@@ -49,7 +47,9 @@ class Finder:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         engine = (
-            "saved_model" if self.longest <= _LONG or self._original is not self.model else None
+            "saved_model"
+            if self.longest <= EAGER_STEPS or self._original is not self.model
+            else None
         )
         with warnings.catch_warnings(), keeping_state(self.model), target.plain_ops(engine):
             warnings.filterwarnings(
@@ -138,7 +138,8 @@ class Finder:
             return f"Padding changes the model's outputs, {case}."
         if self.difference(run.losses, tight.losses):
             return f"Padding changes `model.losses`, {case}. {advice.for_losses(calls)}"
-        return advice.counted_in_training(calls, rows) or advice.unmasked_output(calls, rows)
+        searches = advice.counted_in_training, advice.mixed_without_mask, advice.unmasked_output
+        return next(filter(None, (search(calls, rows) for search in searches)), None)
 
     def _change(self, batch: list[Value], alone: list[list[Value]]) -> float:
         """The largest change in valid values, or 0 if it is within tolerance."""

@@ -10,6 +10,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._models import outputs as _outputs
 from keras_varlen._models import predictor as _predictor
+from keras_varlen._models import spot_check
 from keras_varlen._models.ladder import plan_batches
 from keras_varlen._models.reading import read_examples
 from keras_varlen.data._plan import Batching
@@ -75,6 +76,9 @@ def predict(
             found.update(zip(planned.indices, zip(*columns, strict=True), strict=True))
             progress.on_predict_batch_end(step)
         progress.on_predict_end()
+        if not predictor.checked and (row := spot_check.most_padded(examples, plan)) is not None:
+            predictor.checked = True
+            spot_check.warn_if_changed(model, examples, row, found[row])
 
     in_order = zip(*(found[example] for example in range(len(found))), strict=True)
     flat = [

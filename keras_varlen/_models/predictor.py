@@ -28,6 +28,7 @@ class Predictor:
         self._feeder = Feeder(model, signature)
         self._runner = _Runner(self._feeder)
         self._descriptions: dict[str, list[outputs.Output]] = {}
+        self.checked = False  # Whether a padded row has been compared with itself alone
         self._too_wide: set[tuple[int, ...]] = set()
         self.compiles = bool(model.jit_compile) and not model.run_eagerly
 

@@ -1,6 +1,7 @@
 """Records what each layer and operation of a model returns during one eager call."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,13 +17,16 @@ from keras_varlen._models.direct import Value
 
 class Call(NamedTuple):
     operation: Any
-    input_masked: bool
-    outputs: list[Value]
+    within: Any  # The nested model or user's layer that made the call, if one did
+    input_shape: tuple[int, ...]  # Of its first tensor
+    input_masked: bool  # Or given lengths
     rounded: list[Value]  # Its float inputs, if it makes integers of them
+    outputs: list[Value]
 
     def __str__(self) -> str:
         kind = "layer" if isinstance(self.operation, keras.Layer) else "operation"
-        return f"{kind} {self.operation.name!r} ({type(self.operation).__name__})"
+        within = "" if self.within is None else f" inside {self.within.name!r}"
+        return f"{kind} {self.operation.name!r} ({type(self.operation).__name__}){within}"
 
 
 def _parts(operation: Any) -> Iterator[Any]:
@@ -47,52 +51,49 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
 
     If one raises, it comes last.
     """
-    seen: list[tuple[Any, bool, list[Any], list[Any], list[Any]]] = []
+    seen: list[tuple[Call, list[Any], list[Any]]] = []  # With its output tensors and their masks
+    running: list[Call] = []  # After an error, the last is the call that raised it.
 
     def note_masks() -> None:
         # Keras attaches a mask after `call` returns, and some layers strip it later.
-        for _, _, outputs, masks, _ in seen[-1:]:
+        for _, outputs, masks in seen[-1:]:
             masks[:] = [
                 m if m is not None else get_mask(y) for y, m in zip(outputs, masks, strict=True)
             ]
 
-    def watch(operation: Any, call: Any) -> Any:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            note_masks()
-            inputs = [x for x in tree.flatten((args, kwargs)) if ops.is_tensor(x)]
-            masked = any(get_mask(x) is not None for x in inputs)
-            masked = masked or any(m is not None for m in tree.flatten(kwargs.get("mask")))
-            try:
-                results = call(*args, **kwargs)
-            except Exception:
-                failed.append(Call(operation, masked, [], []))
-                raise
-            note_masks()
-            outputs = _dense(results)
-            rounds = all("int" in str(y.dtype) for y in outputs) and operation is not model
-            floats = [
-                Value.of(ops.stop_gradient(x))._replace(mask=host(get_mask(x)))
-                for x in _dense(inputs)
-                if rounds and is_float(x.dtype)
-            ]
-            seen.append((operation, masked, outputs, [None] * len(outputs), floats))
-            return results
+    def watched(operation: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        note_masks()
+        inputs = _dense((args, kwargs))
+        told = [value for key, value in kwargs.items() if key.endswith(("mask", "length"))]
+        masked = any(m is not None for m in tree.flatten([told, list(map(get_mask, inputs))]))
+        masked = masked or any(map(native.is_ragged, tree.flatten(args)))
+        within = running[-1].operation if len(running) > 1 else None
+        running.append(
+            Call(operation, within, tuple(inputs[0].shape) if inputs else (), masked, [], [])
+        )
+        results = call(*args, **kwargs)
+        note_masks()
+        outputs, done = _dense(results), running.pop()
+        if operation is not model and all("int" in str(y.dtype) for y in outputs):
+            done.rounded.extend(_value(x, get_mask(x)) for x in inputs if is_float(x.dtype))
+        seen.append((done, outputs, [None] * len(outputs)))
+        return results
 
-        return watched
-
-    failed: list[Call] = []
     try:
         with contextlib.ExitStack() as stack:
             for part in {id(part): part for part in _parts(model)}.values():
-                stack.enter_context(replacing_call(part, watch(part, part.call)))
+                stack.enter_context(
+                    replacing_call(part, functools.partial(watched, part, part.call))
+                )
             yield
     finally:
         note_masks()
-        for operation, masked, outputs, masks, floats in seen:
-            pairs = zip(outputs, masks, strict=True)
-            values = [Value(host(ops.stop_gradient(y)), host(m)) for y, m in pairs]
-            calls.append(Call(operation, masked, values, floats))
-        calls += failed[:1]
+        calls += [call._replace(outputs=list(map(_value, *found))) for call, *found in seen]
+        calls += running[-1:]
+
+
+def _value(y: Any, mask: Any) -> Value:
+    return Value(host(ops.stop_gradient(y)), host(mask))
 
 
 def _dense(nest: Any) -> list[Any]:

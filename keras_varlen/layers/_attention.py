@@ -29,6 +29,8 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         (2, 5, 3)
     """
 
+    time_behaviour = "global"
+
     def call(
         self,
         query: Tensor,

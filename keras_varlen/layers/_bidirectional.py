@@ -53,6 +53,8 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         (2, 5, 8)
     """
 
+    time_behaviour = "global"
+
     def __init__(
         self,
         layer: keras.Layer,

@@ -29,6 +29,8 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
         [[True, True, False]]
     """
 
+    time_behaviour = "stepwise"
+
     def __init__(self, *args: Any, padding_id: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if padding_id is not None and int(padding_id) != padding_id:

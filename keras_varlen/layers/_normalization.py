@@ -29,6 +29,8 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
     step leaves the moving statistics as they are.
     """
 
+    time_behaviour = "stepwise"  # Outside training. An axis that is time raises.
+
     _depth = 2
 
     def call(
@@ -50,6 +52,8 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
 @keras.saving.register_keras_serializable("keras_varlen")
 class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
     """`keras.layers.GroupNormalization` with the statistics of each row's valid steps."""
+
+    time_behaviour = "global"
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, None, mask)
@@ -85,6 +89,8 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         >>> keras.ops.convert_to_numpy(layer.mean).item()
         2.0
     """
+
+    time_behaviour = "stepwise"  # An axis that is time raises.
 
     _depth = 2
     _assumed: str | None = None  # How `adapt` read data that had two readings

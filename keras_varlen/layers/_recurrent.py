@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_varlen._backend import sublayers
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -162,6 +163,13 @@ class RecurrentLayer(SequenceLayer):
 
 class OneWayLayer(RecurrentLayer):
     """Replaces the loop of the Keras layer that follows it among a class's bases."""
+
+    @property
+    def time_behaviour(self) -> str:
+        if not self.return_sequences:
+            return "reduction"
+        both_ways = any(getattr(cell, "_looks_ahead", False) for cell in sublayers(self))
+        return "global" if self.go_backwards or both_ways else "causal"
 
     _will_be_flipped = False
 

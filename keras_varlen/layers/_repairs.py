@@ -54,7 +54,8 @@ class Shielded(KeepMask):
         for other in masks[1:]:
             mask = mask if other is masks[0] else ops.logical_or(mask, other)
         flat = [self._enter(x, mask) if timed else _without_mask(x) for x, timed in pairs]
-        outputs = self._run_layer(tree.pack_sequence_as(inputs, flat), training, mask)
+        valid = mask if self.filler is None else masking.prefix_mask(mask)
+        outputs = self._run_layer(tree.pack_sequence_as(inputs, flat), training, valid)
         results = zip(tree.flatten(outputs), self.timed_outputs, strict=True)
         return tree.pack_sequence_as(outputs, [self._leave(y, mask, timed) for y, timed in results])
 
@@ -160,6 +161,63 @@ class Weight(keras.Layer):
         }
 
 
+@keras.saving.register_keras_serializable("keras_varlen")
+class GroupQueryAttention(SequenceLayer, keras.layers.GroupQueryAttention):
+    """Keras' layer honours masks, but its own projections warn that they destroy them."""
+
+    time_behaviour = "global"
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+    ) -> Nest:
+        masks = query_mask, value_mask, key_mask
+        inputs = [
+            x if m is None else masking.fill(x, m)
+            for x, m in zip((query, value, key), masks, strict=True)
+        ]
+        results = super().call(
+            *inputs, *masks, attention_mask, return_attention_scores, training, use_causal_mask
+        )
+        y, *scores = tree.flatten(results)
+        y = y if query_mask is None else with_mask(masking.fill(y, query_mask), query_mask)
+        return (y, *scores) if scores else y
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return tree.flatten(outputs)[:1] if input_is_masked else []
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class WithLengths(Functional):
+    """A model of `(x, valid_length)` that takes `x` as a dict by name, as its original did.
+
+    Keras matches names only at the top level. Below that, it would sort the keys.
+    """
+
+    def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
+
+    def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
+        if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], dict):
+            x, lengths = inputs
+            names = [each.name for each in self.input[0]]
+            if set(names) != set(x):
+                raise ValueError(f"Model {self.name!r} has the inputs {names}, not {list(x)}.")
+            if isinstance(lengths, dict):
+                lengths = tuple(lengths[name] for name in names if name in lengths)
+            inputs = [x[name] for name in names], lengths
+        return super().__call__(inputs, *args, **kwargs)
+
+
 class _HandsMasksOn(keras.Layer):
     """Keras warns that a nested model destroys masks, although its layers hand them on."""
 
@@ -180,3 +238,4 @@ class NestedSequential(_HandsMasksOn, keras.Sequential):
 class NestedFunctional(_HandsMasksOn, Functional):
     def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
+        self.input_spec = None  # Its layers check what they need, which may not be its width.

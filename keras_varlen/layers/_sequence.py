@@ -99,6 +99,8 @@ class SequenceMask(_OneSequenceLayer):
         [[1.5], [5.0]]
     """
 
+    time_behaviour = "stepwise"
+
     _depth = 2
 
     def __init__(
@@ -167,6 +169,8 @@ class Pad(_OneSequenceLayer):
         >>> keras.ops.convert_to_numpy(y).tolist()
         [[1, 2, -1]]
     """
+
+    time_behaviour = "stepwise"
 
     def __init__(
         self, padding_value: Any = 0, *, max_length: int | None = None, **kwargs: Any
@@ -239,6 +243,8 @@ class SequenceLast(_OneSequenceLayer):
         [2]
     """
 
+    time_behaviour = "reduction"
+
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)
         last = masking.take_last(x, masking.full_mask(x) if mask is None else mask)
@@ -265,6 +271,8 @@ class SequenceReverse(_OneSequenceLayer):
         >>> keras.ops.convert_to_numpy(y).tolist()
         [[2, 1, 0]]
     """
+
+    time_behaviour = "global"
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)

@@ -40,6 +40,8 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         [[[1.5], [5.0]]]
     """
 
+    time_behaviour = "stepwise"
+
     def call(
         self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
     ) -> Tensor:

@@ -18,6 +18,7 @@ from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.reading import read_examples, read_signature
 from keras_varlen._models.signature import ModelInput, ModelSignature
+from keras_varlen.layers._repairs import WithLengths
 
 
 def convert(
@@ -61,7 +62,7 @@ def convert(
             "ignore", message=".*(does not support masking|softmax over axis).*"
         )
         warnings.filterwarnings("ignore", category=PaddingWarning)
-        proof = Proof(model, signature, given)
+        proof = Proof(inputs, signature, given)
         try:
             copy = _rebuild(inputs, signature, infer_from, free_time=True)
             proof.check_unpadded(copy)
@@ -129,7 +130,10 @@ def _rebuild(
         graph = (
             graph_of(model) if isinstance(model, keras.Function) else _traced(model, x, signature)
         )
-        copy = keras.Model(given, rebuilder.graph(graph, x), name=model.name)
+        listed = lengths and isinstance(x, list | tuple) and not any(map(tree.is_nested, x))
+        copy = (WithLengths if listed else keras.Model)(
+            given, rebuilder.graph(graph, x), name=model.name
+        )
     rebuilder.copies.container(model, copy)
     rebuilder.copies.finish()
     return copy

@@ -99,7 +99,10 @@ class Copies:
                 new.finalize_state()
 
 
-_CLASSES = kinds.NAMESAKES | {keras.layers.Masking: _repairs.Masking}
+_CLASSES = kinds.NAMESAKES | {
+    keras.layers.GroupQueryAttention: _repairs.GroupQueryAttention,
+    keras.layers.Masking: _repairs.Masking,
+}
 
 
 def _parts(old: keras.Layer, new: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:

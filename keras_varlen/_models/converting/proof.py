@@ -1,8 +1,8 @@
 """Compares a converted model with its original, and with itself under padding."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import keras
 import numpy as np
@@ -24,56 +24,48 @@ from keras_varlen._models.reading import read_signature
 from keras_varlen._models.signature import ModelSignature
 from keras_varlen.layers._behaviour import random_values
 
+_MOST = 8  # The examples that are compared
+
 
 class Proof:
     """Holds examples, and what the original gives for each of them alone."""
 
     def __init__(
-        self, model: keras.Model, signature: ModelSignature, given: Examples | None
+        self, original: ModelInputs, signature: ModelSignature, given: Examples | None
     ) -> None:
-        self._model, self._tolerance = model, tolerance_of(model)
-        self._examples, self._expected = given, {}
-        if given is not None:
-            self._expected = self._alone(model, given)
-        options = [(n, positive) for n in samples.LONGEST for positive in (False, True)]
-        for longest, positive in options if given is None else ():
-            examples = samples.made_up(model, self._declared(signature), longest, positive)
-            found = self._alone(model, examples)
-            arrays = [y.array for outputs in found.values() for y in outputs]
-            usable = all(y.size and (y.dtype == object or np.isfinite(y).all()) for y in arrays)
-            if usable and len(found) > len(self._expected):
-                self._examples, self._expected = examples, found
-            if len(self._expected) == len(examples) or (
-                self._expected and (self._fixed or longest > 600)
-            ):
-                break
+        self._model, self._tolerance = original.model, tolerance_of(original.model)
+        self._examples, self._expected = given, {} if given is None else self._alone(given)
+        if given is None:
+            self._make_up(samples.as_built(original, signature))
 
-    def _declared(self, signature: ModelSignature) -> ModelSignature:
-        """The signature with the widths that the model was built for, which suit it best."""
-        specs = (
-            ModelInputs(self._model).specs if isinstance(self._model, keras.Sequential) else None
-        )
-        inputs = [
-            replace(each, shape=specs[each.index].shape[1:])
-            if specs and specs[0].shape[0] is None
-            else each
-            for each in signature.inputs
-        ]
-        declared = replace(signature, inputs=tuple(inputs))
-        self._fixed = bool(declared.levels) and all(map(declared.fixed_width, declared.levels))
-        return declared
+    def _make_up(self, signature: ModelSignature) -> None:
+        """Tries longer and longer rows, until the original runs on those of several lengths."""
+        fixed = bool(signature.levels) and all(map(signature.fixed_width, signature.levels))
+        for longest, positive in itertools.product(
+            samples.LONGEST[: 1 if fixed else None], (False, True)
+        ):
+            examples = samples.made_up(self._model, signature, longest, positive)
+            found = {row: y for row, y in self._alone(examples).items() if all(map(_is_usable, y))}
+            if len(found) > len(self._expected):
+                # The last row is very short, and a window may refuse it.
+                self._examples = examples.first(len(examples) - (len(examples) - 1 not in found))
+                self._expected = found
+            if {0, 1, 2} <= set(self._expected) or (self._expected and longest > 600):
+                return
 
-    def _alone(self, model: keras.Model, examples: Examples) -> dict[int, list[Value]]:
-        """The outputs for each example that the model can run without padding."""
+    def _alone(self, examples: Examples) -> dict[int, list[Value]]:
+        """The outputs for each example that the original can run without padding."""
         found = {}
-        for row in examples.filled()[:8]:
+        for row in examples.filled()[:_MOST]:
             with contextlib.suppress(Exception):  # The model may need another length.
-                found[row] = self._run(model, examples, row)
+                found[row] = self._run(self._model, examples, row)
         return found
 
     def _run(self, model: keras.Model, examples: Examples, row: int) -> list[Value]:
         with _stateless(model), keeping_state(model), target.plain_ops("saved_model"):
-            return values(call_directly(model, examples, [row], unpadded=True))
+            return values(
+                call_directly(model, samples.rectangular(examples, row), [0], unpadded=True)
+            )
 
     def check_unpadded(self, copy: keras.Model) -> None:
         """Raises unless the copy gives what the original gives."""
@@ -107,13 +99,12 @@ class Proof:
 
     def find_leak(self, copy: keras.Model) -> str | None:
         """Says how padding changes the copy, under other weights, as training will give it."""
-        if not self._expected:
-            return (
-                "It could not be checked, because the original does not run on "
-                f"{'made-up data. Pass `examples`' if self._examples is None else 'any of `examples` alone'}."
-            )
+        if self._examples is None:
+            return "It is unchecked, as the original does not run on made-up data. Pass `examples`."
         with _stateless(copy), _random_weights(copy):
-            return Finder(copy, self._for(copy), self._tolerance / 5, self._model).find()
+            return Finder(
+                copy, self._for(copy).first(_MOST), self._tolerance / 5, self._model
+            ).find()
 
     def _for(self, copy: keras.Model) -> Examples:
         """The examples, with the signature of a copy, which may have inputs for lengths."""
@@ -128,6 +119,10 @@ class Proof:
         }
         signature = read_signature(inputs, axes)
         return Examples(signature, self._examples.columns)
+
+
+def _is_usable(y: Value) -> bool:
+    return bool(y.array.size) and (y.array.dtype == object or np.isfinite(y.array).all())
 
 
 @contextlib.contextmanager

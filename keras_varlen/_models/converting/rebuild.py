@@ -144,7 +144,7 @@ class Rebuilder:
             inner, argument, outputs = new, args[0], new(*behaviour.substitute(args, inputs))
         else:
             outputs = self._call(new, *behaviour.substitute((args, kwargs), inputs))
-            inner, argument = keras.Model(inputs, outputs), given
+            inner, argument = _repairs.NestedFunctional(inputs, outputs, f"{old.name}_call"), given
         flat, name = symbols(outputs), getattr(old, "name", None) if is_layer else None
         found = (None, [True] * len(flat)) if kind == "stepwise" else None
         if kind != "stepwise" and all(_mask_rank(x) in (0, 2) for x in given):

@@ -1,6 +1,7 @@
 """Makes up examples for a model whose user gave none."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from keras_varlen._backend import sublayers
 from keras_varlen._core.values import is_float
 from keras_varlen._host.columns import Column
 from keras_varlen._models.examples import Examples
+from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.signature import ModelInput, ModelSignature
 
 LONGEST = (9, 33, 130, 520, 2100, 8400, 34000)
@@ -19,7 +21,7 @@ LONGEST = (9, 33, 130, 520, 2100, 8400, 34000)
 def made_up(
     model: keras.Model, signature: ModelSignature, longest: int, positive: bool
 ) -> Examples:
-    """Three examples of different lengths. No value in them is one that marks padding."""
+    """Four examples of different lengths. No value in them is one that marks padding."""
     rng, parts = np.random.default_rng(0), sublayers(model)
     ids = min(
         (part.input_dim for part in parts if isinstance(part, keras.layers.Embedding)), default=3
@@ -49,13 +51,39 @@ def made_up(
         return [values(each, [next(inner), *features], row) for _ in range(steps[0])]
 
     columns = [
-        Column([example(each, row) for row in range(3)], each.name, max(len(each.axes), 1))
+        Column([example(each, row) for row in range(4)], each.name, max(len(each.axes), 1))
         for each in signature.data
     ]
     return Examples(signature, columns)
 
 
+def as_built(original: ModelInputs, signature: ModelSignature) -> ModelSignature:
+    """The signature with the widths that a `Sequential` declares, which it may need."""
+    if not original.declares_sizes:
+        return signature
+    inputs = [
+        replace(each, shape=original.specs[each.index].shape[1:]) for each in signature.inputs
+    ]
+    return replace(signature, inputs=tuple(inputs))
+
+
+def rectangular(examples: Examples, row: int) -> Examples:
+    """One example without any padding: its inner sequences, if any, are made equally long."""
+
+    def even(steps: list[np.ndarray]) -> list[np.ndarray]:
+        longest = max(steps, key=len)
+        return [
+            np.concatenate([step, longest[len(step) :]]) if len(step) else longest for step in steps
+        ]
+
+    rows = [column.rows[row] for column in examples.columns]
+    pairs = zip(rows, examples.columns, strict=True)
+    return examples.with_rows([[even(own) if column.depth == 2 else own] for own, column in pairs])
+
+
 def _length(signature: ModelSignature, level: tuple[str, ...], longest: int, row: int) -> int:
     longest = signature.fixed_width(level) or longest
+    if row == 3:  # Padding shows most in a short row.
+        return min(longest, 2)
     turn = (row + signature.levels.index(level)) % 3 if len(level) == 1 else row
     return max([longest, longest * 5 // 6 - longest // 16, longest * 2 // 3][turn], 1)

@@ -10,6 +10,7 @@ from keras_varlen._backend import sublayers, target
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.direct import (
+    EAGER_STEPS,
     Value,
     call_directly,
     difference,
@@ -20,7 +21,6 @@ from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import Runner, named
 from keras_varlen._models.export.services import Call, Service
 
-_LONG = 200  # Up to this many steps, the eager loop is quicker than compiling.
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
 
 
@@ -35,7 +35,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
     with keeping_state(service.model):
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
-            engine = "saved_model" if max(widths, default=0) <= _LONG + 5 else None
+            engine = "saved_model" if max(widths, default=0) <= EAGER_STEPS + 5 else None
             try:
                 with target.plain_ops(engine):
                     calls = list(service.calls(probe, batch))
@@ -99,7 +99,7 @@ def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
         lengths: dict[Axes, list[int]] = {}
         for level, given in outer.items():
             short, long = int(given.min()), int(given.max())
-            middle = min(long, max(short, _LONG))
+            middle = min(long, max(short, EAGER_STEPS))
             own = [
                 [short],
                 [short, middle, (short + middle) // 2],

@@ -1,5 +1,7 @@
 """Reads a model as a flat list of steps, and finds what in it looks ahead."""
 
+import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -11,15 +13,20 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend import get_mask, run_graph, sublayers
 from keras_varlen._backend.types import Nest
-from keras_varlen._models import kinds
+from keras_varlen._models.behaviour import behaviour
 from keras_varlen._models.graph import is_container, symbols
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.signature import ModelSignature
 from keras_varlen._models.streaming import steps, windows
+from keras_varlen.layers._behaviour import declared
 from keras_varlen.layers._geometry import WINDOW_LAYERS
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
-_DECLARE = "If it treats each step on its own, wrap it in `kv.layers.KeepMask`"
+_DECLARE = "If it treats each step on its own, set its `time_behaviour` to 'stepwise'"
+
+
+class _UnreadableError(ValueError):
+    """A `call` cannot be traced. A layer still streams if it is measured to be step-wise."""
 
 
 class Instruction(NamedTuple):
@@ -80,7 +87,7 @@ class Program:
             graph = keras.Function(list(fresh.values()), layer.call(*args, **kwargs))
         except Exception as error:
             problem = "has a `call` that does not run on symbolic tensors, so it may look ahead"
-            raise _refuse(layer, f"{problem}. {_DECLARE}") from error
+            raise _UnreadableError(str(_refuse(layer, problem))) from error
         outputs = run_graph(graph, list(given.values()), self._apply)
         for y in symbols(outputs):
             if (refusal := self._refusal(y)) and not self._refusal(given):
@@ -90,10 +97,12 @@ class Program:
     def _apply(self, operation: Any, /, *args: Any, **kwargs: Any) -> Nest:
         given = symbols((args, kwargs))
         if any(id(x) in self.sequences or id(x) in self._refusals for x in given):
-            if isinstance(operation, layers.KeepMask) and kinds.mixes_steps(operation.layer):
+            wraps = type(operation) is layers.KeepMask
+            if wraps and self._behaviour(operation.layer, args, {}) not in (None, "stepwise"):
                 return self._apply(operation.layer, *args)
-            if is_container(operation):
-                return self._enter(operation, args, kwargs)
+            if is_container(operation) and declared(operation) is None:
+                with contextlib.suppress(_UnreadableError):
+                    return self._enter(operation, args, kwargs)
         outputs = operation(*args, **kwargs)
         # A layer may return its input, but each value needs a symbol of its own.
         outputs = tree.map_structure(lambda y: _own_symbol(y, given), outputs)
@@ -130,7 +139,8 @@ class Program:
         if timed and constants and not _shares_with_steps(operation, constants, timed):
             problem = "has a value for each row that it may not give to every step alike"
             raise _refuse(operation, f"{problem}. Give that value an axis 1 of size 1")
-        kind = _choose(operation, args, kwargs) if timed else steps.Summary
+        measure = functools.partial(self._behaviour, operation, args, kwargs)
+        kind = _choose(operation, args, kwargs, measure) if timed else steps.Summary
         if kind is steps.Recurrent:
             given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
             args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
@@ -142,6 +152,10 @@ class Program:
         self._clocks.update({id(y): clock for y in step.sequences()})
         self.sequences.update({id(y): y for y in step.sequences()})
         self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
+
+    def _behaviour(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+        timed = [id(x) not in self._constants for x in symbols((args, kwargs))]
+        return behaviour(operation, args, kwargs, timed)
 
     def _one_clock(self, operation: Any, given: list[Any], takes_lengths: bool) -> steps.Clock:
         clocks = {self._clocks[id(x)] for x in given if id(x) in self._clocks}
@@ -178,7 +192,9 @@ def _shares_with_steps(operation: Any, constants: list[Any], timed: list[Any]) -
     return all(x.shape[1:2] == (1,) if len(x.shape) == rank else wrapped for x in constants)
 
 
-def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any, Nest], steps.Step]:
+def _choose(
+    operation: Any, args: Any, kwargs: dict[str, Any], measure: Callable[[], str | None]
+) -> Callable[[Any, Nest], steps.Step]:
     if isinstance(operation, layers.SequenceMask | layers.Pad) and len(args) == 1:
         return steps.Entry
     if isinstance(operation, layers.SequenceLast) and len(args) == 1:
@@ -203,11 +219,15 @@ def _choose(operation: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any,
         if problem := windows.obstacle(operation, x):
             raise _refuse(operation, problem)
         return windows.choose(operation, x)
-    if kinds.is_local(operation, args, kwargs):
+    # What a `KeepMask` holds was judged before, and is trusted if it cannot be measured.
+    found = "stepwise" if type(operation) is layers.KeepMask else measure()
+    if found == "stepwise":
         return steps.Step
-    if kinds.mixes_steps(operation):
-        raise _refuse(operation, "looks ahead, or changes the number of steps")
-    raise _refuse(operation, f"may look ahead. {_DECLARE}")
+    if found == "causal":
+        raise _refuse(operation, "depends on earlier steps, which a stream cannot keep for it")
+    if found is None:
+        raise _refuse(operation, f"may look ahead. {_DECLARE}")
+    raise _refuse(operation, "looks ahead, or changes the number of steps")
 
 
 def _refuse(operation: Any, problem: str) -> ValueError:

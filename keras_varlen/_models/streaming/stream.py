@@ -148,8 +148,8 @@ class Stream:
             if len(part.shape) != len(expected) or not sizes_agree(part.shape, expected):
                 form = "(batch, time, ...), with steps" if each.axes else "(batch, ...), with rows"
                 raise self._signature.error(
-                    f"{each.name!r} in `chunk` must be {form} of shape {expected[lead:]}, for {rows} rows. "
-                    f"Received shape {tuple(part.shape)}."
+                    f"{each.name!r} in `chunk` must be {form} of shape {expected[lead:]}, "
+                    f"for {rows} rows. Received shape {tuple(part.shape)}."
                 )
         return x
 

@@ -1,0 +1,69 @@
+"""Compares one padded row of `kv.predict` with itself alone, to warn of a model that leaks."""
+
+import warnings
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from keras_varlen._backend import target
+from keras_varlen._backend.types import Nest
+from keras_varlen._core.values import is_float
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._models.direct import (
+    EAGER_STEPS,
+    Value,
+    call_directly,
+    difference,
+    keeping_state,
+    tolerance_of,
+    values,
+)
+from keras_varlen._models.examples import Examples
+from keras_varlen._models.ladder import Planned
+
+
+def most_padded(examples: Examples, plan: list[Planned]) -> int | None:
+    """The example, not empty, whose batch adds most steps to it, if any adds some."""
+    extra = np.zeros(len(examples))
+    for indices, widths in plan:
+        for level, lengths in examples.longest.items():
+            extra[indices] += widths[level] - lengths[indices]
+        if not widths and len(set(indices)) > 1:  # The model pads raw strings itself.
+            extra[min(indices, key=lambda i: len(str(examples.columns[0].rows[i])))] = 1
+    filled = examples.filled()
+    return int(filled[extra[filled].argmax()]) if extra[filled].any() else None
+
+
+def warn_if_changed(
+    model: keras.Model, examples: Examples, row: int, results: Sequence[Nest]
+) -> None:
+    longest = max((int(n[row]) for n in examples.longest.values()), default=0)
+    tolerance = tolerance_of(model)
+    with target.plain_ops("saved_model" if longest <= EAGER_STEPS else None), keeping_state(model):
+        try:
+            alone = values(call_directly(model, examples, [row]))
+        except Exception:  # A stock window refuses a row that is too short for it.
+            return
+        if not (found := _differing(results, alone, tolerance)):
+            return
+        again = [y.array[0] for y in values(call_directly(model, examples, [row]))]
+    if not _differing(again, alone, tolerance):  # Else it is dropout that is always on.
+        warnings.warn(
+            f"Padding changes the results of {model.name!r}: in its batch, example {row} gave "
+            f"{found} on that example alone. `kv.testing.assert_padding_invariant` finds the "
+            "layer, and `kv.convert` mends most.",
+            PaddingWarning,
+            stacklevel=3,
+        )
+
+
+def _differing(row: Sequence[Nest], alone: list[Value], tolerance: float) -> str | None:
+    """How one row's unpadded results differ from those of a batch that holds only that row."""
+    for y, (array, mask) in zip(row, alone, strict=True):
+        if isinstance(y, np.ndarray | np.generic) and array.shape == (1, *y.shape):
+            valid = ... if mask is None or mask.shape[1:] != y.shape[: mask.ndim - 1] else mask[0]
+            scale = np.append(y, 0.1) if is_float(y.dtype) else None  # One row may be near zero.
+            if found := difference(y[valid], array[0, ...][valid], tolerance, like=scale):
+                return found
+    return None
