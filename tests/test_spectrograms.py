@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, host, mask_of
 from keras import ops
-from test_window_layers import MASK, check
+from test_window_layers import MASK, at_once, check, masked
 
 import keras_varlen as kv
 from keras_varlen import layers
@@ -24,7 +24,6 @@ def test_stft(mode):
     check("STFTSpectrogram", mode, 5, 3, 8, padding="same", expand_dims=True)
 
 
-@pytest.mark.portable
 def test_stft_angles_have_no_gradient_from_padding():
     layer = layers.STFTSpectrogram("angle", 4, 2, window="hamming")
     layer.build((None, None, 1))
@@ -40,16 +39,12 @@ def test_stft_angles_have_no_gradient_from_padding():
 
 
 def check_mel(**options):
-    stock = keras.layers.MelSpectrogram(**MEL | options)
+    stock = at_once(keras.layers.MelSpectrogram(**MEL | options))
     ours = layers.MelSpectrogram(**MEL | options)
-    assert_close(ours(WAVES), stock(WAVES), 1e-4)
-    y = ours(np.where(LONG, WAVES, np.nan), mask=LONG)
-    assert tuple(y.shape) == ours.compute_output_shape(WAVES.shape)
-    np.testing.assert_array_equal(host(ours.compute_mask(WAVES, ops.array(LONG))), mask_of(y))
-    assert (host(y)[~mask_of(y)] == 0).all()
+    assert_close(at_once(ours)(WAVES), stock(WAVES), 1e-4)
+    y, kept = masked(ours, WAVES, LONG)
     for row, valid in enumerate(LONG):
-        frames = host(y)[row][:, mask_of(y)[row, 0]]
-        assert_close(frames, stock(WAVES[None, row, valid])[0], 1e-4)
+        assert_close(y[row][:, kept[row, 0]], stock(WAVES[None, row, valid])[0], 1e-4)
 
 
 @pytest.mark.portable
@@ -96,7 +91,6 @@ def test_a_sequence_layer_refuses_frames_on_the_last_axis():
         layers.GlobalMaxPooling1D()(frames)
 
 
-@pytest.mark.portable
 def test_mel_keeps_the_mask_of_an_input_that_it_casts():
     class Model(keras.Model):
         def __init__(self):

@@ -54,8 +54,7 @@ def late(source):
     )
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("source", [stock, layers], ids=["stock", "ours"])
+@pytest.mark.parametrize("source", [stock, pytest.param(layers, marks=pytest.mark.portable)])
 def test_windows_that_wait_for_their_last_step(source):
     check(late(source), late(stock))
 

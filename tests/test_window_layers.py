@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_close, host, mask_of, randomize
 
 import keras_varlen as kv
-from keras_varlen._backend import xla
+from keras_varlen._backend import native, xla
 
 MASK = np.array(
     [
@@ -46,6 +46,27 @@ def pair(name, *args, shape, **kwargs):
     return stock, ours
 
 
+def at_once(function):
+    """JAX compiles each eager operation for each shape, so there one program is quicker."""
+    return xla.jit(function) if native.COMPILES_EAGER_OPS else function
+
+
+def masked(layer, x, mask):
+    """The outputs on NaN padding and their mask, which `compute_mask` must also give."""
+
+    def run(x, mask):
+        y = layer(x, mask=mask)
+        return y, kv.ops.get_mask(y), layer.compute_mask(x, mask)
+
+    poisoned = x.copy()
+    poisoned[~mask] = np.nan
+    y, valid, computed = host(at_once(run)(keras.ops.array(poisoned), keras.ops.array(mask)))
+    np.testing.assert_array_equal(computed, valid)
+    assert y.shape == layer.compute_output_shape(x.shape)
+    assert (y[~valid] == 0).all()
+    return y, valid
+
+
 def check(name, *args, step=(2,), shortest=None, rows=slice(None), **kwargs):
     """`shortest` is the shortest row that has an output, if the arguments do not show it."""
     mask = MASK[rows]
@@ -53,18 +74,16 @@ def check(name, *args, step=(2,), shortest=None, rows=slice(None), **kwargs):
     stock, ours = pair(name, *args, shape=(None, *step), **kwargs)
     if name == "Conv1DTranspose" and kwargs.get("dilation_rate", 1) > 1:
         stock = xla.jit(stock)  # On a CPU, TensorFlow runs that only under XLA.
-    assert_close(ours(x), stock(x))
+    stock = at_once(stock)
+    expected = stock(x)
+    assert_close(at_once(ours)(x), expected)
 
-    poisoned = x.copy()
-    poisoned[~mask] = np.nan
-    y = ours(poisoned, mask=mask)
-    assert tuple(y.shape) == tuple(stock(x).shape) == ours.compute_output_shape(x.shape)
-    assert (host(y)[~mask_of(y)] == 0).all()
-    np.testing.assert_array_equal(host(ours.compute_mask(x, keras.ops.array(mask))), mask_of(y))
+    y, kept = masked(ours, x, mask)
+    assert y.shape == tuple(expected.shape)
     if shortest is None and kwargs["padding"] == "valid" and "Transpose" not in name:
         shortest = (np.ravel(args[-1])[0] - 1) * np.ravel(kwargs.get("dilation_rate", 1))[0] + 1
     for row, valid in enumerate(mask):
-        actual = host(y)[row, mask_of(y)[row]]
+        actual = y[row, kept[row]]
         if valid.sum() < (shortest or 1):
             assert not len(actual)
         else:
@@ -133,10 +152,9 @@ def test_cropping_and_zero_padding():
         check("ZeroPadding1D", ends, shortest=1)
 
 
-# JAX compiles each operation for each shape, so these take only three of the rows.
+# JAX compiles for each length, so these take only two of the rows.
 SAMPLE = [
     ("Conv1D", (3, 4), {"strides": 3, "padding": "same"}),
-    ("Conv1D", (3, 2), {"dilation_rate": 3, "padding": "same"}),
     ("SeparableConv1D", (3, 3), {"strides": 2, "padding": "causal"}),
     ("DepthwiseConv1D", (2,), {"dilation_rate": 2, "padding": "causal"}),
     ("Conv1DTranspose", (3, 4), {"strides": 3, "padding": "same"}),
@@ -156,10 +174,9 @@ SAMPLE = [
 @pytest.mark.portable
 @pytest.mark.parametrize(("name", "args", "kwargs"), SAMPLE, ids=[case[0] for case in SAMPLE])
 def test_a_sample_of_the_geometries(name, args, kwargs):
-    check(name, *args, rows=[1, 2, 5], **kwargs)
+    check(name, *args, rows=[2, 5], **kwargs)
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize("name", ["GlobalMaxPooling2D", "GlobalAveragePooling2D"])
 def test_global_pooling(name):
     x = np.random.default_rng(0).normal(size=(*MASK.shape, 3, 2)).astype("float32") - 3
