@@ -101,12 +101,13 @@ def decoding():
 def positions():
     inputs, x = start()
     x = layers.Softmax(axis=1)(layers.PositionEmbedding(7)(x))
-    y = layers.TimeDistributed(keras.layers.Reshape((2, 1, 1, 1)))(x)
-    y = layers.ConvLSTM3D(1, 1, return_sequences=True)(y)
-    y = layers.TimeDistributed(keras.layers.Reshape((2, 1, 1)))(y)
-    y = layers.Bidirectional(layers.ConvLSTM2D(1, 1, return_sequences=True))(y)
-    y = layers.ConvLSTM1D(2, 2)(layers.TimeDistributed(keras.layers.Reshape((2, 2)))(y))
-    return keras.Model(inputs, [x, layers.RepeatVector()(keras.layers.Flatten()(y), like=x)])
+    y = layers.RepeatVector()(layers.SequenceLast()(x), like=x)
+    # Random initializers would each compile on JAX, only to be overwritten.
+    options = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros", "use_bias": False}
+    for rank, kind in enumerate((layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D), 1):
+        y = layers.KeepMask(keras.layers.Reshape((-1, *[1] * rank, 2)))(y)
+        y = kind(2, 1, return_sequences=rank < 3, **options)(y)
+    return keras.Model(inputs, [x, y])
 
 
 def converted():

@@ -22,7 +22,6 @@ from test_other_layers import ROWS, masked, valid
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 DOCUMENTS = [sequences([2, 1], 4), sequences([3], 4, seed=1)]
 
 
@@ -44,6 +43,8 @@ def dense(regularizer):
     return stock.Dense(2, "sigmoid", activity_regularizer=regularizer)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_a_penalty_counts_valid_steps():
     for wrap in (layers.KeepMask, layers.TimeDistributed):
         ones = stock.Dense(
@@ -98,6 +99,7 @@ def test_penalties_deep_inside_a_wrapper(wrap):
         lambda layer: layers.KeepMask(layers.TimeDistributed(layer)),
     ],
 )
+@pytest.mark.oldest
 def test_penalties_of_two_levels(wrap):
     inner = dense(from_one)
     found = penalty(wrap(inner), layers.SequenceMask()(*kv.pad(DOCUMENTS, depth=2)))
@@ -123,6 +125,7 @@ class Holder(keras.Layer):
 
 @pytest.mark.filterwarnings("ignore:`build\\(\\)` was called")
 @pytest.mark.parametrize("wrap", [layers.KeepMask, layers.TimeDistributed])
+@pytest.mark.portable
 def test_a_layer_that_is_made_in_the_first_call(wrap):
     assert_close(penalty(wrap(Holder()), layers.SequenceMask()(np.ones((1, 4, 1)), [2])), 4)
 
@@ -135,6 +138,7 @@ def test_a_penalty_that_is_no_sum_over_steps_is_named():
 
 @pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 @pytest.mark.parametrize("jit", [False, True] if BACKEND == "tensorflow" else ["auto"])
+@pytest.mark.portable
 def test_training_with_statistics_and_a_penalty_inside_time_distributed(jit):
     def encoder():
         norm = stock.BatchNormalization(momentum=0.5)
@@ -155,6 +159,7 @@ def test_training_with_statistics_and_a_penalty_inside_time_distributed(jit):
 
 @pytest.mark.parametrize("wrap", [layers.KeepMask, layers.TimeDistributed])
 @pytest.mark.parametrize("module", [stock, layers])
+@pytest.mark.oldest
 def test_statistics_inside_a_wrapper(wrap, module):
     rows = [row.reshape(-1, 2, 2) for row in ROWS]
     steps = np.concatenate(rows)
@@ -166,6 +171,7 @@ def test_statistics_inside_a_wrapper(wrap, module):
 
 
 @pytest.mark.parametrize("rows", [[1], [False, True]])
+@pytest.mark.portable
 def test_reset_state_takes_rows(rows):
     x = np.ones((2, 3, 1), "float32")
     one_way = layers.RNN(SumCell(), stateful=True)
@@ -182,6 +188,7 @@ def test_reset_state_takes_rows(rows):
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.oldest
 def test_a_quantised_embedding_keeps_its_masking(mode, tmp_path):
     table = np.stack(sequences([5], 4))[0]
     reference = stock.Embedding(5, 4, weights=table)
@@ -209,6 +216,7 @@ def test_quantised_layers_inside_ours():
     assert_close(y[2, 3:], 0)
 
 
+@pytest.mark.oldest
 def test_h5_loads_or_is_refused(tmp_path):
     x, path = kv.pad(ROWS), tmp_path / "model.h5"
     on_a_pair = keras.Sequential([layers.SequenceMask(), stock.Dense(2)])

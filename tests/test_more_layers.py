@@ -10,8 +10,6 @@ from test_other_layers import ROWS, masked
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
-
 
 def model_of(function, shape=(4,)):
     inputs = keras.Input((None, *shape)), keras.Input((), dtype="int32")
@@ -21,6 +19,7 @@ def model_of(function, shape=(4,)):
 @pytest.mark.parametrize(
     ("axis", "behaviour"), [(1, "global"), (-2, "global"), ((1, 2), "global"), (-1, "stepwise")]
 )
+@pytest.mark.oldest
 def test_softmax(axis, behaviour):
     # All axes have one size, so that a mask on the wrong ones would fit.
     rows = [row - 3e9 * (axis == 1) for row in sequences([3, 2, 2])]
@@ -31,6 +30,7 @@ def test_softmax(axis, behaviour):
     assert layer.time_behaviour == behaviour
 
 
+@pytest.mark.oldest
 def test_softmax_takes_an_attention_mask_as_keras_does():
     x = np.stack(sequences([3] * 3))
     causal = np.tril(np.ones((3, 3), bool))
@@ -50,6 +50,8 @@ def test_a_saturated_softmax_keeps_its_loss():
     assert_close(loss(np.zeros((1, 2)), y), expected)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_an_autoencoder_scores_its_valid_steps():
     model = model_of(lambda x: layers.RepeatVector()(layers.GlobalAveragePooling1D()(x), x), (1,))
     assert kv.ops.get_mask(model.outputs[0]) is not None
@@ -69,6 +71,7 @@ def test_repeat_vector_takes_a_count_or_any_sequence():
             layers.RepeatVector(n)(vectors, like=like)
 
 
+@pytest.mark.portable
 def test_positions_count_valid_steps():
     layer = layers.PositionEmbedding(2)
     layer.build((None, None, 1))

@@ -46,7 +46,8 @@ class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(args) == 2 and "like" not in kwargs:
-            args, kwargs = args[:1], {**kwargs, "like": args[1]}
+            kwargs = {**kwargs, "like": args[1]}
+            args = args[:1]
         like = kwargs.get("like")
         if (like is None) == (self.n is None):
             received = "neither" if like is None else f"both, with n={self.n}"
