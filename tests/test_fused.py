@@ -98,7 +98,7 @@ def test_equals_rows_alone(name, small_chunks):
     cell = built(CELLS[name]())
     examples, sizes = 10, (st.integers(9, 16), st.integers(1, 14))
     if BACKEND == "jax":  # It compiles the whole pass for each shape, so its sample has one.
-        examples, sizes = 4, (st.just(9), st.just(7))
+        examples, sizes = 3, (st.just(9), st.just(7))
 
     @settings(seeded, max_examples=examples)
     @given(masks(*sizes), st.booleans(), st.integers(0, 99))

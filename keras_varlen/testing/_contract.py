@@ -68,13 +68,13 @@ def assert_contract(
     right = samples.padded("right")
     batches = [samples.padded(kind) for kind in masks] or [right]
 
-    with tested.keeping_variables():
-        on_arrays = _call_on_arrays(tested, right)
+    on_arrays = _call_on_arrays(tested, right)
     if native.COMPILES_EAGER_OPS:  # There `run` compiles, and the call above did not.
         with tested.blaming(6, "compiled, it fails on a masked batch"):
             tested.run(right)
     check_values(tested, samples, batches)
     if on_arrays is not None:
+        _has_no_nan(tested, on_arrays, tested.run(right), "called eagerly")
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
     with tested.keeping_variables():
         _survives_saving(tested, right)
@@ -86,10 +86,13 @@ def assert_contract(
         _bad_lengths_raise(tested, right)
     if _may_train(tested, right, compiled):
         check_training(tested, samples, batches)
+        if native.COMPILES_EAGER_OPS and on_arrays is not None:
+            results = _call_on_arrays(tested, right, training=True) or []
+            _has_no_nan(tested, results, tested.run(right, True), "called eagerly in training")
 
 
-def _call_on_arrays(subject: Subject, batch: Batch) -> list[Tensor] | None:
-    """Builds the subject, on arrays that must stay as they are.
+def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> list[Tensor] | None:
+    """Calls the subject eagerly, which builds it, on arrays that must stay as they are.
 
     Returns the results if the subject has an argument that tells it of the padding.
     """
@@ -102,10 +105,19 @@ def _call_on_arrays(subject: Subject, batch: Batch) -> list[Tensor] | None:
         batch = batch.poisoned()
     before = batch.x, batch.state, options
     x, state, given = after = tree.map_structure(np.copy, before)
-    results = subject.call(x, state, **given)
+    with subject.keeping_variables():
+        results = subject.call(x, state, training, **given)
     for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
         subject.unchanged(*pair, "array")
     return results if options else None
+
+
+def _has_no_nan(subject: Subject, results: list[Tensor], run: Run, how: str) -> None:
+    """XLA turns a product with the mask into a selection, so only eager calls show its NaN."""
+    may_pad_with_nan = np.isnan(getattr(subject.layer, "padding_value", 0))
+    for y, mask in zip(map(host, results), run.masks, strict=True):
+        values = y[mask] if may_pad_with_nan and mask is not None else y
+        subject.require(not np.isnan(values).any(), 2, f"{how}, it reads the padding")
 
 
 def _same_results(subject: Subject, results: list[Tensor], run: Run, point: int, what: str) -> None:
