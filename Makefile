@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q -n 2
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 OLDEST_KERAS := 3.15.1
 
 .PHONY: demo test lint docs notebooks bench bench-gpu

@@ -182,11 +182,11 @@ def test_activity_penalties_count_valid_steps():
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_keep_mask_warns_about_mixing_which_convert_repairs_and_stream_refuses():
     x = keras.Input((None,)), keras.Input((), dtype="int32")
-    with pytest.warns(kv.PaddingWarning, match="'over_time'.*mixes steps"):
+    with pytest.warns(kv.PaddingWarning, match=r"'over_time'.*mixes steps"):
         y = kv.layers.KeepMask(stock.Softmax(1, name="over_time"))(kv.layers.SequenceMask()(*x))
     model = keras.Model(x, y)
     assert_close(kv.convert(model)(kv.pad([[1.0, 1.0]], max_length=4)), [[0.5, 0.5, 0, 0]])
-    with pytest.raises(ValueError, match="'over_time'.*looks ahead"):
+    with pytest.raises(ValueError, match=r"'over_time'.*looks ahead"):
         kv.stream(model)
     window = kv.layers.KeepMask(stock.Conv2D(2, 3, padding="same", name="window"))
     with pytest.raises(ValueError, match="'window'"):

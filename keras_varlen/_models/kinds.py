@@ -246,7 +246,7 @@ def runs_along_time(operation: Any) -> bool:
 
 def keeps_steps(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call's output sequences have exactly the steps of its input sequences."""
-    if hasattr(operation, "strides"):
+    if hasattr(operation, "strides") and not isinstance(operation, keras.layers.RNN):
         return operation.strides[0] == 1 and operation.padding in ("same", "causal")
     kept = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GroupNormalization
     if isinstance(operation, (*kept, layers.SequenceMask, layers.Pad)) or attends(operation):

@@ -12,6 +12,7 @@ from keras import ops
 from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import host, is_float
+from keras_varlen._host.signature import Axes
 from keras_varlen._models import advice
 from keras_varlen._models.direct import EAGER_STEPS, Value, keeping_state
 from keras_varlen._models.examples import Batch, Examples
@@ -89,7 +90,9 @@ class Finder:
 
     def _takes(self, extra: int) -> bool:
         """Whether the model runs on a longer row, which a table of positions may not allow."""
-        outer = {a: [int(n.max()) + extra] for a, n in self.examples.longest.items() if len(a) == 1}
+        outer: dict[Axes, list[int]] = {
+            a: [int(n.max()) + extra] for a, n in self.examples.longest.items() if len(a) == 1
+        }
         try:
             outputs = self._run(self.examples.cut(1, outer).batch([0])).calls[-1].outputs
         except Exception:  # Each backend refuses in its own way, and JAX with NaN.

@@ -64,6 +64,8 @@ def _differing(row: Sequence[Nest], alone: list[Value], tolerance: float) -> str
         if isinstance(y, np.ndarray | np.generic) and array.shape == (1, *y.shape):
             valid = ... if mask is None or mask.shape[1:] != y.shape[: mask.ndim - 1] else mask[0]
             scale = np.append(y, 0.1) if is_float(y.dtype) else None  # One row may be near zero.
-            if found := difference(y[valid], array[0, ...][valid], tolerance, like=scale):
+            if found := difference(
+                np.asarray(y)[valid], array[0, ...][valid], tolerance, like=scale
+            ):
                 return found
     return None

@@ -44,7 +44,7 @@ class Copies:
                 return copies.layer(part, keep_class=not isinstance(part, keras.layers.Embedding))
 
         def refer(value: Any) -> Any:
-            if isinstance(value, keras.Layer) and held.get(value.name) is value:
+            if any(value is part for part in held.values()):
                 return Held.from_config({"name": value.name})
             if isinstance(value, list | tuple):
                 return type(value)(map(refer, value)) if type(value) in (list, tuple) else value

@@ -146,7 +146,9 @@ class Rebuilder:
             outputs = self._call(new, *behaviour.substitute((args, kwargs), inputs))
             inner, argument = _repairs.NestedFunctional(inputs, outputs, f"{old.name}_call"), given
         flat, name = symbols(outputs), getattr(old, "name", None) if is_layer else None
-        found = (None, [True] * len(flat)) if kind == "stepwise" else None
+        found: tuple[str | None, list[bool]] | None = (
+            (None, [True] * len(flat)) if kind == "stepwise" else None
+        )
         if kind != "stepwise" and all(_mask_rank(x) in (0, 2) for x in given):
             found = ("zero", [True] * len(flat)) if kind == "causal" else probe.neutral_filler()
         if found is None or all(y.dtype == "bool" for y in flat):

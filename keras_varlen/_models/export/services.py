@@ -59,6 +59,10 @@ class ModelService(Service):
         self._described = self._describe() if output_lengths else None
         self.endpoints = {"serve": Endpoint(self._serve, [*specs, *self._length_specs])}
         if ragged and self.signature.levels:
+            # Both endpoints call one graph, so the model is traced and stored once.
+            dense = self.endpoints["serve"].specs
+            self._graph = tf.function(self._serve, input_signature=dense, autograph=False)
+            self.endpoints["serve"] = Endpoint(lambda *inputs: self._graph(*inputs), dense)
             flat = [
                 tf.TensorSpec(
                     spec.shape[len(each.axes) :],
@@ -119,7 +123,7 @@ class ModelService(Service):
             dense(flat, each.levels) for flat, each in zip(values, self.signature.data, strict=True)
         ]
         lengths = [dense(own, [level[:1]][: len(level) - 1]) for level, own in counts.items()]
-        return self._serve(*x, *lengths)
+        return self._graph(*x, *(tf.cast(own, "int32") for own in lengths))
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
         lengths = [batch.lengths[level] for level in self.signature.levels]
