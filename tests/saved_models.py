@@ -127,7 +127,9 @@ def converted():
     inner = kv.convert(keras.Model([ids], keras.ops.mean(Scaled()(x), axis=1)))
     floats = keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(np.nan), Dense(1)])
     (ids, n), x = start()
-    return keras.Model((ids, n), [inner(([ids], n)), kv.convert(floats)(x)])
+    mel = keras.layers.MelSpectrogram(4, 2, num_mel_bins=2, power_to_db=False, min_freq=1000.0)
+    frames = kv.convert(keras.Sequential([keras.Input((None,)), mel, keras.layers.Permute((2, 1))]))
+    return keras.Model((ids, n), [inner(([ids], n)), kv.convert(floats)(x), frames((x[..., 0], n))])
 
 
 def results(model):

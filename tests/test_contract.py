@@ -28,7 +28,6 @@ class Repeating(keras.Layer):
         return self.repeat(self.last(x), like=x)
 
 
-STEP_SHAPES = {"ConvLSTM1D": (3, 2), "ConvLSTM2D": (2, 2, 1), "ConvLSTM3D": (2, 1, 2, 1)}
 LAYERS = {
     "SequenceMask": lambda: layers.SequenceMask(-2.5),
     "Pad": lambda: layers.Pad(4, max_length=9),
@@ -80,6 +79,7 @@ LAYERS = {
 STEP_SHAPES = {name: (3, 2) for name in LAYERS if name.endswith("Pooling2D")}
 STEP_SHAPES |= dict.fromkeys(["Conv2D", "SeparableConv2D", "DepthwiseConv2D"], (3, 2))
 STEP_SHAPES |= {"Conv3D": (2, 2, 1), "MelSpectrogram": ()}
+STEP_SHAPES |= {"ConvLSTM1D": (3, 2), "ConvLSTM2D": (2, 2, 1), "ConvLSTM3D": (2, 1, 2, 1)}
 
 
 @register
@@ -107,12 +107,10 @@ CELLS = {
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
-    """A value of `LAYERS` is a maker, or a pair of a maker and the check's options."""
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
     if name in STEP_SHAPES:
         ids = {"step_shape": STEP_SHAPES[name]}
-    make, options = LAYERS[name] if isinstance(LAYERS[name], tuple) else (LAYERS[name], ids)
-    kv.testing.assert_contract(make(), **options)
+    kv.testing.assert_contract(LAYERS[name](), **ids)
 
 
 @pytest.mark.parametrize("name", CELLS)

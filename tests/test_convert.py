@@ -1,5 +1,7 @@
 """`kv.convert` on the things that stock models do, against the original on each row alone."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -157,6 +159,30 @@ def test_masking(case, policy):
     )
     x = kv.pad([[[1.0], [3.0]]], value, max_length=4, dtype="float32")[0]
     assert_close(kv.convert(model)(x), [[1 if before else 2]])
+
+
+def test_branches_that_move_their_steps_line_up_under_left_padding():
+    def function(x):
+        x = stock.Masking(-9.0)(x)
+        return mean()(x * stock.Conv1D(4, 3)(stock.ZeroPadding1D((2, 0))(x)))
+
+    with warnings.catch_warnings(action="ignore"):  # The original drops its mask.
+        model = functional(function)
+        expected = np.stack(alone(model, ROWS))
+    assert_close(kv.convert(model)(kv.pad(ROWS, -9, side="left")[0]), expected)
+
+
+def test_a_mel_spectrogram_is_repaired_once_its_frames_come_first():
+    def model(*layers):
+        return keras.Sequential(
+            [keras.Input((None,)), stock.MelSpectrogram(8, 4, num_mel_bins=3), *layers]
+        )
+
+    assert_repaired(
+        model(stock.Permute((2, 1)), mean()), rows=[row[:, 0] for row in sequences([9, 6])]
+    )
+    with pytest.warns(kv.PaddingWarning, match="mel_spectrogram"):
+        kv.convert(model(mean()))
 
 
 def test_a_hierarchical_encoder_without_examples():

@@ -98,7 +98,7 @@ def test_it_shows_progress_and_leaves_the_model_as_it_was(capsys, tmp_path):
 
 def test_refusals():
     lost = keras.Sequential([keras.Input((None, 3)), keras.layers.MaxPooling1D(2)])
-    with pytest.raises(ValueError, match="no mask"), pytest.warns(match="masking"):
+    with pytest.raises(ValueError, match="no mask"):
         predict(lost, sequences([4, 6]))
     stateful = keras.Sequential([keras.Input((None, 3), 2), layers.GRU(2, stateful=True)])
     with pytest.raises(ValueError, match=r"kv\.stream"):

@@ -79,6 +79,18 @@ def forgetting_calls(layer: keras.Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def keeping_losses(layer: keras.Layer) -> Iterator[None]:
+    """Restores the losses of a layer's last call, which another call would clear."""
+    before = [(inner, list(inner._losses), set(inner._loss_ids)) for inner in sublayers(layer)]
+    try:
+        yield
+    finally:
+        for inner, losses, ids in before:
+            inner._losses[:] = losses
+            inner._loss_ids.update(ids)
+
+
+@contextlib.contextmanager
 def replacing_call(operation: keras.Operation, call: Callable[..., Any]) -> Iterator[None]:
     """Makes Keras run `call` in place of an operation's own, without tracking it."""
     vars(operation)["call"] = functools.wraps(operation.call)(call)

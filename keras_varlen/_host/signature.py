@@ -173,11 +173,17 @@ def declared_inputs(
     """The inputs that `axes=` declares, by index. It may follow any of `structures`."""
     if axes is None:
         return {}
-    unsorted = [s for s in structures if isinstance(s, Mapping) and list(s) != sorted(s)]
-    if unsorted and isinstance(axes, list | tuple) and len(set(map(str, axes))) > 1:
+    keyed = any(
+        isinstance(path[-1], str)
+        for s in structures
+        for path, _ in tree.flatten_with_path(s)
+        if path
+    )
+    listed = isinstance(axes, list | tuple) and not any(isinstance(e, Mapping) for e in axes)
+    if keyed and listed and len(set(map(str, axes))) > 1 and len(tree.flatten(structures[0])) > 1:
         raise ValueError(
-            f"The inputs are in a dict, so a tuple could follow {list(unsorted[0])} or Keras' "
-            f"sorted order. Give `axes` as a dict too. Received: {axes=}"
+            "The inputs are in a dict, so a tuple could follow its order or Keras' sorted one. "
+            f"Give `axes` as a dict too. Received: {axes=}"
         )
     matches = (match(axes, structure, names) for structure in structures if structure is not None)
     for entries in filter(lambda found: found is not None, matches):

@@ -25,14 +25,16 @@ def probe(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]) 
     )
 
 
-def behaviour(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]) -> str | None:
+def behaviour(
+    operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool], any_width: bool = False
+) -> str | None:
     """As the operation declares, as is known of a stock one, or as measured. None if unknown."""
     if found := declared(operation):
         return found
     holds_any_function = isinstance(operation, KeepMask | keras.layers.Activation)
     if not holds_any_function and kinds.is_local(operation, args, kwargs):
         return "stepwise"
-    return probe(operation, args, kwargs, timed).behaviour()
+    return probe(operation, args, kwargs, timed).behaviour(any_width)
 
 
 def substitute(nest: Nest, values: list[Any]) -> Nest:

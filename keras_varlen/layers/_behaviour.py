@@ -50,11 +50,14 @@ class Probe:
         halves = any("float16" in dtype for _, dtype in self._specs)
         self._tolerance = 3e-2 if halves else 1e-4
 
-    def behaviour(self) -> str | None:
-        """One of `BEHAVIOURS`, or None if the function does not run on made-up input."""
+    def behaviour(self, any_width: bool = False) -> str | None:
+        """One of `BEHAVIOURS`, or None if the function does not run on made-up input.
+
+        With `any_width`, it is not enough that it runs at the width of `specs`.
+        """
         own = next(shape[1] for (shape, _), t in zip(self._specs, self._timed, strict=True) if t)
         return _isolated(lambda: self._behaviour(_WIDTH, _NARROW)) or (
-            _isolated(lambda: self._behaviour(own, None)) if own else None
+            _isolated(lambda: self._behaviour(own, None)) if own and not any_width else None
         )
 
     def honours_masks(self) -> bool:

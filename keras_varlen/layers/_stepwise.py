@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import get_mask, keeping_losses, native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
@@ -94,7 +94,8 @@ class KeepMask(SequenceLayer):
         masked = [x for x in tree.flatten(inputs) if get_mask(x) is not None]
         outputs = super().__call__(*args, **kwargs)
         if self.time_behaviour is None and masked:
-            self._measure(inputs, masked[0])
+            with keeping_losses(self.layer):
+                self._measure(inputs, masked[0])
         return outputs
 
     def _measure(self, inputs: Nest, masked: Tensor) -> None:

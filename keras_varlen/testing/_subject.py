@@ -43,7 +43,9 @@ class Subject:
         self.is_cell = protocol.is_cell(layer)
         parameters = inspect.signature(layer.call).parameters
         self.takes_lengths = self.is_cell or "valid_length" in parameters
-        self.takes_mask = self.is_cell or "mask" in parameters
+        # The `mask=` of a softmax is no mask of steps: Keras broadcasts it from the last axis.
+        of_steps = "mask" in parameters and not isinstance(layer, keras.layers.Softmax)
+        self.takes_mask = self.is_cell or of_steps
         # An observer keeps what it compiled, so batches of one shape share a program.
         self._observer = functools.cache(self._new_observer)
         self._runs: dict[Any, Run] = {}

@@ -1,5 +1,7 @@
 """`kv.convert`: gives a model's inputs their masks, rebuilds it, and proves the copy."""
 
+import contextlib
+import itertools
 import warnings
 from typing import Any
 
@@ -12,13 +14,13 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._models import kinds
+from keras_varlen._models.converting.containers import WithLengths
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.proof import Proof
 from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.reading import read_examples, read_signature
 from keras_varlen._models.signature import ModelInput, ModelSignature
-from keras_varlen.layers._repairs import WithLengths
 
 
 def convert(
@@ -63,17 +65,7 @@ def convert(
         )
         warnings.filterwarnings("ignore", category=PaddingWarning)
         proof = Proof(inputs, signature, given)
-        try:
-            copy = _rebuild(inputs, signature, infer_from, free_time=True)
-            proof.check_unpadded(copy)
-        except Exception:
-            if not any(
-                spec.shape[1] for spec in (inputs.specs[e.index] for e in signature.sequences)
-            ):
-                raise
-            # A layer such as `Flatten` needs the width that it was built for.
-            copy = _rebuild(inputs, signature, infer_from, free_time=False)
-            proof.check_unpadded(copy)
+        copy = _true_copy(inputs, signature, infer_from, proof)
         problem = proof.find_leak(copy)
     if problem:
         warnings.warn(
@@ -84,8 +76,36 @@ def convert(
     return copy
 
 
+def _true_copy(
+    original: ModelInputs, signature: ModelSignature, infer_from: Any, proof: Proof
+) -> keras.Model:
+    """The first copy that gives the original's results. The proof then judges its padding."""
+    # A layer such as `Flatten` needs the width that it was built for, and what follows a mel
+    # spectrogram may need time on axis 2, where our layers refuse a mask.
+    has_width = any(original.specs[each.index].shape[1] for each in signature.sequences)
+    mel = keras.layers.MelSpectrogram
+    has_mel = any(type(part) is mel for part in sublayers(original.model))
+    *earlier, last = itertools.product(
+        [(), (mel,)] if has_mel else [()], [True, False] if has_width else [True]
+    )
+
+    def attempt(keep: tuple[type, ...], free_time: bool) -> keras.Model:
+        copy = _rebuild(original, signature, infer_from, free_time, keep)
+        proof.check_unpadded(copy)
+        return copy
+
+    for options in earlier:
+        with contextlib.suppress(Exception):
+            return attempt(*options)
+    return attempt(*last)
+
+
 def _rebuild(
-    original: ModelInputs, signature: ModelSignature, infer_from: Any, free_time: bool
+    original: ModelInputs,
+    signature: ModelSignature,
+    infer_from: Any,
+    free_time: bool,
+    keep: tuple[type, ...],
 ) -> keras.Model:
     model, sequential = original.model, isinstance(original.model, keras.Sequential)
     inputs = [_input(original, each, free_time) for each in signature.inputs]
@@ -114,7 +134,7 @@ def _rebuild(
         )
 
     outer = [each.axes[0] for each in signature.sequences]
-    rebuilder = Rebuilder(not own_source, keep_masked_ids=len(set(outer)) < len(outer))
+    rebuilder = Rebuilder(own_source, merges_masks=len(set(outer)) < len(outer), keep=keep)
     x = tree.pack_sequence_as(signature.structure, x)
     if sequential:
         copies = [*entries, *rebuilder.chain(model, x)[0]]

@@ -6,7 +6,7 @@ import keras
 
 from keras_varlen._backend import copy_vocabulary, sublayers
 from keras_varlen._models import kinds
-from keras_varlen.layers import _repairs
+from keras_varlen._models.converting import parts
 
 
 class Copies:
@@ -14,7 +14,7 @@ class Copies:
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
-        self._weights: dict[int, tuple[keras.Variable, _repairs.Weight]] = {}
+        self._weights: dict[int, tuple[keras.Variable, parts.Weight]] = {}
         self._containers: list[tuple[keras.Layer, keras.Layer]] = []
 
     def layer(self, old: keras.Layer, keep_class: bool = False) -> keras.Layer:
@@ -60,9 +60,7 @@ class Copies:
 
     def weight(self, old: keras.Variable) -> keras.Layer:
         if id(old) not in self._weights:
-            new = _repairs.Weight(
-                old.shape, old.regularizer, old.constraint, trainable=old.trainable
-            )
+            new = parts.Weight(old.shape, old.regularizer, old.constraint, trainable=old.trainable)
             self._weights[id(old)] = old, new
         return self._weights[id(old)][1]
 
@@ -74,11 +72,11 @@ class Copies:
     def finish(self) -> None:
         """Gives the built copies their weights, vocabularies and frozen parts."""
         pairs = [(old, new) for old, new in self._layers.values() if new.built or not old.built]
-        parts = [pair for old, new in pairs for pair in _parts(old, new)]
+        inner = [pair for old, new in pairs for pair in _parts(old, new)]
         # Setting `trainable` reaches all that a layer holds, so the outer ones go first.
-        for old, new in sorted(self._containers + parts, key=lambda pair: -len(sublayers(pair[0]))):
+        for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
             new.trainable = old.trainable
-        for old, new in parts:
+        for old, new in inner:
             if (
                 hasattr(old, "set_vocabulary")
                 and len(sublayers(old)) == 1
@@ -94,14 +92,14 @@ class Copies:
         ]:
             copy.assign(keras.ops.convert_to_numpy(source))
             copy.trainable = source.trainable
-        for _, new in parts:
+        for _, new in inner:
             if isinstance(new, keras.layers.Normalization):
                 new.finalize_state()
 
 
 _CLASSES = kinds.NAMESAKES | {
-    keras.layers.GroupQueryAttention: _repairs.GroupQueryAttention,
-    keras.layers.Masking: _repairs.Masking,
+    keras.layers.GroupQueryAttention: parts.GroupQueryAttention,
+    keras.layers.Masking: parts.Masking,
 }
 
 

@@ -10,11 +10,11 @@ from keras_varlen import layers
 from keras_varlen._backend import get_mask, graph_calls, outputs_of, sublayers
 from keras_varlen._backend.types import Nest
 from keras_varlen._models import behaviour, kinds
+from keras_varlen._models.converting import containers, shield
 from keras_varlen._models.converting.copies import Copies
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.substitutes import substitute_layer
 from keras_varlen._models.graph import Graph, Node, is_container, symbols
-from keras_varlen.layers import _repairs
 from keras_varlen.layers._base import SequenceLayer, with_symbolic_mask
 from keras_varlen.layers._behaviour import declared
 
@@ -36,15 +36,19 @@ def graph_of(model: keras.Function) -> Graph:
 
 
 class Rebuilder:
-    """`mask_texts`: whether to mask the padding of `TextVectorization`.
+    """Builds the copy's graph, and holds what it has copied.
 
-    `keep_masked_ids`: whether an id that `mask_zero` masks keeps its vector, which counts
-    where another input makes that step valid.
+    Args:
+        own_source: Whether the model makes its own masks, which may be on the left or have holes.
+        merges_masks: Whether several inputs share an axis. A step that one of them masks then
+            counts if another makes it valid.
+        keep: Stock classes that are not to be replaced by their namesakes.
     """
 
-    def __init__(self, mask_texts: bool, keep_masked_ids: bool) -> None:
+    def __init__(self, own_source: bool, merges_masks: bool, keep: tuple[type, ...]) -> None:
         self.copies = Copies()
-        self._mask_texts, self._keep_masked_ids = mask_texts, keep_masked_ids
+        self._own_source, self._merges_masks, self._keep = own_source, merges_masks, keep
+        self._may_have_holes, self._may_have_moved = own_source, False  # The valid steps so far
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
@@ -89,26 +93,34 @@ class Rebuilder:
         if _is_opaque(old) and (inlined := self._inlined(old, args, kwargs, timed)):
             return inlined
         new = self._copy(old, given)
-        if isinstance(new, _repairs.NestedSequential):
+        if isinstance(new, containers.NestedSequential):
             return new, _marked(new(*args), [2])
+        if masked and isinstance(new, keras.Layer):
+            self._note_places(new, args, kwargs)
         if not masked or isinstance(new, SequenceLayer) or _is_ours(new):
             return new, self._call(new, args, kwargs)
         return self._wrapped(old, new, args, kwargs, timed)
 
+    def _note_places(self, new: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Notes a layer after which two branches may hold the same steps in different places."""
+        moves = getattr(new, "go_backwards", False) or not kinds.keeps_steps(new, args, kwargs)
+        self._may_have_moved |= self._may_have_holes and moves and kinds.runs_along_time(new)
+        self._may_have_holes |= moves and isinstance(new, keras.layers.Concatenate)
+
     def _copy(self, old: Any, given: list[keras.KerasTensor]) -> Any:
         if not isinstance(old, keras.Layer):
             return type(old).from_config(old.get_config())
-        plain = self._keep_masked_ids and getattr(old, "mask_zero", False)
-        new = self.copies.layer(
-            old, keep_class=plain and not any(x.ragged or _mask_rank(x) for x in given)
-        )
+        keeps_vectors = self._merges_masks and getattr(old, "mask_zero", False)
+        keeps_vectors = keeps_vectors and not any(x.ragged or _mask_rank(x) for x in given)
+        time_is_last = getattr(old, "data_format", None) == "channels_first"
+        new = self.copies.layer(old, keeps_vectors or time_is_last or type(old) in self._keep)
         if (
-            self._mask_texts
+            not self._own_source
             and kinds.takes(old) == "text"
             and old.get_config()["output_mode"] == "int"
         ):
             ids = layers.SequenceMask(infer_from=0)  # That id is reserved for padding.
-            return _repairs.NestedSequential([new, ids], name=old.name)
+            return containers.NestedSequential([new, ids], name=old.name)
         return new
 
     def _call(self, new: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
@@ -132,7 +144,7 @@ class Rebuilder:
         )
         is_layer = isinstance(old, keras.Layer)
         penalised = is_layer and any(part.activity_regularizer for part in sublayers(old))
-        if is_layer and not penalised and not isinstance(old, _MERGES):
+        if is_layer and not penalised and not (kind == "stepwise" and len(given) > 1):
             passes = kinds.is_stock(old) and kind == "stepwise" and len(given) == 1
             if (old.supports_masking and passes) or (not passes and probe.honours_masks()):
                 outputs = new(*args, **kwargs)
@@ -144,7 +156,10 @@ class Rebuilder:
             inner, argument, outputs = new, args[0], new(*behaviour.substitute(args, inputs))
         else:
             outputs = self._call(new, *behaviour.substitute((args, kwargs), inputs))
-            inner, argument = _repairs.NestedFunctional(inputs, outputs, f"{old.name}_call"), given
+            inner, argument = (
+                containers.NestedFunctional(inputs, outputs, f"{old.name}_call"),
+                given,
+            )
         flat, name = symbols(outputs), getattr(old, "name", None) if is_layer else None
         found: tuple[str | None, list[bool]] | None = (
             (None, [True] * len(flat)) if kind == "stepwise" else None
@@ -157,7 +172,10 @@ class Rebuilder:
             wrapper = layers.KeepMask(inner, name=name)
             wrapper.time_behaviour = "stepwise"  # It need not measure that again.
         else:
-            wrapper = _repairs.Shielded(inner, timed, found[1], found[0], name=name)
+            aligns = (
+                self._may_have_moved and not self._merges_masks and max(map(_mask_rank, given)) == 2
+            )
+            wrapper = shield.Shielded(inner, timed, found[1], found[0], aligns, name=name)
         wrapper = self._once(old, given, lambda: (wrapper, []))[0] if inner is new else wrapper
         return wrapper, wrapper(argument)
 
@@ -183,7 +201,7 @@ class Rebuilder:
         def make() -> tuple[keras.Layer, list[int]]:
             inputs = list(map(fresh, given))
             outputs = self.graph(graph, inputs)
-            model = _repairs.NestedFunctional(
+            model = containers.NestedFunctional(
                 inputs[0] if len(inputs) == 1 else inputs, outputs, old.name
             )
             return self.copies.container(old, model), list(map(_mask_rank, symbols(outputs)))
@@ -197,7 +215,7 @@ class Rebuilder:
             if isinstance(old, keras.Sequential):
                 copies, outputs = self.chain(old, inputs)
                 first = [] if tree.is_nested(x) else [fresh(x, False)]
-                new = _repairs.NestedSequential([*first, *copies], name=old.name)
+                new = containers.NestedSequential([*first, *copies], name=old.name)
             else:
                 by_name = isinstance(x, dict) and not isinstance(old.input, dict)
                 outputs = self.graph(
@@ -208,7 +226,7 @@ class Rebuilder:
                     if isinstance(outputs, list | tuple) and len(outputs) == 1
                     else outputs
                 )
-                new = _repairs.NestedFunctional(inputs, outputs, old.name)
+                new = containers.NestedFunctional(inputs, outputs, old.name)
             return self.copies.container(old, new), list(map(_mask_rank, symbols(outputs)))
 
         new, ranks = self._once(old, symbols(x), make)
@@ -241,16 +259,6 @@ class Rebuilder:
             new.name = f"{new.name}_{earlier}" if earlier else new.name
             self._replacements[key] = old, new, ranks  # Holding `old` keeps its id unique.
         return self._replacements[key][1:]
-
-
-_MERGES = (
-    keras.layers.Add,
-    keras.layers.Average,
-    keras.layers.Maximum,
-    keras.layers.Minimum,
-    keras.layers.Multiply,
-    keras.layers.Subtract,
-)
 
 
 def _is_ours(operation: Any) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 
 from keras_varlen import layers
+from keras_varlen._backend import get_mask
 from keras_varlen._models import kinds
+from keras_varlen._models.converting.parts import FramesFirst
 from keras_varlen._models.graph import symbols
 
 
@@ -22,6 +24,9 @@ def substitute_layer(old: Any, args: Any, kwargs: dict[str, Any]) -> keras.Layer
         features = x.shape[2:], old.target_shape[1:]
         if None not in features[0] and math.prod(features[0]) == math.prod(features[1]):
             return keras.layers.Reshape((-1, *features[1]), name=old.name, dtype=old.dtype_policy)
+    mel_layout = x.ndim == 3 and getattr(get_mask(x), "ndim", 0) == 3
+    if mel_layout and _swaps_last_axes(old):
+        return FramesFirst(dtype=x.dtype)
     if isinstance(old, keras.Layer):
         return None
     if name == "Flip" and along_time:
@@ -29,6 +34,13 @@ def substitute_layer(old: Any, args: Any, kwargs: dict[str, Any]) -> keras.Layer
     if name == "Concatenate" and along_time:
         return keras.layers.Concatenate(1, dtype=x.dtype)
     return _slice_layer(args[1], x) if name == "GetItem" and x.ndim == 3 else None
+
+
+def _swaps_last_axes(old: Any) -> bool:
+    if type(old).__name__ == "Swapaxes":
+        return {old.axis1 % 3, old.axis2 % 3} == {1, 2}
+    order = getattr(old, "dims", None) or getattr(old, "axes", None) or ()
+    return type(old).__name__ in ("Permute", "Transpose") and tuple(order)[-2:] == (2, 1)
 
 
 def _slice_layer(key: Any, x: keras.KerasTensor) -> keras.Layer | None:

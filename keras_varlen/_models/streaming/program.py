@@ -155,7 +155,7 @@ class Program:
 
     def _behaviour(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
         timed = [id(x) not in self._constants for x in symbols((args, kwargs))]
-        return behaviour(operation, args, kwargs, timed)
+        return behaviour(operation, args, kwargs, timed, any_width=True)
 
     def _one_clock(self, operation: Any, given: list[Any], takes_lengths: bool) -> steps.Clock:
         clocks = {self._clocks[id(x)] for x in given if id(x) in self._clocks}
@@ -226,7 +226,7 @@ def _choose(
     if found == "causal":
         raise _refuse(operation, "depends on earlier steps, which a stream cannot keep for it")
     if found is None:
-        raise _refuse(operation, f"may look ahead. {_DECLARE}")
+        raise _refuse(operation, f"may look ahead, or needs a fixed width. {_DECLARE}")
     raise _refuse(operation, "looks ahead, or changes the number of steps")
 
 

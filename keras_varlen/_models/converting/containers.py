@@ -1,0 +1,53 @@
+"""The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
+
+from typing import Any
+
+import keras
+
+from keras_varlen._backend import Functional
+from keras_varlen._backend.types import Nest
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class WithLengths(Functional):
+    """A model of `(x, valid_length)` that takes `x` as a dict by name, as its original did.
+
+    Keras matches names only at the top level. Below that, it would sort the keys.
+    """
+
+    def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
+
+    def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
+        if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], dict):
+            x, lengths = inputs
+            names = [each.name for each in self.input[0]]
+            if set(names) != set(x):
+                raise ValueError(f"Model {self.name!r} has the inputs {names}, not {list(x)}.")
+            if isinstance(lengths, dict):
+                lengths = tuple(lengths[name] for name in names if name in lengths)
+            inputs = [x[name] for name in names], lengths
+        return super().__call__(inputs, *args, **kwargs)
+
+
+class _HandsMasksOn(keras.Layer):
+    """Keras warns that a nested model destroys masks, although its layers hand them on."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_masking = True
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
+        return None
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class NestedSequential(_HandsMasksOn, keras.Sequential):
+    pass
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class NestedFunctional(_HandsMasksOn, Functional):
+    def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
+        self.input_spec = None  # Its layers check what they need, which may not be its width.
