@@ -185,6 +185,52 @@ def test_a_mel_spectrogram_is_repaired_once_its_frames_come_first():
         kv.convert(model(mean()))
 
 
+def test_a_layer_that_only_acts_in_training_keeps_the_mask():
+    class Doubles(keras.Layer):
+        def call(self, x, training=None):
+            return x * 2 if training else x
+
+    converted = kv.convert(functional(lambda x: mean()(Doubles()(x))))
+    assert_close(converted(kv.pad(ROWS), training=True), np.stack([2 * r.mean(0) for r in ROWS]))
+
+
+@register
+class Placed(keras.Layer):
+    """Makes its weights in its first call, and with `masks` its own mask."""
+
+    def __init__(self, masks, **kwargs):
+        super().__init__(**kwargs)
+        self.masks, self.places = masks, stock.Embedding(20, 2)
+        self.tokens = stock.Embedding(5, 2, mask_zero=masks)
+
+    def call(self, x):
+        return ops.tanh(self.tokens(x) + self.places(ops.arange(0, ops.shape(x)[1], 1)))
+
+    def compute_mask(self, x, mask=None):
+        return self.tokens.compute_mask(x)
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_positions_in_a_layer_count_valid_steps_and_load(masks, tmp_path):
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), Placed(masks), mean()])
+    randomize(model)
+    kv.convert(model).save(tmp_path / "model.keras")
+    converted, rows = (
+        keras.saving.load_model(tmp_path / "model.keras"),
+        [np.array([3, 4]), np.array([1, 2, 2])],
+    )
+    x = kv.pad(rows, side="left")[0] if masks else kv.pad(rows, 99)
+    assert_close(converted(x), np.stack(alone(model, rows)))
+
+
+def test_a_u_net_is_checked_at_widths_that_it_takes():
+    def function(x):
+        return stock.Concatenate()([x, stock.UpSampling1D(2)(stock.MaxPooling1D(2)(x))])
+
+    model, rows = functional(function), sequences([6, 2, 4], 4)
+    assert_close(kv.unpad(kv.convert(model)(kv.pad(rows, np.nan)), [6, 2, 4]), alone(model, rows))
+
+
 def test_a_hierarchical_encoder_without_examples():
     encoder = keras.Sequential([identity(9), mean()])
     model = keras.Sequential(
@@ -239,6 +285,7 @@ def test_a_layer_may_declare_its_behaviour_or_be_measured_for_a_stream():
             lambda x: stock.Lambda(lambda t: ops.std(t, axis=1), name="spread")(x),
             "'std.* inside 'spread'",
         ),
+        (lambda x: stock.Lambda(lambda t: ops.mean(t[:, -64:], 1))(x), "lost at.*get_item"),
         (lambda x: ops.median(x, axis=1), "operation 'median"),
         (lambda x: stock.LSTM(2, return_sequences=True)(stock.RepeatVector(6)(mean()(x))), "like="),
     ],

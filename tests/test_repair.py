@@ -62,7 +62,7 @@ def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
     randomize(model)
     config, weights = model.get_config(), model.get_weights()
     with pytest.raises(
-        AssertionError, match=r"'conv' \(Conv1D\) by up to \d.*No mask.*kv.layers.Conv1D"
+        AssertionError, match=r"'conv' \(Conv1D\) inside .* by up to \d.*No mask.*kv.layers.Conv1D"
     ):
         assert_padding_invariant(model, ROWS)
 

@@ -29,7 +29,7 @@ def for_last(calls: list[Call], rows: list[list[Call]]) -> str:
         ]
     if culprit.input_masked or type(culprit.operation) in kinds.NAMESAKES:
         advice.append(_remedy(culprit.operation))
-    return " ".join(advice)
+    return " ".join(part for i, part in enumerate(advice) if not i or part not in advice[0])
 
 
 def counted_in_training(calls: list[Call], rows: list[list[Call]]) -> str | None:

@@ -1,6 +1,7 @@
 """Finds the layer of a model at which padding first changes a result."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -72,21 +73,22 @@ class Finder:
             if found := self._all_nan():
                 return found
             tight = self._run(self.examples.batch(self.rows))
-            problems = (self._compare(self._run(batch), tight, batch) for batch in self.batches())
+            problems = (self._compare(self._run(batch), tight, batch) for batch in self.batches)
             return next(filter(None, problems), None) or advice.repeated_to_width(
                 self._original, tight.calls
             )
 
+    @functools.cached_property
     def batches(self) -> list[Batch]:
         """Padded batches, none wider than a row that the model could take."""
-        room = self.longest + 4 if self.longest else 0
-        while room and not self._takes(room):
-            room //= 3
-        paddings = (min(room, 1), 0), (room, 1000), (min(room, 2), np.nan)
-        return [
-            self.examples.repadded(self.rows, *each)
-            for each in paddings[: 3 if self.longest else 1]
-        ]
+        if not self.longest:
+            return [self.examples.batch(self.rows)]
+        # Strides may need a width that they divide, and a table of positions ends somewhere.
+        little = next(filter(self._takes, (1, 2, 4, 8, 16, 32)), 0)
+        wanted = (self.longest + 4) // max(little, 1) * little
+        much = next((n for n in (wanted, wanted // 3, 2 * little) if n and self._takes(n)), little)
+        paddings = (little, 0), (much, 1000), (little, np.nan)
+        return [self.examples.repadded(self.rows, *each) for each in paddings]
 
     def _takes(self, extra: int) -> bool:
         """Whether the model runs on a longer row, which a table of positions may not allow."""

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import get_mask, native, sublayers
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core.values import host, to_tensor
 from keras_varlen._models.direct import Value
@@ -16,9 +16,11 @@ from keras_varlen._models.leaks import Finder
 from keras_varlen._models.reading import read_examples
 from keras_varlen.testing._observe import observer, probe
 
+_TOLERANCE = 1e-4
+
 
 def assert_padding_invariant(
-    model: keras.Model, sequences: Any, *, tolerance: float = 1e-4, axes: Any = None
+    model: keras.Model, sequences: Any, *, tolerance: float = _TOLERANCE, axes: Any = None
 ) -> None:
     """Checks that padding changes nothing that training or scoring a model would see.
 
@@ -33,7 +35,7 @@ def assert_padding_invariant(
         sequences: A few unpadded sequences of different lengths. For a model with
             several inputs, a dict or tuple of such, as for `kv.predict`.
         tolerance: Relative to the largest value compared, and at least absolute.
-            Mixed precision needs about 1e-2.
+            With 16-bit layers, the default stands for 2e-2.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
 
     Raises:
@@ -53,6 +55,8 @@ def assert_padding_invariant(
     longest = max((int(n.max()) for n in examples.longest.values()), default=0)
     if not longest and len(rows) < 2:
         raise ValueError("The model pads its own batches, so give it texts of several lengths.")
+    halves = any("float16" in layer.compute_dtype for layer in sublayers(model))
+    tolerance = 2e-2 if halves and tolerance == _TOLERANCE else tolerance
     finder = Finder(model, examples, tolerance)
     problem = finder.find() or _changed_gradient(finder)
     if problem:
@@ -82,7 +86,7 @@ def _changed_gradient(finder: Finder) -> str | None:
         alone = [run.calls[-1].outputs for run in finder.alone]
         pairs = zip(finder.rows, alone, strict=True)
         parts = [gradients(finder.examples.batch([row]), [own]) for row, own in pairs]
-        for batch in finder.batches():
+        for batch in finder.batches:
             for weight, actual, *rows in zip(weights, gradients(batch, alone), *parts, strict=True):
                 if change := finder.difference(actual, np.sum(rows, axis=0)):
                     size = f"by up to {change:.3g}" if change < np.inf else "to NaN"

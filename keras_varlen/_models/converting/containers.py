@@ -1,8 +1,10 @@
 """The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
 
+import json
 from typing import Any
 
 import keras
+from keras import tree
 
 from keras_varlen._backend import Functional
 from keras_varlen._backend.types import Nest
@@ -43,7 +45,28 @@ class _HandsMasksOn(keras.Layer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class NestedSequential(_HandsMasksOn, keras.Sequential):
-    pass
+    """It also serves at the top, for a pair `(x, valid_length)` and users' layers.
+
+    Keras cannot build a `Sequential` for a pair, so a layer that makes its weights in its
+    first call would have none to load. This one then calls its layers on `pair`.
+    """
+
+    pair: tuple[Any, ...] | None = None  # The shape and dtype of `x`, then of each level's lengths
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        return config if self.pair is None else {**(config or {}), "pair": json.dumps(self.pair)}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if "pair" not in config:
+            return super().build_from_config(config)
+        self.pair = tuple(json.loads(config["pair"]))
+        x, *lengths = (keras.KerasTensor(tuple(shape), dtype) for shape, dtype in self.pair)
+        y = x, lengths[0] if len(lengths) == 1 else tuple(lengths)
+        self.build(tree.map_structure(lambda each: each.shape, y))
+        for layer in self.layers:
+            y = layer(y)
+        return None
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

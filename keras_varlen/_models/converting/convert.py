@@ -14,7 +14,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._models import kinds
-from keras_varlen._models.converting.containers import WithLengths
+from keras_varlen._models.converting.containers import NestedSequential, WithLengths
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.proof import Proof
 from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
@@ -143,7 +143,12 @@ def _rebuild(
             if tree.is_nested(given)
             else [keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)]
         )
-        copy = keras.Sequential([*first, *copies], name=model.name)
+        has_users = not first and any(map(kinds.is_users, sublayers(model)))
+        copy = (NestedSequential if has_users else keras.Sequential)(
+            [*first, *copies], name=model.name
+        )
+        if has_users:
+            copy.pair = tuple((t.shape, t.dtype) for t in tree.flatten(given))
         if not first:
             copy.build(tree.map_structure(lambda t: t.shape, given))
     else:

@@ -13,7 +13,7 @@ from keras_varlen._models import behaviour, kinds
 from keras_varlen._models.converting import containers, shield
 from keras_varlen._models.converting.copies import Copies
 from keras_varlen._models.converting.inlining import inline
-from keras_varlen._models.converting.substitutes import substitute_layer
+from keras_varlen._models.converting.substitutes import slices_time, substitute_layer
 from keras_varlen._models.graph import Graph, Node, is_container, symbols
 from keras_varlen.layers._base import SequenceLayer, with_symbolic_mask
 from keras_varlen.layers._behaviour import declared
@@ -97,6 +97,8 @@ class Rebuilder:
             return new, _marked(new(*args), [2])
         if masked and isinstance(new, keras.Layer):
             self._note_places(new, args, kwargs)
+        if not masked and (shielded := self._own_mask(old, new, args, kwargs)) is not None:
+            return shielded, _marked(shielded(*args), [2])
         if not masked or isinstance(new, SequenceLayer) or _is_ours(new):
             return new, self._call(new, args, kwargs)
         return self._wrapped(old, new, args, kwargs, timed)
@@ -123,6 +125,18 @@ class Rebuilder:
             return containers.NestedSequential([new, ids], name=old.name)
         return new
 
+    def _own_mask(self, old: Any, new: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A wrapper for a user's layer that makes a mask, but counts places with the padding."""
+        one_input = len(args) == 1 and not kwargs and isinstance(args[0], keras.KerasTensor)
+        if not (_is_opaque(old) and one_input and len(args[0].shape) > 1):
+            return None
+        if not shield.makes_mask(old) or getattr(old.compute_mask(args[0], None), "ndim", 0) != 2:
+            return None
+        if behaviour.behaviour(old, args, kwargs, [True]) != "causal":
+            return None
+        wrapper = shield.Shielded(new, [True], [True], "zero", name=old.name)
+        return self._once(old, list(args), lambda: (wrapper, []))[0]
+
     def _call(self, new: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
         """Calls an operation, whose weights, if it was given any, become layers."""
         [first, *_] = symbols((args, kwargs))
@@ -146,7 +160,8 @@ class Rebuilder:
         penalised = is_layer and any(part.activity_regularizer for part in sublayers(old))
         if is_layer and not penalised and not (kind == "stepwise" and len(given) > 1):
             passes = kinds.is_stock(old) and kind == "stepwise" and len(given) == 1
-            if (old.supports_masking and passes) or (not passes and probe.honours_masks()):
+            # Without `supports_masking`, a mask survives only where a layer returns its input.
+            if old.supports_masking and (passes or probe.honours_masks()):
                 outputs = new(*args, **kwargs)
                 for y in symbols(outputs):
                     if not _mask_rank(y) and any(_beside(y, [x]) for x in given if _mask_rank(x)):
@@ -166,7 +181,8 @@ class Rebuilder:
         )
         if kind != "stepwise" and all(_mask_rank(x) in (0, 2) for x in given):
             found = ("zero", [True] * len(flat)) if kind == "causal" else probe.neutral_filler()
-        if found is None or all(y.dtype == "bool" for y in flat):
+        # The probe's rows are short, so a slice such as `[:, :64]` would look step-wise.
+        if found is None or slices_time(old, args) or all(y.dtype == "bool" for y in flat):
             return new, self._call(new, args, kwargs)
         if found[0] is None and len(given) == 1:
             wrapper = layers.KeepMask(inner, name=name)
@@ -187,7 +203,7 @@ class Rebuilder:
         holds_stock = any(kinds.needs_replacing(part) for part in sublayers(old)[1:])
         if not any(timed) and not holds_stock:
             return None
-        if any(timed) and not holds_stock:
+        if any(timed) and not holds_stock and not isinstance(old, keras.layers.Lambda):
             probe = behaviour.probe(old, args, kwargs, timed)
             if declared(old) == "stepwise" or probe.honours_masks() or probe.neutral_filler():
                 return None

@@ -14,8 +14,9 @@ from keras_varlen._models.examples import Examples
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.signature import ModelInput, ModelSignature
 
-LONGEST = (9, 33, 130, 520, 2100, 8400, 34000)
-"""The lengths to try in turn. Strides and windows may need long rows, as on a waveform."""
+LONGEST = (9, 48, 192, 576, 2304, 9216, 36864)
+"""The lengths to try in turn. Strides and windows may need long rows, as on a waveform,
+or lengths that they divide, as in a U-Net."""
 
 
 def made_up(
@@ -86,4 +87,4 @@ def _length(signature: ModelSignature, level: tuple[str, ...], longest: int, row
     if row == 3:  # Padding shows most in a short row.
         return min(longest, 2)
     turn = (row + signature.levels.index(level)) % 3 if len(level) == 1 else row
-    return max([longest, longest * 5 // 6 - longest // 16, longest * 2 // 3][turn], 1)
+    return max([longest, longest * 5 // 6, longest * 2 // 3][turn], 1)

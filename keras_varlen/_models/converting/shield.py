@@ -50,6 +50,8 @@ class Shielded(KeepMask):
         flat = tree.flatten(inputs)
         pairs = list(zip(flat, self.timed_inputs, strict=True))
         masks = [get_mask(x) for x, timed in pairs if timed and get_mask(x) is not None]
+        if not masks and makes_mask(self.layer):
+            masks = [m for m in [self.layer.compute_mask(inputs, None)] if m is not None]
         if not masks:
             return self.layer(inputs, training=training)
         mask = ops.cast(masks[0], "bool")
@@ -95,6 +97,11 @@ class Shielded(KeepMask):
     def get_config(self) -> dict[str, Any]:
         flags = {"timed_inputs": list(self.timed_inputs), "timed_outputs": list(self.timed_outputs)}
         return {**super().get_config(), **flags, "filler": self.filler, "aligns": self.aligns}
+
+
+def makes_mask(layer: keras.Layer) -> bool:
+    """Whether a user gave the layer a `compute_mask`, which may read the padding's value."""
+    return not type(layer).compute_mask.__module__.startswith(("keras.", "keras_varlen."))
 
 
 def _aligned(x: Tensor, mask: Tensor) -> Tensor:

@@ -36,6 +36,16 @@ def substitute_layer(old: Any, args: Any, kwargs: dict[str, Any]) -> keras.Layer
     return _slice_layer(args[1], x) if name == "GetItem" and x.ndim == 3 else None
 
 
+def slices_time(old: Any, args: Any) -> bool:
+    """Whether a call indexes axis 1 with a slice that may leave steps out."""
+    if type(old).__name__ != "GetItem" or not isinstance(args[1], tuple):
+        return False
+    key = args[1]
+    if key[0] is ...:
+        key = (slice(None),) * (args[0].ndim - len(key) + 1) + key[1:]
+    return len(key) > 1 and isinstance(key[1], slice) and key[1] != slice(None)
+
+
 def _swaps_last_axes(old: Any) -> bool:
     if type(old).__name__ == "Swapaxes":
         return {old.axis1 % 3, old.axis2 % 3} == {1, 2}
