@@ -58,7 +58,8 @@ def mixed_without_mask(calls: list[Call], rows: list[list[Call]]) -> str | None:
             "global",
         )
         padded = any(each.input_shape[1:2] != call.input_shape[1:2] for each in same)
-        if reads_all and padded and not call.input_masked:
+        knows = call.input_masked or any(y.mask is not None for y in call.outputs)
+        if reads_all and padded and not knows:
             return f"The {call} reads the padding. {for_last(calls[: index + 1], rows)}"
     return None
 
