@@ -2,6 +2,7 @@
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
 from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._engine.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.unroll import unroll
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
@@ -14,6 +15,7 @@ from keras_varlen.cells._from_torch import from_torch
 __version__ = "0.1.0"
 
 __all__ = [
+    "EngineChoice",
     "PackedSequence",
     "PaddingWarning",
     "Stream",
@@ -35,4 +37,5 @@ __all__ = [
     "unpack",
     "unpad",
     "unroll",
+    "which_engine",
 ]

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import alone, assert_close, sequences
+from fake_gpu import fake_gpu
+from helpers import alone, assert_close, run_python, sequences
 from test_models import ROWS, Subclassed, convolutional, functional, rows_alone, sequential
 
 import keras_varlen as kv
@@ -57,6 +58,70 @@ def assert_serves(serve, model, path, examples, rows, expected, padding=np.nan):
 def test_models_that_take_lengths(make, serve, tmp_path):
     model = make()
     assert_serves(serve, model, tmp_path / "model", ROWS, OTHER, rows_alone(model, OTHER))
+
+
+DEFAULT_SERVER = """
+import ctypes, pathlib, pickle, sys
+sys.modules.update(keras=None, keras_varlen=None)
+import tensorflow as tf
+[library] = pathlib.Path(tf.__file__).parent.glob("libtensorflow_cc.*")
+ctypes.CDLL(library)._ZN10tensorflow21DisableXlaCompilationEv()
+results = {}
+for path, key, inputs in pickle.loads(pathlib.Path(sys.argv[1]).read_bytes()):
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:  # As the server loads it
+        signature = tf.compat.v1.saved_model.load(session, ["serve"], path).signature_def[key]
+        feed = {signature.inputs[name].name: x for name, x in inputs.items()}
+        try:
+            results[path, key] = session.run(signature.outputs["output_0"].name, feed)
+        except tf.errors.OpError as error:
+            results[path, key] = error.message
+pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(results))
+"""
+
+
+@pytest.mark.oldest
+def test_a_default_export_from_a_gpu_runs_in_a_server_without_xla_and_on_a_cpu(serve, tmp_path):
+    stock = [keras.layers.Conv1D(3, 2, padding="causal", groups=3), keras.layers.LSTM(3)]
+    stock = keras.Sequential([keras.Input((None, 3)), *stock])
+    rows = [row for row in OTHER if len(row)]
+    expected, (x, lengths) = np.stack(alone(stock, rows)), kv.pad(rows, np.nan)
+    paths = str(tmp_path / "model"), str(tmp_path / "stream")
+    with fake_gpu():
+        model = kv.convert(stock)
+        kv.export(model, paths[0], examples=ROWS, verify=False)
+        kv.export(kv.stream(model), paths[1], examples=ROWS, verify=False)
+    assert_close(serve(paths[0], ("serve", (x, lengths)))[0], expected)
+
+    inputs = {"x": x, "valid_length": lengths}
+    state = {key: s.numpy() for key, s in kv.stream(model).initial_state(len(x)).items()}
+    calls = [(paths[0], key, inputs) for key in ("serving_default", "serve")]
+    calls.append((paths[1], "serving_default", inputs | state))
+    (tmp_path / "calls").write_bytes(pickle.dumps(calls))
+    run_python("-c", DEFAULT_SERVER, tmp_path / "calls")
+    results = pickle.loads((tmp_path / "calls").read_bytes())
+    for path in paths:
+        assert_close(results[path, "serving_default"], expected)
+    assert "Xla" in results[paths[0], "serve"]  # So XLA really is off.
+
+
+def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monkeypatch):
+    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.GRU(3, go_backwards=True)])
+    expected, (x, lengths) = rows_alone(model, OTHER), kv.pad(OTHER, np.nan)
+    index, asked = tf.raw_ops.DeviceIndex, []
+
+    def as_if_on_a_gpu(device_names):
+        asked.append(device_names)
+        return index(device_names=["CPU"])
+
+    monkeypatch.setattr(tf.raw_ops, "DeviceIndex", as_if_on_a_gpu)
+    kv.export(model, tmp_path, examples=ROWS, verify=False)
+    assert asked == [["GPU"]]
+    loaded, x = tf.saved_model.load(tmp_path), tf.constant(x)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y, own = loaded.serve(x, lengths), model((x, lengths))
+    assert_close(y, expected)
+    assert_close(tape.gradient(y, x), tape.gradient(own, x))
 
 
 def test_stock_export(serve, tmp_path):

@@ -1,15 +1,17 @@
 """Export to each runtime: what is served, what is refused, and what a failure leaves."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import alone, assert_close, run_python, sequences
+from helpers import alone, assert_close, randomize, run_python, sequences
 from keras import ops
 from test_models import ROWS, convolutional, rows_alone, sequential
 from test_stream import strided
@@ -112,13 +114,94 @@ def test_a_stream(format, tmp_path):
         assert_close(value, np.stack([state[name][0], first[name][1]]))
 
 
+def test_a_stream_as_one_onnx_graph(tmp_path):
+    model, path = strided(), tmp_path / "stream"
+    kv.export(kv.stream(model), path, examples=ROWS, format="onnx")
+    step, rows, found = load(path, "onnx"), sequences([14, 9]), [[], []]
+    state = {
+        given.name: np.zeros((2, *given.shape[1:]), given.type[7:-1].replace("float", "float32"))
+        for given in onnxruntime.InferenceSession(path).get_inputs()
+        if given.name.startswith("state_")
+    }
+    # Row 1 first sees another sequence, and then starts again.
+    for chunk in (
+        [rows[0][:4], rows[0][:5]],
+        [rows[0][4:6], rows[1][:4]],
+        [rows[0][6:], rows[1][4:]],
+    ):
+        x, lengths = kv.pad(chunk, np.nan)
+        results = step(x=x, valid_length=lengths, **state)
+        is_first = not state["state_started"].any()
+        state = {name: results[f"next_{name}"] for name in state}
+        for index, y in enumerate(kv.unpad(results["output_0"], results["output_0_length"])):
+            found[index].extend(y)
+        if is_first:
+            state["state_started"][1], found[1] = False, []
+    for row, outputs in zip(rows, found, strict=True):
+        assert_close(np.array(outputs), model(kv.pad([row]))[0])
+
+
+RECURRENT = [
+    ("LSTM", {}),
+    ("LSTM", {"activation": "softsign", "recurrent_activation": "hard_sigmoid"}),
+    ("GRU", {"go_backwards": True}),
+    ("GRU", {"reset_after": False, "use_bias": False, "activation": "relu"}),
+    ("SimpleRNN", {}),
+    ("GRU", {"activation": "elu"}),  # The operator is not given this one.
+]
+
+
+@pytest.mark.parametrize("format", ["onnx", "saved_model"])
+def test_runtimes_without_xla_skip_holes_and_start_from_a_state(format, tmp_path):
+    x, start = keras.Input((None, 3), name="x"), keras.Input((2,), name="start")
+    masked, outputs, stock = keras.layers.Masking(-9)(x), {}, []
+    for index, (kind, options) in enumerate(RECURRENT):
+        options = {"units": 2, "return_state": True, "return_sequences": True, **options}
+        layer = getattr(layers, kind)(**options)
+        outputs[f"y{index}"] = layer(masked, initial_state=[start] * (2 if kind == "LSTM" else 1))
+        randomize(layer)
+        stock.append(getattr(keras.layers, kind)(**options))
+        stock[-1].build(x.shape)
+        stock[-1].set_weights(layer.get_weights())
+    model = keras.Model({"x": x, "start": start}, outputs)
+    examples = {"x": ROWS[:1], "start": np.ones((1, 2))}
+    kv.export(
+        model, tmp_path / "model", examples=examples, format=format, plain_ops=True, verify=False
+    )
+
+    batch, lengths = kv.pad(sequences([4, 0, 6]), np.nan)
+    batch[2, [0, 3]] = -9
+    starts = sequences([3], 2)[0]
+    found = load(tmp_path / "model", format)(x=batch, start=starts, valid_length=lengths)
+    for index, layer in enumerate(stock):
+        assert_close(found[f"y{index}_1"][1], starts[1])
+        for row, steps in ((0, [0, 1, 2, 3]), (2, [1, 2, 4, 5])):
+            given = [starts[row, None]] * len(layer.get_initial_state(1))
+            y, *state = layer(batch[row, steps][None], initial_state=given)
+            expected = np.zeros((6, 2))
+            expected[slice(4) if layer.go_backwards else steps] = y[0]
+            assert_close(found[f"y{index}_0"][row], expected)
+            assert_close(found[f"y{index}_{len(state)}"][row], state[-1][0])
+    if format == "onnx":
+        kinds = Counter(node.op_type for node in onnx.load(tmp_path / "model").graph.node)
+        assert [kinds[kind] for kind in ("LSTM", "GRU", "RNN", "Loop")] == [2, 2, 1, 1]
+
+
+@CONVERTED
+def test_grouped_convolutions(format, tmp_path):
+    stock = keras.Sequential(
+        [keras.Input((None, 3)), keras.layers.Conv1D(6, 3, 1, "same", groups=3)]
+    )
+    rows = [row for row in OTHER if len(row)]
+    found = served(kv.convert(stock), tmp_path, format, rows)["output_0"]
+    assert_close(found, kv.pad(alone(stock, rows))[0])
+
+
 def test_what_a_format_cannot_do_is_named(tmp_path):
     model = keras.Sequential([keras.Input((None, 3)), layers.KeepMask(tf.math.bessel_i0e)])
     for format in ("onnx", "litert"):
         with pytest.raises(ValueError, match=r"(?s)cannot express.*BesselI0e"):
             kv.export(model, tmp_path / "model", examples=ROWS, format=format)
-    with pytest.raises(ValueError, match="one entry point"):
-        kv.export(kv.stream(strided()), tmp_path / "model", examples=ROWS, format="onnx")
     with pytest.raises(ValueError, match="is a directory"):
         kv.export(model, tmp_path, examples=ROWS, format="onnx")
     assert not list(tmp_path.iterdir())

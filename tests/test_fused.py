@@ -1,9 +1,11 @@
 """The fused engine against each row run alone, step by step, through stock Keras cells."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, assert_close, host, randomize
+from helpers import BACKEND, assert_close, host, randomize, sequences
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
@@ -55,17 +57,17 @@ def results_and_gradients(function, cell, x, seed=0):
     return native.differentiate(loss, (ops.convert_to_tensor(x), state), cell.trainable_weights)
 
 
-def compare(cell, mask, reverse=False, seed=0):
+def compare(cell, mask, reverse=False, seed=0, engine="fused"):
     x = np.random.default_rng(seed).normal(size=(*mask.shape, 2)).astype("float32")
     x[~mask] = np.nan
 
-    def fused(x, state):
-        return kv.unroll(cell, x, mask=mask, initial_state=state, reverse=reverse, engine="fused")
+    def ours(x, state):
+        return kv.unroll(cell, x, mask=mask, initial_state=state, reverse=reverse, engine=engine)
 
     def reference(x, state):
         return row_by_row(cell, x, mask, state, reverse)
 
-    actual, expected = (results_and_gradients(f, cell, x) for f in (fused, reference))
+    actual, expected = (results_and_gradients(f, cell, x) for f in (ours, reference))
     assert_close(actual[0], expected[0], 1e-5)
     assert_close(actual[1:], expected[1:], 1e-4)
 
@@ -86,9 +88,7 @@ def small_chunks(monkeypatch):
     """Makes a small batch span many chunks."""
     monkeypatch.setattr(schedule, "_CHUNK_VALUES", 1)
     monkeypatch.setattr(schedule, "_MIN_CHUNK_SLOTS", 32)
-    passes.build.cache_clear()
-    yield
-    passes.build.cache_clear()
+    monkeypatch.setattr(passes, "_staged", functools.cache(passes._staged.__wrapped__))
 
 
 @pytest.mark.parametrize(
@@ -109,13 +109,13 @@ def test_equals_rows_alone(name, small_chunks):
 
 
 @settings(seeded, max_examples=200)
-@given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.booleans())
-def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, narrow):
+@given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans())
+def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse):
     batch, time = mask.shape
-    rows, slots = schedule.chunk_shape(batch, 4096, narrow)
-    plan = host(schedule.plan(ops.convert_to_tensor(mask), reverse, rows, slots, narrow))
+    rows, slots = schedule.chunk_shape(batch, 4096)
+    plan = host(schedule.plan(ops.convert_to_tensor(mask), reverse, rows, slots))
     source = plan.source.reshape(-1, plan.lanes)
-    assert plan.lanes == schedule.lane_counts(rows, narrow)[plan.choice]
+    assert plan.lanes == schedule.lane_counts(rows)[plan.choice]
     assert (source[plan.steps :] == -1).all()
     assert (plan.source[plan.chunks :] == -1).all()
     assert (source >= 0).sum() == mask.sum()
@@ -130,7 +130,7 @@ def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, narrow):
 def test_work_follows_the_real_steps():
     lengths = np.array([100] + [20] * 63)
     mask = ops.convert_to_tensor(np.arange(400) < lengths[:, None])
-    plan = host(schedule.plan(mask, False, 64, 256, True))
+    plan = host(schedule.plan(mask, False, 64, 256))
     assert plan.lanes * plan.steps < 1.25 * lengths.sum()
 
 
@@ -199,7 +199,31 @@ def test_mixed_precision_is_close_to_float32(name, significant_bits):
 def test_accelerator_schedule(name, monkeypatch):
     monkeypatch.setattr(xla, "on_accelerator", lambda: True)
     mask = np.random.default_rng(0).random((3, 37)) < [[0.95], [0], [0.3]]
-    compare(built(CELLS[name]()), mask, reverse=True)
+    compare(built(CELLS[name]()), mask, reverse=name == "lstm")
+
+
+@pytest.mark.fused
+def test_accelerator_schedule_with_dropout_under_xla(monkeypatch):
+    monkeypatch.setattr(xla, "on_accelerator", lambda: True)
+    x, lengths = kv.pad(sequences([19, 0, 7], features=2), np.nan)
+
+    def run(engine):
+        cell = built(GRUCell(3, dropout=0.3, recurrent_dropout=0.3, seed=1))
+
+        def call(x, state):
+            options = {"initial_state": state, "reverse": True, "training": True}
+            return kv.unroll(cell, x, lengths, engine=engine, **options)
+
+        return xla.jit(lambda: results_and_gradients(call, cell, x))()
+
+    assert_close(run("fused"), run("loop"), 1e-4)
+
+
+@pytest.mark.tensorflow
+def test_accelerator_chunks_have_few_shapes_and_suit_short_input():
+    shapes = {(b, t): schedule.row_chunk_shape(b, t) for b in range(33, 65) for t in range(1, 99)}
+    assert set(shapes.values()) == {(64, 1), (64, 4), (64, 16)}
+    assert [shapes[40, time][1] for time in (1, 3, 50)] == [1, 4, 16]
 
 
 @pytest.mark.fused
@@ -221,6 +245,6 @@ def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):
     fused, loop, choices = compiled("fused"), compiled("loop"), set()
     for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13]):
         mask = ops.convert_to_tensor(rng.permuted(np.arange(20) < np.c_[lengths], axis=1))
-        choices.add(int(schedule.plan(mask, False, 16, 32, True).choice))
+        choices.add(int(schedule.plan(mask, False, 16, 32).choice))
         assert_close(fused(mask), loop(mask), 1e-4)
     assert choices == {0, 1, 2, 3}

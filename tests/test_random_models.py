@@ -18,7 +18,7 @@ from keras import layers as stock
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._backend.target import plain_ops
+from keras_varlen._backend.target import running_on
 
 ROWS, WIDTH = sequences([13, 9, 11], 4), 17
 Conv = stock.Conv1D
@@ -177,7 +177,7 @@ def test_random_models():
     def one(source, plan, head):
         model = build(source, plan, head)
         expected = [host(model(row[None]))[0] for row in ROWS]
-        with warnings.catch_warnings(record=True) as caught, plain_ops("saved_model"):
+        with warnings.catch_warnings(record=True) as caught, running_on("loop"):
             warnings.simplefilter("always")
             copy = kv.convert(model)
             right = equals_rows_alone(copy, source, expected)

@@ -7,6 +7,7 @@ asks which backend runs.
 import contextlib
 import functools
 import importlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,10 +17,12 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 
+from keras_varlen._backend.assumptions import relies_on
 from keras_varlen._backend.protocols import Primitives, Xla
 
 __all__ = [
@@ -28,8 +31,11 @@ __all__ = [
     "LossFunctionWrapper",
     "compute_output_spec",
     "get_mask",
+    "get_tensor_attr",
     "in_symbolic_scope",
+    "relies_on",
     "set_mask",
+    "set_tensor_attr",
 ]
 
 NAME: str = keras.backend.backend()
@@ -40,7 +46,7 @@ if NAME not in ("tensorflow", "jax", "torch"):
     )
 
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
-xla = cast(Xla, native)  # Only where `native.HAS_XLA`
+xla = cast(Xla, native)  # Only where there is no `native.xla_obstacle()`
 
 if TYPE_CHECKING:
     from keras_varlen._backend import jax, tensorflow, torch
@@ -52,6 +58,24 @@ if TYPE_CHECKING:
 def require_tensorflow(name: str, advice: str) -> None:
     if NAME != "tensorflow":
         raise RuntimeError(f"`{name}` needs the TensorFlow backend, not {NAME!r}. {advice}")
+
+
+def session_cache(size: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `functools.lru_cache`, but `keras.utils.clear_session` frees what it holds."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        # Keras replaces this object to clear its state. Its attributes are for one thread only.
+        caches: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+        def call(*args: Any) -> Any:
+            session = global_state.GLOBAL_STATE_TRACKER
+            if session not in caches:
+                caches[session] = functools.lru_cache(size)(function)
+            return caches[session](*args)
+
+        return functools.wraps(function)(call)
+
+    return decorate
 
 
 def graph_calls(function: keras.Function) -> Iterator[tuple[Any, Any, dict[str, Any], Any]]:
@@ -107,6 +131,7 @@ def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
 
 def compile_state(model: keras.Model) -> list[Any]:
     """Objects of which `compile` replaces at least one."""
+    relies_on("_compile_config")
     return [model.jit_compile, model.run_eagerly, getattr(model, "_compile_config", None)]
 
 
@@ -118,6 +143,7 @@ def copy_vocabulary(old: keras.Layer, new: keras.Layer) -> None:
 
 def call_context_training() -> bool | None:
     """The `training` that a layer called from here would inherit."""
+    relies_on("current_call_ctx")
     context = global_state.get_global_attribute("current_call_ctx")
     return context and context.get_value("training")
 
@@ -127,6 +153,7 @@ def map_predictions(function: Callable[[Any], Any], y_pred: Any) -> Any:
 
     Cross-entropies use those logits, so that saturated outputs keep their gradient.
     """
+    relies_on("_keras_logits")
     result = function(y_pred)
     if hasattr(y_pred, "_keras_logits"):
         result._keras_logits = function(y_pred._keras_logits)
@@ -137,6 +164,10 @@ class CustomMoments:
     """Lets a subclass of `BatchNormalization` compute the statistics of masked batches."""
 
     _masked_moments: Callable[[Any, Any], Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        relies_on("_moments")
+        super().__init__(*args, **kwargs)
 
     def _moments(self, inputs: Any, mask: Any) -> Any:
         if mask is None:

@@ -11,6 +11,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from keras_varlen._backend.assumptions import relies_on
+
 _METHODS = ("fit", "evaluate", "predict")
 
 
@@ -56,6 +58,8 @@ class Feed:
 
 def find(dataset: Any) -> Feed | None:
     """The call from which Keras is running a hook of `dataset`, or None if a user is."""
+    relies_on("epoch")
+    relies_on("on_epoch_begin")
     iterator = None
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")

@@ -12,6 +12,8 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
 
+from keras_varlen._backend.assumptions import relies_on
+
 _lock = threading.Lock()
 _users: collections.Counter[tuple[int, str]] = collections.Counter()
 _own_values: dict[tuple[int, str], Any] = {}  # None where the class holds the attribute
@@ -57,6 +59,7 @@ def regularizer(layer: keras.Layer) -> Any:
 
 def moments(layer: keras.Layer, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes `hook(layer, original, x, mask)` give a batch normalisation's statistics."""
+    relies_on("_moments")
     return _hooking(layer, "_moments", hook)
 
 
@@ -93,6 +96,7 @@ def saving_unloadable_h5() -> bool:
 
     A layer's `get_config` is all of ours that runs then, and only the stack shows the model.
     """
+    relies_on("use_legacy_config")
     if not global_state.get_global_attribute("use_legacy_config", False):
         return False
     frame = inspect.currentframe()

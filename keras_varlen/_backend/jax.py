@@ -1,5 +1,6 @@
 """Backend primitives on JAX. `protocols.py` documents them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,12 +13,23 @@ from jax import lax
 from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.masking import set_keras_mask
 
+from keras_varlen._backend.assumptions import gone
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
-HAS_XLA = True
 COMPILES_EAGER_OPS = True
 LOSES_METRIC_MASKS = True
+
+
+def xla_obstacle() -> str | None:
+    return None
+
+
+def rounds_matmuls() -> bool:
+    return on_accelerator() and jax.config.jax_default_matmul_precision not in (
+        "highest",
+        "float32",
+    )
 
 
 def no_autograph(function: Function) -> Function:
@@ -40,6 +52,14 @@ def is_ragged(x: Any) -> bool:
     return False
 
 
+def would_compile_ragged() -> bool:
+    return False
+
+
+def to_dense(ragged: Tensor) -> Tensor:
+    raise TypeError("Ragged input needs the TensorFlow backend.")
+
+
 def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
     raise TypeError("A model with ragged inputs needs the TensorFlow backend.")
 
@@ -60,7 +80,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:
-    return x[jnp.arange(x.shape[0])[:, None], steps]
+    return jax.vmap(lambda row, own: row[own])(x, steps)  # XLA then knows that rows stay apart.
 
 
 def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
@@ -77,13 +97,32 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def may_shard() -> bool:
+    return jax.device_count() > 1
+
+
+def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
+    return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
+
+
 def sum_over_replicas(x: Tensor) -> Tensor:
     return x  # A sharded array already stands for the whole batch.
 
 
 def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
     # Keras computes metrics outside `jax.grad`, on the value within this tracer.
+    _check_tracers()
     set_keras_mask(getattr(y_pred, "primal", y_pred), mask)
+
+
+@functools.cache
+def _check_tracers() -> None:
+    def probe(x: Tensor) -> Tensor:
+        if not hasattr(x, "primal"):
+            raise gone("primal", "hand a mask to the metrics", f"JAX {jax.__version__}")
+        return x
+
+    jax.eval_shape(jax.grad(probe), 0.0)
 
 
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
@@ -204,6 +243,10 @@ store = set_block
 
 def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
     return take_block(blocks, index)
+
+
+def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return blocks
 
 
 def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:

@@ -15,14 +15,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Primitives(Protocol):
     """What all three backends have."""
 
-    HAS_XLA: bool
-    """Whether the module also implements `Xla`."""
-
     COMPILES_EAGER_OPS: bool
     """Whether each operation outside `jit` compiles on its own, for each new shape."""
 
     LOSES_METRIC_MASKS: bool
     """Whether `fit` drops the predictions' mask unless `keep_mask_for_metrics` is called."""
+
+    def xla_obstacle(self) -> str | None:
+        """Why XLA cannot compile for the device in use. If None, the module implements `Xla`."""
+
+    def rounds_matmuls(self) -> bool:
+        """Whether float32 products may keep only 10 bits of their operands, as in TF32."""
 
     def no_autograph(self, function: Function, /) -> Function:
         """Keeps TensorFlow from rewriting a function that has no control flow on tensors."""
@@ -39,6 +42,12 @@ class Primitives(Protocol):
     def is_ragged(self, x: Any, /) -> bool:
         """Whether `x` is a `tf.RaggedTensor`."""
 
+    def would_compile_ragged(self) -> bool:
+        """Whether a plain `compile()` would put a model under XLA that may get ragged input."""
+
+    def to_dense(self, ragged: Tensor, /) -> Tensor:
+        """A ragged batch, padded with zeros."""
+
     def to_ragged(self, x: Tensor, lengths: Tensor, /) -> Tensor:
         """The valid steps of a padded batch, as a ragged tensor."""
 
@@ -50,6 +59,9 @@ class Primitives(Protocol):
 
     def pad(self, x: Tensor, widths: Sequence[tuple[Size, Size]], /) -> Tensor:
         """Pads with zeros, by amounts that may be tensors. Padding by none copies nothing."""
+
+    def read(self, variable: keras.Variable, /) -> Tensor:
+        """A variable's value as a plain tensor, which a custom gradient can track."""
 
     def take_steps(self, x: Tensor, steps: Tensor, /) -> Tensor:
         """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
@@ -107,6 +119,12 @@ class Xla(Protocol):
     def on_accelerator(self) -> bool:
         """Whether compiled code will run on a device other than the CPU."""
 
+    def may_shard(self) -> bool:
+        """Whether compiled code may be handed a batch that is split over devices."""
+
+    def by_device(self, on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest], /) -> Nest:
+        """The result of the function for the device on which the graph comes to run."""
+
     def jit(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Compiles `function` with XLA, once for each set of shapes."""
 
@@ -159,6 +177,9 @@ class Xla(Protocol):
     def load(self, blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str, /) -> Tensor:
         """Reads block `index` of a `new_store`."""
 
+    def load_all(self, blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str, /) -> Tensor:
+        """The first `count` blocks of a `new_store`, stacked. Under XLA the rest follow."""
+
     def new_sink(self, count: Size, shape: Sequence[Size], rows: Size, dtype: str, /) -> Any:
         """Collects up to `count` blocks, whose rows add up into an array of `rows` rows."""
 
@@ -170,5 +191,33 @@ class Xla(Protocol):
     ) -> Tensor:
         """The array, once the first `count` blocks were put. `rows` lists each block's."""
 
-    def read(self, variable: keras.Variable, /) -> Tensor:
-        """A variable's value as a plain tensor, which a custom gradient can track."""
+
+class Vendor(Protocol):
+    """Another library's kernel for a whole recurrent layer."""
+
+    COMPILES: bool
+    """Whether a model that calls the kernel may have `jit_compile=True`."""
+
+    KERAS_PASSES_MASKS: bool
+    """Whether a stock layer calls the kernel on a masked batch too."""
+
+    def is_cudnn(self) -> bool:
+        """Whether the kernel is cuDNN's, which `"auto"` calls only where stock Keras does."""
+
+    def obstacle(self, cell: Any, /) -> str | None:
+        """Why the kernel cannot run one of Keras' three cells here, or None if it can."""
+
+    def run(
+        self,
+        cell: Any,
+        weights: Sequence[Tensor],
+        x: Tensor,
+        state: Sequence[Tensor],
+        lengths: Tensor | None,
+        /,
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The outputs, which may hold anything at padding, and the last valid state.
+
+        `weights` are in Keras' order and layout. `x` is padded on the right, and its
+        `lengths` are at least 1. They are None if it has no padding.
+        """

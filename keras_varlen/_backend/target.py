@@ -1,4 +1,4 @@
-"""The runtime that a graph is being traced for, if it must do without XLA."""
+"""The runtime that a graph is being traced for, where that is not this process."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,13 +10,19 @@ _runtime: ContextVar[str | None] = ContextVar("runtime", default=None)
 
 
 def runtime() -> str | None:
-    """A format of `kv.export` within `plain_ops`, and otherwise None."""
+    """What the enclosing `running_on` was given, and otherwise None."""
     return _runtime.get()
 
 
 @contextlib.contextmanager
-def plain_ops(runtime: str | None) -> Iterator[None]:
-    """Within this, every cell runs on the loop engine, in ops that `runtime` has."""
+def running_on(runtime: str | None) -> Iterator[None]:
+    """Within this, layers use only the operations that `runtime` has.
+
+    Args:
+        runtime: `"xla"` is TensorFlow with XLA on any host, and `"saved_model"` is
+            TensorFlow without it. `"onnx"` and `"litert"` are those formats. `"loop"` is this
+            process on the loop engine, which compiles nothing and so suits a check.
+    """
     token = _runtime.set(runtime)
     try:
         yield

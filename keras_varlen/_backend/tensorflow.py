@@ -17,9 +17,20 @@ from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
-HAS_XLA = True
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
+
+
+def xla_obstacle() -> str | None:
+    # A GPU that TensorFlow was not built for comes from a plugin, such as Apple's Metal.
+    is_plugin = (
+        bool(tf.config.get_visible_devices("GPU")) and not tf.test.is_built_with_gpu_support()
+    )
+    return "this device has no XLA" if is_plugin else None
+
+
+def rounds_matmuls() -> bool:
+    return on_accelerator() and tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def no_autograph(function: Function) -> Function:
@@ -44,6 +55,20 @@ def is_ragged(x: Any) -> bool:
     return isinstance(x, tf.RaggedTensor)
 
 
+def would_compile_ragged() -> bool:
+    return on_accelerator()
+
+
+def to_dense(ragged: tf.RaggedTensor) -> Tensor:
+    if not shapes_are_static():
+        return ragged.to_tensor()
+    # XLA lacks that operation. This works, but the lengths become constants of the program.
+    lengths, values = ragged.row_lengths()[:, None], ragged.values
+    step = tf.range(tf.maximum(tf.reduce_max(lengths), 0))
+    index = tf.where(step < lengths, ragged.row_starts()[:, None] + step + 1, 0)
+    return tf.gather(pad(values, [(1, 0), *[(0, 0)] * (values.shape.rank - 1)]), index)
+
+
 def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_tensor(x, lengths=tf.cast(lengths, "int64"))
 
@@ -66,6 +91,10 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
         return tf.reshape(padded, [n or tf.shape(padded)[i] for i, n in enumerate(known)])
     padded.set_shape(known)
     return padded
+
+
+def read(variable: keras.Variable) -> Tensor:
+    return tf.convert_to_tensor(variable.value)
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:
@@ -94,6 +123,14 @@ def shapes_are_static() -> bool:
 
 def on_accelerator() -> bool:
     return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+
+
+def may_shard() -> bool:
+    return False  # A strategy splits the batch before any layer sees it.
+
+
+def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
+    return tf.switch_case(tf.raw_ops.DeviceIndex(device_names=["GPU"]), [on_gpu, on_cpu])
 
 
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
@@ -157,6 +194,35 @@ def scan(
         tree.pack_sequence_as(state, carry),
         tree.pack_sequence_as(example_output, [a.stack() for a in written]),
     )
+
+
+def shrinking_scan(
+    step: Callable[[Tensor, Nest], Nest], packed: Tensor, rows: Tensor, state: tuple[Tensor, ...]
+) -> tuple[Tensor, list[Tensor]]:
+    """Runs `step(x, state) -> state` at step `t` on the first `rows[t]` rows, which never grow.
+
+    `packed` holds each step's `x` end to end. Returns each step's `state[0]` in the same
+    way, and the last state of every row.
+    """
+    steps = tf.size(rows)
+
+    def array(like: Tensor, size: Tensor) -> tf.TensorArray:
+        return tf.TensorArray(
+            like.dtype, size, element_shape=[None, like.shape[1]], infer_shape=False
+        )
+
+    def body(t: Tensor, state: Nest, outputs: Any, finished: list[Any]) -> Nest:
+        count = tf.gather(rows, t)
+        finished = [a.write(steps - t, s[count:]) for a, s in zip(finished, state, strict=True)]
+        state = step(inputs.read(t), tuple(s[:count] for s in state))
+        return t + 1, state, outputs.write(t, state[0]), finished
+
+    inputs = array(packed, steps).split(packed, tf.cast(rows, "int64"))
+    start = 0, state, array(state[0], steps), [array(s, steps + 1) for s in state]
+    free = tf.nest.map_structure(lambda _: tf.TensorShape(None), start)
+    free = tf.TensorShape([]), tuple(tf.TensorShape([None, s.shape[1]]) for s in state), *free[2:]
+    _, state, outputs, finished = tf.while_loop(lambda t, *_: t < steps, body, start, free)
+    return outputs.concat(), [a.write(0, s).concat() for a, s in zip(finished, state, strict=True)]
 
 
 def differentiate(
@@ -324,6 +390,14 @@ def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tenso
     return tf.reshape(block, shape)
 
 
+def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    if blocks.dtype != tf.variant:
+        return blocks
+    return tf.raw_ops.TensorListGather(
+        input_handle=blocks, indices=tf.range(count), element_shape=shape, element_dtype=dtype
+    )
+
+
 def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
     if shapes_are_static():
         return tf.zeros((rows, shape[1]), dtype)
@@ -338,14 +412,5 @@ def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
 def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
     if sink.dtype != tf.variant:
         return sink
-    blocks = tf.raw_ops.TensorListGather(
-        input_handle=sink,
-        indices=tf.range(count),
-        element_shape=[tf.shape(rows)[1], shape[1]],
-        element_dtype=dtype,
-    )
+    blocks = load_all(sink, count, [tf.shape(rows)[1], shape[1]], dtype)
     return tf.scatter_nd(rows[:count, :, None], blocks, shape)
-
-
-def read(variable: keras.Variable) -> Tensor:
-    return tf.convert_to_tensor(variable.value)

@@ -9,13 +9,21 @@ import numpy as np
 import torch
 from keras import tree
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.torch.core import get_device
 
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
 
-HAS_XLA = False
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
+
+
+def xla_obstacle() -> str | None:
+    return "it runs on the TensorFlow and JAX backends only"
+
+
+def rounds_matmuls() -> bool:
+    return str(get_device()).startswith("cuda")  # cuDNN allows itself TF32 by default.
 
 
 def no_autograph(function: Function) -> Function:
@@ -39,6 +47,14 @@ def is_ragged(x: Any) -> bool:
     return False
 
 
+def would_compile_ragged() -> bool:
+    return False
+
+
+def to_dense(ragged: Tensor) -> Tensor:
+    raise TypeError("Ragged input needs the TensorFlow backend.")
+
+
 def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
     raise TypeError("A model with ragged inputs needs the TensorFlow backend.")
 
@@ -52,6 +68,10 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     return torch.nn.functional.pad(x, [n for pair in reversed(widths) for n in pair])
+
+
+def read(variable: keras.Variable) -> Tensor:
+    return variable.value
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_varlen._backend.assumptions import relies_on
+
 _TRAINS = ("fit", "train_on_batch")
 _SCORES = ("evaluate", "test_on_batch")
 
@@ -15,6 +17,7 @@ def weights_come_from_class_weight() -> bool:
     Keras turns class weights into sample weights before any loss sees them, so only the
     arguments of its own call tell the two apart.
     """
+    relies_on("class_weight")
     frame = inspect.currentframe()
     while frame is not None:
         name = frame.f_code.co_name
@@ -26,4 +29,5 @@ def weights_come_from_class_weight() -> bool:
 
 def loss_axis(loss: keras.losses.Loss) -> Any:
     """The `axis` that a loss reduces, if it has one. Keras 3.15 leaves some out of configs."""
+    relies_on("_fn_kwargs")
     return loss.get_config().get("axis", getattr(loss, "_fn_kwargs", {}).get("axis"))

@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
+from keras_varlen._core.masking import as_prefix, is_prefix
 from keras_varlen._core.values import (
     check_choice,
     dtype_of,
@@ -210,7 +211,7 @@ def mask_from_lengths(valid_length: Any, batch: Size, time: Size, side: str = "r
     check_choice("side", side, SIDES)
     lengths = tensor_lengths(valid_length, batch, time)[:, None]
     step = ops.arange(time, dtype="int32")
-    return step < lengths if side == "right" else step >= time - lengths
+    return as_prefix(step < lengths) if side == "right" else step >= time - lengths
 
 
 def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
@@ -270,8 +271,10 @@ def tensor_mask(mask: Any, *sizes: Size) -> Tensor:
             f"`mask` must have the input's shape ({axes}) = {expected}. Received "
             f"shape {tuple(mask.shape)}. {advice}"
         )
-    mask = with_sizes(mask, sizes, "`mask`")
-    return mask if dtype_of(mask) == "bool" else ops.cast(mask, "bool")
+    checked = with_sizes(mask, sizes, "`mask`")
+    if is_prefix(mask):
+        return as_prefix(checked)
+    return checked if dtype_of(mask) == "bool" else ops.cast(checked, "bool")
 
 
 def choose_mask(

@@ -8,13 +8,23 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import get_tensor_attr, native, set_tensor_attr
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float, scalar
 
 
 def full_mask(x: Tensor) -> Tensor:
     return ops.ones(ops.shape(x)[:2], "bool")
+
+
+def as_prefix(mask: Tensor) -> Tensor:
+    """Notes on a mask that each row's valid steps come first, which saves moving them there."""
+    set_tensor_attr(mask, "_varlen_is_prefix", True)
+    return mask
+
+
+def is_prefix(mask: Tensor) -> bool:
+    return bool(get_tensor_attr(mask, "_varlen_is_prefix"))
 
 
 def to_rank(x: Tensor, rank: int) -> Tensor:
@@ -150,20 +160,21 @@ def first_valid(x: Tensor, mask: Tensor) -> Tensor:
 
 def prefix_mask(mask: Tensor) -> Tensor:
     """The mask of the same rows with their valid steps moved to the front."""
-    return ops.arange(ops.shape(mask)[1], dtype="int32") < count(mask)[:, None]
+    return as_prefix(ops.arange(ops.shape(mask)[1], dtype="int32") < count(mask)[:, None])
 
 
 def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:
     """Each row's valid steps, last first, followed by its padding."""
-    return native.take_steps(x, _valid_descending(mask))
+    return native.take_steps(x, valid_descending(mask))
 
 
 def reverse_in_place(x: Tensor, mask: Tensor) -> Tensor:
     """Reverses each row's valid steps among their own places. Padding becomes zero."""
-    source = native.take_steps(_valid_descending(mask), rank(mask))
+    source = native.take_steps(valid_descending(mask), rank(mask))
     return fill(native.take_steps(x, source), mask)
 
 
-def _valid_descending(mask: Tensor) -> Tensor:
+def valid_descending(mask: Tensor) -> Tensor:
+    """Each row's valid steps, last first, followed by its others."""
     step = ops.arange(ops.shape(mask)[1], dtype="int32")
     return ops.cast(ops.argsort(ops.where(mask, -step, step + 1), axis=1), "int32")

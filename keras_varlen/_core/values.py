@@ -65,6 +65,14 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
 
 
+def allowing_for_rounding(tolerance: float, dtypes: Iterable[str], for_16_bits: float) -> float:
+    """A check's tolerance for float32, widened where the arithmetic is coarser."""
+    if any("float16" in dtype for dtype in dtypes):
+        return for_16_bits
+    # TF32 rounds each operand by up to 2**-11, and kernels differ with the shape of a batch.
+    return max(tolerance, 1e-2) if native.rounds_matmuls() else tolerance
+
+
 def changed_by_cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Marks the numbers that `dtype` cannot hold. Rounding a float is allowed."""
     with np.errstate(all="ignore"):

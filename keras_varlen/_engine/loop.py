@@ -1,31 +1,27 @@
 """The general engine: any step function, one step at a time, under autodiff."""
 
-from collections.abc import Callable, Sequence
-
-import keras
 from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.masking import fill, fill_with_valid, select
+from keras_varlen._core.masking import fill, fill_with_valid, select, take_first, take_last
 from keras_varlen._engine import constants as _constants
-from keras_varlen._engine.protocol import Step
+from keras_varlen._engine.request import Request
 
 
-def unroll(
-    step_with: Callable[[Nest], Step],
-    inputs: Nest,
-    mask: Tensor,
-    state: Nest,
-    *,
-    constants: Nest,
-    reverse: bool,
-    variables: Sequence[keras.Variable],
-) -> tuple[Nest, Nest]:
-    """Returns all outputs and the last state. Neither batch nor time may be 0.
+def obstacle(request: Request) -> None:
+    return None
 
-    `step_with(constants)` gives the step function.
-    """
+
+def last_output(outputs: Nest, mask: Tensor, reverse: bool) -> Nest:
+    """The output of the step that each row took last."""
+    take = take_first if reverse else take_last
+    return tree.map_structure(lambda y: take(y, mask), outputs)
+
+
+def run(request: Request) -> tuple[Nest, Nest]:
+    step_with, constants, state = request.step_with, request.constants, request.state
+    mask, reverse = request.mask, request.reverse
 
     def masked_step(state: Nest, step_inputs: Nest) -> tuple[Nest, Nest]:
         x, valid = step_inputs
@@ -45,10 +41,11 @@ def unroll(
         return ops.swapaxes(ops.flip(y, 0) if reverse else y, 0, 1)
 
     batch, time = ops.shape(mask)
-    inputs = tree.map_structure(lambda x: fill_with_valid(x, mask), inputs)
+    inputs = tree.map_structure(lambda x: fill_with_valid(x, mask), request.inputs)
     # Cells draw the dropout masks of a whole sequence in their first call, and
     # those must not belong to the loop's body.
     example, _ = step_with(constants)(tree.map_structure(lambda x: x[:, 0], inputs), state)
     steps = tree.map_structure(to_steps, (inputs, mask))
-    state, outputs = native.scan(masked_step, state, steps, example, variables)
-    return tree.map_structure(from_steps, outputs), state
+    state, outputs = native.scan(masked_step, state, steps, example, request.variables)
+    outputs = tree.map_structure(from_steps, outputs)
+    return outputs if request.sequences else last_output(outputs, mask, reverse), state

@@ -15,8 +15,9 @@ from keras_varlen._backend import native, sublayers
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine import constants as _constants
-from keras_varlen._engine import fused, loop, protocol
+from keras_varlen._engine import dispatch, loop, protocol
 from keras_varlen._engine.protocol import Step
+from keras_varlen._engine.request import Options, Request
 
 Wrapper = Callable[[keras.Layer, Step], Step]
 """Changes each step of a cell, as zoneout does."""
@@ -178,9 +179,7 @@ class Stepper:
 class Unroller(Stepper):
     """Runs cells on `(batch, time, ...)` inputs, whose padding may hold anything."""
 
-    mask: Tensor
-    engine: str
-    variables: Sequence[keras.Variable]  # All that a wrapped step may use
+    options: Options
 
     def _recur(
         self,
@@ -190,20 +189,22 @@ class Unroller(Stepper):
         inputs: Nest,
         state: Nest,
     ) -> tuple[Nest, Nest]:
-        if self.engine == "fused":
-            raise _cannot_fuse(owner, "it changes every step")
-        return loop.unroll(
-            step_with,
-            inputs,
-            self.mask,
-            state,
+        request = Request(
+            **vars(self.options),
+            cell=owner,
+            inputs=inputs,
+            state=state,
             constants=constants,
+            step_with=step_with,
+            is_wrapped=bool(self.wrappers),
             reverse=self.reverse,
-            variables=self.variables,
+            training=self.training,
+            sequences=self.sequences,
         )
+        return dispatch.run(request)
 
     def clear(self, x: Tensor) -> Tensor:
-        return masking.fill(x, self.mask)
+        return masking.fill(x, self.options.mask)
 
     def first_step(self, x: Tensor) -> Tensor:
         return x[:, 0]
@@ -215,38 +216,11 @@ class Unroller(Stepper):
         with protocol.fresh_dropout(cell):
             if cell._is_chain:
                 return cell._compose(self, inputs, state)
-            return self._finish(*cell._compose(replace(self, sequences=True), inputs, state))
+            outputs, state = cell._compose(replace(self, sequences=True), inputs, state)
+        if not self.sequences:
+            outputs = loop.last_output(outputs, self.options.mask, self.reverse)
+        return outputs, state
 
     def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        reason = fused.obstacle(cell, inputs)
-        if self.wrappers:
-            reason = "zoneout or variational recurrent dropout changes its every step"
-        if reason and self.engine == "fused":
-            raise _cannot_fuse(cell, reason)
         with protocol.fresh_dropout(cell):
-            if reason or self.engine == "loop":
-                return self._finish(
-                    *self.recur_over(lambda run: run._step(cell), cell, inputs, state)
-                )
-            return fused.unroll(
-                cell,
-                inputs,
-                self.mask,
-                state,
-                reverse=self.reverse,
-                training=self.training,
-                sequences=self.sequences,
-            )
-
-    def _finish(self, outputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        if self.sequences:
-            return outputs, state
-        take = masking.take_first if self.reverse else masking.take_last
-        return tree.map_structure(lambda y: take(y, self.mask), outputs), state
-
-
-def _cannot_fuse(cell: keras.Layer, reason: str) -> ValueError:
-    return ValueError(
-        f"engine='fused' cannot run {type(cell).__name__} {cell.name!r}: {reason}. "
-        "Use engine='auto' or 'loop'."
-    )
+            return self.recur_over(lambda run: run._step(cell), cell, inputs, state)

@@ -5,16 +5,15 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import call_context_training, get_mask, native, set_mask, target
+from keras_varlen._backend import call_context_training, get_mask, native, set_mask
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine import constants as _constants
-from keras_varlen._engine import protocol
+from keras_varlen._engine import dispatch, protocol
+from keras_varlen._engine.request import Options, Padding
 from keras_varlen._engine.runners import Unroller, prepare_constants
-
-ENGINES = ("auto", "fused", "loop")
 
 
 @native.no_autograph
@@ -45,8 +44,9 @@ def unroll(
             Outputs stay aligned with the inputs.
         time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
         training: Whether dropout is on. By default, as in the calling layer.
-        engine: `"fused"` is fast, and serves Keras' LSTM, GRU and simple cells.
-            `"loop"` serves any cell. `"auto"` picks for each cell of a stack.
+        engine: `"fused"` is XLA code for Keras' LSTM, GRU and simple cells. `"vendor"` is
+            cuDNN's or PyTorch's LSTM and GRU. `"loop"` serves any cell. `"auto"` picks for
+            each cell of a stack, and `kv.which_engine` says what it picks.
         constants: Values for each row that every step sees: tensors of shape
             `(batch, ...)`, in any nesting. They reach each cell whose `call` has a
             `constants` parameter, inside other cells too.
@@ -118,10 +118,11 @@ def run(
     training: bool | None,
     engine: str,
     sequences: bool = True,
+    use_cudnn: bool | None = None,
     constants: Nest = None,
 ) -> tuple[Nest, Nest]:
     """`unroll` on checked, batch-major tensors. Without `sequences`, the last output."""
-    check_choice("engine", engine, ENGINES)
+    check_choice("engine", engine, dispatch.CHOICES)
     first = tree.flatten(inputs)[0]
     batch, time = ops.shape(first)[:2]
     if constants is not None:
@@ -130,8 +131,10 @@ def run(
     state = protocol.initial_state(cell, batch)
     if initial_state is not None:
         state = protocol.conform(initial_state, state, "`initial_state`")
+    padding: Padding = "right" if mask is None or masking.is_prefix(mask) else "anywhere"
     if mask is None:
         mask = masking.full_mask(first)
+        padding = "none" if masking.never_empty(mask) is mask else padding
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
     inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
@@ -140,12 +143,12 @@ def run(
         constants = _constants.for_loop(constants, mask)
     runner = Unroller(
         constants=constants,
-        mask=mask,
         reverse=reverse,
         training=bool(training),
-        engine="loop" if target.runtime() else engine,
         sequences=sequences,
-        variables=cell.variables,
+        options=Options(
+            mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, variables=cell.variables
+        ),
     )
     outputs, state = runner(cell, inputs, state)
     kept = (batch, time) if sequences else (batch,)

@@ -14,7 +14,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, set_mask, sublayers
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.values import host, is_float, to_tensor
+from keras_varlen._core.values import allowing_for_rounding, host, is_float, to_tensor
 from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.examples import Examples
@@ -114,7 +114,7 @@ def values(outputs: Nest) -> list[Value]:
 
 def tolerance_of(model: keras.Model) -> float:
     """The share of the largest value by which two ways to compute a result may differ."""
-    return 5e-2 if any("float16" in layer.compute_dtype for layer in sublayers(model)) else 1e-3
+    return allowing_for_rounding(1e-3, [layer.compute_dtype for layer in sublayers(model)], 5e-2)
 
 
 def difference(

@@ -48,12 +48,8 @@ class Finder:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        engine = (
-            "saved_model"
-            if self.longest <= EAGER_STEPS or self._original is not self.model
-            else None
-        )
-        with warnings.catch_warnings(), keeping_state(self.model), target.plain_ops(engine):
+        engine = "loop" if self.longest <= EAGER_STEPS or self._original is not self.model else None
+        with warnings.catch_warnings(), keeping_state(self.model), target.running_on(engine):
             warnings.filterwarnings(
                 "ignore", message=".*(does not support masking|softmax over axis).*"
             )

@@ -40,7 +40,7 @@ def warn_if_changed(
 ) -> None:
     longest = max((int(n[row]) for n in examples.longest.values()), default=0)
     tolerance = tolerance_of(model)
-    with target.plain_ops("saved_model" if longest <= EAGER_STEPS else None), keeping_state(model):
+    with target.running_on("loop" if longest <= EAGER_STEPS else None), keeping_state(model):
         try:
             alone = values(call_directly(model, examples, [row]))
         except Exception:  # A stock window refuses a row that is too short for it.

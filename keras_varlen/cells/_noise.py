@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import native
+from keras_varlen._backend import native, relies_on
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import cast_floats, is_float
 from keras_varlen._engine.protocol import Step
@@ -27,6 +27,7 @@ class _NoisyCell(Cell):
     def _set_seed(self, seed: int | None) -> None:
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
+        relies_on("_dropout_mask")
         self._dropout_mask: _Draws | None = None  # Where Keras' cells keep theirs
 
     @property

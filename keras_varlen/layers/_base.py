@@ -86,7 +86,7 @@ class SequenceLayer(keras.Layer):
     def _note_raggedness(self, inputs: list[Any]) -> None:
         symbolic = isinstance(inputs[0], keras.KerasTensor)
         if any(x.ragged if symbolic else native.is_ragged(x) for x in inputs):
-            self.supports_jit = False  # XLA cannot make a ragged tensor dense.
+            self.supports_jit = False  # XLA would compile again for each ragged batch.
             self._ragged = self._ragged is not False
         elif not (symbolic or in_symbolic_scope()):
             if self._ragged:
@@ -139,9 +139,9 @@ def _to_dense(ragged: Any, mask: Any) -> tuple[Tensor, Tensor]:
             f"Only the time axis may be ragged. Received shape {ragged.shape}. With "
             "`tf.ragged.constant`, pass `ragged_rank=1`."
         )
-    dense = ragged.to_tensor()
+    dense = native.to_dense(ragged)
     valid = _lengths.mask_from_lengths(ragged.row_lengths(), *ops.shape(dense)[:2])
-    return dense, valid if mask is None else valid & mask.to_tensor()
+    return dense, valid if mask is None else valid & native.to_dense(mask)
 
 
 def with_mask(outputs: Nest, mask: Tensor | None) -> Nest:

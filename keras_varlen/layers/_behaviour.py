@@ -14,7 +14,14 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, set_mask, target
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.values import check_choice, dtype_of, host, is_float, to_tensor
+from keras_varlen._core.values import (
+    allowing_for_rounding,
+    check_choice,
+    dtype_of,
+    host,
+    is_float,
+    to_tensor,
+)
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 FILLERS = ("zero", "lowest", "highest", "one", "mean", "last")
@@ -47,8 +54,7 @@ class Probe:
             ([size if isinstance(size, int) else None for size in x.shape], dtype_of(x))
             for x in specs
         ]
-        halves = any("float16" in dtype for _, dtype in self._specs)
-        self._tolerance = 3e-2 if halves else 1e-4
+        self._tolerance = allowing_for_rounding(1e-4, [dtype for _, dtype in self._specs], 3e-2)
 
     def behaviour(self, any_width: bool = False) -> str | None:
         """One of `BEHAVIOURS`, or None if the function does not run on made-up input.
@@ -155,7 +161,7 @@ class Probe:
         ]
         for tensor, timed in zip(tensors, self._timed, strict=True):
             set_mask(tensor, to_tensor(mask) if timed and mask is not None else None)
-        with keras.StatelessScope(random_values(self._variables)), target.plain_ops("saved_model"):
+        with keras.StatelessScope(random_values(self._variables)), target.running_on("loop"):
             outputs = tree.flatten((function or self._function)(tensors))
         if masks is not None:
             masks += [host(get_mask(y)) for y in outputs]

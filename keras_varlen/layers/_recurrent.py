@@ -5,18 +5,26 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import sublayers
+from keras_varlen._backend import relies_on, sublayers, vendors
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine import constants as _constants
-from keras_varlen._engine import protocol, unroll
+from keras_varlen._engine import dispatch, protocol, unroll
 from keras_varlen._engine.runners import prepare_constants
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
+
+
+def engine_options(layer: keras.layers.RNN) -> dict[str, Any]:
+    """The arguments of `unroll.run` with which any `keras.layers.RNN` picks its engine."""
+    use_cudnn = None
+    if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
+        use_cudnn = bool(layer.use_cudnn) and not layer.unroll
+    return {"engine": getattr(layer, "engine", "auto"), "use_cudnn": use_cudnn}
 
 
 def run_layer(
@@ -46,7 +54,7 @@ def run_layer(
         initial_state,
         reverse=layer.go_backwards,
         training=training,
-        engine=getattr(layer, "engine", "auto"),
+        **engine_options(layer),
         sequences=layer.return_sequences,
         constants=constants,
     )
@@ -174,10 +182,13 @@ class OneWayLayer(RecurrentLayer):
     _will_be_flipped = False
 
     def __init__(self, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
-        check_choice("engine", engine, unroll.ENGINES)
+        check_choice("engine", engine, dispatch.CHOICES)
+        relies_on("zero_output_for_mask")  # See `__setattr__`.
         super().__init__(*args, **kwargs)
         self.engine = engine
-        self.supports_jit = True  # Keras turns it off for the sake of cuDNN.
+        # Keras' `LSTM` and `GRU` have turned this off if they would call cuDNN on TensorFlow.
+        if engine != "auto":
+            self.supports_jit = engine != "vendor" or vendors.current().COMPILES
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Only Keras' own wrapper sets this on a finished layer. It goes on to flip
@@ -233,7 +244,10 @@ class OneWayLayer(RecurrentLayer):
         return (outputs, *state) if self.return_state else outputs
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "engine": self.engine}
+        config = {**super().get_config(), "engine": self.engine}
+        if getattr(self, "use_cudnn", None) is False:  # Keras would forget it.
+            config["use_cudnn"] = False
+        return config
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -243,14 +257,14 @@ class RNN(OneWayLayer, keras.layers.RNN):
     It takes the arguments and weights of `keras.layers.RNN`. Padded outputs are
     zero, the state is the last valid one, and the mask goes on. With `go_backwards`,
     each row's valid outputs come reversed, as a prefix. `unroll` and
-    `zero_output_for_mask` change nothing.
+    `zero_output_for_mask` change no result.
 
     Call it with a Keras mask or with `valid_length=`. `constants=` gives the cell values
     for each row, as in `kv.unroll`.
 
     Args:
         cell: A cell, or a list of cells to stack.
-        engine: `"auto"`, `"fused"` or `"loop"`, as in `kv.unroll`.
+        engine: `"auto"`, `"vendor"`, `"fused"` or `"loop"`, as in `kv.unroll`.
 
     Examples:
         >>> layer = kv.layers.RNN([keras.layers.GRUCell(8), keras.layers.GRUCell(4)])
@@ -274,7 +288,8 @@ class RNN(OneWayLayer, keras.layers.RNN):
 class LSTM(OneWayLayer, keras.layers.LSTM):
     """`keras.layers.LSTM`, with its arguments and weights, behaving as `kv.layers.RNN`.
 
-    It also takes `engine`. `use_cudnn` changes nothing.
+    It also takes `engine`. On a GPU it calls cuDNN where Keras' layer would, unless
+    `use_cudnn=False`. `use_cudnn=True` acts as `"auto"`; `engine="vendor"` insists.
 
     Examples:
         >>> layer = kv.layers.LSTM(4, return_sequences=True, return_state=True)
@@ -288,7 +303,8 @@ class LSTM(OneWayLayer, keras.layers.LSTM):
 class GRU(OneWayLayer, keras.layers.GRU):
     """`keras.layers.GRU`, with its arguments and weights, behaving as `kv.layers.RNN`.
 
-    It also takes `engine`. `use_cudnn` changes nothing.
+    It also takes `engine`. On a GPU it calls cuDNN where Keras' layer would, unless
+    `use_cudnn=False`. `use_cudnn=True` acts as `"auto"`; `engine="vendor"` insists.
 
     Examples:
         >>> tuple(kv.layers.GRU(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)

@@ -157,8 +157,9 @@ class SequenceMask(_OneSequenceLayer):
 class Pad(_OneSequenceLayer):
     """Turns a ragged or dense batch into a dense one with a Keras mask.
 
-    Ragged input needs TensorFlow, and keeps the model from `jit_compile=True`. Once
-    built on it, the layer refuses dense input, whose padding it could not know.
+    Ragged input needs TensorFlow, and keeps the model from `jit_compile=True`. Where
+    TensorFlow has a GPU, the layer does so for any input. Once built on ragged input, it
+    refuses dense input, whose padding it could not know.
 
     Args:
         padding_value: What the padding holds, on the right.
@@ -179,6 +180,8 @@ class Pad(_OneSequenceLayer):
         super().__init__(**kwargs)
         self.padding_value = _plain("padding_value", padding_value)
         self.max_length = _plain("max_length", max_length)
+        # `compile` may come before the first input, which shows whether it is ragged.
+        self.supports_jit = not native.would_compile_ragged()
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)

@@ -17,7 +17,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, sublayers, xla
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import check_choice, to_tensor
+from keras_varlen._core.values import allowing_for_rounding, check_choice, to_tensor
 from keras_varlen._engine import protocol
 from keras_varlen._models.direct import host
 from keras_varlen.cells import StackedCell
@@ -27,6 +27,8 @@ from keras_varlen.testing._subject import Run, Subject, apply, with_own_mask
 from keras_varlen.testing._training import check_training
 from keras_varlen.testing._values import check_values
 
+_TOLERANCE = 1e-4
+
 
 def assert_contract(
     subject: keras.Layer,
@@ -35,7 +37,7 @@ def assert_contract(
     vocabulary_size: int | None = None,
     masks: Sequence[str] = ("right", "left", "holes"),
     engine: str = "auto",
-    tolerance: float = 1e-4,
+    tolerance: float = _TOLERANCE,
 ) -> None:
     """Checks a layer or a recurrent cell against the seven points of the contract.
 
@@ -50,7 +52,8 @@ def assert_contract(
         vocabulary_size: If given, the input is ids from 1 up to this, not floats.
         masks: The kinds of mask to try: `"right"`, `"left"` and `"holes"`.
         engine: The engine that unrolls a cell.
-        tolerance: Absolute and relative, for results and gradients.
+        tolerance: Absolute and relative, for results and gradients. With a GPU's TF32, the
+            default stands for 1e-2.
 
     Raises:
         AssertionError: Naming the point that fails.
@@ -60,6 +63,8 @@ def assert_contract(
     """
     for kind in masks:
         check_choice("masks", kind, tuple(MASKS))
+    if tolerance == _TOLERANCE:
+        tolerance = allowing_for_rounding(tolerance, [], tolerance)
     tested = Subject(subject, engine, tolerance)
     samples = Samples(tuple(step_shape), vocabulary_size)
     if tested.is_cell:
@@ -78,7 +83,9 @@ def assert_contract(
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
     with tested.keeping_variables():
         _survives_saving(tested, right)
-    compiled = _on_lengths(tested) if native.HAS_XLA else None
+    engines = [engine, *(getattr(layer, "engine", None) for layer in sublayers(subject))]
+    compiles = not native.xla_obstacle() and "vendor" not in engines
+    compiled = _on_lengths(tested) if compiles else None
     # Where `run` compiles, one program has already served all masks.
     if compiled and (tested.takes_lengths or not native.COMPILES_EAGER_OPS):
         _lengths_are_data(tested, samples, compiled)

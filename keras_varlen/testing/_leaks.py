@@ -8,7 +8,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, sublayers
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import host, to_tensor
+from keras_varlen._core.values import allowing_for_rounding, host, to_tensor
 from keras_varlen._models.direct import Value
 from keras_varlen._models.examples import Batch
 from keras_varlen._models.inputs import ModelInputs
@@ -35,7 +35,7 @@ def assert_padding_invariant(
         sequences: A few unpadded sequences of different lengths. For a model with
             several inputs, a dict or tuple of such, as for `kv.predict`.
         tolerance: Relative to the largest value compared, and at least absolute.
-            With 16-bit layers, the default stands for 2e-2.
+            With 16-bit layers, the default stands for 2e-2, and with a GPU's TF32 for 1e-2.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
 
     Raises:
@@ -55,8 +55,9 @@ def assert_padding_invariant(
     longest = max((int(n.max()) for n in examples.longest.values()), default=0)
     if not longest and len(rows) < 2:
         raise ValueError("The model pads its own batches, so give it texts of several lengths.")
-    halves = any("float16" in layer.compute_dtype for layer in sublayers(model))
-    tolerance = 2e-2 if halves and tolerance == _TOLERANCE else tolerance
+    if tolerance == _TOLERANCE:
+        dtypes = [layer.compute_dtype for layer in sublayers(model)]
+        tolerance = allowing_for_rounding(tolerance, dtypes, 2e-2)
     finder = Finder(model, examples, tolerance)
     problem = finder.find() or _changed_gradient(finder)
     if problem:

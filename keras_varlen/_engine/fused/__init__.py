@@ -1,5 +1,5 @@
 """The fused engine, which skips padded steps. `docs/architecture.md` explains it."""
 
-from keras_varlen._engine.fused.engine import obstacle, unroll
+from keras_varlen._engine.fused.engine import obstacle, run
 
-__all__ = ["obstacle", "unroll"]
+__all__ = ["obstacle", "run"]

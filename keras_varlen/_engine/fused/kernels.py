@@ -4,7 +4,7 @@ Only the recurrent matmul runs step by step. Every other matmul covers the whole
 chunk, in a kernel of its own that can run beside another chunk's steps. States wait
 between steps in a table with a row for each row of the batch.
 
-Idle slots compute on copies of valid steps and states. Their outputs and gradients
+Idle slots compute on zeros or on copies of valid steps. Their outputs and gradients
 are zeroed, and their states dropped.
 """
 
@@ -51,7 +51,7 @@ class Kernels:
 
     def project(self, weights: Weights, row: Tensor, x: Tensor) -> Tensor:
         """The input's product, for an `x` of shape `(slots, features)`."""
-        return _Lanes(row, direct=False).select(weights.input)(x)
+        return self._whole(row).select(weights.input)(x)
 
     def forward(
         self, saving: Saving, weights: Weights, chunk: Chunk, projected: Tensor, table: Tensors
@@ -73,8 +73,7 @@ class Kernels:
 
     def recompute(self, weights: Weights, row: Tensor, x: Tensor, h: Tensor) -> Tensors:
         """The gates of all slots at once, from their saved states."""
-        whole = _Lanes(row, direct=False)
-        return self._gates(weights, whole, self.project(weights, row, x), h)
+        return self._gates(weights, self._whole(row), self.project(weights, row, x), h)
 
     def backward(
         self,
@@ -99,8 +98,7 @@ class Kernels:
         return self._run(step, chunk, (saved, d_outputs), d_table, sizes, reverse=True)
 
     def input_gradient(self, transposed: Transposed, row: Tensor, d_gates: Tensors) -> Tensor:
-        whole = _Lanes(row, direct=False)
-        return whole.select(transposed)(self.equations.input_gradient(d_gates))
+        return self._whole(row).select(transposed)(self.equations.input_gradient(d_gates))
 
     def weight_gradients(
         self,
@@ -112,7 +110,7 @@ class Kernels:
         totals: Tensors,
     ) -> Tensors:
         """Adds to `totals`, which lists the kernels, the input's first, and then the biases."""
-        whole, (state, gates) = _Lanes(row, direct=False), saved
+        whole, (state, gates) = self._whole(row), saved
         products = [
             (x, self.equations.input_gradient(d_gates)),
             *self.equations.products(gates, d_gates, state[0]),
@@ -134,6 +132,10 @@ class Kernels:
         gates = tuple(size * units for size in self.equations.gate_sizes)
         return self.saved(saving, (units,) * len(state), gates)
 
+    def _whole(self, row: Tensor) -> "_Lanes":
+        """All slots of a chunk at once."""
+        return _Lanes(row, direct=False) if self.narrow else _RowMajor(row, direct=False)
+
     def _gates(self, weights: Weights, lanes: "_Lanes", projected: Tensor, h: Tensor) -> Tensors:
         # Added here, the bias costs no pass of its own over the chunk.
         projected = sum(weights.bias[:1], projected)
@@ -154,10 +156,19 @@ class Kernels:
         `step` returns the lanes' new states, and one output for each of `sizes`.
         """
         rows, slots = ops.shape(table[0])[0], ops.shape(chunk.row)[0]
+        # On an accelerator each buffer that a step writes is a kernel launch, so all share one.
+        widths = sizes if self.narrow or not sizes else (sum(sizes),)
 
         def run(count: Size, direct: bool) -> tuple[Tensors, Tensors]:
             def by_step(x: Tensor) -> Tensor:
-                return ops.reshape(x, (slots // count, count, *x.shape[1:]))
+                if self.narrow:
+                    return ops.reshape(x, (slots // count, count, *x.shape[1:]))
+                return ops.swapaxes(ops.reshape(x, (count, slots // count, *x.shape[1:])), 0, 1)
+
+            def by_slot(x: Tensor) -> Tensor:
+                return ops.reshape(
+                    x if self.narrow else ops.swapaxes(x, 0, 1), (slots, x.shape[-1])
+                )
 
             def body(t: Tensor, carry: Nest) -> Nest:
                 table, written = carry
@@ -165,6 +176,8 @@ class Kernels:
                 row, step_inputs = tree.map_structure(lambda x: xla.take_block(x, t), blocks)
                 lanes = _Lanes(row, direct)
                 state, outputs = step(lanes, step_inputs, tuple(map(lanes.read, table)))
+                if widths != sizes:
+                    outputs = (ops.concatenate(outputs, axis=1),)
                 return (
                     tuple(map(lanes.write, table, state)),
                     tuple(
@@ -178,15 +191,17 @@ class Kernels:
             if self.narrow:
                 steps = ops.minimum(steps, chunk.steps_left)
             blocks = tree.map_structure(by_step, (chunk.row, inputs))
-            empty = tuple(by_step(ops.zeros((slots, n), table[0].dtype)) for n in sizes)
+            empty = tuple(ops.zeros((slots // count, count, n), table[0].dtype) for n in widths)
             end, written = xla.repeat(steps, body, (table, empty))
-            return end, tuple(ops.reshape(x, (slots, x.shape[-1])) for x in written)
+            if widths != sizes:
+                written = ops.split(written[0], np.cumsum(sizes[:-1]).tolist(), axis=2)
+            return end, tuple(map(by_slot, written))
 
         branches = [
             functools.partial(run, count, direct=index == 0)
-            for index, count in enumerate(lane_counts(rows, self.narrow))
+            for index, count in enumerate(lane_counts(rows) if self.narrow else [rows])
         ]
-        return ops.switch(chunk.choice, branches) if branches[1:] else branches[0]()
+        return ops.switch(chunk.choice, branches) if len(branches) > 1 else branches[0]()
 
 
 class _Lanes:
@@ -201,9 +216,8 @@ class _Lanes:
         return native.where(self.busy, x, np.zeros((), dtype_of(x)))
 
     def select(self, projection: _P) -> _P:
-        if self.direct or not projection.masks:
-            return projection
-        return projection.for_rows(self.row)
+        """The projection with the dropout masks of these slots."""
+        return projection._replace(masks=tuple(map(self.read, projection.masks)))
 
     def read(self, table: Tensor) -> Tensor:
         return table if self.direct else xla.take_rows(table, self.row)
@@ -212,3 +226,12 @@ class _Lanes:
         if self.direct:
             return native.where(self.busy, state, table)
         return xla.set_rows(table, self.row, state)
+
+
+class _RowMajor(_Lanes):
+    """The slots of a whole chunk in the `Rows` layout. A gather would cross the shards."""
+
+    def read(self, table: Tensor) -> Tensor:
+        (rows, size), slots = ops.shape(table), ops.shape(self.row)[0]
+        repeated = ops.broadcast_to(ops.expand_dims(table, 1), (rows, slots // rows, size))
+        return ops.reshape(repeated, (slots, size))

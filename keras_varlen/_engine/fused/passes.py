@@ -6,47 +6,56 @@ kernels then never see the padded width, and only real steps take memory.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import xla
+from keras_varlen._backend import session_cache, xla
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._engine.fused import schedule
-from keras_varlen._engine.fused.equations import Tensors
-from keras_varlen._engine.fused.kernels import Chunk, Kernels, Saving, Weights
+from keras_varlen._engine.fused.cells import Constants, Inputs
+from keras_varlen._engine.fused.kernels import Kernels, Saving, Weights
+from keras_varlen._engine.fused.layouts import Lanes, Layout, Rows
 from keras_varlen._engine.fused.projection import Projection
 
 
-class Inputs(NamedTuple):
-    """What has a gradient."""
+class Pass(NamedTuple):
+    """The options that shape a pass."""
 
-    x: Tensor  # (batch, time, features)
-    state: Tensors
-    kernels: Tensors  # The input's, then the parts of the recurrent one
-    bias: Tensors
-
-
-class Constants(NamedTuple):
-    mask: Tensor  # (batch, time)
-    dropout: tuple[Tensors, ...]  # The masks of each kernel
+    kernels: Kernels
+    is_prefix: bool  # Whether each row's valid steps are known to come first
+    reverse: bool
 
 
-@functools.lru_cache(maxsize=256)
-def build(kernels: Kernels, reverse: bool, saving: Saving) -> Callable[[Inputs, Constants], Nest]:
+def build(options: Pass, is_portable: bool) -> Callable[[Inputs, Constants], Nest]:
     """A differentiable function that returns `(outputs, state)`, both tuples.
 
-    `outputs` is empty unless `kernels.sequences`. Neither batch nor time may be 0.
+    `outputs` is empty unless `kernels.sequences`. Neither batch nor time may be 0. With
+    `is_portable`, inference takes the layout that suits the device on which the graph runs.
     """
-    infer = xla.staged(functools.partial(_forward, kernels, reverse, "nothing"))
-    return xla.with_gradient(
-        lambda inputs, constants: infer(inputs, constants)[0],
-        xla.staged(functools.partial(_forward, kernels, reverse, saving)),
-        xla.staged(functools.partial(_backward, kernels, saving)),
-    )
+    # Under XLA a store is filled with zeros up to its worst case. On a CPU that
+    # costs more than computing the gates again.
+    saving: Saving = "states" if options.kernels.narrow and xla.shapes_are_static() else "gates"
+
+    def infer(inputs: Inputs, constants: Constants) -> Nest:
+        def on(options: Pass) -> Nest:
+            return _staged(_forward, options, "nothing")(inputs, constants)[0]
+
+        if not is_portable:
+            return on(options)
+        wide = options._replace(kernels=replace(options.kernels, narrow=False))
+        return xla.by_device(lambda: on(options), lambda: on(wide))
+
+    forward, backward = (_staged(each, options, saving) for each in (_forward, _backward))
+    return xla.with_gradient(infer, forward, backward)
 
 
-@functools.lru_cache(maxsize=1024)
+@session_cache(768)
+def _staged(function: Callable[..., Nest], options: Pass, saving: Saving) -> Callable[..., Nest]:
+    return xla.staged(functools.partial(function, options, saving))
+
+
+@session_cache(1024)
 def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]:
     """A kernel, compiled once for all layers and directions that have its shapes."""
 
@@ -57,126 +66,89 @@ def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]
     return xla.jit(kernel)
 
 
-class _Batch:
-    """Moves values between a padded batch and the shapes that the kernels take."""
-
-    def __init__(self, kernels: Kernels, inputs: Inputs, constants: Constants) -> None:
-        self.size, self.time, _ = ops.shape(inputs.x)
-        self.rows, self.slots = schedule.chunk_shape(
-            self.size, inputs.kernels[0].shape[1], kernels.narrow
-        )
-        self.x = self.flat(inputs.x)
-        first, *recurrent = (
-            Projection(kernel, self.table(masks))
-            for kernel, masks in zip(inputs.kernels, constants.dropout, strict=True)
-        )
-        self.weights = Weights(first, tuple(recurrent), inputs.bias)
-
-    def table(self, tensors: Tensors) -> Tensors:
-        if self.rows is self.size:
-            return tensors
-        extra = [(0, self.rows - self.size), (0, 0)]
-        return tuple(ops.reshape(ops.pad(x, extra), (self.rows, x.shape[1])) for x in tensors)
-
-    def from_table(self, tensors: Tensors) -> Tensors:
-        return tuple(x[: self.size] for x in tensors)
-
-    def flat(self, x: Tensor) -> Tensor:
-        return ops.reshape(x, (self.size * self.time, x.shape[2]))
-
-    def new_sink(self, plan: schedule.Schedule, features: int) -> Any:
-        """Collects the slots of each chunk into a padded batch."""
-        count, rows = ops.shape(plan.source)[0], self.size * self.time
-        return xla.new_sink(count, (self.slots, features), rows, self.x.dtype)
-
-    def drain(self, plan: schedule.Schedule, sink: Any, features: int) -> Tensor:
-        positions, shape = ops.maximum(plan.source, 0), (self.size * self.time, features)
-        flat = xla.drain(sink, positions, plan.chunks, shape, self.x.dtype)
-        return ops.reshape(flat, (self.size, self.time, features))
-
-    def chunk(self, plan: schedule.Schedule, index: Tensor) -> tuple[Chunk, Tensor]:
-        """A chunk, and the positions of its slots. Idle ones repeat a valid position."""
-        source = xla.take_rows(plan.source, index)
-        position = ops.where(source < 0, ops.max(source), source)
-        steps_left = plan.steps - index * (self.slots // plan.lanes)
-        return Chunk(source // self.time, plan.choice, steps_left), position
+def _arrange(kernels: Kernels, inputs: Inputs, constants: Constants) -> tuple[Layout, Weights]:
+    layout = Lanes(inputs.x, inputs.kernels[0].shape[1]) if kernels.narrow else Rows(inputs.x)
+    first, *recurrent = (
+        Projection(kernel, layout.table(masks))
+        for kernel, masks in zip(inputs.kernels, constants.dropout, strict=True)
+    )
+    return layout, Weights(first, tuple(recurrent), inputs.bias)
 
 
 def _forward(
-    kernels: Kernels, reverse: bool, saving: Saving, inputs: Inputs, constants: Constants
+    options: Pass, saving: Saving, inputs: Inputs, constants: Constants
 ) -> tuple[Nest, Nest]:
-    batch = _Batch(kernels, inputs, constants)
-    plan = schedule.plan(constants.mask, reverse, batch.rows, batch.slots, kernels.narrow)
+    kernels = options.kernels
+    layout, weights = _arrange(kernels, inputs, constants)
+    plan = layout.plan(constants.mask, options.is_prefix, options.reverse)
     project, steps = _compiled(kernels, "project"), _compiled(kernels, "forward", saving)
 
     def body(index: Tensor, carry: Nest) -> Nest:
         table, outputs, stores = carry
-        chunk, position = batch.chunk(plan, index)
-        projected = project(batch.weights, chunk.row, xla.take_rows(batch.x, position))
-        table, chunk_outputs, saved = steps(batch.weights, chunk, projected, table)
+        chunk, position = layout.chunk(plan, index)
+        projected = project(weights, chunk.row, layout.take(inputs.x, position))
+        table, chunk_outputs, saved = steps(weights, chunk, projected, table)
         return (
             table,
             tuple(
-                xla.put(y, index, position, values)
+                layout.put(y, index, position, values)
                 for y, values in zip(outputs, chunk_outputs, strict=True)
             ),
             tuple(xla.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
         )
 
-    outputs = (batch.new_sink(plan, kernels.units),) if kernels.sequences else ()
+    outputs = (layout.new_sink(plan, kernels.units),) if kernels.sequences else ()
     stores = tuple(
-        xla.new_store(ops.shape(plan.source)[0], (batch.slots, size), inputs.x.dtype)
+        xla.new_store(ops.shape(plan.source)[0], (layout.slots, size), inputs.x.dtype)
         for size in kernels.saved_sizes(saving, inputs.state)
     )
-    start = batch.table(inputs.state), outputs, stores
+    start = layout.table(inputs.state), outputs, stores
     table, outputs, stores = xla.repeat(plan.chunks, body, start)
-    result = tuple(batch.drain(plan, y, kernels.units) for y in outputs), batch.from_table(table)
+    result = tuple(layout.drain(plan, y, kernels.units) for y in outputs), layout.from_table(table)
     return result, (plan, stores)
 
 
 def _backward(
-    kernels: Kernels,
+    options: Pass,
     saving: Saving,
     inputs: Inputs,
     constants: Constants,
     kept: Nest,
     d_result: Nest,
 ) -> Inputs:
-    batch = _Batch(kernels, inputs, constants)
-    plan, stores = kept
-    weights, dtype = batch.weights, inputs.x.dtype
+    kernels, (plan, stores), dtype = options.kernels, kept, inputs.x.dtype
+    layout, weights = _arrange(kernels, inputs, constants)
     transposed = tuple(p.transposed() for p in (weights.input, *weights.recurrent))
-    d_outputs = [batch.flat(d) for d in d_result[0]]
     sizes = kernels.saved_sizes(saving, inputs.state)
     run = functools.partial(_compiled, kernels)
 
     def body(done: Tensor, carry: Nest) -> Nest:
         d_table, d_x, totals = carry
         index = plan.chunks - 1 - done
-        chunk, position = batch.chunk(plan, index)
+        chunk, position = layout.chunk(plan, index)
         saved = tuple(
-            xla.load(s, index, (batch.slots, size), dtype)
+            xla.load(s, index, (layout.slots, size), dtype)
             for s, size in zip(stores, sizes, strict=True)
         )
         state, gates = saved[: len(d_table)], saved[len(d_table) :]
-        x = xla.take_rows(batch.x, position)
+        x = layout.take(inputs.x, position)
         saved = state, gates or run("recompute")(weights, chunk.row, x, state[0])
-        d_chunk = tuple(xla.take_rows(d, position) for d in d_outputs)
+        d_chunk = tuple(layout.take(d, position) for d in d_result[0])
         d_table, d_gates = run("backward")(transposed[1:], chunk, saved, d_chunk, d_table)
         d_chunk_x = run("input_gradient")(transposed[0], chunk.row, d_gates)
         totals = run("weight_gradients")(weights, chunk.row, x, saved, d_gates, totals)
-        return d_table, xla.put(d_x, index, position, d_chunk_x), totals
+        return d_table, layout.put(d_x, index, position, d_chunk_x), totals
 
     # Sums over many chunks would lose their last terms in 16 bits.
     precise = "float64" if "float64" in str(dtype) else "float32"
     totals = tuple(ops.zeros(w.shape, precise) for w in (*inputs.kernels, *inputs.bias))
-    start = batch.table(d_result[1]), batch.new_sink(plan, kernels.features), totals
+    start = layout.table(d_result[1]), layout.new_sink(plan, kernels.features), totals
     d_table, d_x, totals = xla.repeat(plan.chunks, body, start)
     totals = tuple(ops.cast(total, dtype) for total in totals)
     count = len(inputs.kernels)
     return Inputs(
-        batch.drain(plan, d_x, kernels.features),
-        batch.from_table(d_table),
+        layout.drain(plan, d_x, kernels.features),
+        layout.from_table(d_table),
         totals[:count],
         totals[count:],
     )

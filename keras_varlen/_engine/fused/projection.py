@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
 
 
@@ -18,10 +17,6 @@ class Projection(NamedTuple):
     def __call__(self, x: Tensor) -> Tensor:
         pairs = zip(self._dropped(x), self._by_mask(self.kernel), strict=True)
         return _join([ops.matmul(part, kernel) for part, kernel in pairs])
-
-    def for_rows(self, rows: Tensor) -> "Projection":
-        """The projection for an `x` whose rows are those rows of the batch."""
-        return self._replace(masks=tuple(xla.take_rows(m, rows) for m in self.masks))
 
     def transposed(self) -> "Transposed":
         return Transposed(tuple(ops.transpose(k) for k in self._by_mask(self.kernel)), self.masks)
@@ -56,9 +51,6 @@ class Transposed(NamedTuple):
             for d, kernel, mask in zip(parts, self.kernels, self.masks, strict=True)
         )
         return sum(rest, first)
-
-    def for_rows(self, rows: Tensor) -> "Transposed":
-        return self._replace(masks=tuple(xla.take_rows(m, rows) for m in self.masks))
 
 
 def _join(parts: list[Tensor]) -> Tensor:

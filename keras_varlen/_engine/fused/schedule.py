@@ -34,6 +34,8 @@ _MAX_CHUNK_STEPS = 64
 _SHORT_ROW, _SHORT_ROW_SLOTS = 8, 512
 # An accelerator waits for the host once a chunk, so its chunks have many steps.
 _ACCELERATOR_STEPS = 16
+# Outside XLA each size of chunk is a compile, so narrower batches have few sizes.
+_ACCELERATOR_LADDER = (1, 4)
 
 
 class Schedule(NamedTuple):
@@ -46,34 +48,47 @@ class Schedule(NamedTuple):
     chunks: Tensor  # Chunks in use
 
 
-def lane_counts(rows: Size, narrow: bool) -> list[Size]:
+def lane_counts(rows: Size) -> list[Size]:
     """The numbers of lanes to choose from. With the first, each row has its own."""
-    divisors = _DIVISORS if narrow else (1,)
     if isinstance(rows, int):
-        return list(dict.fromkeys(max(rows // d, 1) for d in divisors))
-    return [rows, *(ops.maximum(rows // d, 1) for d in divisors[1:])]
+        return list(dict.fromkeys(max(rows // d, 1) for d in _DIVISORS))
+    return [rows, *(ops.maximum(rows // d, 1) for d in _DIVISORS[1:])]
 
 
 def should_narrow(batch: Size, time: Size) -> bool:
     """Whether to use fewer lanes than rows, which saves arithmetic but not steps."""
     # JAX's symbolic sizes, met during export, cannot be rounded to powers of two.
     known = all(isinstance(n, int) or ops.is_tensor(n) for n in (batch, time))
-    return known and not xla.on_accelerator()
+    return known and not (xla.on_accelerator() or xla.may_shard())
 
 
-def chunk_shape(batch: Size, gates: int, narrow: bool) -> tuple[Size, Size]:
+def chunk_shape(batch: Size, gates: int) -> tuple[Size, Size]:
     """The rows of the state table and the slots of a chunk.
 
     Only these sizes reach the compiled kernels, so all padded widths share one
     compile, as do all batch sizes up to the same power of two.
     """
-    if not narrow:
-        return batch, batch * _ACCELERATOR_STEPS
     rows = _power_of_two(batch)
     steps = max(_CHUNK_VALUES // _power_of_two(gates), _MIN_CHUNK_SLOTS) // rows
     clip = _clip if isinstance(steps, int) else ops.clip
     most = clip(_SHORT_ROW_SLOTS // rows, _SHORT_ROW, _MAX_CHUNK_STEPS)
     return rows, rows * clip(steps, 1, most)
+
+
+def row_chunk_shape(batch: Size, time: Size) -> tuple[Size, Size]:
+    """The rows of the state table and the steps of a chunk, where each row has its own lane."""
+    if xla.shapes_are_static():  # Each shape is a compile anyway, so nothing is rounded up.
+        if not (isinstance(time, int) or ops.is_tensor(time)):
+            return batch, _ACCELERATOR_STEPS  # A symbolic size of JAX
+        chunks = (time - 1) // _ACCELERATOR_STEPS + 1
+        return batch, (time - 1) // chunks + 1
+    steps: Size = _ACCELERATOR_STEPS
+    for rung in reversed(_ACCELERATOR_LADDER):
+        if isinstance(time, int):
+            steps = rung if time <= rung else steps
+        else:
+            steps = ops.where(time <= rung, rung, steps)
+    return _power_of_two(batch), steps
 
 
 def _clip(size: int, low: int, high: int) -> int:
@@ -88,7 +103,7 @@ def _power_of_two(size: Size) -> Size:
     return ops.min(ops.where(powers >= size, powers, powers[-1]))
 
 
-def plan(mask: Tensor, reverse: bool, rows: Size, slots: Size, narrow: bool) -> Schedule:
+def plan(mask: Tensor, reverse: bool, rows: Size, slots: Size) -> Schedule:
     """Schedules the true steps of a `(batch, time)` mask with no empty axis."""
     batch, time = ops.shape(mask)
     count = ops.cumsum(ops.cast(mask, "int32"), axis=1)
@@ -96,7 +111,7 @@ def plan(mask: Tensor, reverse: bool, rows: Size, slots: Size, narrow: bool) -> 
     order = length - count if reverse else count - 1  # Of each step within its row
     row = ops.arange(batch, dtype="int32")[:, None]
 
-    counts = lane_counts(rows, narrow)
+    counts = lane_counts(rows)
     if len(counts) == 1:
         choice, lanes, steps = ops.zeros((), "int32"), rows, ops.max(length)
         slot = order * lanes + row

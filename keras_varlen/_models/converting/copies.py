@@ -77,6 +77,8 @@ class Copies:
         for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
             new.trainable = old.trainable
         for old, new in inner:
+            if hasattr(old, "use_cudnn"):  # Keras leaves it out of configs.
+                new.use_cudnn, new.supports_jit = old.use_cudnn, old.supports_jit
             if (
                 hasattr(old, "set_vocabulary")
                 and len(sublayers(old)) == 1

@@ -62,7 +62,7 @@ class Proof:
         return found
 
     def _run(self, model: keras.Model, examples: Examples, row: int) -> list[Value]:
-        with _stateless(model), keeping_state(model), target.plain_ops("saved_model"):
+        with _stateless(model), keeping_state(model), target.running_on("loop"):
             return values(
                 call_directly(model, samples.rectangular(examples, row), [0], unpadded=True)
             )
@@ -90,7 +90,7 @@ class Proof:
     def _is_random(self, row: int) -> bool:
         """Whether the original differs from call to call, as with dropout that is always on."""
         assert self._examples is not None
-        with _stateless(self._model), keeping_state(self._model), target.plain_ops("saved_model"):
+        with _stateless(self._model), keeping_state(self._model), target.running_on("loop"):
             a, b = (
                 values(call_directly(self._model, self._examples, [row], unpadded=True))
                 for _ in "ab"

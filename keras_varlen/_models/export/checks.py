@@ -19,7 +19,7 @@ from keras_varlen._models.direct import (
 )
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import Runner, named
-from keras_varlen._models.export.services import Call, Service
+from keras_varlen._models.export.services import DEFAULT, Call, Service
 
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
 
@@ -35,15 +35,18 @@ def compare(service: Service, run: Runner, format: str) -> None:
     with keeping_state(service.model):
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
-            engine = "saved_model" if max(widths, default=0) <= EAGER_STEPS + 5 else None
+            engine = "loop" if max(widths, default=0) <= EAGER_STEPS + 5 else None
             try:
-                with target.plain_ops(engine):
+                with target.running_on(engine):
                     calls = list(service.calls(probe, batch))
             except _REFUSALS as error:
                 refusals.append(error)
                 continue
             size = " and ".join(f"{width} steps" for width in widths)
             size = f"{len(probe)} rows of {size}" if size else f"{len(probe)} rows"
+            main = next(iter(service.endpoints))
+            if DEFAULT in service.endpoints:
+                calls += [Call(DEFAULT, c.args, c.expected) for c in calls if c.endpoint == main]
             for call in calls:
                 problem = f"The {format} artefact was not written: on {size}, its {call.endpoint!r}"
                 try:
@@ -57,7 +60,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
                             "Python code that depends on a size or on chance."
                         )
                 if call.whole_rows and not leak:
-                    with target.plain_ops(engine):
+                    with target.running_on(engine):
                         leak = _against_rows_alone(service, probe, call, actual, tolerance)
     if len(refusals) == len(probes):
         raise ValueError("The model itself does not run on `examples`.") from refusals[0]

@@ -31,7 +31,8 @@ def export(
     `x` and int32 `valid_length`, or with several axes of time an `<input>_length` for each.
     A SavedModel has that as the signature `serve`, and
     `serve_ragged(values, row_lengths)` for steps that lie end to end. A stream has the
-    signatures `initial_state`, `step` and `reset`.
+    signatures `initial_state`, `step` and `reset`, or in ONNX one graph for a step.
+    `serving_default` is `serve` or `step` in plain operations, for a server without XLA.
 
     The artefact is loaded into its runtime and compared with the model, called directly on
     batches of several sizes and on each row alone. Only then does it replace what was at `path`.
@@ -44,8 +45,8 @@ def export(
             share their lengths, unless the model or `axes` gives them their own.
         format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the package's
             extra of that name.
-        plain_ops: Whether a SavedModel uses the loop engine, for a server without XLA,
-            instead of the fused one. The other formats always do.
+        plain_ops: Whether all signatures of a SavedModel do without XLA, and not only
+            `serving_default`. The other formats always do.
         verify: With False nothing is compared, as for a model with random outputs.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
         output_lengths: Whether to add `<output>_length` for each output that is a sequence.
@@ -59,7 +60,7 @@ def export(
         "kv.export",
         "Save the model as `.keras`, and load and export it with KERAS_BACKEND=tensorflow.",
     )
-    from keras_varlen._models.export import checks, services, staging
+    from keras_varlen._models.export import checks, services, staging, streams
 
     try:
         writer = importlib.import_module(f"{__package__}.{format}")
@@ -67,15 +68,19 @@ def export(
         raise ImportError(
             f"format={format!r} needs {error.name!r}. Install `keras-varlen[{format}]`."
         ) from error
+    runtime = format if plain_ops or format != "saved_model" else "xla"
     service: services.Service
     if isinstance(model, Stream):
         given = _examples(model._model, examples, model._declared_axes if axes is None else axes)
-        service = services.StreamService(model, given, output_lengths)
+        kind = streams.OneGraphStreamService if format == "onnx" else streams.StreamService
+        service = kind(model, given, output_lengths)
     else:
         given = _examples(model, examples, axes)
         service = services.ModelService(model, given, format == "saved_model", output_lengths)
+    if runtime == "xla":
+        service.add_plain_default()
     with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
-        with target.plain_ops(format if plain_ops or format != "saved_model" else None):
+        with target.running_on(runtime):
             writer.write(service, staged)
         if verify:
             checks.compare(service, writer.load(staged), format)

@@ -1,5 +1,7 @@
 """ONNX, for onnxruntime."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import tensorflow as tf
 import tf2onnx
 
 from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.vendors.onnx import TOKEN
 from keras_varlen._models.export.endpoints import Runner
 from keras_varlen._models.export.lookups import replacing_lookups
 from keras_varlen._models.export.services import Service
@@ -18,17 +21,12 @@ _OPSET = 17
 
 
 def write(service: Service, path: str) -> None:
-    if len(service.endpoints) > 1:
-        raise ValueError(
-            f"An ONNX file has one entry point, but a stream needs {list(service.endpoints)}. "
-            "Use format='saved_model' or 'litert'."
-        )
-    function, specs = service.endpoints["serve"].flattened()
+    [endpoint] = service.endpoints.values()
+    function, specs = endpoint.flattened()
     lookups = _Lookups()
     with replacing_lookups(service.model, lookups.mark):
-        graph = tf.function(
-            function, input_signature=specs, autograph=False
-        ).get_concrete_function()
+        traced = tf.function(_inlining(function), input_signature=specs, autograph=False)
+        graph = traced.get_concrete_function()
     if sum(x.dtype == tf.resource for x in graph.captured_inputs) > len(graph.variables):
         raise ValueError(
             "ONNX cannot express this model. Of lookup tables, it takes only those of a "
@@ -43,7 +41,7 @@ def write(service: Service, path: str) -> None:
         input_names=list(inputs),
         output_names=list(outputs),
         opset=_OPSET,
-        custom_rewriter=[_select_with_where, lookups.rewrite],
+        custom_rewriter=[_select_with_where, _recurrent_operators, lookups.rewrite],
         tensors_to_rename=inputs | outputs,
     )
     content = model.SerializeToString()
@@ -52,6 +50,35 @@ def write(service: Service, path: str) -> None:
     except Exception as error:  # The converter passes on what it does not know.
         raise ValueError(f"ONNX cannot express this model. {error}") from error
     Path(path).write_bytes(content)
+
+
+def _inlining(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the `tf.function`s that `function` calls part of its own graph.
+
+    Keras compiles a grouped convolution in one, which the converter cannot enter.
+    """
+
+    def call(*args: Tensor) -> Any:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            return function(*args)
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    return call
+
+
+def _recurrent_operators(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Turns what the vendor engine left in the graph into `LSTM`, `GRU` and `RNN`."""
+    for node in nodes:
+        if node.type == "PyFunc" and (token := node.get_attr_str("token")).startswith(TOKEN):
+            node.type, attributes = json.loads(token.removeprefix(TOKEN))
+            node.skip_conversion = True
+            node.attr.clear()
+            for name, value in attributes.items():
+                node.set_attr(name, value)
+    return nodes
 
 
 def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:

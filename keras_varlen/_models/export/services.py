@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_varlen._backend import get_mask
+from keras_varlen._backend import sublayers, target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
+from keras_varlen._engine.protocol import is_cell
 from keras_varlen._host.signature import numbered
 from keras_varlen._models import outputs as _outputs
 from keras_varlen._models.direct import Value, call_directly
@@ -23,7 +24,8 @@ from keras_varlen._models.export.endpoints import (
     named,
 )
 from keras_varlen._models.feeder import Feeder
-from keras_varlen._models.streaming.stream import Stream
+
+DEFAULT = "serving_default"
 
 
 class Call(NamedTuple):
@@ -45,6 +47,21 @@ class Service:
             tf.TensorSpec([None] * len(level), "int32", name) for level, name in names.items()
         ]
 
+    def add_plain_default(self) -> None:
+        """Adds `serving_default`: the first endpoint, for a server that has turned XLA off."""
+        if not any(map(is_cell, sublayers(self.model))):
+            return  # Keras makes it an alias, which will do.
+
+        def plain(*inputs: Nest) -> Nest:
+            with target.running_on("saved_model"):
+                return self._main(*inputs)
+
+        self.endpoints[DEFAULT] = Endpoint(plain, next(iter(self.endpoints.values())).specs)
+
+    def _main(self, *inputs: Nest) -> Nest:
+        """The function of the first endpoint."""
+        raise NotImplementedError
+
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
         """`batch` holds all of `probe`, with padding that the artefact must not read."""
         raise NotImplementedError
@@ -57,11 +74,11 @@ class ModelService(Service):
         super().__init__(model, examples)
         self._feeder, specs = Feeder(model, self.signature), data_specs(self.signature)
         self._described = self._describe() if output_lengths else None
-        self.endpoints = {"serve": Endpoint(self._serve, [*specs, *self._length_specs])}
+        self.endpoints = {"serve": Endpoint(self._main, [*specs, *self._length_specs])}
         if ragged and self.signature.levels:
             # Both endpoints call one graph, so the model is traced and stored once.
             dense = self.endpoints["serve"].specs
-            self._graph = tf.function(self._serve, input_signature=dense, autograph=False)
+            self._graph = tf.function(self._main, input_signature=dense, autograph=False)
             self.endpoints["serve"] = Endpoint(lambda *inputs: self._graph(*inputs), dense)
             flat = [
                 tf.TensorSpec(
@@ -84,7 +101,7 @@ class ModelService(Service):
                 _outputs.check_widths(tuple(y.shape), output, batch, self.signature)
         return described
 
-    def _serve(self, *inputs: Tensor) -> Nest:
+    def _main(self, *inputs: Tensor) -> Nest:
         batch = _outputs.signature_batch(self.signature, inputs)
         if self._described is None:
             outputs = self._feeder(batch, training=False)
@@ -157,48 +174,3 @@ def _extent(mask: Tensor, left: bool) -> Tensor:
     seen = tf.cumsum(tf.cast(mask, "int32"), axis=-1)
     kept = mask | (seen < tf.reduce_sum(tf.cast(mask, "int32"), -1, keepdims=True))
     return tf.reduce_sum(tf.cast(kept & (seen > 0) if left else kept, "int32"), -1)
-
-
-class StreamService(Service):
-    """The state goes in and out under the same names."""
-
-    def __init__(self, stream: Stream, examples: Examples, output_lengths: bool) -> None:
-        super().__init__(stream._model, examples)
-        self._stream, self._output_lengths = stream, output_lengths or stream._has_strides
-        state = {
-            name: tf.TensorSpec((None, *value.shape[1:]), value.dtype, name)
-            for name, value in stream.initial_state(1).items()
-        }
-        if not state:
-            raise ValueError("This stream has no state. Export its model instead.")
-        self.endpoints = {
-            "step": Endpoint(self._step, [*data_specs(self.signature), state, *self._length_specs]),
-            "initial_state": Endpoint(
-                stream.initial_state, [tf.TensorSpec([], "int32", "batch_size")]
-            ),
-            "reset": Endpoint(stream.reset, [state, tf.TensorSpec([None], "bool", "rows")]),
-        }
-
-    def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
-        [lengths] = batch.lengths.values()
-        start = self._eagerly("initial_state", np.array(len(lengths), "int32"))
-        state = {name: value.array for name, value in start.expected.items()}
-        first = self._eagerly("step", *batch.x, state, lengths)
-        state = {name: first.expected[name].array for name in state}
-        yield from (start, first._replace(whole_rows=True))
-        yield self._eagerly("step", *batch.x, state, lengths)
-        yield self._eagerly("reset", state, np.arange(len(lengths)) % 2 == 0)
-
-    def _eagerly(self, name: str, *args: Nest) -> Call:
-        results = self.endpoints[name].function(*tree.map_structure(tf.constant, args))
-        return Call(name, list(args), {key: Value.of(y) for key, y in named(results).items()})
-
-    def _step(self, *inputs: Nest) -> dict[str, Tensor]:
-        *x, state, valid_length = inputs
-        chunk = {each.name: part for each, part in zip(self.signature.data, x, strict=True)}
-        outputs, state = self._stream.step(chunk, state, valid_length)
-        outputs = named(outputs)
-        for name, y in list(outputs.items()):
-            if self._output_lengths and get_mask(y) is not None:
-                outputs[length_name(name, 1)] = masking.count(get_mask(y))
-        return outputs | state

@@ -11,7 +11,7 @@ from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_floats
 from keras_varlen._engine import protocol, unroll
-from keras_varlen.layers._recurrent import state_entries
+from keras_varlen.layers._recurrent import engine_options, state_entries
 
 
 class Result(NamedTuple):
@@ -104,9 +104,9 @@ class Recurrent(Step):
             cell_state,
             reverse=False,
             training=False,
-            engine=getattr(layer, "engine", "auto"),
             sequences=layer.return_sequences,
             constants=kwargs.get("constants"),
+            **engine_options(layer),
         )
         outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
         if not layer.return_sequences:

@@ -1,0 +1,117 @@
+"""Picks an engine for each request, and tells a user which and why."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_varlen._backend import forgetting_calls, in_symbolic_scope, native, target
+from keras_varlen._backend.types import Nest
+from keras_varlen._core.values import dtype_of
+from keras_varlen._engine import fused, loop, vendor
+from keras_varlen._engine.fused import packed
+from keras_varlen._engine.request import Engine, Request
+
+_ENGINES: dict[str, Engine] = {"vendor": vendor, "fused": fused, "packed": packed, "loop": loop}
+CHOICES = ("auto", "fused", "loop", "vendor")
+# The engines that "auto" tries in order, for each `target.runtime()`.
+_ORDERS = {
+    None: ("vendor", "fused", "loop"),
+    "xla": ("fused", "loop"),
+    "saved_model": ("packed", "loop"),
+    "onnx": ("vendor", "loop"),
+    "litert": ("loop",),
+    "loop": ("loop",),
+}
+
+
+class EngineChoice(NamedTuple):
+    """What `kv.which_engine` reports for one cell.
+
+    Attributes:
+        cell: The cell, such as the `cell` of an `LSTM` layer.
+        engine: `"vendor"`, `"fused"` or `"loop"`.
+        reason: Why no engine that comes before it was taken.
+    """
+
+    cell: keras.Layer
+    engine: str
+    reason: str
+
+
+_choices: ContextVar[list[EngineChoice] | None] = ContextVar("choices", default=None)
+
+
+def run(request: Request) -> tuple[Nest, Nest]:
+    choice, choices = _choose(request), _choices.get()
+    if in_symbolic_scope():  # Keras only wants shapes, which the loop gives soonest.
+        return loop.run(request)
+    if choices is None:
+        return _ENGINES[choice.engine].run(request)
+    choices.append(choice)
+    return loop.run(request)  # Only the choice is wanted, and the loop compiles nothing.
+
+
+def _choose(request: Request) -> EngineChoice:
+    cell, asked, order = request.cell, request.engine, _ORDERS[target.runtime()]
+    # An artefact takes what its runtime has, whichever fast engine the layer names.
+    if asked == "loop" or (asked != "auto" and target.runtime() is None):
+        if obstacle := _ENGINES[asked].obstacle(request):
+            raise ValueError(
+                f"engine={asked!r} cannot run {type(cell).__name__} {cell.name!r}: {obstacle}. "
+                "Use engine='auto' or 'loop'."
+            )
+        return EngineChoice(cell, asked, f"It was asked for with engine={asked!r}.")
+    reasons = []
+    for name in order:
+        if not (obstacle := _ENGINES[name].obstacle(request)):
+            break
+        reasons.append(f"Not {name}: {obstacle}.")
+    return EngineChoice(cell, name, " ".join(reasons) or "It is the first choice of 'auto'.")
+
+
+@contextlib.contextmanager
+def _listening() -> Iterator[list[EngineChoice]]:
+    choices: list[EngineChoice] = []
+    token = _choices.set(choices)
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def _symbol(x: Any) -> Any:
+    if not hasattr(x, "shape"):
+        return x
+    return keras.KerasTensor(x.shape, dtype_of(x), ragged=native.is_ragged(x))
+
+
+def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[EngineChoice]:
+    """Says which engine each recurrent cell takes in the call `layer(*args, **kwargs)`, and why.
+
+    The choice can depend on the mask, the dtype and `training`, so this makes the call, step
+    by step. It builds an unbuilt layer, and leaves states and seeds as they were.
+
+    Args:
+        layer: A layer, a model, or a function such as a cell's `unroll`.
+        *args: Its arguments. A short batch is enough.
+        **kwargs: Its keywords, such as `valid_length` or `training`.
+
+    Returns:
+        A `kv.EngineChoice` for each cell that is unrolled, in the order of the calls.
+
+    Examples:
+        >>> cell = kv.cells.ZoneoutCell(keras.layers.GRUCell(4), 0.1)
+        >>> [choice] = kv.which_engine(kv.layers.RNN(cell), np.ones((2, 5, 3)))
+        >>> choice.engine, "zoneout" in choice.reason
+        ('loop', True)
+    """
+    if isinstance(layer, keras.Layer) and not layer.built:  # The scope below allows no new state.
+        symbols, keywords = keras.tree.map_structure(_symbol, (args, kwargs))
+        with forgetting_calls(layer):
+            layer(*symbols, **keywords)
+    with _listening() as choices, keras.StatelessScope():
+        layer(*args, **kwargs)
+    return choices

@@ -1,0 +1,52 @@
+"""Reads one of Keras' three cells as equations, weights and dropout masks."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from keras import layers, ops
+
+from keras_varlen._backend.types import Tensor
+from keras_varlen._engine import keras_cells
+from keras_varlen._engine.fused import equations
+from keras_varlen._engine.fused.equations import Tensors
+from keras_varlen._engine.request import Request
+
+
+class Inputs(NamedTuple):
+    """What has a gradient."""
+
+    x: Tensor  # (batch, time, features)
+    state: Tensors
+    kernels: Tensors  # The input's, then the parts of the recurrent one
+    bias: Tensors
+
+
+class Constants(NamedTuple):
+    mask: Tensor  # (batch, time)
+    dropout: tuple[Tensors, ...]  # The masks of each kernel
+
+
+def read(request: Request) -> tuple[equations.Equations, Inputs, Constants]:
+    cell, (x, state) = request.cell, keras_cells.operands(request)
+    rules = _equations(cell)
+    # The range of gates that each part of the recurrent kernel feeds
+    parts = list(itertools.pairwise([0, *itertools.accumulate(rules.recurrent_sizes)]))
+    recurrent = [keras_cells.read(cell, cell.recurrent_kernel)]
+    if len(parts) > 1:
+        recurrent = [recurrent[0][:, a * cell.units : b * cell.units] for a, b in parts]
+    bias = [keras_cells.read(cell, cell.bias)] if cell.use_bias else []
+    if bias and cell.bias.ndim == 2:
+        bias = ops.unstack(bias[0])
+    inputs = Inputs(x, state, (keras_cells.read(cell, cell.kernel), *recurrent), tuple(bias))
+    masks, recurrent_masks = keras_cells.dropout_masks(request, x, state[0])
+    dropout = masks, *(recurrent_masks[a:b] for a, b in parts)
+    return rules, inputs, Constants(request.mask, dropout)
+
+
+def _equations(cell: Any) -> equations.Equations:
+    if isinstance(cell, layers.SimpleRNNCell):
+        return equations.SimpleRNN(cell.activation, cell.activation)
+    if isinstance(cell, layers.LSTMCell):
+        return equations.LSTM(cell.activation, cell.recurrent_activation)
+    gru = equations.GRUResetAfter if cell.reset_after else equations.GRUResetBefore
+    return gru(cell.activation, cell.recurrent_activation)

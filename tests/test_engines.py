@@ -1,0 +1,301 @@
+"""Which engine runs, and the vendor engine against rows alone. A GPU is only ever faked."""
+
+import contextlib
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from fake_gpu import fake_gpu
+from helpers import BACKEND, NormalizingCell, assert_close, host, sequences
+from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
+from test_fused import CELLS, built, compare, results_and_gradients
+
+import keras_varlen as kv
+from keras_varlen._backend import assumptions, xla
+
+X, LENGTHS = kv.pad(sequences([5, 0, 2], features=2), np.nan)
+GENERAL = "loop" if BACKEND == "torch" else "fused"  # For a cell that the vendor lacks
+VENDOR_CELLS = ["lstm"] if BACKEND == "jax" else ["lstm", "gru"]
+
+
+@pytest.fixture
+def gpu():
+    """The calls of a faked cuDNN. On torch, the vendor's kernel runs on the CPU itself."""
+    with contextlib.nullcontext() if BACKEND == "torch" else fake_gpu() as calls:
+        yield calls
+
+
+def engines(layer, x=X, **kwargs):
+    return [choice.engine for choice in kv.which_engine(layer, x, **kwargs)]
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+def test_each_cell_of_a_stack_reports_its_engine_and_the_reason():
+    cells = [LSTMCell(3), SimpleRNNCell(3), NormalizingCell()]
+    layer = kv.layers.RNN(cells, stateful=True)
+    choices = kv.which_engine(layer, X, valid_length=LENGTHS)
+    assert [choice.cell for choice in choices] == cells
+    first = "vendor" if BACKEND == "torch" else "fused"
+    assert [choice.engine for choice in choices] == [first, GENERAL, "loop"]
+    assert "Not fused" in choices[2].reason
+    assert not any(host(v.value).any() for v in keras.tree.flatten(layer.states))
+    with pytest.raises(ValueError, match=r"engine='vendor' cannot run SimpleRNNCell"):
+        kv.unroll(cells[1], np.ones((1, 1, 3)), engine="vendor")
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", VENDOR_CELLS)
+def test_the_vendor_engine_equals_rows_alone(name, reverse, gpu):
+    # With 37 steps, PyTorch's kernel is called in three pieces.
+    width = 37 if BACKEND == "torch" else 5
+    mask = np.random.default_rng(0).random((5, width)) < [[0.5], [0], [0.95], [0.2], [1]]
+    compare(built(CELLS[name]()), mask, reverse, engine="vendor")
+    assert gpu is None or gpu == [name]
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", VENDOR_CELLS)
+def test_the_vendor_engine_keeps_the_contract(name, gpu):
+    inner = getattr(kv.layers, name.upper())(3, return_sequences=name == "lstm", engine="vendor")
+    kv.testing.assert_contract(kv.layers.Bidirectional(inner), tolerance=2e-5)
+    assert gpu is None or gpu
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("lengths", [LENGTHS, None])
+def test_the_vendor_engine_has_the_dropout_of_the_stock_layer(lengths, gpu):
+    x = np.nan_to_num(X)
+    mask = None if lengths is None else np.arange(5) < lengths[:, None]
+
+    def run(kind, **options):
+        cell = built(LSTMCell(3, dropout=0.4, seed=3))
+        layer = kind(cell, return_state=True, go_backwards=True, **options)
+
+        def call(x, state):
+            y, *state = layer(x, initial_state=state, mask=mask, training=True)
+            return y * (1 if mask is None else mask.any(1, keepdims=True).astype("float32")), state
+
+        return results_and_gradients(call, cell, x)
+
+    assert_close(run(kv.layers.RNN, engine="vendor"), run(keras.layers.RNN), 1e-4)
+
+
+@pytest.mark.portable
+def test_the_state_of_an_empty_row_reaches_no_gradient(gpu):
+    cell, spoilt = built(LSTMCell(3)), np.array([[0], [np.nan], [0]], "float32")
+
+    def call(x, state):
+        state = [s + keras.ops.convert_to_tensor(spoilt) for s in state]
+        return kv.unroll(cell, x, LENGTHS, initial_state=state, engine="vendor")[0], []
+
+    assert all(np.isfinite(g).all() for g in host(results_and_gradients(call, cell, X)[2]))
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        (lambda: LSTMCell(3, "relu"), "tanh and sigmoid"),
+        (lambda: LSTMCell(3, use_bias=False), "bias"),
+        (lambda: LSTMCell(3, recurrent_dropout=0.2), "recurrent dropout"),
+        (lambda: LSTMCell(3, dropout=0.2, implementation=1), "each gate"),
+        (lambda: GRUCell(3, reset_after=False), "reset_after|only for an LSTM"),
+    ],
+)
+def test_what_the_vendor_lacks_is_named(cell, reason, gpu):
+    with pytest.raises(ValueError, match=reason):
+        kv.unroll(cell(), X, LENGTHS, training=True, engine="vendor")
+
+
+@pytest.mark.fused
+@pytest.mark.oldest
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda source: source.LSTM(3),
+        lambda source: source.GRU(3, dropout=0.1),
+        lambda source: source.LSTM(3, use_cudnn=False),
+        lambda source: source.LSTM(3, unroll=True),
+        lambda source: source.LSTM(3, recurrent_dropout=0.1),
+        lambda source: source.GRU(3, reset_after=False),
+        lambda source: source.RNN(LSTMCell(3)),
+        lambda source: source.Bidirectional(source.LSTM(3)),
+    ],
+)
+def test_auto_calls_cudnn_where_stock_keras_does(make, masked, gpu):
+    x, mask = np.ones((2, 2, 2), "float32"), np.tri(2, dtype=bool) if masked else None
+    stock, ours = make(keras.layers), make(kv.layers)
+    flags = [[part.supports_jit for part in each._flatten_layers()] for each in (stock, ours)]
+    assert flags[0] == flags[1]
+    stock(x, mask=mask, training=True)
+    assert set(engines(ours, x, mask=mask, training=True)) == {"vendor" if gpu else "fused"}
+
+
+@pytest.mark.tensorflow
+def test_a_choice_against_cudnn_allows_xla_and_survives_saving_and_convert(gpu):
+    assert kv.layers.LSTM(3, engine="fused").supports_jit
+    assert not kv.layers.RNN(LSTMCell(3), engine="vendor").supports_jit
+    model = keras.Sequential([keras.Input((None, 2)), keras.layers.GRU(3, use_cudnn=False)])
+    layer = next(each for each in kv.convert(model).layers if isinstance(each, kv.layers.GRU))
+    for each in (layer, kv.layers.GRU.from_config(layer.get_config())):
+        assert each.supports_jit
+        assert engines(each, valid_length=LENGTHS) == ["fused"]
+
+
+@pytest.mark.tensorflow
+def test_tensorflow_leaves_cudnn_under_xla_and_on_a_named_cpu(gpu):
+    import tensorflow as tf
+
+    layer, found = kv.layers.GRU(3), []
+    layer.build(X.shape)
+    with tf.device("CPU"):
+        found += engines(layer)
+    for jit in (False, True):
+        traced = tf.function(lambda x: found.extend(engines(layer, x)), jit_compile=jit)
+        traced.get_concrete_function(X)
+    assert found == ["fused", "vendor", "fused"]
+
+
+@pytest.mark.tensorflow
+def test_a_failure_of_cudnn_is_not_hidden(gpu, monkeypatch):
+    import tensorflow as tf
+
+    def fail(**_):
+        raise tf.errors.NotFoundError(None, None, "No kernel")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.raw_ops, "CudnnRNNV3", fail)
+        with pytest.raises(RuntimeError, match="use_cudnn=False"):
+            kv.layers.LSTM(3)(X, valid_length=LENGTHS)
+
+
+@pytest.mark.tensorflow
+def test_a_gpu_without_xla_takes_the_loop(gpu, monkeypatch):
+    import tensorflow as tf
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.test, "is_built_with_gpu_support", lambda: False)  # As with Metal
+        [choice] = kv.which_engine(kv.layers.SimpleRNN(3), X)
+    assert choice.engine == "loop"
+    assert "no XLA" in choice.reason
+
+
+@pytest.mark.tensorflow
+@pytest.mark.oldest
+def test_a_plain_fit_on_a_gpu_compiles_nothing_and_refuses_bad_lengths(gpu, monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.setattr(xla, "jit", None)  # Stock Keras compiles nothing here either.
+    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.LSTM(2)])
+    model.compile("sgd", "mse")
+    assert not model.jit_compile
+    rows = sequences(range(24))
+    model.fit(kv.data.Batches(rows, np.ones((24, 2)), batch_size=2, max_shapes=12), verbose=0)
+    assert 1 <= len(gpu) <= 2  # Traces
+    with pytest.raises(tf.errors.InvalidArgumentError, match="valid_length"):
+        model.train_on_batch((np.ones((2, 2, 3)), np.array([1, 3])), np.ones((2, 2)))
+
+
+@pytest.mark.tensorflow
+def test_without_cudnn_a_plain_compile_on_a_gpu_is_xla_and_clamps_bad_lengths(gpu):
+    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.SequenceLast()])
+    model.compile()
+    assert model.jit_compile
+    x = np.arange(4.0).reshape(2, 2, 1)
+    assert_close(model.predict_on_batch((x, np.array([1, 3]))), [[0], [3]])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("first", [[kv.layers.Pad], []])
+def test_ragged_input_after_a_plain_compile_on_a_gpu(first, gpu):
+    import tensorflow as tf
+
+    stock = keras.layers.SimpleRNN(2)
+    model = keras.Sequential([*(kind() for kind in first), kv.layers.SimpleRNN(2)])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    assert model.jit_compile == (not first)
+    rows = sequences([3, 1, 2])
+    ragged = tf.ragged.constant(rows, ragged_rank=1)
+    loss = model.fit(ragged, np.zeros((3, 2)), verbose=0).history["loss"][0]
+    stock.build((None, None, 3))
+    stock.set_weights(model.get_weights())
+    assert loss == pytest.approx(np.mean([stock(row[None]) ** 2 for row in rows]), 1e-5)
+
+
+class Coarse(keras.Layer):
+    """Rounds as TF32 does, but only in wide batches, as if they took another kernel."""
+
+    time_behaviour = "stepwise"
+
+    def call(self, x, mask=None):
+        y = x if x.shape[1] == 1 else keras.ops.cast(keras.ops.cast(x, "float16"), "float32")
+        return keras.ops.where(True if mask is None else mask[..., None], y * 1, 0)
+
+    def compute_mask(self, inputs, previous_mask):
+        return previous_mask
+
+
+@pytest.mark.fused
+def test_the_checks_allow_for_tf32_only_on_a_gpu():
+    model = keras.Sequential([kv.layers.SequenceMask(), Coarse()])
+    rows = [np.full((n, 1), 1 + 2**-11 - 2**-14, "float32") for n in (1, 1, 4)]
+    model(kv.pad(rows))
+    with pytest.raises(AssertionError, match="Padding changes"):
+        kv.testing.assert_padding_invariant(model, rows)
+    with fake_gpu():
+        kv.testing.assert_padding_invariant(model, rows)
+
+
+@pytest.mark.fused
+def test_clear_session_frees_the_compiled_kernels(monkeypatch):
+    kernels, jit = [], xla.jit
+
+    def watched(function):
+        kernels.append(weakref.ref(function))
+        return jit(function)
+
+    monkeypatch.setattr(xla, "jit", watched)
+    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.SimpleRNN(11)])
+    model.compile("sgd", "mse")
+    model.train_on_batch((X, LENGTHS), np.ones((3, 11)))
+    del model
+    gc.collect()
+    assert kernels
+    assert all(kernel() for kernel in kernels)
+    keras.utils.clear_session()
+    gc.collect()
+    assert not any(kernel() for kernel in kernels)
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+def test_keras_still_has_the_private_names_that_we_rely_on():
+    assert all(assumptions.relies_on(name) is None for name in assumptions.ASSUMPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "name", "use"),
+    [
+        (keras.layers.BatchNormalization, "call", "_moments", kv.layers.BatchNormalization),
+        (keras.layers.Bidirectional, "__init__", "zero_output_for", lambda: kv.layers.GRU(1)),
+        (keras.Layer, "_get_call_context", "current_call_ctx", lambda: kv.unroll(GRUCell(1), X)),
+        (
+            keras.src.activations.activations,
+            "softmax",
+            "_keras_logits",
+            lambda: kv.losses.Masked("mse")(X, kv.layers.SequenceMask()(X, LENGTHS)),
+        ),
+    ],
+)
+def test_a_renamed_private_name_raises(owner, function, name, use, monkeypatch):
+    original = getattr(owner, function)
+    monkeypatch.setattr(owner, function, lambda *args, **kwargs: original(*args, **kwargs))
+    assumptions.relies_on.cache_clear()
+    with pytest.raises(RuntimeError, match=f"private name `{name}"):
+        use()
