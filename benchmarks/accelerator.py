@@ -5,6 +5,7 @@ TensorFlow is installed, then there with `--programs DIR`.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -26,7 +27,7 @@ import torch
 import keras_varlen as kv
 from benchmarks import timing, workloads
 from benchmarks.contenders import Case, Contender
-from keras_varlen._backend import xla
+from keras_varlen._backend import native, xla
 
 # GPUs multiply float32 in TF32, with the mantissa of float16.
 TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 1e-1}
@@ -76,24 +77,27 @@ def load_program(path: Path, case: Case, train: bool) -> Contender:
 
 
 def measure(case: Case, train: bool, programs: Path | None, rounds: int) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    contenders = {
-        ("Keras", "XLA"): case.stock(train)["XLA"],
-        ("ours", "XLA"): case.ours(train)["XLA"],
-        ("PyTorch", "packed"): case.pytorch(train, device)["packed"],
+    """Prints a row for each contender. The first mode of Keras and of ours is what users get."""
+    libraries = {
+        "Keras": case.stock(train),
+        "ours": case.ours(train),
+        "PyTorch": case.pytorch(train, "cuda" if torch.cuda.is_available() else "cpu"),
     }
+    layer = getattr(kv.layers, case.model)(1, engine="vendor", dtype=case.policy)
+    with contextlib.suppress(ValueError):  # It refuses what it lacks, such as a GRU on JAX.
+        kv.which_engine(layer, np.ones((1, 1, 1), "float32"), valid_length=[1])
+        if keras.backend.backend() != "tensorflow":  # There the default mode is the same.
+            [libraries["ours"]["vendor"]] = case.ours(train, engine="vendor").values()
     if programs:
-        contenders["ours", "program"] = load_program(
+        libraries["ours"]["TensorFlow's program"] = load_program(
             program_path(programs, case, train), case, train
         )
-    stock, ours, packed, *program = timing.race(
-        contenders, case.workload, rounds, TOLERANCES[case.dtype]
-    ).values()
-    timing.row(
-        *(case.model, case.workload.name, case.dtype, "train" if train else "infer"),
-        *(ours, *(program or ["-"]), stock, packed),
-        *(f"{peer.median / ours.median:.2f}" for peer in (stock, packed)),
-    )
+    contenders = {(name, mode): f for name, modes in libraries.items() for mode, f in modes.items()}
+    times = timing.race(contenders, case.workload, rounds, TOLERANCES[case.dtype])
+    stock = next(iter(times.values()))
+    for key, time in times.items():
+        labels = case.model, case.workload.name, case.dtype, "train" if train else "infer"
+        timing.row(*labels, ", ".join(key), time, f"{stock.median / time.median:.2f}")
 
 
 def main() -> None:
@@ -110,15 +114,13 @@ def main() -> None:
     if args.write_programs:
         args.write_programs.mkdir(parents=True, exist_ok=True)
     else:
-        where = "an accelerator" if xla.on_accelerator() else "the CPU"
+        on_gpu = torch.cuda.is_available() if native.xla_obstacle() else xla.on_accelerator()
+        where = "an accelerator" if on_gpu else "the CPU"
         peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
         print(f"Keras runs {keras.backend.backend()} on {where}; PyTorch runs on {peer}.")
-        timing.table(
-            *("Model", "Workload", "Type", "Pass", "Ours, ms", "TensorFlow's program"),
-            *("Keras XLA", "PyTorch packed", "vs Keras", "vs PyTorch"),
-        )
+        timing.table("Model", "Workload", "Type", "Pass", "Contender", "ms", "vs stock Keras")
     # Use the accelerator's schedule even where there is none.
-    with mock.patch.object(xla, "on_accelerator", return_value=True):
+    with mock.patch.object(xla, "on_accelerator", return_value=True, create=True):
         for model, name, dtype in itertools.product(args.models, args.workloads, args.dtypes):
             case = Case(model, workloads.BY_NAME[name], dtype=dtype)
             for train in (True, False):

@@ -37,15 +37,19 @@ class Case:
         )
         self.weights = [w for layer in self._layers(keras.layers) for w in layer.get_weights()]
 
+    @property
+    def policy(self) -> str:
+        return self.dtype if self.dtype == "float32" else f"mixed_{self.dtype}"
+
     def flop(self, lengths: np.ndarray, train: bool) -> float:
         """The matmul operations of the real steps."""
         per_step = sum(2 * w.size for w in self.weights if w.ndim == 2 and len(w) > 2)
         return float(lengths.sum()) * per_step * (3 if train else 1)
 
-    def _layers(self, module: Any) -> list[keras.Layer]:
+    def _layers(self, module: Any, **extra: Any) -> list[keras.Layer]:
         batch, width, features = self.workload.shape
-        policy = self.dtype if self.dtype == "float32" else f"mixed_{self.dtype}"
-        options = {"return_sequences": self.sequences, "dtype": policy, "use_cudnn": False}
+        policy = self.policy
+        options = {"return_sequences": self.sequences, "dtype": policy, **extra}
         if self.sequences:
             options["zero_output_for_mask"] = True
         units = self.workload.units
@@ -60,29 +64,36 @@ class Case:
             layer.build((batch, width, size))
         return layers
 
-    def function(self, module: Any) -> tuple[Callable[..., Any], list[keras.Variable]]:
+    def function(
+        self, module: Any, **options: Any
+    ) -> tuple[Callable[..., Any], list[keras.Variable]]:
         """`f(x, lengths)` made of the layers of `module`, and its weights."""
-        layers = self._layers(module)
+        layers = self._layers(module, **options)
         variables = [v for layer in layers for v in layer.weights]
         for variable, value in zip(variables, self.weights, strict=True):
             variable.assign(value)
 
         def run(x: Any, lengths: Any) -> Any:
             mask = ops.arange(x.shape[1], dtype="int32") < lengths[:, None]
+            given = {"valid_length": lengths} if module is kv.layers else {"mask": mask}
             for layer in layers:
-                x = layer(x, mask=mask)
+                x = layer(x, **given)
             return ops.cast(x, "float32")
 
         return run, variables
 
-    def keras_modes(self, module: Any, train: bool) -> dict[str, Contender]:
-        run, variables = self.function(module)
+    def keras_modes(self, module: Any, train: bool, **options: Any) -> dict[str, Contender]:
+        """On a GPU, TensorFlow's plain mode calls cuDNN, and XLA needs `use_cudnn=False`."""
+        run, variables = self.function(module, **options)
         x, dy = ops.convert_to_tensor(self.x), ops.convert_to_tensor(self.dy)
         if keras.backend.backend() == "jax":
             return {"XLA": _on_jax(run, variables, x, dy, train)}
+        if keras.backend.backend() == "torch":
+            return {"plain": _on_torch(run, variables, x, dy, train)}
         import tensorflow as tf
 
         def mode(jit: bool) -> Contender:
+            run, variables = self.function(module, **options, use_cudnn=False if jit else "auto")
             graph = tf.function(
                 tensorflow_step(run, variables, train), jit_compile=jit, autograph=False
             )
@@ -90,8 +101,8 @@ class Case:
 
         return {"plain": mode(False), "XLA": mode(True)}
 
-    def ours(self, train: bool) -> dict[str, Contender]:
-        return self.keras_modes(kv.layers, train)
+    def ours(self, train: bool, **options: Any) -> dict[str, Contender]:
+        return self.keras_modes(kv.layers, train, **options)
 
     def stock(self, train: bool) -> dict[str, Contender]:
         return self.keras_modes(keras.layers, train)
@@ -170,6 +181,22 @@ def _finished(results: list[Any]) -> list[Any]:
 
         tf.test.experimental.sync_devices()
     return results
+
+
+def _on_torch(run: Any, variables: list[keras.Variable], x: Any, dy: Any, train: bool) -> Contender:
+    import torch
+
+    sources = [x.detach().requires_grad_(train), *(v.value for v in variables)]
+
+    def step(lengths: np.ndarray) -> list[Any]:
+        with torch.set_grad_enabled(train):
+            y = run(sources[0], ops.convert_to_tensor(lengths))
+        results = torch.autograd.grad(y, sources, dy) if train else [y]
+        if y.is_cuda:
+            torch.cuda.synchronize()
+        return list(results)
+
+    return step
 
 
 def _on_jax(run: Any, variables: list[keras.Variable], x: Any, dy: Any, train: bool) -> Contender:

@@ -91,12 +91,15 @@ def peak_megabytes(contender: Contender, lengths: np.ndarray) -> float:
 
 
 def matmul_rate() -> float:
-    """The best float32 rate of a large compiled matmul, in operations a second."""
+    """The best float32 rate of a large matmul, in operations a second."""
     from keras import ops
 
-    from keras_varlen._backend import xla
+    from keras_varlen._backend import native, xla
 
-    matmul, x = xla.jit(lambda x: ops.matmul(x, x)), ops.ones((2048, 2048))
+    def square(x: Any) -> Any:
+        return ops.matmul(x, x)
+
+    matmul, x = square if native.xla_obstacle() else xla.jit(square), ops.ones((2048, 2048))
     return 2 * 2048**3 / min(seconds(lambda: float(matmul(x)[0, 0]))[0] for _ in range(8))
 
 

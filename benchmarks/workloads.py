@@ -47,5 +47,6 @@ OTHER = [
     Workload("32 units, batch 1", 1, 64, 32, 32, 64, 0),
 ]
 LARGE = Workload("large", 256, 128, 1024, 1024, 24, 0.7)
+ONE_ROW = Workload("one row", 1, 100, 40, 96, 100, 0)
 TINY = Workload("tiny", 4, 20, 3, 5, 6, 0.7)
-BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, TINY)}
+BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, ONE_ROW, TINY)}

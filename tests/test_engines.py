@@ -197,7 +197,7 @@ def test_a_plain_fit_on_a_gpu_compiles_nothing_and_refuses_bad_lengths(gpu, monk
     assert not model.jit_compile
     rows = sequences(range(24))
     model.fit(kv.data.Batches(rows, np.ones((24, 2)), batch_size=2, max_shapes=12), verbose=0)
-    assert 1 <= len(gpu) <= 2  # Traces
+    assert 1 <= len(gpu) <= 3  # Keras traces anew until it has relaxed both sizes.
     with pytest.raises(tf.errors.InvalidArgumentError, match="valid_length"):
         model.train_on_batch((np.ones((2, 2, 3)), np.array([1, 3])), np.ones((2, 2)))
 

@@ -101,7 +101,7 @@ def test_a_default_export_from_a_gpu_runs_in_a_server_without_xla_and_on_a_cpu(s
     results = pickle.loads((tmp_path / "calls").read_bytes())
     for path in paths:
         assert_close(results[path, "serving_default"], expected)
-    assert "Xla" in results[paths[0], "serve"]  # So XLA really is off.
+    assert "XLA compilation disabled" in results[paths[0], "serve"]
 
 
 def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monkeypatch):
@@ -115,13 +115,30 @@ def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monk
 
     monkeypatch.setattr(tf.raw_ops, "DeviceIndex", as_if_on_a_gpu)
     kv.export(model, tmp_path, examples=ROWS, verify=False)
-    assert asked == [["GPU"]]
+    assert asked[0] == ["GPU"]
     loaded, x = tf.saved_model.load(tmp_path), tf.constant(x)
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(x)
-        y, own = loaded.serve(x, lengths), model((x, lengths))
-    assert_close(y, expected)
-    assert_close(tape.gradient(y, x), tape.gradient(own, x))
+    gradients = []
+    for call in (loaded.serve, lambda *pair: model(pair)):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = call(x, lengths)
+        assert_close(y, expected)
+        gradients.append(tape.gradient(y, x))
+    assert_close(*gradients)
+
+
+def test_a_model_that_needs_xla_is_still_exported_with_a_warning(tmp_path):
+    @tf.function(jit_compile=True)
+    def every_other_step(x):  # TensorFlow's own CPU kernel refuses unequal strides.
+        kernel = tf.ones((1, 1, 3, 1))
+        return tf.nn.depthwise_conv2d(x[:, :, None], kernel, (1, 2, 1, 1), "SAME")[:, :, 0]
+
+    step = keras.layers.Lambda(lambda x: every_other_step(x), output_shape=(None, 3))
+    with pytest.warns(UserWarning, match="xla_cpu_compilation_enabled"):
+        kv.export(keras.Sequential([keras.Input((None, 3)), step]), tmp_path, examples=ROWS)
+    loaded, (x, lengths) = tf.saved_model.load(tmp_path), kv.pad(ROWS[:1])
+    y = loaded.signatures["serving_default"](x=x, valid_length=lengths)["output_0"]
+    assert_close(y, x[:, ::2])
 
 
 def test_stock_export(serve, tmp_path):

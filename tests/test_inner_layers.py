@@ -39,6 +39,12 @@ def penalty(layer, *inputs):
     return sum(host(layer.losses))
 
 
+def over_rows(penalties):
+    """Joins the penalties of rows as this version of Keras does."""
+    two_rows = penalty(stock.ActivityRegularization(l1=1.0), np.ones((2, 1), "float32"))
+    return np.mean(penalties) if two_rows == 1 else np.sum(penalties)
+
+
 def dense(regularizer):
     return stock.Dense(2, "sigmoid", activity_regularizer=regularizer)
 
@@ -65,6 +71,7 @@ PENALISED = {
 
 
 @pytest.mark.parametrize("name", PENALISED)
+@pytest.mark.oldest
 def test_our_layers_with_a_penalty_that_is_not_zero_at_zero(name):
     reference, ours = (PENALISED[name](m, from_one) for m in (stock, layers))
     count, rows = 2 if name == "attention" else 1, sequences([1, 3], 1)
@@ -72,7 +79,7 @@ def test_our_layers_with_a_penalty_that_is_not_zero_at_zero(name):
         layer.build(*[(None, None, 1)] * count)
     randomize(reference)
     ours.set_weights(reference.get_weights())
-    expected = np.mean([penalty(reference, *[row[None]] * count) for row in rows])
+    expected = over_rows([penalty(reference, *[row[None]] * count) for row in rows])
     assert expected > 0
     assert_close(penalty(ours, *[masked(rows, "left")] * count), expected)
 
@@ -87,7 +94,7 @@ def test_penalties_deep_inside_a_wrapper(wrap):
     reference = keras.Sequential([dense(logarithmic), stock.ActivityRegularization(l2=1.0)])
     reference.build((None, None, 4))
     reference.set_weights(inner.get_weights())
-    assert_close(found, np.mean([penalty(reference, row[None]) for row in ROWS]))
+    assert_close(found, over_rows([penalty(reference, row[None]) for row in ROWS]))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +110,7 @@ def test_penalties_deep_inside_a_wrapper(wrap):
 def test_penalties_of_two_levels(wrap):
     inner = dense(from_one)
     found = penalty(wrap(inner), layers.SequenceMask()(*kv.pad(DOCUMENTS, depth=2)))
-    assert_close(found, np.mean([penalty(inner, np.concatenate(d)[None]) for d in DOCUMENTS]))
+    assert_close(found, over_rows([penalty(inner, np.concatenate(d)[None]) for d in DOCUMENTS]))
 
 
 class Late(keras.Layer):

@@ -1,5 +1,7 @@
 """Normalisation, embedding, attention and wrappers, against stock Keras or arithmetic."""
 
+import inspect
+
 import keras
 import numpy as np
 import pytest
@@ -118,6 +120,10 @@ def test_keep_mask_refuses_a_layer_that_changes_time():
 
 
 def test_a_sliding_window_needs_padding_on_the_right():
+    if "sliding_window" not in inspect.signature(keras.layers.MultiHeadAttention).parameters:
+        with pytest.raises(ValueError, match="sliding_window"):  # As in this version of Keras
+            kv.layers.MultiHeadAttention(1, 2, sliding_window=2)
+        return
     layer = kv.layers.MultiHeadAttention(1, 2, sliding_window=2)
     assert_close(
         valid(layer(masked(), masked())),

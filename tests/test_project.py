@@ -126,7 +126,8 @@ def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "KERAS_BACKEND"}
     output = run_python("-c", script, *options, "--programs", tmp_path, cwd=ROOT, env=environment)
     assert "runs jax" in output
-    assert [line.count("±") for line in output.splitlines() if "tiny" in line] == [4] * 4
+    assert output.count("±") == 4 * 5  # Two types and two passes
+    assert output.count("TensorFlow's program") == 4
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -145,4 +146,5 @@ def test_the_accelerator_benchmark_on_tensorflow():
     options = ["--workloads", "tiny", "--models", "GRU", "--rounds", "1", "--dtypes", "float16"]
     output = run_python("-m", "benchmarks.accelerator", *options, cwd=ROOT)
     assert "runs tensorflow" in output
-    assert [line.count("±") for line in output.splitlines() if "tiny" in line] == [3] * 2
+    assert output.count("±") == 2 * 6
+    assert output.count("Keras, plain") == 2

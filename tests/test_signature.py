@@ -248,7 +248,7 @@ def test_a_stream_takes_values_for_each_row(way):
     rnn = layers.RNN((Offset if way == "constants" else SumCell)(), return_sequences=True)
     y = {
         "initial state": lambda: rnn(x, initial_state=[value]),
-        "added": lambda: rnn(x + value[:, None]),
+        "added": lambda: rnn(x - -value[:, None]),  # See `docs/limits.md` on `+` in Keras 3.13.
         "joined": lambda: rnn(ops.sum(layers.KeepMask(join)([x, value]), -1, keepdims=True)),
         "constants": lambda: rnn(x, constants=value),
     }[way]()

@@ -45,6 +45,9 @@ if NAME not in ("tensorflow", "jax", "torch"):
         "Set KERAS_BACKEND to 'tensorflow', 'jax' or 'torch'."
     )
 
+AVERAGES_PENALTIES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
+"""Whether Keras divides an activity penalty by the rows of the batch."""
+
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
 xla = cast(Xla, native)  # Only where there is no `native.xla_obstacle()`
 

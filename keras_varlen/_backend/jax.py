@@ -214,6 +214,10 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
     return lax.fori_loop(0, count, body, carry)
 
 
+def barrier(x: Tensor) -> Tensor:
+    return lax.optimization_barrier(x)
+
+
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.at[rows].get(mode="clip", wrap_negative_indices=False)
 

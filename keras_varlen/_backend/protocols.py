@@ -153,6 +153,9 @@ class Xla(Protocol):
     def repeat(self, count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest, /) -> Nest:
         """Runs `carry = body(i, carry)` for `i` in `range(count)`, with no gradient."""
 
+    def barrier(self, x: Tensor, /) -> Tensor:
+        """`x`, as a value of which XLA's optimiser knows nothing. XLA only."""
+
     def take_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
         """`x[rows]`. Under XLA, and only there, -1 is allowed and gives some row."""
 

@@ -87,7 +87,7 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
     padded = tf.pad(x, widths, constant_values="" if x.dtype == tf.string else 0)
     same = [all(isinstance(n, int) and n == 0 for n in pair) for pair in widths]
     known = [n if keep else None for n, keep in zip(x.shape, same, strict=True)]
-    if target.runtime() == "litert":  # Its converter infers shapes anew.
+    if target.runtime() in ("litert", "onnx"):  # Their converters infer shapes anew.
         return tf.reshape(padded, [n or tf.shape(padded)[i] for i, n in enumerate(known)])
     padded.set_shape(known)
     return padded
@@ -341,6 +341,10 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
         (0, carry),
         parallel_iterations=3,  # Lets chunks overlap, without holding many at once.
     )[1]
+
+
+def barrier(x: Tensor) -> Tensor:
+    return xla.optimization_barrier(x)[0]
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_varlen._backend import AVERAGES_PENALTIES
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine import protocol
 from keras_varlen.layers import _inner
@@ -133,7 +134,8 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         if layer.activity_regularizer is not None:
             for y in tree.flatten(results):
                 total = _inner.penalty(layer, y, mask)
-                self.add_loss(ops.divide_no_nan(total, ops.cast(ops.shape(y)[0], total.dtype)))
+                rows = ops.shape(y)[0] if AVERAGES_PENALTIES else 1
+                self.add_loss(ops.divide_no_nan(total, ops.cast(rows, total.dtype)))
 
     def _merge(self, forward: tuple[Nest, Nest], backward: tuple[Nest, Nest]) -> Nest:
         outputs: tuple[Nest, ...] = forward[0], backward[0]

@@ -20,6 +20,7 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import (
+    AVERAGES_PENALTIES,
     CustomMoments,
     compute_output_spec,
     get_mask,
@@ -90,7 +91,7 @@ def steps_counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor 
 
 
 def penalty(layer: keras.Layer, y: Tensor, mask: Tensor | None) -> Tensor:
-    """The activity penalty of a layer's output, before the division by its rows."""
+    """The activity penalty of a layer's output, before any division by its rows."""
     return _total(layer, hooks.regularizer(layer), y, mask)
 
 
@@ -153,7 +154,7 @@ def _total(
 ) -> Tensor:
     valid = _counted(layer, y, mask)
     total = regularizer(y) if valid is None else _penalty.of_valid(layer, regularizer, y, valid)
-    for scope in _scopes.get():
+    for scope in _scopes.get() if AVERAGES_PENALTIES else ():
         if id(layer) in scope.layers and scope.time is not None and len(y.shape):
             total = at_least_float32(total)
             total = total * ops.cast(scope.time, total.dtype)  # Keras divides by all the rows.

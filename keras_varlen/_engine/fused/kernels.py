@@ -11,6 +11,7 @@ are zeroed, and their states dropped.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -85,17 +86,28 @@ class Kernels:
     ) -> tuple[Tensors, Tensors]:
         """From the slots' states and gates, the gradients of the earlier table and the gates."""
 
-        def step(lanes: _Lanes, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
+        def local(inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
             (state, gates), d_outputs = inputs
             d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
-            d_gates, d_state = xla.vjp(self.equations.update, (gates, state), d_new)
+            return xla.vjp(self.equations.update, (gates, state), d_new)
+
+        def step(lanes: _Lanes, copies: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
+            (state, gates), _ = copies[0]
+            d_gates, d_state = local(copies[0], d_new)
+            if len(copies) > 1:
+                d_gates, d_state = tuple(map(xla.barrier, d_gates)), local(copies[1], d_new)[1]
             d_gates, d_h = self.equations.backward(
                 gates, d_gates, state[0], [lanes.select(t) for t in transposed]
             )
             return (d_state[0] + d_h, *d_state[1:]), tuple(map(lanes.or_zero, d_gates))
 
         sizes = tuple(gate.shape[1] for gate in saved[1])
-        return self._run(step, chunk, (saved, d_outputs), d_table, sizes, reverse=True)
+        copies = [(saved, d_outputs)]
+        if not self.narrow and len(d_table) > 1:
+            # An LSTM's gates and state share the gradient of `c`, for which an accelerator would
+            # launch a kernel. So each is computed from a copy that XLA cannot see through.
+            copies.append(tree.map_structure(xla.barrier, copies[0]))
+        return self._run(step, chunk, copies, d_table, sizes, reverse=True)
 
     def input_gradient(self, transposed: Transposed, row: Tensor, d_gates: Tensors) -> Tensor:
         return self._whole(row).select(transposed)(self.equations.input_gradient(d_gates))
@@ -194,7 +206,7 @@ class Kernels:
             empty = tuple(ops.zeros((slots // count, count, n), table[0].dtype) for n in widths)
             end, written = xla.repeat(steps, body, (table, empty))
             if widths != sizes:
-                written = ops.split(written[0], np.cumsum(sizes[:-1]).tolist(), axis=2)
+                written = [written[0][..., a:b] for a, b in pairwise(accumulate((0, *sizes)))]
             return end, tuple(map(by_slot, written))
 
         branches = [

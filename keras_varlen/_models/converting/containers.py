@@ -1,5 +1,6 @@
 """The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
 
+import inspect
 import json
 from typing import Any
 
@@ -16,9 +17,6 @@ class WithLengths(Functional):
 
     Keras matches names only at the top level. Below that, it would sort the keys.
     """
-
-    def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
 
     def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], dict):
@@ -71,6 +69,9 @@ class NestedSequential(_HandsMasksOn, keras.Sequential):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class NestedFunctional(_HandsMasksOn, Functional):
-    def __init__(self, inputs: Nest, outputs: Nest, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs, outputs, name, **kwargs)  # Keras knows a graph by these names.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.input_spec = None  # Its layers check what they need, which may not be its width.
+
+    # Keras saves the graph only of a class with its own signature, which varies by version.
+    vars(__init__)["__signature__"] = inspect.signature(Functional.__init__, follow_wrapped=False)

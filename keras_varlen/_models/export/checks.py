@@ -24,6 +24,10 @@ from keras_varlen._models.export.services import DEFAULT, Call, Service
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
 
 
+class NeedsXla(Exception):
+    """The model runs, but not in the plain operations of `serving_default`."""
+
+
 def compare(service: Service, run: Runner, format: str) -> None:
     """Raises unless every endpoint gives what the model gives, at several sizes.
 
@@ -52,6 +56,8 @@ def compare(service: Service, run: Runner, format: str) -> None:
                 try:
                     actual = run(call.endpoint, service.endpoints[call.endpoint].feed(call.args))
                 except Exception as error:
+                    if call.endpoint == DEFAULT:
+                        raise NeedsXla(str(error)) from error
                     raise ValueError(f"{problem} fails where the model runs. {error}") from error
                 for key, y in call.expected.items():
                     if found := difference(actual[key], y.array, tolerance):

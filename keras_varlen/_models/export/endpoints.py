@@ -8,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._host.signature import Axes, names_of, prune
 from keras_varlen._models.signature import ModelSignature
 
+_WITHOUT_XLA = "saved_model", "onnx", "litert"
 Runner = Callable[[str, dict[str, np.ndarray]], dict[str, np.ndarray]]
 """Calls an endpoint of a loaded artefact by name, with named inputs and outputs."""
 
@@ -31,6 +33,23 @@ class Endpoint(NamedTuple):
             return named(self.function(*tree.pack_sequence_as(self.specs, flat)))
 
         return Endpoint(call, tree.flatten(self.specs))
+
+
+def inlined_without_xla(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """For a runtime without XLA, makes the `tf.function`s that it calls part of its own graph.
+
+    Keras compiles a grouped convolution in one, which such a runtime would refuse.
+    """
+
+    def call(*args: Any) -> Nest:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(before or target.runtime() in _WITHOUT_XLA)
+        try:
+            return function(*args)
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    return call
 
 
 def input_names(signature: ModelSignature) -> list[str]:

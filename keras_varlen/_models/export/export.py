@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from typing import Any
 
 import keras
@@ -79,11 +80,24 @@ def export(
         service = services.ModelService(model, given, format == "saved_model", output_lengths)
     if runtime == "xla":
         service.add_plain_default()
-    with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
-        with target.running_on(runtime):
-            writer.write(service, staged)
-        if verify:
-            checks.compare(service, writer.load(staged), format)
+
+    def write() -> None:
+        with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
+            with target.running_on(runtime):
+                writer.write(service, staged)
+            if verify:
+                checks.compare(service, writer.load(staged), format)
+
+    try:
+        write()
+    except checks.NeedsXla as error:
+        warnings.warn(
+            f"Model {service.model.name!r} does not run without XLA, so `serving_default` uses "
+            f"it too. Start TensorFlow Serving with --xla_cpu_compilation_enabled=true. {error}",
+            stacklevel=2,
+        )
+        del service.endpoints[services.DEFAULT]
+        write()
 
 
 def _examples(model: keras.Model, data: Any, axes: Any) -> Examples:

@@ -1,7 +1,6 @@
 """ONNX, for onnxruntime."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def write(service: Service, path: str) -> None:
     function, specs = endpoint.flattened()
     lookups = _Lookups()
     with replacing_lookups(service.model, lookups.mark):
-        traced = tf.function(_inlining(function), input_signature=specs, autograph=False)
+        traced = tf.function(function, input_signature=specs, autograph=False)
         graph = traced.get_concrete_function()
     if sum(x.dtype == tf.resource for x in graph.captured_inputs) > len(graph.variables):
         raise ValueError(
@@ -50,23 +49,6 @@ def write(service: Service, path: str) -> None:
     except Exception as error:  # The converter passes on what it does not know.
         raise ValueError(f"ONNX cannot express this model. {error}") from error
     Path(path).write_bytes(content)
-
-
-def _inlining(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes the `tf.function`s that `function` calls part of its own graph.
-
-    Keras compiles a grouped convolution in one, which the converter cannot enter.
-    """
-
-    def call(*args: Tensor) -> Any:
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
-            return function(*args)
-        finally:
-            tf.config.run_functions_eagerly(before)
-
-    return call
 
 
 def _recurrent_operators(graph: Any, nodes: list[Any]) -> list[Any]:

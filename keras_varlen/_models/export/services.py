@@ -8,10 +8,9 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_varlen._backend import sublayers, target
+from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._engine.protocol import is_cell
 from keras_varlen._host.signature import numbered
 from keras_varlen._models import outputs as _outputs
 from keras_varlen._models.direct import Value, call_directly
@@ -19,6 +18,7 @@ from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import (
     Endpoint,
     data_specs,
+    inlined_without_xla,
     length_name,
     length_names,
     named,
@@ -49,8 +49,6 @@ class Service:
 
     def add_plain_default(self) -> None:
         """Adds `serving_default`: the first endpoint, for a server that has turned XLA off."""
-        if not any(map(is_cell, sublayers(self.model))):
-            return  # Keras makes it an alias, which will do.
 
         def plain(*inputs: Nest) -> Nest:
             with target.running_on("saved_model"):
@@ -101,6 +99,7 @@ class ModelService(Service):
                 _outputs.check_widths(tuple(y.shape), output, batch, self.signature)
         return described
 
+    @inlined_without_xla
     def _main(self, *inputs: Tensor) -> Nest:
         batch = _outputs.signature_batch(self.signature, inputs)
         if self._described is None:

@@ -11,7 +11,13 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._models.direct import Value
 from keras_varlen._models.examples import Batch, Examples
-from keras_varlen._models.export.endpoints import Endpoint, data_specs, length_name, named
+from keras_varlen._models.export.endpoints import (
+    Endpoint,
+    data_specs,
+    inlined_without_xla,
+    length_name,
+    named,
+)
 from keras_varlen._models.export.services import Call, Service
 from keras_varlen._models.streaming.stream import Stream
 
@@ -52,6 +58,7 @@ class StreamService(Service):
         results = self.endpoints[name].function(*tree.map_structure(tf.constant, args))
         return Call(name, list(args), {key: Value.of(y) for key, y in named(results).items()})
 
+    @inlined_without_xla
     def _main(self, *inputs: Nest) -> dict[str, Tensor]:
         *x, state, valid_length = inputs
         chunk = {each.name: part for each, part in zip(self.signature.data, x, strict=True)}

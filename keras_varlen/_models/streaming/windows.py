@@ -89,7 +89,9 @@ class Sliding(Step):
         shifted = wait + ops.arange(ops.shape(buffer)[1], dtype="int32")
         y = self._operate(native.take_steps(masking.extend(buffer, stride + self.delay), shifted))
         due = wait + stride * ops.arange(ops.shape(y)[1], dtype="int32")
-        state["wait"] = ops.maximum(wait - length, (wait - length) % stride)[:, 0]
+        # ONNX gives a negative number a negative remainder, so none is divided.
+        beyond = (wait + length * (stride - 1)) % stride
+        state["wait"] = ops.where(wait >= length, wait - length, beyond)[:, 0]
         return Result(y, due < length, state)
 
     def _operate(self, x: Tensor) -> Tensor:
