@@ -1,5 +1,6 @@
 """Run as a script: trains in the way that its argument names, and saves the weights' changes."""
 
+import re
 import sys
 
 import keras
@@ -42,6 +43,29 @@ def fit(model, data):
     model.fit(data, epochs=2, shuffle=False, verbose=0)
 
 
+def assert_work_is_split():
+    """Each device's program must hold half the rows, and exchange only weights' gradients."""
+    import jax
+
+    layer, rows = kv.layers.LSTM(5, return_sequences=True, go_backwards=True, dropout=0.1), 34
+    layer.build((rows, 40, 3))
+    weights, seeds = (
+        [v.value for v in vs] for vs in (layer.weights, layer.non_trainable_variables)
+    )
+    mesh = weights[0].sharding.mesh
+    by_row = jax.NamedSharding(mesh, jax.P(mesh.axis_names[0]))
+
+    def loss(weights, x, mask):
+        return layer.stateless_call(weights, seeds, x, mask=mask, training=True)[0].sum()
+
+    batch = jax.device_put((np.ones((rows, 40, 3), "float32"), np.ones((rows, 40), bool)), by_row)
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(weights, *batch).compile().as_text()
+    assert f"f32[{rows // 2},20]" in text  # A step's gates
+    assert not re.search(rf"= f32\[{rows},|all-gather|all-to-all|collective-permute", text)
+    for shapes in re.findall(r"= (.*?) all-reduce(?:-start)?\(", text):
+        assert set(re.findall(r"\[(.*?)\]", shapes)) <= {"", "20", "3,20", "5,20", "20,3", "20,5"}
+
+
 if WAY == "alone":
     model, before = make_model()
     fit(model, batches())
@@ -50,6 +74,7 @@ elif WAY == "data_parallel":
     assert keras.distribution.distribution().num_model_replicas == 2
     model, before = make_model()
     fit(model, batches(num_shards=2))
+    assert_work_is_split()
 elif WAY == "mirrored":
     import tensorflow as tf
 

@@ -253,24 +253,37 @@ def test_the_checks_allow_for_tf32_only_on_a_gpu():
 
 
 @pytest.mark.fused
-def test_clear_session_frees_the_compiled_kernels(monkeypatch):
-    kernels, jit = [], xla.jit
+def test_clear_session_frees_a_discarded_model(monkeypatch):
+    """TensorFlow cannot free an XLA program, so there the next model must reuse the kernels."""
+    kernels, traces, jit = [], [], xla.jit
 
     def watched(function):
         kernels.append(weakref.ref(function))
         return jit(function)
 
+    class Watched(kv.layers.SimpleRNN):
+        def call(self, sequences, mask=None):
+            traces.append(weakref.ref(getattr(sequences, "graph", self)))
+            return super().call(sequences, mask=mask)
+
+    def train_and_discard():
+        model = keras.Sequential([kv.layers.SequenceMask(), Watched(11)])
+        model.compile("sgd", "mse")
+        model.train_on_batch((X, LENGTHS), np.ones((3, 11)))
+        assert any(trace() for trace in traces)
+        del model
+        keras.utils.clear_session()
+        gc.collect()
+        assert not any(trace() for trace in traces)
+
     monkeypatch.setattr(xla, "jit", watched)
-    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.SimpleRNN(11)])
-    model.compile("sgd", "mse")
-    model.train_on_batch((X, LENGTHS), np.ones((3, 11)))
-    del model
-    gc.collect()
-    assert kernels
-    assert all(kernel() for kernel in kernels)
-    keras.utils.clear_session()
-    gc.collect()
-    assert not any(kernel() for kernel in kernels)
+    train_and_discard()
+    assert (compiled := len(kernels))
+    if BACKEND == "jax":
+        assert not any(kernel() for kernel in kernels)
+    else:
+        train_and_discard()
+        assert len(kernels) == compiled
 
 
 @pytest.mark.portable

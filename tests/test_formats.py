@@ -182,8 +182,20 @@ def test_runtimes_without_xla_skip_holes_and_start_from_a_state(format, tmp_path
             expected[slice(4) if layer.go_backwards else steps] = y[0]
             assert_close(found[f"y{index}_0"][row], expected)
             assert_close(found[f"y{index}_{len(state)}"][row], state[-1][0])
+    for rows, time in ((0, 2), (3, 0)):
+        empty = {
+            "x": batch[:rows, :time],
+            "start": starts[:rows],
+            "valid_length": 0 * lengths[:rows],
+        }
+        found = load(tmp_path / "model", format)(**empty)
+        for index in range(len(stock)):
+            assert found[f"y{index}_0"].shape == (rows, time, 2)
+            assert_close(found[f"y{index}_1"], starts[:rows])
     if format == "onnx":
-        kinds = Counter(node.op_type for node in onnx.load(tmp_path / "model").graph.node)
+        nodes = list(onnx.load(tmp_path / "model").graph.node)
+        nodes += [inner for node in nodes for field in node.attribute for inner in field.g.node]
+        kinds = Counter(node.op_type for node in nodes)
         assert [kinds[kind] for kind in ("LSTM", "GRU", "RNN", "Loop")] == [2, 2, 1, 1]
 
 

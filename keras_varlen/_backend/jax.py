@@ -17,6 +17,8 @@ from keras_varlen._backend.assumptions import gone
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
+FREES_PROGRAMS = True
+CHANGES_IN_PLACE = False
 COMPILES_EAGER_OPS = True
 LOSES_METRIC_MASKS = True
 

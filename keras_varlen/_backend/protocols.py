@@ -15,6 +15,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Primitives(Protocol):
     """What all three backends have."""
 
+    FREES_PROGRAMS: bool
+    """Whether a function's compiled programs go when the function does."""
+
+    CHANGES_IN_PLACE: bool
+    """Whether the values of a tensor can be changed."""
+
     COMPILES_EAGER_OPS: bool
     """Whether each operation outside `jit` compiles on its own, for each new shape."""
 
@@ -201,6 +207,9 @@ class Vendor(Protocol):
     COMPILES: bool
     """Whether a model that calls the kernel may have `jit_compile=True`."""
 
+    SKIPS_PADDING: bool
+    """Whether `run` takes empty rows, reads no padding and leaves zeros there."""
+
     KERAS_PASSES_MASKS: bool
     """Whether a stock layer calls the kernel on a masked batch too."""
 
@@ -219,8 +228,8 @@ class Vendor(Protocol):
         lengths: Tensor | None,
         /,
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The outputs, which may hold anything at padding, and the last valid state.
+        """The outputs and the last valid state, which for an empty row may be anything.
 
-        `weights` are in Keras' order and layout. `x` is padded on the right, and its
-        `lengths` are at least 1. They are None if it has no padding.
+        `weights` are in Keras' order and layout. `x` is padded on the right, and `lengths`
+        are None if it has no padding.
         """

@@ -1,6 +1,8 @@
 """Backend primitives on TensorFlow. `protocols.py` documents them."""
 
 import re
+import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Size, Tensor
 
+FREES_PROGRAMS = False
+CHANGES_IN_PLACE = False
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
 
@@ -282,32 +286,46 @@ def with_gradient(
     def call(inputs: Nest, constants: Nest) -> Nest:
         # Only a guess at whether a gradient will follow; a wrong one costs time.
         recording = record.could_possibly_record()
-        result = saved = None
+        flat = [tf.convert_to_tensor(x) for x in tree.flatten(inputs)]
+        args = tree.pack_sequence_as(inputs, flat), constants
+        with record.stop_recording():
+            result, saved = forward(*args) if recording else (primal(*args), None)
 
-        @tf.custom_gradient
-        def flat_call(*flat: Tensor) -> Any:
-            nonlocal result, saved
-            args = tree.pack_sequence_as(inputs, flat), constants
+        def gradient(*d_flat: Tensor) -> list[Tensor]:
+            pairs = zip(d_flat, tree.flatten(result), strict=True)
+            dense = [tf.zeros_like(y) if d is None else tf.convert_to_tensor(d) for d, y in pairs]
             with record.stop_recording():
-                result, saved = forward(*args) if recording else (primal(*args), None)
-
-            def flat_backward(*d_flat: Tensor) -> list[Tensor]:
-                d_result = tree.pack_sequence_as(result, d_flat)
                 kept = saved if recording else forward(*args)[1]
-                return tree.flatten(backward(*args, kept, d_result))
+                gradients = backward(*args, kept, tree.pack_sequence_as(result, dense))
+            return _first_order_only(tree.flatten(gradients), [*flat, *dense])
 
-            def gradient(*d_flat: Tensor) -> list[Tensor]:
-                dense = [tf.convert_to_tensor(d) for d in d_flat]
-                with record.stop_recording():
-                    gradients = flat_backward(*dense)
-                return _first_order_only(gradients, [*flat, *dense])
-
-            return tree.flatten(result), gradient
-
-        flat_result = flat_call(*tree.flatten(inputs))
-        return tree.pack_sequence_as(result, flat_result)
+        return tree.pack_sequence_as(result, _attach(gradient, tree.flatten(result), flat))
 
     return call
+
+
+def _attach(
+    gradient: Callable[..., list[Tensor]], results: list[Tensor], sources: list[Tensor]
+) -> list[Tensor]:
+    """`results`, whose gradient for `sources` is `gradient(*d_results)`.
+
+    `tf.custom_gradient` would keep `gradient` in a global registry, and with it the whole
+    graph of every model that was ever trained. Here the graph owns it instead.
+    """
+    if tf.executing_eagerly():
+        return tf.custom_gradient(lambda *_: (results, gradient))(*sources)
+    graph, count = tf.compat.v1.get_default_graph(), len(results)
+
+    def padded(*d_all: Tensor) -> list[Tensor | None]:
+        return [*[None] * count, *gradient(*d_all[:count])]
+
+    graph._varlen_gradients = *getattr(graph, "_varlen_gradients", ()), padded
+    name, weak = f"KerasVarlen-{uuid.uuid4().hex}", weakref.proxy(padded)
+    tf.RegisterGradient(name)(lambda _, *d_all: weak(*d_all))
+    with graph.gradient_override_map({"IdentityN": name}), record.stop_recording():
+        copies = tf.identity_n([*results, *sources])
+    record.record_operation(name, copies, [*results, *sources], padded)
+    return copies[:count]
 
 
 def _first_order_only(gradients: list[Tensor], sources: list[Tensor]) -> list[Tensor]:

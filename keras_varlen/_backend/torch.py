@@ -9,13 +9,19 @@ import numpy as np
 import torch
 from keras import tree
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from keras.src.backend.torch.core import get_device
 
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
 
+FREES_PROGRAMS = True
+CHANGES_IN_PLACE = True
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
+
+
+def device_type() -> str:
+    """That of the device on which Keras makes tensors now."""
+    return str(keras.ops.zeros(()).device.type)
 
 
 def xla_obstacle() -> str | None:
@@ -23,7 +29,7 @@ def xla_obstacle() -> str | None:
 
 
 def rounds_matmuls() -> bool:
-    return str(get_device()).startswith("cuda")  # cuDNN allows itself TF32 by default.
+    return device_type() == "cuda"  # cuDNN allows itself TF32 by default.
 
 
 def no_autograph(function: Function) -> Function:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
-from keras_varlen._core.masking import as_prefix, is_prefix
+from keras_varlen._core.masking import as_prefix, prefix_lengths
 from keras_varlen._core.values import (
     check_choice,
     dtype_of,
@@ -118,7 +118,7 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
         if not (ops.is_tensor(batch) or ops.is_tensor(time)):
             return valid_length
 
-    given = ops.reshape(valid_length, (-1,))
+    given = valid_length if len(valid_length.shape) == 1 else ops.reshape(valid_length, (-1,))
     if ops.is_tensor(batch) or (batch is not None and given.shape[0] is None):
         rows = ops.shape(given)[0]
         given = native.checked(
@@ -149,6 +149,9 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
 
 def _clamped(given: Tensor, time: Size) -> tuple[Tensor, Tensor]:
     """int32 lengths in `[0, time]`, and which of them are as they were given."""
+    if dtype_of(given) == "int32":
+        lengths = ops.minimum(ops.maximum(given, 0), time)
+        return lengths, lengths == given
     # Comparing as floats keeps huge values from wrapping round to valid ones.
     wide = ops.cast(given, "float64" if dtype_of(given) == "float64" else "float32")
     above = ops.where(wide > 0, ops.cast(ops.minimum(wide, 2**30), "int32"), 0)
@@ -209,9 +212,9 @@ def check_rank(x: Tensor, name: str) -> None:
 def mask_from_lengths(valid_length: Any, batch: Size, time: Size, side: str = "right") -> Tensor:
     """The `(batch, time)` mask of rows whose padding is on `side`."""
     check_choice("side", side, SIDES)
-    lengths = tensor_lengths(valid_length, batch, time)[:, None]
-    step = ops.arange(time, dtype="int32")
-    return as_prefix(step < lengths) if side == "right" else step >= time - lengths
+    lengths = tensor_lengths(valid_length, batch, time)
+    step, column = ops.arange(time, dtype="int32"), ops.expand_dims(lengths, 1)
+    return as_prefix(step < column, lengths) if side == "right" else step >= time - column
 
 
 def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
@@ -272,8 +275,8 @@ def tensor_mask(mask: Any, *sizes: Size) -> Tensor:
             f"shape {tuple(mask.shape)}. {advice}"
         )
     checked = with_sizes(mask, sizes, "`mask`")
-    if is_prefix(mask):
-        return as_prefix(checked)
+    if (lengths := prefix_lengths(mask)) is not None and checked is not mask:
+        return as_prefix(checked, lengths)
     return checked if dtype_of(mask) == "bool" else ops.cast(checked, "bool")
 
 

@@ -17,14 +17,16 @@ def full_mask(x: Tensor) -> Tensor:
     return ops.ones(ops.shape(x)[:2], "bool")
 
 
-def as_prefix(mask: Tensor) -> Tensor:
-    """Notes on a mask that each row's valid steps come first, which saves moving them there."""
-    set_tensor_attr(mask, "_varlen_is_prefix", True)
+def as_prefix(mask: Tensor, lengths: Tensor) -> Tensor:
+    """Notes that a mask marks each row's first `lengths` steps, so nobody need find that out."""
+    if not native.CHANGES_IN_PLACE:  # A user could cut holes in it, and the note would stay.
+        set_tensor_attr(mask, "_varlen_lengths", lengths)
     return mask
 
 
-def is_prefix(mask: Tensor) -> bool:
-    return bool(get_tensor_attr(mask, "_varlen_is_prefix"))
+def prefix_lengths(mask: Tensor) -> Tensor | None:
+    """The int32 lengths that `as_prefix` noted, if it did."""
+    return get_tensor_attr(mask, "_varlen_lengths")
 
 
 def to_rank(x: Tensor, rank: int) -> Tensor:
@@ -160,7 +162,8 @@ def first_valid(x: Tensor, mask: Tensor) -> Tensor:
 
 def prefix_mask(mask: Tensor) -> Tensor:
     """The mask of the same rows with their valid steps moved to the front."""
-    return as_prefix(ops.arange(ops.shape(mask)[1], dtype="int32") < count(mask)[:, None])
+    lengths = count(mask)
+    return as_prefix(ops.arange(ops.shape(mask)[1], dtype="int32") < lengths[:, None], lengths)
 
 
 def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:

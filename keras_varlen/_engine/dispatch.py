@@ -54,6 +54,13 @@ def run(request: Request) -> tuple[Nest, Nest]:
     return loop.run(request)  # Only the choice is wanted, and the loop compiles nothing.
 
 
+def takes_empty_axes(request: Request) -> bool:
+    """Only ONNX's operators do. There the guard would cost a third of one row's time."""
+    return (
+        target.runtime() == "onnx" and not request.training and _choose(request).engine == "vendor"
+    )
+
+
 def _choose(request: Request) -> EngineChoice:
     cell, asked, order = request.cell, request.engine, _ORDERS[target.runtime()]
     # An artefact takes what its runtime has, whichever fast engine the layer names.

@@ -6,7 +6,7 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._engine.protocol import KERAS_CELLS
 from keras_varlen._engine.request import Request
 
@@ -38,8 +38,8 @@ def operands(request: Request) -> tuple[Tensor, tuple[Tensor, ...]]:
             f"input has shape {tuple(x.shape)}."
         )
     flat = tree.flatten(request.state)
-    state = tuple(ops.reshape(ops.cast(s, x.dtype), (batch, cell.units)) for s in flat)
-    return ops.reshape(x, (batch, time, cell.kernel.shape[0])), state
+    state = tuple(_shaped(ops.cast(s, x.dtype), (batch, cell.units)) for s in flat)
+    return _shaped(x, (batch, time, cell.kernel.shape[0])), state
 
 
 def read(cell: Any, variable: keras.Variable) -> Tensor:
@@ -66,9 +66,16 @@ def dropout_masks(request: Request, x: Tensor, h: Tensor) -> tuple[tuple[Tensor,
 def results(request: Request, outputs: Tensor | None, state: Nest) -> tuple[Tensor, Nest]:
     """What an engine returns. Without `sequences`, the last output is the state's `h`."""
     (batch, time), units = ops.shape(request.mask), request.cell.units
-    state = [ops.reshape(s, (batch, units)) for s in state]
+    state = [_shaped(s, (batch, units)) for s in state]
     if request.sequences:
-        outputs = ops.reshape(outputs, (batch, time, units))
+        outputs = _shaped(outputs, (batch, time, units))
     else:
         outputs = ops.where(ops.any(request.mask, axis=1, keepdims=True), state[0], 0)
     return outputs, tree.pack_sequence_as(request.state, state)
+
+
+def _shaped(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
+    """`x` with those sizes known that `shape` knows. An export keeps each needless reshape."""
+    pairs = zip(x.shape, shape, strict=False)
+    knows_less = any(isinstance(n, int) and own != n for own, n in pairs)
+    return ops.reshape(x, shape) if knows_less or len(x.shape) != len(shape) else x

@@ -18,7 +18,9 @@ class Prefix(NamedTuple):
 
     @classmethod
     def of(cls, mask: Tensor, is_prefix: bool, reverse: bool) -> "Prefix":
-        lengths = masking.count(mask)
+        lengths = masking.prefix_lengths(mask)
+        if lengths is None:
+            lengths = masking.count(mask)
         if is_prefix and not reverse:
             return cls(lengths, None, None)
         last = ops.expand_dims(lengths, 1) - 1

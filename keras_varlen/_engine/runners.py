@@ -189,7 +189,22 @@ class Unroller(Stepper):
         inputs: Nest,
         state: Nest,
     ) -> tuple[Nest, Nest]:
-        request = Request(
+        return dispatch.run(self._request(step_with, constants, owner, inputs, state))
+
+    def takes_empty_axes(self, cell: Any, inputs: Nest, state: Nest) -> bool:
+        """Whether the engine for `cell` runs a batch of no rows or no steps by itself."""
+        request = self._request(lambda _: self._step(cell), None, cell, inputs, state)
+        return dispatch.takes_empty_axes(request)
+
+    def _request(
+        self,
+        step_with: Callable[[Nest], Step],
+        constants: Nest,
+        owner: keras.Layer,
+        inputs: Nest,
+        state: Nest,
+    ) -> Request:
+        return Request(
             **vars(self.options),
             cell=owner,
             inputs=inputs,
@@ -201,7 +216,6 @@ class Unroller(Stepper):
             training=self.training,
             sequences=self.sequences,
         )
-        return dispatch.run(request)
 
     def clear(self, x: Tensor) -> Tensor:
         return masking.fill(x, self.options.mask)

@@ -1,5 +1,6 @@
 """`kv.unroll`: checks its arguments, and hands the cell to a runner."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -131,25 +132,27 @@ def run(
     state = protocol.initial_state(cell, batch)
     if initial_state is not None:
         state = protocol.conform(initial_state, state, "`initial_state`")
-    padding: Padding = "right" if mask is None or masking.is_prefix(mask) else "anywhere"
+    is_prefix = mask is None or masking.prefix_lengths(mask) is not None
+    padding: Padding = "right" if is_prefix else "anywhere"
     if mask is None:
         mask = masking.full_mask(first)
         padding = "none" if masking.never_empty(mask) is mask else padding
+
+    options = Options(
+        mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, variables=cell.variables
+    )
+    runner = Unroller(
+        reverse=reverse, training=bool(training), sequences=sequences, options=options
+    )
+    if runner.takes_empty_axes(cell, inputs, state):
+        return runner(cell, inputs, state)
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
     inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
     state = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), state)
     if constants is not None:
         constants = _constants.for_loop(constants, mask)
-    runner = Unroller(
-        constants=constants,
-        reverse=reverse,
-        training=bool(training),
-        sequences=sequences,
-        options=Options(
-            mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, variables=cell.variables
-        ),
-    )
+    runner = replace(runner, constants=constants, options=replace(options, mask=mask))
     outputs, state = runner(cell, inputs, state)
     kept = (batch, time) if sequences else (batch,)
     return (

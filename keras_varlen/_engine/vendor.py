@@ -1,13 +1,13 @@
 """The vendor engine: another library's LSTM or GRU, behind one adapter that keeps the contract.
 
-Those kernels take rows that are padded on the right and have at least one step. So the
+Those kernels take rows that are padded on the right, and cuDNN takes no empty one. So the
 adapter moves the valid steps to the front, gives each empty row a step of zeros, calls the
 kernel, and then restores the state of the empty rows and zeroes the padded outputs.
 """
 
 from keras import ops
 
-from keras_varlen._backend import vendors
+from keras_varlen._backend import native, vendors
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
 from keras_varlen._engine import keras_cells
@@ -38,23 +38,26 @@ def run(request: Request) -> tuple[Nest, Nest]:
     x, start = keras_cells.operands(request)
     weights = [keras_cells.read(cell, w) for w in (cell.kernel, cell.recurrent_kernel)]
     weights += [keras_cells.read(cell, cell.bias)] if cell.use_bias else []
-    is_full = request.padding == "none"
-    if not is_full:
-        x = masking.fill(x, mask)
+    is_prefix = request.padding != "anywhere"
+    if native.CHANGES_IN_PLACE and not is_prefix:  # There a mask has no note, but can be read.
+        is_prefix = bool(ops.all(mask == masking.prefix_mask(mask)))
+    prefix = Prefix.of(mask, is_prefix, request.reverse)
+    is_padded, has_steps = request.padding != "none", prefix.lengths > 0
+    given, lengths = start, prefix.lengths if is_padded else None
+    guards = is_padded and not vendor.SKIPS_PADDING
+    if guards:
+        # An empty row's own state could be NaN, which would reach the gradients of the weights.
+        given = tuple(masking.fill(s, has_steps) for s in start)
+        x, lengths = masking.fill(x, mask), ops.maximum(lengths, 1)
     for kept in keras_cells.dropout_masks(request, x, start[0])[0]:
         x = x * ops.expand_dims(kept, 1)
 
-    prefix = Prefix.of(mask, request.padding != "anywhere", request.reverse)
-    if is_full:
-        outputs, state = vendor.run(cell, weights, prefix.to_front(x), start, None)
-        return keras_cells.results(request, prefix.to_places(outputs), state)
-
-    has_steps = prefix.lengths > 0
-    # An empty row's own state could be NaN, which would reach the gradients of the weights.
-    given = [masking.fill(s, has_steps) for s in start]
-    lengths = ops.maximum(prefix.lengths, 1)
     outputs, state = vendor.run(cell, weights, prefix.to_front(x), given, lengths)
-    state = [masking.select(has_steps, new, old) for new, old in zip(state, start, strict=True)]
+
+    if is_padded:
+        state = [masking.select(has_steps, new, old) for new, old in zip(state, start, strict=True)]
     if request.sequences:
-        outputs = masking.fill(prefix.to_places(outputs), mask)
+        outputs = prefix.to_places(outputs)
+        if guards or (is_padded and prefix.place is not None):
+            outputs = masking.fill(outputs, mask)
     return keras_cells.results(request, outputs, state)

@@ -11,6 +11,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._backend.vendors import cudnn
 
 COMPILES = True
+SKIPS_PADDING = False
 KERAS_PASSES_MASKS = False
 
 

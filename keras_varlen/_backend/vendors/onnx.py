@@ -15,6 +15,7 @@ from keras import activations
 from keras_varlen._backend.types import Tensor
 
 COMPILES = True
+SKIPS_PADDING = True
 KERAS_PASSES_MASKS = True
 TOKEN = "keras_varlen:"
 _ACTIVATIONS = {
@@ -63,12 +64,11 @@ def run(
     kernel, recurrent, *bias = map(reordered, weights)
     width = len(order) * cell.units
     flat = tf.reshape(bias[0], [1, -1]) if bias else tf.zeros([1, width])
-    batch, time = tf.shape(x)[0], tf.shape(x)[1]
     inputs = [
         tf.transpose(x, [1, 0, 2]),
         *(tf.expand_dims(tf.transpose(w), 0) for w in (kernel, recurrent)),
         tf.pad(flat, [[0, 0], [0, 2 * width - flat.shape[1]]]),  # The input's, then that of `h`
-        tf.fill([batch], time) if lengths is None else lengths,
+        tf.fill(tf.shape(x)[:1], tf.shape(x)[1]) if lengths is None else lengths,
         *(tf.expand_dims(s, 0) for s in state),
     ]
     names = [_ACTIVATIONS[f] for f in _activations(cell)]
@@ -77,10 +77,9 @@ def run(
         attributes.update(activation_alpha=[1 / 6] * hard, activation_beta=[0.5] * hard)
     if operator == "GRU":
         attributes["linear_before_reset"] = int(cell.reset_after)
-    outputs, *state = tf.raw_ops.PyFunc(
-        input=inputs,
-        token=TOKEN + json.dumps([operator, attributes]),
-        Tout=[x.dtype] * (1 + len(state)),
-    )
-    outputs = tf.transpose(tf.reshape(outputs, [time, batch, cell.units]), [1, 0, 2])
-    return outputs, [tf.reshape(s, [batch, cell.units]) for s in state]
+    token, types = TOKEN + json.dumps([operator, attributes]), [x.dtype] * (1 + len(state))
+    outputs, *end = tf.raw_ops.PyFunc(input=inputs, token=token, Tout=types)
+    outputs.set_shape([x.shape[1], 1, x.shape[0], cell.units])
+    for s in end:
+        s.set_shape([1, x.shape[0], cell.units])
+    return tf.transpose(tf.squeeze(outputs, [1]), [1, 0, 2]), [tf.squeeze(s, [0]) for s in end]

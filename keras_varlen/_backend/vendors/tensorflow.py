@@ -12,6 +12,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._backend.vendors import cudnn
 
 COMPILES = False
+SKIPS_PADDING = False
 KERAS_PASSES_MASKS = True
 
 

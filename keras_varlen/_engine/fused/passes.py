@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import session_cache, xla
+from keras_varlen._backend import native, session_cache, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.fused.cells import Constants, Inputs
 from keras_varlen._engine.fused.kernels import Kernels, Saving, Weights
@@ -55,7 +55,12 @@ def _staged(function: Callable[..., Nest], options: Pass, saving: Saving) -> Cal
     return xla.staged(functools.partial(function, options, saving))
 
 
-@session_cache(1024)
+# TensorFlow keeps each XLA program until the process ends. To forget a kernel there would
+# free little, and would make the next model of the same size compile a second copy.
+_kernel_cache = session_cache if native.FREES_PROGRAMS else functools.lru_cache
+
+
+@_kernel_cache(1024)
 def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]:
     """A kernel, compiled once for all layers and directions that have its shapes."""
 

@@ -1,6 +1,5 @@
 """ONNX, for onnxruntime."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 import tf2onnx
 
 from keras_varlen._backend.types import Tensor
-from keras_varlen._backend.vendors.onnx import TOKEN
+from keras_varlen._models.export import onnx_recurrent
 from keras_varlen._models.export.endpoints import Runner
 from keras_varlen._models.export.lookups import replacing_lookups
 from keras_varlen._models.export.services import Service
@@ -35,32 +34,23 @@ def write(service: Service, path: str) -> None:
     inputs = {x.name: spec.name for x, spec in zip(graph.inputs, specs, strict=False)}
     names = sorted(graph.structured_outputs)
     outputs = {y.name: name for y, name in zip(graph.outputs, names, strict=True)}
+    frozen = tf2onnx.tf_loader.from_function(graph, list(inputs), list(outputs))
     model, _ = tf2onnx.convert.from_graph_def(
-        tf2onnx.tf_loader.from_function(graph, list(inputs), list(outputs)),
+        frozen,
+        shape_override=onnx_recurrent.shapes(frozen),
         input_names=list(inputs),
         output_names=list(outputs),
         opset=_OPSET,
-        custom_rewriter=[_select_with_where, _recurrent_operators, lookups.rewrite],
+        custom_rewriter=[_select_with_where, onnx_recurrent.rewrite, lookups.rewrite],
         tensors_to_rename=inputs | outputs,
     )
+    onnx_recurrent.guard(model.graph)
     content = model.SerializeToString()
     try:
         onnxruntime.InferenceSession(content)
     except Exception as error:  # The converter passes on what it does not know.
         raise ValueError(f"ONNX cannot express this model. {error}") from error
     Path(path).write_bytes(content)
-
-
-def _recurrent_operators(graph: Any, nodes: list[Any]) -> list[Any]:
-    """Turns what the vendor engine left in the graph into `LSTM`, `GRU` and `RNN`."""
-    for node in nodes:
-        if node.type == "PyFunc" and (token := node.get_attr_str("token")).startswith(TOKEN):
-            node.type, attributes = json.loads(token.removeprefix(TOKEN))
-            node.skip_conversion = True
-            node.attr.clear()
-            for name, value in attributes.items():
-                node.set_attr(name, value)
-    return nodes
 
 
 def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
