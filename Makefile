@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
-OLDEST_KERAS := 3.15.1
+OLDEST_TENSORFLOW := 2.20.0
+OLDEST_KERAS := 3.13.2
+OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
 
-.PHONY: demo test lint docs notebooks bench bench-gpu
+.PHONY: demo quick test lint docs notebooks bench bench-gpu bench-kernels
 
 demo: .venv/demo
 	$(BIN)/python docs/quickstart.py
 
-test: lint docs .venv/keras-$(OLDEST_KERAS)
+quick: lint
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
+
+test: lint docs $(OLDEST)
 	KERAS_BACKEND=tensorflow $(PYTEST)
 	KERAS_BACKEND=jax $(PYTEST) -m "portable or fused"
 	KERAS_BACKEND=torch $(PYTEST) -m portable
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/.venv/keras-$(OLDEST_KERAS) \
-		$(PYTEST) tests -m oldest --keras-version=$(OLDEST_KERAS)
+	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) \
+		$(PYTEST) tests -m oldest --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
 
 lint: .venv/test
 	$(BIN)/ruff check .
@@ -32,18 +37,24 @@ bench: .venv/bench
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --models LSTM --workloads other
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.scaling
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.overhead
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.serving
 	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.layers
+	KERAS_BACKEND=torch $(BIN)/python -m benchmarks.layers --models LSTM GRU
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator
+
+bench-kernels: .venv/cuda
+	$(BIN)/python -m benchmarks.kernel_counts
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Each file marks that the extra of its name is installed.
-.venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench: pyproject.toml | $(BIN)/python
+.venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench .venv/cuda: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
 	touch $@
 
-.venv/keras-$(OLDEST_KERAS): | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ keras==$(OLDEST_KERAS)
+$(OLDEST): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		tensorflow==$(OLDEST_TENSORFLOW) keras==$(OLDEST_KERAS)

@@ -34,6 +34,7 @@ nav:
   - contract.md
   - Guides:
       - guide.md
+      - engines.md
       - models.md
       - inputs.md
       - data.md

@@ -16,12 +16,15 @@ gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of w
 
 
 def pytest_addoption(parser):
-    parser.addoption("--keras-version", help="refuse to run on any other")
+    parser.addoption("--versions", help="TensorFlow's and Keras', with a comma: refuse any others")
 
 
 def pytest_configure(config):
-    if config.getoption("--keras-version") not in (None, keras.__version__):
-        raise pytest.UsageError(f"Found Keras {keras.__version__}.")
+    if wanted := config.getoption("--versions"):
+        import tensorflow as tf
+
+        if wanted != (found := f"{tf.__version__},{keras.__version__}"):
+            raise pytest.UsageError(f"Found the versions {found}.")
 
 
 def pytest_collection_modifyitems(config, items):

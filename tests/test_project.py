@@ -130,7 +130,13 @@ def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
     assert output.count("TensorFlow's program") == 4
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=pytest.mark.oldest if path.name[0] == "1" else ())
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
+)
 def test_notebooks_run_and_hold_their_outputs(path, tmp_path):
     def kinds_of_output(path):
         cells = json.loads(path.read_text())["cells"]
