@@ -78,7 +78,7 @@ def test_the_vendor_engine_has_the_dropout_of_the_stock_layer(lengths, gpu):
 
         def call(x, state):
             y, *state = layer(x, initial_state=state, mask=mask, training=True)
-            return y * (1 if mask is None else mask.any(1, keepdims=True).astype("float32")), state
+            return keras.ops.where(True if mask is None else mask.any(1)[:, None], y, 0), state
 
         return results_and_gradients(call, cell, x)
 
