@@ -262,7 +262,7 @@ def test_clear_session_frees_a_discarded_model(monkeypatch):
         return jit(function)
 
     class Watched(kv.layers.SimpleRNN):
-        def call(self, sequences, mask=None):
+        def call(self, sequences, initial_state=None, mask=None):
             traces.append(weakref.ref(getattr(sequences, "graph", self)))
             return super().call(sequences, mask=mask)
 

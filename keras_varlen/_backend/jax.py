@@ -1,6 +1,7 @@
 """Backend primitives on JAX. `protocols.py` documents them."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,7 @@ from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.masking import set_keras_mask
 
 from keras_varlen._backend.assumptions import gone
-from keras_varlen._backend.protocols import Function
+from keras_varlen._backend.protocols import Function, Trace
 from keras_varlen._backend.types import Nest, Size, Tensor
 
 FREES_PROGRAMS = True
@@ -180,6 +181,20 @@ def program(compiled: Any, *args: Nest) -> str:
     return compiled.lower(*args).as_text()
 
 
+def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
+    specs = keras.tree.map_structure(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), specs)
+    traced = jax.make_jaxpr(function)(*specs)
+    text, known = str(traced), [c for c in traced.consts if is_concrete(c)]
+    return Trace(
+        hashlib.sha256(
+            b"".join([text.encode(), *(np.asarray(c).tobytes() for c in known)])
+        ).digest(),
+        captures=len(known) < len(traced.consts),
+        has_effects=bool(traced.effects),
+        convolves="conv_general_dilated" in text,
+    )
+
+
 staged = jax.jit
 
 
@@ -198,7 +213,11 @@ def with_gradient(
     primal: Callable[..., Nest],
     forward: Callable[..., tuple[Nest, Nest]],
     backward: Callable[..., Nest],
+    reference: Callable[..., Nest] | None = None,
 ) -> Callable[[Nest, Nest], Nest]:
+    if reference is not None:
+        forward, backward = _differentiable(forward, backward, reference)
+
     def forward_rule(inputs: Nest, constants: Nest) -> tuple[Nest, Nest]:
         result, saved = forward(inputs, constants)
         return result, (inputs, constants, saved)
@@ -206,6 +225,26 @@ def with_gradient(
     call = jax.custom_vjp(lambda inputs, constants: primal(inputs, constants))
     call.defvjp(forward_rule, lambda kept, d_result: (backward(*kept, d_result), None))
     return call
+
+
+def _differentiable(
+    forward: Callable[..., Nest], backward: Callable[..., Nest], reference: Callable[..., Nest]
+) -> tuple[Callable[..., Nest], Callable[..., Nest]]:
+    """Gives both passes the derivatives of `reference`, as their loops have none."""
+
+    def first(inputs: Nest, constants: Nest, d_result: Nest) -> Nest:
+        return vjp(lambda x: reference(x, constants), (inputs,), d_result)[0]
+
+    def second(args: Nest, dd_inputs: Nest) -> Nest:
+        inputs, constants, _, d_result = args
+        found = vjp(lambda x, d: first(x, constants, d), (inputs, d_result), dd_inputs)
+        return found[0], None, None, found[1]
+
+    ahead = jax.custom_vjp(lambda inputs, constants: forward(inputs, constants))
+    ahead.defvjp(lambda *args: (forward(*args), args), lambda args, d: (first(*args, d[0]), None))
+    back = jax.custom_vjp(lambda inputs, constants, saved, d: backward(inputs, constants, saved, d))
+    back.defvjp(lambda *args: (backward(*args), args), second)
+    return ahead, back
 
 
 def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
@@ -268,4 +307,5 @@ def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: 
 
 
 def read(variable: keras.Variable) -> Tensor:
-    return variable.value
+    with AutocastScope(None):
+        return variable.value

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import keras
 import numpy as np
@@ -10,6 +10,15 @@ import numpy as np
 from keras_varlen._backend.types import Nest, Size, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Trace(NamedTuple):
+    """What shows of a function without running it."""
+
+    program: bytes  # Equal for functions that compute the same
+    captures: bool  # Whether it reads tensors other than its arguments
+    has_effects: bool
+    convolves: bool
 
 
 class Primitives(Protocol):
@@ -67,7 +76,7 @@ class Primitives(Protocol):
         """Pads with zeros, by amounts that may be tensors. Padding by none copies nothing."""
 
     def read(self, variable: keras.Variable, /) -> Tensor:
-        """A variable's value as a plain tensor, which a custom gradient can track."""
+        """A variable's value in its own dtype, as a tensor that a custom gradient can track."""
 
     def take_steps(self, x: Tensor, steps: Tensor, /) -> Tensor:
         """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
@@ -137,6 +146,9 @@ class Xla(Protocol):
     def program(self, compiled: Callable[..., Any], /, *args: Nest) -> str:
         """The text of the program that a result of `jit` would compile for these arguments."""
 
+    def trace(self, function: Callable[..., Nest], /, *specs: Nest) -> Trace:
+        """Traces a function on tensors like these `KerasTensor`s."""
+
     def staged(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Makes eager calls of `function` run as a graph, with few traces."""
 
@@ -145,12 +157,14 @@ class Xla(Protocol):
         primal: Callable[..., Nest],
         forward: Callable[..., tuple[Nest, Nest]],
         backward: Callable[..., Nest],
+        reference: Callable[..., Nest] | None = None,
         /,
     ) -> Callable[[Nest, Nest], Nest]:
         """Gives `primal(inputs, constants)` a hand-written gradient for `inputs`.
 
         `forward` returns the same result and what it saved for
-        `backward(inputs, constants, saved, d_result)`.
+        `backward(inputs, constants, saved, d_result)`. A second derivative raises, unless there
+        is a `reference` to take it from: the same as `primal`, under autodiff.
         """
 
     def vjp(self, function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest, /) -> Nest:

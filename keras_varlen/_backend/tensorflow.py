@@ -1,5 +1,7 @@
 """Backend primitives on TensorFlow. `protocols.py` documents them."""
 
+import functools
+import hashlib
 import re
 import uuid
 import weakref
@@ -11,18 +13,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
+from keras.src.backend.common import AutocastScope
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
 from keras_varlen._backend import target
-from keras_varlen._backend.protocols import Function
+from keras_varlen._backend.protocols import Function, Trace
 from keras_varlen._backend.types import Nest, Size, Tensor
 
 FREES_PROGRAMS = False
 CHANGES_IN_PLACE = False
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
+_NO_SECOND_DERIVATIVE = (
+    "This compiled pass has no second derivative. For a recurrent layer, pass engine='loop'."
+)
 
 
 def xla_obstacle() -> str | None:
@@ -98,7 +104,8 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
 
 
 def read(variable: keras.Variable) -> Tensor:
-    return tf.convert_to_tensor(variable.value)
+    with AutocastScope(None):
+        return tf.convert_to_tensor(variable.value)
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:
@@ -251,6 +258,19 @@ def program(compiled: Any, *args: Nest) -> str:
     return re.sub(r"(?<=[a-zA-Z_])[\d._]+", "", text)  # Names are numbered anew each time.
 
 
+def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
+    specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
+    with record.stop_recording():
+        graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
+    kinds = [op.op_def for op in graph.get_operations()]
+    return Trace(
+        hashlib.sha256(graph.as_graph_def().SerializeToString(deterministic=True)).digest(),
+        captures=bool(graph.external_captures),
+        has_effects=any(kind.is_stateful for kind in kinds),
+        convolves=any("conv2d" in kind.name.lower() or "Conv3D" in kind.name for kind in kinds),
+    )
+
+
 def _always_graph(function: Any) -> Callable[..., Any]:
     """Ignores `tf.config.run_functions_eagerly`: XLA's own ops have no eager form."""
 
@@ -281,6 +301,7 @@ def with_gradient(
     primal: Callable[..., Nest],
     forward: Callable[..., tuple[Nest, Nest]],
     backward: Callable[..., Nest],
+    reference: Callable[..., Nest] | None = None,
 ) -> Callable[[Nest, Nest], Nest]:
 
     def call(inputs: Nest, constants: Nest) -> Nest:
@@ -297,7 +318,11 @@ def with_gradient(
             with record.stop_recording():
                 kept = saved if recording else forward(*args)[1]
                 gradients = backward(*args, kept, tree.pack_sequence_as(result, dense))
-            return _first_order_only(tree.flatten(gradients), [*flat, *dense])
+            gradients = [tf.identity(g) for g in tree.flatten(gradients)]
+            # Without this, a derivative of the gradients would come out as zero.
+            second = functools.partial(_second_derivative, reference, *args, dense)
+            record.record_operation("FusedGradient", gradients, [*flat, *dense], second)
+            return gradients
 
         return tree.pack_sequence_as(result, _attach(gradient, tree.flatten(result), flat))
 
@@ -328,22 +353,35 @@ def _attach(
     return copies[:count]
 
 
-def _first_order_only(gradients: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
-    """Makes a derivative of `gradients` raise, rather than come out as zero."""
-
-    def refuse(*_: Tensor) -> None:
-        raise NotImplementedError("The fused engine has no second derivative. Pass engine='loop'.")
-
-    gradients = [tf.identity(g) for g in gradients]
-    record.record_operation("FirstOrderOnly", gradients, sources, refuse)
-    return gradients
+def _second_derivative(
+    reference: Callable[..., Nest] | None,
+    inputs: Nest,
+    constants: Nest,
+    d_results: list[Tensor],
+    *dd_inputs: Tensor,
+) -> list[Tensor | None]:
+    if reference is None:
+        raise NotImplementedError(_NO_SECOND_DERIVATIVE)
+    flat, d_results = ([tf.identity(x) for x in tree.flatten(part)] for part in (inputs, d_results))
+    floats = [index for index, d in enumerate(d_results) if d.dtype.is_floating]
+    with tf.GradientTape() as outer:
+        outer.watch([flat, [d_results[index] for index in floats]])
+        with tf.GradientTape() as inner:
+            inner.watch(flat)
+            results = tree.flatten(reference(tree.pack_sequence_as(inputs, flat), constants))
+            total = sum(
+                tf.reduce_sum(tf.cast(results[i] * d_results[i], "float64")) for i in floats
+            )
+        first = inner.gradient(total, flat, unconnected_gradients="zero")
+    return outer.gradient(first, [*flat, *d_results], list(dd_inputs))
 
 
 def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
     args = tree.map_structure(tf.identity, args)
     result = function(*args)
     flat = tree.flatten(result), tree.flatten(args), tree.flatten(d_result)
-    return tree.pack_sequence_as(args, tf.gradients(*flat, unconnected_gradients="zero"))
+    gradients = tf.gradients(*flat, unconnected_gradients="zero")
+    return tree.pack_sequence_as(args, list(map(tf.convert_to_tensor, gradients)))
 
 
 def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import torch
 from keras import tree
+from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from keras_varlen._backend.protocols import Function
@@ -77,7 +78,8 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
 
 
 def read(variable: keras.Variable) -> Tensor:
-    return variable.value
+    with AutocastScope(None):
+        return variable.value
 
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:

@@ -44,10 +44,15 @@ class EngineChoice(NamedTuple):
 _choices: ContextVar[list[EngineChoice] | None] = ContextVar("choices", default=None)
 
 
+def is_listening() -> bool:
+    """Whether `which_engine` makes this call. It answers for `fit`, although it runs eagerly."""
+    return _choices.get() is not None
+
+
 def run(request: Request) -> tuple[Nest, Nest]:
-    choice, choices = _choose(request), _choices.get()
     if in_symbolic_scope():  # Keras only wants shapes, which the loop gives soonest.
         return loop.run(request)
+    choice, choices = _choose(request), _choices.get()
     if choices is None:
         return _ENGINES[choice.engine].run(request)
     choices.append(choice)
@@ -110,10 +115,9 @@ def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[E
         A `kv.EngineChoice` for each cell that is unrolled, in the order of the calls.
 
     Examples:
-        >>> cell = kv.cells.ZoneoutCell(keras.layers.GRUCell(4), 0.1)
-        >>> [choice] = kv.which_engine(kv.layers.RNN(cell), np.ones((2, 5, 3)))
-        >>> choice.engine, "zoneout" in choice.reason
-        ('loop', True)
+        >>> [choice] = kv.which_engine(kv.layers.LSTM(4, "relu"), np.ones((2, 5, 3)))
+        >>> choice.engine, choice.reason
+        ('fused', 'Not vendor: ...')
     """
     if isinstance(layer, keras.Layer) and not layer.built:  # The scope below allows no new state.
         symbols, keywords = keras.tree.map_structure(_symbol, (args, kwargs))

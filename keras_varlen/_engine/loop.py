@@ -42,10 +42,8 @@ def run(request: Request) -> tuple[Nest, Nest]:
 
     batch, time = ops.shape(mask)
     inputs = tree.map_structure(lambda x: fill_with_valid(x, mask), request.inputs)
-    # Cells draw the dropout masks of a whole sequence in their first call, and
-    # those must not belong to the loop's body.
-    example, _ = step_with(constants)(tree.map_structure(lambda x: x[:, 0], inputs), state)
+    example, variables = request.example, request.root.variables if request.root is not None else []
     steps = tree.map_structure(to_steps, (inputs, mask))
-    state, outputs = native.scan(masked_step, state, steps, example, request.variables)
+    state, outputs = native.scan(masked_step, state, steps, example, variables)
     outputs = tree.map_structure(from_steps, outputs)
     return outputs if request.sequences else last_output(outputs, mask, reverse), state

@@ -1,12 +1,15 @@
 """What an engine is asked to do, and what every engine offers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import keras
+from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
 from keras_varlen._engine.protocol import Step
 
 Padding = Literal["none", "right", "anywhere"]
@@ -21,7 +24,7 @@ class Options:
     padding: Padding
     engine: str  # The caller's `engine=`
     use_cudnn: bool | None  # That of an `LSTM` or `GRU` layer, and None for any other caller
-    variables: Sequence[keras.Variable]  # All that a step may use
+    root: keras.Layer | None  # The outermost cell, which holds all variables that a step may use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,22 @@ class Request(Options):
     reverse: bool
     training: bool
     sequences: bool  # False: return each row's last output alone
+    is_traced: bool  # Whether the call is part of a graph, and not eager
+    notes: dict[str, Any] = field(default_factory=dict)  # From an engine's `obstacle` to its `run`
+
+    @functools.cached_property
+    def example(self) -> Nest:
+        """The outputs of one step.
+
+        Cells draw the dropout masks of a whole sequence in their first call, which must
+        come before any loop.
+        """
+        first = tree.map_structure(
+            lambda x: masking.select(self.mask[:, :1], x[:, :1], masking.first_valid(x, self.mask)),
+            self.inputs,
+        )
+        step = self.step_with(self.constants)
+        return step(tree.map_structure(lambda x: x[:, 0], first), self.state)[0]
 
 
 class Engine(Protocol):

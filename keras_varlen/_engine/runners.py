@@ -14,6 +14,7 @@ from keras import ops, tree
 from keras_varlen._backend import native, sublayers
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
+from keras_varlen._core.values import is_traced
 from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import dispatch, loop, protocol
 from keras_varlen._engine.protocol import Step
@@ -122,18 +123,29 @@ class Stepper:
         return self._recur(lambda _: step, None, owner, inputs, state)
 
     def recur_over(
-        self, step_with: Callable[["Stepper"], Step], cell: keras.Layer, inputs: Nest, state: Nest
+        self,
+        step_with: Callable[..., Step],
+        cell: keras.Layer,
+        inputs: Nest,
+        state: Nest,
+        *own: Tensor,
     ) -> tuple[Nest, Nest]:
-        """Runs the step function `step_with(stepper)`, whose `stepper` runs what is in `cell`."""
+        """Runs the step `step_with(stepper, *own)`, whose `stepper` runs what is in `cell`.
 
-        def with_constants(constants: Nest) -> Step:
-            stepper = Stepper(training=self.training, wrappers=self.wrappers, constants=constants)
-            return step_with(stepper)
+        `own` are values for each row. A step must not capture such, as an engine may regroup rows.
+        """
+        training, wrappers = self.training, self.wrappers
+        shared = [self.constants] if self.constants is not None and _reads_constants(cell) else []
 
-        constants = self.constants
-        if constants is not None and not _reads_constants(cell):
-            constants = None
-        return self._recur(with_constants, constants, cell, inputs, state)
+        def with_constants(values: Nest) -> Step:
+            given, own = values or ([], ())
+            constants = given[0] if given else None
+            return step_with(
+                Stepper(training=training, wrappers=wrappers, constants=constants), *own
+            )
+
+        values = (shared, own) if shared or own else None
+        return self._recur(with_constants, values, cell, inputs, state)
 
     def _recur(
         self,
@@ -211,6 +223,7 @@ class Unroller(Stepper):
             state=state,
             constants=constants,
             step_with=step_with,
+            is_traced=dispatch.is_listening() or any(map(is_traced, tree.flatten(inputs))),
             is_wrapped=bool(self.wrappers),
             reverse=self.reverse,
             training=self.training,

@@ -138,9 +138,7 @@ def run(
         mask = masking.full_mask(first)
         padding = "none" if masking.never_empty(mask) is mask else padding
 
-    options = Options(
-        mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, variables=cell.variables
-    )
+    options = Options(mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, root=cell)
     runner = Unroller(
         reverse=reverse, training=bool(training), sequences=sequences, options=options
     )

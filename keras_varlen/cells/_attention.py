@@ -34,7 +34,7 @@ class AttentionCell(WrapperCell):
     weighted by the alignments (Luong et al.). An empty memory gives a zero context.
 
     The memory travels in the state, `[cell's state, attention]`, which `attend` makes.
-    `kv.decoding.Decoder` does that for you. It runs on the loop engine.
+    `kv.decoding.Decoder` does that for you.
 
     Args:
         cell: A cell that can step, and takes and gives one vector.
@@ -137,22 +137,23 @@ class AttentionCell(WrapperCell):
                 "`attend(memory, valid_length)` returns."
             )
 
-        def step(inner: Stepper, x: Tensor, carried: Nest) -> tuple[Nest, Nest]:
-            cell_state, previous = carried
+        def step(inner: Stepper, memory: Nest, x: Tensor, carried: Nest) -> tuple[Nest, Nest]:
+            (cell_state, previous), (keys, values, mask) = carried, memory
             joined = ops.concatenate([ops.cast(x, previous.dtype), previous], axis=-1)
             h, cell_state = inner(self.cell, joined, cell_state)
             query, own = ops.split(self.query_dense(h), 2, axis=-1)
-            scores = self._scores(ops.expand_dims(query, 1), attention.keys)
-            alignments = ops.cast(masking.softmax(scores, attention.mask), own.dtype)
-            context = ops.sum(ops.expand_dims(alignments, 2) * attention.values, axis=1)
+            scores = self._scores(ops.expand_dims(query, 1), keys)
+            alignments = ops.cast(masking.softmax(scores, mask), own.dtype)
+            context = ops.sum(ops.expand_dims(alignments, 2) * values, axis=1)
             output = ops.tanh(own + context)
             return (output, alignments) if self.return_alignments else output, (cell_state, output)
 
         outputs, (cell_state, last) = run.recur_over(
-            lambda inner: functools.partial(step, inner),
+            lambda inner, *memory: functools.partial(step, inner, memory),
             self,
             inputs,
             (cell_state, attention.output),
+            *attention[1:],
         )
         return outputs, [cell_state, attention._replace(output=last)]
 

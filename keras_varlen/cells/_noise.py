@@ -111,7 +111,7 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
         cell: Any cell. The state is that cell's own.
         dropout: The rate for the inputs.
         recurrent_dropout: The rate for the first state tensor (`h`) of each cell
-            inside, as it enters a step. Training with it needs the loop engine.
+            inside, as it enters a step.
         output_dropout: The rate for the outputs.
         seed: Makes the masks reproducible.
 
@@ -178,7 +178,7 @@ class ZoneoutCell(_NoisyCell, WrapperCell):
     """Lets units keep their previous value, at random (Krueger et al.).
 
     Outside training a unit takes the expected value,
-    `rate * previous + (1 - rate) * new`. It runs on the loop engine.
+    `rate * previous + (1 - rate) * new`.
 
     Args:
         cell: Any cell.

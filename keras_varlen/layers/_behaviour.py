@@ -3,10 +3,8 @@
 A layer declares it with the attribute `time_behaviour`, which is one of `BEHAVIOURS`.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,6 +12,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, set_mask, target
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.pure import isolated, random_values
 from keras_varlen._core.values import (
     allowing_for_rounding,
     check_choice,
@@ -26,7 +25,6 @@ from keras_varlen._core.values import (
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 FILLERS = ("zero", "lowest", "highest", "one", "mean", "last")
 _WIDTH, _NARROW = 7, 5
-Result = TypeVar("Result")
 
 
 def declared(operation: Any) -> str | None:
@@ -62,20 +60,20 @@ class Probe:
         With `any_width`, it is not enough that it runs at the width of `specs`.
         """
         own = next(shape[1] for (shape, _), t in zip(self._specs, self._timed, strict=True) if t)
-        return _isolated(lambda: self._behaviour(_WIDTH, _NARROW)) or (
-            _isolated(lambda: self._behaviour(own, None)) if own and not any_width else None
+        return isolated(lambda: self._behaviour(_WIDTH, _NARROW)) or (
+            isolated(lambda: self._behaviour(own, None)) if own and not any_width else None
         )
 
     def honours_masks(self) -> bool:
         """Whether it skips the steps that attached masks hide, and hands a mask on."""
-        return bool(_isolated(self._honours_masks))
+        return bool(isolated(self._honours_masks))
 
     def neutral_filler(self) -> tuple[str, list[bool]] | None:
         """The one of `FILLERS` with which trailing padding changes nothing, if any does.
 
         It comes with a flag for each output, which says whether that has the input's steps.
         """
-        return _isolated(self._neutral_filler)
+        return isolated(self._neutral_filler)
 
     def agrees_with(self, other: Callable[[list[Tensor]], Nest]) -> bool:
         """Whether another function gives the same results, at any width that both take."""
@@ -85,7 +83,7 @@ class Probe:
             return self._same(self._run(x), self._run(x, function=other))
 
         widths = {shape[1] for (shape, _), t in zip(self._specs, self._timed, strict=True) if t}
-        return any(_isolated(lambda w=w: agree(w or _WIDTH)) for w in widths or [None])  # type: ignore[misc]
+        return any(isolated(lambda w=w: agree(w or _WIDTH)) for w in widths or [None])  # type: ignore[misc]
 
     def _behaviour(self, width: int, narrow: int | None) -> str:
         x, steps = self._inputs(width), np.unique(np.linspace(0, width - 1, 4).astype(int))
@@ -175,16 +173,6 @@ class Probe:
         return all(a.shape == b.shape and self._close(a, b).all() for a, b in pairs)
 
 
-def random_values(variables: Sequence[keras.Variable]) -> list[tuple[keras.Variable, np.ndarray]]:
-    """A value for each trainable variable, on a scale that saturates no activation."""
-    rng = np.random.default_rng(1)
-    return [
-        (v, (rng.normal(size=v.shape) / np.sqrt(max(np.prod(v.shape[:-1]), 2))).astype(v.dtype))
-        for v in variables
-        if v.trainable and is_float(v.dtype)
-    ]
-
-
 def _changed(x: np.ndarray, step: int) -> np.ndarray:
     x = x.copy()
     x[:, step] = x[:, step] * -3 + 1 if is_float(x.dtype) else x[:, step] == 0
@@ -198,14 +186,3 @@ def _extended(x: np.ndarray, filler: str) -> np.ndarray:
     own = x.mean(1, keepdims=True) if filler == "mean" and is_float(x.dtype) else x[:, -1:]
     step = np.full_like(own, constants[filler]) if filler in constants else own
     return np.concatenate([x, *[step] * (_WIDTH - _NARROW)], axis=1)
-
-
-def _isolated(measure: Callable[[], Result]) -> Result | None:
-    """Measures eagerly, or gives None if that raises.
-
-    Graphs that are being traced belong to their thread, so a new thread is outside them.
-    """
-    with warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
-        warnings.simplefilter("ignore")
-        future = pool.submit(measure)
-        return None if future.exception() else future.result()

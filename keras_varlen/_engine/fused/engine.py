@@ -1,4 +1,4 @@
-"""Runs Keras' `LSTMCell`, `GRUCell` and `SimpleRNNCell` on the fused passes."""
+"""The fused engine: hand-written passes for Keras' three cells, and `any_cell` for the rest."""
 
 from keras import ops
 
@@ -6,6 +6,7 @@ from keras_varlen._backend import native, target
 from keras_varlen._backend.types import Nest
 from keras_varlen._engine import keras_cells
 from keras_varlen._engine.fused import cells, passes, schedule
+from keras_varlen._engine.fused.any_cell import engine as any_cell
 from keras_varlen._engine.fused.kernels import Kernels
 from keras_varlen._engine.request import Request
 
@@ -13,10 +14,14 @@ from keras_varlen._engine.request import Request
 def obstacle(request: Request) -> str | None:
     # An artefact is only traced here, and compiled on the host that serves it.
     lacks_xla = None if target.runtime() == "xla" else native.xla_obstacle()
-    return lacks_xla or keras_cells.obstacle(request)
+    if lacks_xla or not keras_cells.obstacle(request):
+        return lacks_xla
+    return any_cell.obstacle(request)
 
 
 def run(request: Request) -> tuple[Nest, Nest]:
+    if keras_cells.obstacle(request):
+        return any_cell.run(request)
     rules, inputs, constants = cells.read(request)
     batch, time, features = ops.shape(inputs.x)
     is_portable = target.runtime() == "xla"

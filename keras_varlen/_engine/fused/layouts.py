@@ -13,7 +13,7 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine.fused import schedule
 from keras_varlen._engine.fused.equations import Tensors
-from keras_varlen._engine.fused.kernels import Chunk
+from keras_varlen._engine.fused.stepping import Chunk
 from keras_varlen._engine.prefix import Prefix
 
 
@@ -23,9 +23,8 @@ class Layout:
     rows: Size  # Of the state table: the batch size, perhaps rounded up
     slots: Size  # Of a chunk
 
-    def __init__(self, x: Tensor) -> None:
-        self.size, self.time, _ = ops.shape(x)
-        self.dtype = x.dtype
+    def __init__(self, mask: Tensor) -> None:
+        self.size, self.time = ops.shape(mask)
 
     def plan(self, mask: Tensor, is_prefix: bool, reverse: bool) -> Nest:
         raise NotImplementedError
@@ -38,22 +37,22 @@ class Layout:
         """The `(slots, features)` of a chunk. Idle slots hold nothing from the padding."""
         raise NotImplementedError
 
-    def new_sink(self, plan: Nest, features: int) -> Any:
+    def new_sink(self, plan: Nest, features: Size, dtype: Any) -> Any:
         """Collects the slots of each chunk, for `drain` to make a padded batch of them."""
         raise NotImplementedError
 
     def put(self, sink: Any, index: Tensor, position: Tensor, values: Tensor) -> Any:
         raise NotImplementedError
 
-    def drain(self, plan: Nest, sink: Any, features: int) -> Tensor:
+    def drain(self, plan: Nest, sink: Any, features: Size, dtype: Any) -> Tensor:
         raise NotImplementedError
 
     def table(self, tensors: Tensors) -> Tensors:
         """Values for each row of the batch, with zeros for the rows that rounding adds."""
         if self.rows is self.size:
             return tensors
-        extra = [(0, self.rows - self.size), (0, 0)]
-        return tuple(ops.reshape(ops.pad(x, extra), (self.rows, x.shape[1])) for x in tensors)
+        longer = (masking.extend(x, self.rows - self.size, 0) for x in tensors)
+        return tuple(ops.reshape(x, (self.rows, *ops.shape(x)[1:])) for x in longer)
 
     def from_table(self, tensors: Tensors) -> Tensors:
         return tensors if self.rows is self.size else tuple(x[: self.size] for x in tensors)
@@ -62,8 +61,8 @@ class Layout:
 class Lanes(Layout):
     """Slots go step by step, and within a step lane by lane, as `schedule.py` plans them."""
 
-    def __init__(self, x: Tensor, gates: int) -> None:
-        super().__init__(x)
+    def __init__(self, mask: Tensor, gates: int) -> None:
+        super().__init__(mask)
         self.rows, self.slots = schedule.chunk_shape(self.size, gates)
 
     def plan(self, mask: Tensor, is_prefix: bool, reverse: bool) -> schedule.Schedule:
@@ -76,18 +75,18 @@ class Lanes(Layout):
         return Chunk(source // self.time, plan.choice, steps_left), position
 
     def take(self, x: Tensor, position: Tensor) -> Tensor:
-        return xla.take_rows(ops.reshape(x, (self.size * self.time, x.shape[2])), position)
+        return xla.take_rows(ops.reshape(x, (self.size * self.time, ops.shape(x)[2])), position)
 
-    def new_sink(self, plan: schedule.Schedule, features: int) -> Any:
+    def new_sink(self, plan: schedule.Schedule, features: Size, dtype: Any) -> Any:
         count, rows = ops.shape(plan.source)[0], self.size * self.time
-        return xla.new_sink(count, (self.slots, features), rows, self.dtype)
+        return xla.new_sink(count, (self.slots, features), rows, dtype)
 
     def put(self, sink: Any, index: Tensor, position: Tensor, values: Tensor) -> Any:
         return xla.put(sink, index, position, values)
 
-    def drain(self, plan: schedule.Schedule, sink: Any, features: int) -> Tensor:
+    def drain(self, plan: schedule.Schedule, sink: Any, features: Size, dtype: Any) -> Tensor:
         positions, shape = ops.maximum(plan.source, 0), (self.size * self.time, features)
-        flat = xla.drain(sink, positions, plan.chunks, shape, self.dtype)
+        flat = xla.drain(sink, positions, plan.chunks, shape, dtype)
         return ops.reshape(flat, (self.size, self.time, features))
 
 
@@ -100,8 +99,8 @@ class RowPlan(NamedTuple):
 class Rows(Layout):
     """Slots go row by row, and within a row step by step."""
 
-    def __init__(self, x: Tensor) -> None:
-        super().__init__(x)
+    def __init__(self, mask: Tensor) -> None:
+        super().__init__(mask)
         self.rows, self.steps = schedule.row_chunk_shape(self.size, self.time)
         self.slots = self.rows * self.steps
 
@@ -127,14 +126,14 @@ class Rows(Layout):
     def take(self, x: Tensor, position: Tensor) -> Tensor:
         return self._slots(_take_or_zero(x, position))
 
-    def new_sink(self, plan: RowPlan, features: int) -> Any:
-        return xla.new_store(ops.shape(plan.source)[0], (self.slots, features), self.dtype)
+    def new_sink(self, plan: RowPlan, features: Size, dtype: Any) -> Any:
+        return xla.new_store(ops.shape(plan.source)[0], (self.slots, features), dtype)
 
     def put(self, sink: Any, index: Tensor, position: Tensor, values: Tensor) -> Any:
         return xla.store(sink, index, values)
 
-    def drain(self, plan: RowPlan, sink: Any, features: int) -> Tensor:
-        blocks = xla.load_all(sink, plan.chunks, (self.slots, features), self.dtype)
+    def drain(self, plan: RowPlan, sink: Any, features: Size, dtype: Any) -> Tensor:
+        blocks = xla.load_all(sink, plan.chunks, (self.slots, features), dtype)
         count = ops.shape(blocks)[0]
         by_row = ops.swapaxes(ops.reshape(blocks, (count, self.rows, self.steps, features)), 0, 1)
         [by_row] = self.from_table(

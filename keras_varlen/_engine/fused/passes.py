@@ -13,6 +13,7 @@ from keras import ops
 
 from keras_varlen._backend import native, session_cache, xla
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.sums import cast_like, new_totals
 from keras_varlen._engine.fused.cells import Constants, Inputs
 from keras_varlen._engine.fused.kernels import Kernels, Saving, Weights
 from keras_varlen._engine.fused.layouts import Lanes, Layout, Rows
@@ -72,7 +73,8 @@ def _compiled(kernels: Kernels, name: str, *options: Any) -> Callable[..., Nest]
 
 
 def _arrange(kernels: Kernels, inputs: Inputs, constants: Constants) -> tuple[Layout, Weights]:
-    layout = Lanes(inputs.x, inputs.kernels[0].shape[1]) if kernels.narrow else Rows(inputs.x)
+    mask = constants.mask
+    layout = Lanes(mask, inputs.kernels[0].shape[1]) if kernels.narrow else Rows(mask)
     first, *recurrent = (
         Projection(kernel, layout.table(masks))
         for kernel, masks in zip(inputs.kernels, constants.dropout, strict=True)
@@ -83,7 +85,7 @@ def _arrange(kernels: Kernels, inputs: Inputs, constants: Constants) -> tuple[La
 def _forward(
     options: Pass, saving: Saving, inputs: Inputs, constants: Constants
 ) -> tuple[Nest, Nest]:
-    kernels = options.kernels
+    kernels, dtype = options.kernels, inputs.x.dtype
     layout, weights = _arrange(kernels, inputs, constants)
     plan = layout.plan(constants.mask, options.is_prefix, options.reverse)
     project, steps = _compiled(kernels, "project"), _compiled(kernels, "forward", saving)
@@ -102,14 +104,17 @@ def _forward(
             tuple(xla.store(s, index, x) for s, x in zip(stores, saved, strict=True)),
         )
 
-    outputs = (layout.new_sink(plan, kernels.units),) if kernels.sequences else ()
+    outputs = (layout.new_sink(plan, kernels.units, dtype),) if kernels.sequences else ()
     stores = tuple(
-        xla.new_store(ops.shape(plan.source)[0], (layout.slots, size), inputs.x.dtype)
+        xla.new_store(ops.shape(plan.source)[0], (layout.slots, size), dtype)
         for size in kernels.saved_sizes(saving, inputs.state)
     )
     start = layout.table(inputs.state), outputs, stores
     table, outputs, stores = xla.repeat(plan.chunks, body, start)
-    result = tuple(layout.drain(plan, y, kernels.units) for y in outputs), layout.from_table(table)
+    result = (
+        tuple(layout.drain(plan, y, kernels.units, dtype) for y in outputs),
+        layout.from_table(table),
+    )
     return result, (plan, stores)
 
 
@@ -144,15 +149,14 @@ def _backward(
         totals = run("weight_gradients")(weights, chunk.row, x, saved, d_gates, totals)
         return d_table, layout.put(d_x, index, position, d_chunk_x), totals
 
-    # Sums over many chunks would lose their last terms in 16 bits.
-    precise = "float64" if "float64" in str(dtype) else "float32"
-    totals = tuple(ops.zeros(w.shape, precise) for w in (*inputs.kernels, *inputs.bias))
-    start = layout.table(d_result[1]), layout.new_sink(plan, kernels.features), totals
+    shared = *inputs.kernels, *inputs.bias
+    totals = new_totals(shared)
+    start = layout.table(d_result[1]), layout.new_sink(plan, kernels.features, dtype), totals
     d_table, d_x, totals = xla.repeat(plan.chunks, body, start)
-    totals = tuple(ops.cast(total, dtype) for total in totals)
+    totals = cast_like(totals, shared)
     count = len(inputs.kernels)
     return Inputs(
-        layout.drain(plan, d_x, kernels.features),
+        layout.drain(plan, d_x, kernels.features, dtype),
         layout.from_table(d_table),
         totals[:count],
         totals[count:],

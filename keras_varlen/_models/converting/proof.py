@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_varlen._backend import sublayers, target
+from keras_varlen._core.pure import random_values
 from keras_varlen._models.converting import samples
 from keras_varlen._models.direct import (
     Value,
@@ -22,7 +23,6 @@ from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.leaks import Finder
 from keras_varlen._models.reading import read_signature
 from keras_varlen._models.signature import ModelSignature
-from keras_varlen.layers._behaviour import random_values
 
 _MOST = 8  # The examples that are compared
 

@@ -42,15 +42,12 @@ def compare(service: Service, run: Runner, format: str) -> None:
             engine = "loop" if max(widths, default=0) <= EAGER_STEPS + 5 else None
             try:
                 with target.running_on(engine):
-                    calls = list(service.calls(probe, batch))
+                    calls = _calls(service, probe, batch)
             except _REFUSALS as error:
                 refusals.append(error)
                 continue
             size = " and ".join(f"{width} steps" for width in widths)
             size = f"{len(probe)} rows of {size}" if size else f"{len(probe)} rows"
-            main = next(iter(service.endpoints))
-            if DEFAULT in service.endpoints:
-                calls += [Call(DEFAULT, c.args, c.expected) for c in calls if c.endpoint == main]
             for call in calls:
                 problem = f"The {format} artefact was not written: on {size}, its {call.endpoint!r}"
                 try:
@@ -80,11 +77,25 @@ def compare(service: Service, run: Runner, format: str) -> None:
         )
 
 
+def _is_stateful(service: Service) -> bool:
+    return any(getattr(layer, "stateful", False) for layer in sublayers(service.model))
+
+
+def _calls(service: Service, probe: Examples, batch: Batch) -> list[Call]:
+    calls, main = list(service.calls(probe, batch)), next(iter(service.endpoints))
+    if DEFAULT not in service.endpoints:
+        return calls
+    # Each call of a stateful model advances it, so there the default has results of its own.
+    again = service.calls(probe, batch) if _is_stateful(service) else calls
+    twin = next(call for call in again if call.endpoint == main)
+    return [*calls, Call(DEFAULT, twin.args, twin.expected)]
+
+
 def _against_rows_alone(
     service: Service, probe: Examples, call: Call, actual: dict[str, np.ndarray], tolerance: float
 ) -> str | None:
     """How the artefact's valid outputs differ from the model's on each row alone, if they do."""
-    if any(getattr(layer, "stateful", False) for layer in sublayers(service.model)):
+    if _is_stateful(service):
         return None  # Its rows have no results of their own.
     for row in probe.filled():
         try:

@@ -1,0 +1,83 @@
+"""Calls layers as pure functions of their variables, for code that runs them in a loop."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.values import is_float
+
+Result = TypeVar("Result")
+# Primes, so that the seeds of different calls and turns lie far apart
+_CALL_STRIDE, _TURN_STRIDE = 15_485_863, 104_729
+
+
+class Effects(NamedTuple):
+    """What a call did besides giving its result."""
+
+    updated: list[str]  # The paths of the variables that it assigned to, but for the seeds
+    seeds: list[keras.Variable]  # Those that it drew from
+    adds_losses: bool
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return str(variable.name) == "seed_generator_state"
+
+
+def call(
+    function: Callable[[], Nest],
+    variables: Sequence[keras.Variable],
+    values: Sequence[Tensor],
+    turn: Tensor | int,
+) -> tuple[Nest, Effects]:
+    """Runs `function` as if the variables had these values, and changes none of them.
+
+    The noise depends on the seeds and on `turn`. So a turn can be computed again for its
+    gradient, and the others need not know how many numbers it drew.
+    """
+
+    def own(seed: Tensor) -> Tensor:
+        first = seed[0] + seed[1] * _CALL_STRIDE + (ops.cast(turn, seed.dtype) + 1) * _TURN_STRIDE
+        return ops.stack([first, ops.zeros_like(first)])
+
+    given = [(v, own(x) if is_seed(v) else x) for v, x in zip(variables, values, strict=True)]
+    with keras.StatelessScope(given, collect_losses=True) as scope:
+        before = dict(scope.state_mapping)
+        result = function()
+    changed = [v for v in variables if scope.state_mapping[id(v)] is not before[id(v)]]
+    updated = [v.path for v in changed if not is_seed(v)]
+    if len(scope.state_mapping) > len(before):
+        updated.append("a variable or a seed that it does not own")
+    return result, Effects(updated, [v for v in changed if is_seed(v)], bool(scope.losses))
+
+
+def advance(seeds: Sequence[keras.Variable]) -> None:
+    """Gives the next round of calls other noise."""
+    for seed in seeds:
+        seed.assign(seed.value + ops.convert_to_tensor([0, 1], seed.dtype))
+
+
+def random_values(variables: Sequence[keras.Variable]) -> list[tuple[keras.Variable, np.ndarray]]:
+    """A value for each trainable variable, on a scale that saturates no activation."""
+    rng = np.random.default_rng(1)
+    return [
+        (v, (rng.normal(size=v.shape) / np.sqrt(max(np.prod(v.shape[:-1]), 2))).astype(v.dtype))
+        for v in variables
+        if v.trainable and is_float(v.dtype)
+    ]
+
+
+def isolated(measure: Callable[[], Result]) -> Result | None:
+    """Measures eagerly, or gives None if that raises.
+
+    Graphs that are being traced belong to their thread, so a new thread is outside them.
+    """
+    with warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
+        warnings.simplefilter("ignore")
+        future = pool.submit(measure)
+        return None if future.exception() else future.result()

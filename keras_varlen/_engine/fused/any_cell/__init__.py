@@ -1,0 +1,1 @@
+"""Any cell on the fused schedule. `passes.py` explains how its gradient is taken."""
