@@ -1,4 +1,4 @@
-"""Whole training epochs of a BiLSTM tagger on HKCanCor, from sentences to weights."""
+"""Whole training epochs of a BiLSTM or Transformer tagger on HKCanCor, from sentences to weights."""
 
 import argparse
 import collections
@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils import rnn
 
 import keras_varlen as kv
+from benchmarks.models import TransformerBlock
 from benchmarks.timing import row, seconds, table
 
 Rows = list[np.ndarray]
@@ -29,6 +30,7 @@ class Task(NamedTuple):
     classes: int
     batch_size: int
     units: int
+    transformer: bool
 
 
 class Trainer(NamedTuple):
@@ -36,7 +38,9 @@ class Trainer(NamedTuple):
     scores: Callable[[np.ndarray, np.ndarray], np.ndarray]  # From a padded batch
 
 
-def load(sentences: int | None, batch_size: int, units: int) -> tuple[Task, Rows]:
+def load(
+    sentences: int | None, batch_size: int, units: int, transformer: bool
+) -> tuple[Task, Rows]:
     """The task, and the tags of its held-out tenth."""
     corpus = pycantonese.hkcancor().tokens(by_utterance=True)
     corpus = [corpus[i] for i in np.random.default_rng(0).permutation(len(corpus))[:sentences]]
@@ -46,16 +50,33 @@ def load(sentences: int | None, batch_size: int, units: int) -> tuple[Task, Rows
     classes = {tag: i for i, tag in enumerate(sorted({t.pos for s in corpus for t in s}))}
     words = [np.array([ids.get(t.word, 1) for t in s], "int32") for s in corpus]
     tags = [np.array([classes[t.pos] for t in s], "int32") for s in corpus]
-    sizes = len(ids) + 2, len(classes), batch_size, units
+    sizes = len(ids) + 2, len(classes), batch_size, units, transformer
     return Task(words[held:], tags[held:], words[:held], *sizes), tags[:held]
+
+
+class Places(keras.Layer):
+    """Adds a learned vector for each place of a row that is padded on the right."""
+
+    def build(self, shape: Any) -> None:
+        self.supports_masking = True
+        self.table = self.add_weight(shape=(512, shape[-1]), initializer="uniform")
+
+    def call(self, x: Any) -> Any:
+        return x + self.table[: keras.ops.shape(x)[1]]
 
 
 def keras_tagger(task: Task, layers: Any, loss: Any, jit: bool) -> keras.Sequential:
     model = keras.Sequential([kv.layers.SequenceMask()] if layers is kv.layers else [])
     model.add(layers.Embedding(task.vocabulary, task.units, mask_zero=layers is keras.layers))
-    model.add(layers.Bidirectional(layers.LSTM(task.units, return_sequences=True)))
-    model.add(keras.layers.Dense(task.classes))
-    model.compile(keras.optimizers.Adam(3e-3), loss, jit_compile=jit)
+    head = keras.layers.Dense(task.classes)
+    if task.transformer:
+        rest = [Places(), TransformerBlock(task.units), TransformerBlock(task.units), head]
+        rest = [kv.layers.SkipPadding(keras.Sequential(rest))] if layers is kv.layers else rest
+    else:
+        rest = [layers.Bidirectional(layers.LSTM(task.units, return_sequences=True)), head]
+    for layer in rest:
+        model.add(layer)
+    model.compile(keras.optimizers.Adam(1e-3 if task.transformer else 3e-3), loss, jit_compile=jit)
     return model
 
 
@@ -81,14 +102,25 @@ def ours(task: Task, jit: bool) -> Trainer:
     return Trainer(lambda: timed_fit(model, batches), lambda x, n: model((x, n)))
 
 
+def ours_on_random_batches(task: Task) -> Trainer:
+    """With the batches of Keras' `padded_batch`, each as wide as its longest row."""
+    loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model = keras_tagger(task, kv.layers, loss, False)
+    examples = shuffled(task, lambda x, y: ((x, tf.shape(x)[0]), y))
+    batches = examples.padded_batch(task.batch_size).prefetch(2)
+    return Trainer(lambda: timed_fit(model, batches), lambda x, n: model((x, n)))
+
+
+def shuffled(task: Task, arrange: Callable[..., Any]) -> tf.data.Dataset:
+    ragged = tuple(tf.ragged.constant(rows, "int32") for rows in (task.words, task.tags))
+    return tf.data.Dataset.from_tensor_slices(ragged).map(arrange).cache().shuffle(len(task.words))
+
+
 def stock(task: Task, bucketed: bool, jit: bool) -> Trainer:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model = keras_tagger(task, keras.layers, loss, jit)
-    ragged = tuple(tf.ragged.constant(rows, "int32") for rows in (task.words, task.tags))
     # Keras' recurrent layers may drop the mask, so weights keep padding out of the loss.
-    examples = tf.data.Dataset.from_tensor_slices(ragged)
-    examples = examples.map(lambda x, y: (x, y, tf.ones_like(y, "float32"))).cache()
-    examples = examples.shuffle(len(task.words))
+    examples = shuffled(task, lambda x, y: (x, y, tf.ones_like(y, "float32")))
     if bucketed:  # With our own boundaries, which are the best that four buckets can have
         limits = [width + 1 for _, width in kv.data.Batches(task.words).shapes]
         batches = examples.bucket_by_sequence_length(
@@ -143,6 +175,11 @@ CONTENDERS = {
     "Keras, the same under XLA": lambda task: stock(task, bucketed=True, jit=True),
     "PyTorch, packed": pytorch,
 }
+TRANSFORMERS = {
+    "Ours, `padded_batch`": ours_on_random_batches,
+    "Ours, `Batches`": CONTENDERS["Ours"],
+    **{name: make for name, make in CONTENDERS.items() if name.startswith("Keras, `")},
+}
 
 
 _worker: dict[str, Any] = {}  # Each contender has a process, with its own threads and heap.
@@ -151,7 +188,7 @@ _worker: dict[str, Any] = {}  # Each contender has a process, with its own threa
 def _prepare(name: str, task: Task) -> None:
     keras.utils.set_random_seed(0)
     torch.manual_seed(0)
-    _worker["trainer"] = CONTENDERS[name](task)
+    _worker["trainer"] = (TRANSFORMERS if task.transformer else CONTENDERS)[name](task)
 
 
 def _time_epoch() -> float:
@@ -170,10 +207,12 @@ def main() -> None:
     parser.add_argument("--sentences", type=int)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--units", type=int, default=128)
+    parser.add_argument("--transformer", action="store_true")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of contenders' names")
     options = parser.parse_args()
-    task, answers = load(options.sentences, options.batch_size, options.units)
-    names = [name for name in CONTENDERS if any(part in name for part in options.only)]
+    task, answers = load(options.sentences, options.batch_size, options.units, options.transformer)
+    contenders = TRANSFORMERS if task.transformer else CONTENDERS
+    names = [name for name in contenders if any(part in name for part in options.only)]
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
     for ready in [workers[name].submit(_prepare, name, task) for name in names]:
         ready.result()

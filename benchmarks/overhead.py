@@ -36,7 +36,7 @@ def contender(layer: keras.Layer, x: tf.Tensor, masked: bool):
 
     @tf.function(autograph=False)
     def step(x, lengths, dy):
-        mask = tf.sequence_mask(lengths, x.shape[1])
+        mask = kv.ops.length_to_mask(lengths, x.shape[1])  # As `SequenceMask` makes it
         masks = dict.fromkeys(("query_mask", "value_mask") if attends else ("mask",), mask)
         sources = [x] * x.dtype.is_floating + [w.value for w in layer.trainable_weights]
         with tf.GradientTape() as tape:

@@ -49,4 +49,12 @@ OTHER = [
 LARGE = Workload("large", 256, 128, 1024, 1024, 24, 0.7)
 ONE_ROW = Workload("one row", 1, 100, 40, 96, 100, 0)
 TINY = Workload("tiny", 4, 20, 3, 5, 6, 0.7)
+# For a Transformer block, whose features are its units
+BLOCKS = [
+    MAIN[0],
+    Workload("long", 16, 512, 256, 256, 150, 0.6),
+    MAIN[3],
+    Workload("short", 256, 24, 128, 128, 7, 0.3),
+    Workload("uniform", 48, 100, 192, 192, 50, None),
+]
 BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, ONE_ROW, TINY)}

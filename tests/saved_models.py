@@ -132,6 +132,13 @@ def converted():
     return keras.Model((ids, n), [inner(([ids], n)), kv.convert(floats)(x), frames((x[..., 0], n))])
 
 
+def skipping():
+    inputs, x = start()
+    y = layers.SkipPadding(layers.MultiHeadAttention(1, 2))(x, value=x, use_causal_mask=True)
+    stack = keras.Sequential([layers.Conv1D(2, 2, 2, "same"), layers.GlobalMaxPooling1D()])
+    return keras.Model(inputs, [y, layers.SkipPadding(stack)(y)])
+
+
 def results(model):
     """Its outputs and, if it is compiled, its loss and metrics."""
     found = keras.tree.flatten(host(model(INPUTS)))
@@ -142,7 +149,8 @@ def results(model):
 
 
 if __name__ == "__main__":
-    for make in (windows, spectrograms, recurrent, operations, decoding, positions, converted):
+    makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
+    for make in makers:
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

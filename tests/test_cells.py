@@ -139,8 +139,11 @@ def test_a_subclass_keeps_its_own_call():
 
     outputs, [[h]] = Negated([Doubled(2)]).unroll(P, [2])
     assert_close(outputs[:, 1], -2 * h)
-    with pytest.raises(ValueError, match="engine='fused' cannot run Doubled"):
-        kv.unroll(Doubled(2), P, engine="fused")
+    for engine in ENGINES:
+        outputs, [h] = kv.unroll(Doubled(2), P, [2], engine=engine)
+        assert_close(outputs[:, 1], 2 * h)
+    with pytest.raises(ValueError, match="engine='vendor' cannot run Doubled"):
+        kv.unroll(Doubled(2), P, engine="vendor")
 
 
 @pytest.mark.parametrize(

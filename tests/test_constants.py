@@ -110,14 +110,12 @@ def test_constants_reach_the_cells_inside_others(name):
 
 
 @pytest.mark.tensorflow
-def test_the_other_cells_of_a_stack_keep_their_engine(monkeypatch):
-    from keras_varlen._engine import fused
-
-    seen = []
-    monkeypatch.setattr(fused, "unroll", lambda cell, x, mask, s, **_: seen.append(cell) or (x, s))
+def test_the_other_cells_of_a_stack_keep_their_engine():
     stack = cells.StackedCell([gru(), ScaleCell(), gru()])
-    stack.unroll(X, LENGTHS, constants=AGES)
-    assert seen == [stack[0], stack[2]]
+    choices = kv.which_engine(stack.unroll, X, LENGTHS, constants=AGES)
+    [plain] = kv.which_engine(kv.unroll, gru(), X, LENGTHS)
+    assert [choice.cell for choice in choices] == list(stack.cells)
+    assert choices[0].engine == choices[2].engine == plain.engine
 
 
 def test_gradients_reach_the_constants_and_no_nan_spreads():

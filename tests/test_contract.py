@@ -74,6 +74,7 @@ LAYERS = {
     "Embedding": lambda: layers.Embedding(9, 3, padding_id=4),
     "MultiHeadAttention": lambda: layers.MultiHeadAttention(2, 2, bias_initializer="ones"),
     "TimeDistributed": lambda: layers.TimeDistributed(keras.layers.Dense(2, "sigmoid")),
+    "SkipPadding": lambda: layers.SkipPadding(layers.Conv1D(2, 3, 2, "same")),
     "KeepMask": lambda: layers.KeepMask(keras.layers.EinsumDense("btf,fg->btg", (None, 2))),
 }
 STEP_SHAPES = {name: (3, 2) for name in LAYERS if name.endswith("Pooling2D")}

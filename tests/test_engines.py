@@ -39,8 +39,8 @@ def test_each_cell_of_a_stack_reports_its_engine_and_the_reason():
     choices = kv.which_engine(layer, X, valid_length=LENGTHS)
     assert [choice.cell for choice in choices] == cells
     first = "vendor" if BACKEND == "torch" else "fused"
-    assert [choice.engine for choice in choices] == [first, GENERAL, "loop"]
-    assert "Not fused" in choices[2].reason
+    assert [choice.engine for choice in choices] == [first, GENERAL, GENERAL]
+    assert "Not vendor" in choices[2].reason
     assert not any(host(v.value).any() for v in keras.tree.flatten(layer.states))
     with pytest.raises(ValueError, match=r"engine='vendor' cannot run SimpleRNNCell"):
         kv.unroll(cells[1], np.ones((1, 1, 3)), engine="vendor")

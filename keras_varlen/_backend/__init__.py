@@ -23,7 +23,7 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 
 from keras_varlen._backend.assumptions import relies_on
-from keras_varlen._backend.protocols import Primitives, Xla
+from keras_varlen._backend.protocols import Dynamic, Primitives, Xla
 
 __all__ = [
     "DropoutRNNCell",
@@ -49,13 +49,16 @@ AVERAGES_PENALTIES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14
 """Whether Keras divides an activity penalty by the rows of the batch."""
 
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
-xla = cast(Xla, native)  # Only where there is no `native.xla_obstacle()`
+dynamic = cast(Dynamic, native)  # Only where not `native.shapes_are_static()`
+# Only where there is no `native.xla_obstacle()`
+xla = cast(Xla, None if NAME == "torch" else importlib.import_module(f"{__name__}.{NAME}_xla"))
 
 if TYPE_CHECKING:
-    from keras_varlen._backend import jax, tensorflow, torch
+    from keras_varlen._backend import jax, jax_xla, tensorflow, tensorflow_xla, torch
 
     _have_primitives: list[Primitives] = [jax, tensorflow, torch]
-    _have_xla: list[Xla] = [jax, tensorflow]
+    _have_dynamic: list[Dynamic] = [tensorflow, torch]
+    _have_xla: list[Xla] = [jax_xla, tensorflow_xla]
 
 
 def require_tensorflow(name: str, advice: str) -> None:

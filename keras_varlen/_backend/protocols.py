@@ -37,7 +37,13 @@ class Primitives(Protocol):
     """Whether `fit` drops the predictions' mask unless `keep_mask_for_metrics` is called."""
 
     def xla_obstacle(self) -> str | None:
-        """Why XLA cannot compile for the device in use. If None, the module implements `Xla`."""
+        """Why XLA cannot compile for the device in use. If None, there is a module for `Xla`."""
+
+    def shapes_are_static(self) -> bool:
+        """Whether XLA will compile the calling code. If not, the module implements `Dynamic`."""
+
+    def on_accelerator(self) -> bool:
+        """Whether the calling code will run on a device other than the CPU."""
 
     def rounds_matmuls(self) -> bool:
         """Whether float32 products may keep only 10 bits of their operands, as in TF32."""
@@ -125,8 +131,31 @@ class Primitives(Protocol):
         """Stages a function that reads the current values of `variables`, with no gradient."""
 
 
+class Dynamic(Protocol):
+    """Operations whose shapes depend on values. TensorFlow outside XLA and torch have them."""
+
+    def map_pieces(
+        self,
+        function: Callable[[Tensor, list[Tensor]], list[Tensor]],
+        packed: Sequence[Tensor],
+        sizes: Sequence[Tensor],
+        dtypes: Sequence[str],
+        /,
+    ) -> list[Tensor]:
+        """Cuts each of `packed` along axis 0 into pieces of its `sizes`, of which there are some.
+
+        Calls `function(i, piece i of each)`, and joins the results, of `dtypes`, along axis 0.
+        """
+
+    def gather_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
+        """`x[rows]`, for a vector of rows."""
+
+    def scatter_rows(self, values: Tensor, rows: Tensor, count: Size, /) -> Tensor:
+        """`count` rows of zeros, with `values` at `rows`, which are distinct."""
+
+
 class Xla(Protocol):
-    """What the fused engine needs. TensorFlow and JAX have it."""
+    """What code under XLA needs. It is in `tensorflow_xla.py` and `jax_xla.py`."""
 
     def shapes_are_static(self) -> bool:
         """Whether XLA will compile the calling code, fixing the size of every buffer."""

@@ -29,6 +29,14 @@ def xla_obstacle() -> str | None:
     return "it runs on the TensorFlow and JAX backends only"
 
 
+def shapes_are_static() -> bool:
+    return False
+
+
+def on_accelerator() -> bool:
+    return device_type() != "cpu"
+
+
 def rounds_matmuls() -> bool:
     return device_type() == "cuda"  # cuDNN allows itself TF32 by default.
 
@@ -114,6 +122,25 @@ def scan(
         state, output = step(state, tree.pack_sequence_as(inputs, flat_input))
         outputs.append(output)
     return state, tree.map_structure(lambda *steps: torch.stack(steps), *outputs)
+
+
+def map_pieces(
+    function: Callable[[Tensor, list[Tensor]], list[Tensor]],
+    packed: Sequence[Tensor],
+    sizes: Sequence[Tensor],
+    dtypes: Sequence[str],
+) -> list[Tensor]:
+    pieces = [x.split(n.tolist()) for x, n in zip(packed, sizes, strict=True)]
+    results = [function(index, list(each)) for index, each in enumerate(zip(*pieces, strict=True))]
+    return [torch.cat(each) for each in zip(*results, strict=True)]
+
+
+def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows)
+
+
+def scatter_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    return values.new_zeros((count, *values.shape[1:])).index_copy_(0, rows.long(), values)
 
 
 def differentiate(

@@ -1,5 +1,6 @@
 """Calls layers as pure functions of their variables, for code that runs them in a loop."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,18 @@ class Effects(NamedTuple):
     updated: list[str]  # The paths of the variables that it assigned to, but for the seeds
     seeds: list[keras.Variable]  # Those that it drew from
     adds_losses: bool
+    borrowed: list[keras.Variable]  # Those that it read although it was given no value for them
+
+
+class _Scope(keras.StatelessScope):
+    def __init__(self, values: Sequence[tuple[keras.Variable, Tensor]]) -> None:
+        super().__init__(values, collect_losses=True)
+        self.borrowed: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        if (value := super().get_current_value(variable)) is None:
+            self.borrowed[id(variable)] = variable
+        return value
 
 
 def is_seed(variable: keras.Variable) -> bool:
@@ -46,14 +59,15 @@ def call(
         return ops.stack([first, ops.zeros_like(first)])
 
     given = [(v, own(x) if is_seed(v) else x) for v, x in zip(variables, values, strict=True)]
-    with keras.StatelessScope(given, collect_losses=True) as scope:
+    with _Scope(given) as scope:
         before = dict(scope.state_mapping)
         result = function()
     changed = [v for v in variables if scope.state_mapping[id(v)] is not before[id(v)]]
     updated = [v.path for v in changed if not is_seed(v)]
     if len(scope.state_mapping) > len(before):
         updated.append("a variable or a seed that it does not own")
-    return result, Effects(updated, [v for v in changed if is_seed(v)], bool(scope.losses))
+    seeds = [v for v in changed if is_seed(v)]
+    return result, Effects(updated, seeds, bool(scope.losses), list(scope.borrowed.values()))
 
 
 def advance(seeds: Sequence[keras.Variable]) -> None:
@@ -72,12 +86,18 @@ def random_values(variables: Sequence[keras.Variable]) -> list[tuple[keras.Varia
     ]
 
 
-def isolated(measure: Callable[[], Result]) -> Result | None:
-    """Measures eagerly, or gives None if that raises.
+def outside_traces(measure: Callable[[], Result]) -> Result:
+    """Measures eagerly, and without warnings.
 
     Graphs that are being traced belong to their thread, so a new thread is outside them.
     """
     with warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
         warnings.simplefilter("ignore")
-        future = pool.submit(measure)
-        return None if future.exception() else future.result()
+        return pool.submit(measure).result()
+
+
+def isolated(measure: Callable[[], Result]) -> Result | None:
+    """`outside_traces`, or None if that raises."""
+    with contextlib.suppress(Exception):
+        return outside_traces(measure)
+    return None

@@ -1,6 +1,6 @@
 """Conversions between host values and tensors that never lose a value silently."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -103,6 +103,17 @@ def scalar(value: Any, dtype: Any, name: str = "padding_value") -> np.ndarray:
             "Choose another value, or convert the data to a dtype that holds it."
         )
     return array.astype(dtype)
+
+
+def pick(tensors: Sequence[Tensor], indices: Sequence[int]) -> tuple[Tensor, ...]:
+    return tuple(tensors[index] for index in indices)
+
+
+def replaced(
+    tensors: Sequence[Tensor], indices: Sequence[int], new: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    changes = dict(zip(indices, new, strict=True))
+    return tuple(changes.get(index, x) for index, x in enumerate(tensors))
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

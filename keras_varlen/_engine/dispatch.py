@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_varlen._backend import forgetting_calls, in_symbolic_scope, native, target
+from keras_varlen._backend import in_symbolic_scope, native, target
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine import fused, loop, vendor
@@ -121,8 +121,7 @@ def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[E
     """
     if isinstance(layer, keras.Layer) and not layer.built:  # The scope below allows no new state.
         symbols, keywords = keras.tree.map_structure(_symbol, (args, kwargs))
-        with forgetting_calls(layer):
-            layer(*symbols, **keywords)
+        layer(*symbols, **keywords)
     with _listening() as choices, keras.StatelessScope():
         layer(*args, **kwargs)
     return choices

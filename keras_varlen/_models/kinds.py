@@ -209,6 +209,12 @@ def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
     return [(x, lengths) for x, lengths in pairs if lengths is not None]
 
 
+def skipped_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that a `SkipPadding` hands to its layer."""
+    theirs = {k: v for k, v in kwargs.items() if k not in ("valid_length", "options")}
+    return theirs | (kwargs.get("options") or {})
+
+
 def row_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments of a layer's call that are values for each row, though it runs along time."""
     given = _by_name(operation, args, kwargs) if isinstance(operation, keras.Layer) else {}

@@ -67,6 +67,10 @@ class _Walk:
     def visit(self, node: Node, flows: dict[int, _Flow]) -> None:
         if node.operation is None:
             self._lengths(node.args[0], node.args[1], flows)
+        elif isinstance(node.operation, layers.SkipPadding):
+            self._lengths(node.args[0], node.kwargs.get("valid_length"), flows)
+            kwargs = kinds.skipped_keywords(node.kwargs)
+            self.visit(node._replace(operation=node.operation.layer, kwargs=kwargs), flows)
         elif not graph.is_container(node.operation):
             self._known(node, flows)
         elif not self.enter(node, flows):

@@ -32,6 +32,7 @@ from keras_varlen.layers._position import PositionEmbedding
 from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
 from keras_varlen.layers._repeat import RepeatVector
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
+from keras_varlen.layers._skip_padding import SkipPadding
 from keras_varlen.layers._softmax import Softmax
 from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram
 from keras_varlen.layers._stepwise import KeepMask
@@ -78,6 +79,7 @@ __all__ = [
     "SequenceMask",
     "SequenceReverse",
     "SimpleRNN",
+    "SkipPadding",
     "Softmax",
     "TimeDistributed",
     "UpSampling1D",

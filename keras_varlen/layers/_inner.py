@@ -82,6 +82,16 @@ def folded(
     return _opened(layer, _Scope(_ids(layer), mask, time=time))
 
 
+@contextlib.contextmanager
+def regrouped() -> Iterator[None]:
+    """Within this, layers have other rows than the open scopes describe, and add nothing up."""
+    token = _scopes.set(())
+    try:
+        yield
+    finally:
+        _scopes.reset(token)
+
+
 def steps_counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
     """What counts of a sequence that `layer` received, as a mask of two axes or more."""
     counted = _counted(layer, x, mask)

@@ -40,6 +40,8 @@ class _MaxPooling(_WindowPooling):
 class _AveragePooling(_WindowPooling):
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         def pool(buffer: Tensor, inside: Tensor) -> Tensor:
+            if self._window.padding == "valid":  # Each window that is kept lies inside its row.
+                return self._pool(ops.average_pool, buffer)
             ones = ops.cast(masking.to_rank(inside, len(buffer.shape)), buffer.dtype)
             share = self._pool_time(ops.average_pool, ones)
             return self._pool(ops.average_pool, buffer) / ops.where(share > 0, share, 1)

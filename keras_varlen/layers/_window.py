@@ -14,6 +14,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
+from keras_varlen._engine.prefix import Prefix
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._geometry import Window, is_channels_first, window_of
 
@@ -28,21 +29,30 @@ def slide(
     value: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """Applies `operation(buffer, its mask)`, and returns the outputs and their mask."""
-    batch, time = ops.shape(x)[:2]
+    (batch, time), is_prefix = ops.shape(x)[:2], masking.prefix_lengths(mask) is not None
     x, mask = (masking.never_empty(t, window.shortest) for t in (x, mask))
-    length, steps = masking.count(mask)[:, None], ops.shape(mask)[1]
+    prefix, steps = Prefix.of(mask, is_prefix, reverse=False), ops.shape(mask)[1]
+    length = ops.expand_dims(prefix.lengths, 1)
     width, offset = window.layout(steps, length, pads)
-    place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
-    step, inside = window.read(place, length)
-    source = native.take_steps(masking.valid_first(mask), step)
-    y = operation(masking.fill(native.take_steps(x, source), inside, value), inside)
-
-    if window.keeps_steps:
-        y = native.take_steps(y, masking.rank(mask))
+    if (
+        is_prefix and width is steps and isinstance(offset, int) and not offset
+    ):  # The steps already stand where the buffer wants them.
+        buffer, inside = x, mask
     else:
-        mask = ops.arange(ops.shape(y)[1], dtype="int32") < window.output_length(length)
+        place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
+        step, inside = window.read(place, length)
+        buffer = native.take_steps(x, step if is_prefix else native.take_steps(prefix.source, step))
+    y = operation(masking.fill(buffer, inside, value), inside)
+
+    lengths = window.output_length(length)
+    if window.keeps_steps:
+        y = prefix.to_places(y)
+    else:
+        mask = ops.arange(ops.shape(y)[1], dtype="int32") < lengths
     kept = batch, window.output_length(time)
     y, mask = masking.crop(y, kept), masking.crop(mask, kept)
+    if is_prefix or not window.keeps_steps:
+        masking.as_prefix(mask, masking.crop(ops.squeeze(lengths, 1), (batch,)))
     return masking.fill(y, mask), mask
 
 

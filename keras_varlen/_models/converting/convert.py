@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 from keras import tree
@@ -18,13 +19,24 @@ from keras_varlen._models.converting.containers import NestedSequential, WithLen
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.proof import Proof
 from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
+from keras_varlen._models.converting.skipping import Skipper
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.reading import read_examples, read_signature
 from keras_varlen._models.signature import ModelInput, ModelSignature
 
 
+class _Rebuilt(NamedTuple):
+    copy: keras.Model
+    with_skipping: Callable[[], keras.Model]  # Makes a model of the same layers, with wrappers
+
+
 def convert(
-    model: keras.Model, *, infer_from: Any = None, examples: Any = None, axes: Any = None
+    model: keras.Model,
+    *,
+    infer_from: Any = None,
+    examples: Any = None,
+    axes: Any = None,
+    skip_padding: bool = False,
 ) -> keras.Model:
     """Returns a copy of a model on which padding has no effect.
 
@@ -46,6 +58,8 @@ def convert(
         examples: A few unpadded examples to compare on, as for `kv.predict`. They also show
             which sequences share their lengths. By default some are made up.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
+        skip_padding: Whether to wrap the longest runs of layers for which it pays in
+            `kv.layers.SkipPadding`. Those layers are then nested, and not among `copy.layers`.
 
     Raises:
         ValueError: If the copy differs from the original on unpadded rows.
@@ -65,8 +79,11 @@ def convert(
         )
         warnings.filterwarnings("ignore", category=PaddingWarning)
         proof = Proof(inputs, signature, given)
-        copy = _true_copy(inputs, signature, infer_from, proof)
+        copy, with_skipping = _true_copy(inputs, signature, infer_from, proof)
         problem = proof.find_leak(copy)
+        if skip_padding:
+            copy = with_skipping()
+            proof.check_unpadded(copy)
     if problem:
         warnings.warn(
             f"Padding may still change the results of the copy. {problem}",
@@ -78,7 +95,7 @@ def convert(
 
 def _true_copy(
     original: ModelInputs, signature: ModelSignature, infer_from: Any, proof: Proof
-) -> keras.Model:
+) -> _Rebuilt:
     """The first copy that gives the original's results. The proof then judges its padding."""
     # A layer such as `Flatten` needs the width that it was built for, and what follows a mel
     # spectrogram may need time on axis 2, where our layers refuse a mask.
@@ -89,10 +106,10 @@ def _true_copy(
         [(), (mel,)] if has_mel else [()], [True, False] if has_width else [True]
     )
 
-    def attempt(keep: tuple[type, ...], free_time: bool) -> keras.Model:
-        copy = _rebuild(original, signature, infer_from, free_time, keep)
-        proof.check_unpadded(copy)
-        return copy
+    def attempt(keep: tuple[type, ...], free_time: bool) -> _Rebuilt:
+        rebuilt = _rebuild(original, signature, infer_from, free_time, keep)
+        proof.check_unpadded(rebuilt.copy)
+        return rebuilt
 
     for options in earlier:
         with contextlib.suppress(Exception):
@@ -106,7 +123,7 @@ def _rebuild(
     infer_from: Any,
     free_time: bool,
     keep: tuple[type, ...],
-) -> keras.Model:
+) -> _Rebuilt:
     model, sequential = original.model, isinstance(original.model, keras.Sequential)
     inputs = [_input(original, each, free_time) for each in signature.inputs]
     x, given = list(inputs), tree.pack_sequence_as(signature.structure, inputs)
@@ -137,20 +154,7 @@ def _rebuild(
     rebuilder = Rebuilder(own_source, merges_masks=len(set(outer)) < len(outer), keep=keep)
     x = tree.pack_sequence_as(signature.structure, x)
     if sequential:
-        copies = [*entries, *rebuilder.chain(model, x)[0]]
-        first = (
-            []
-            if tree.is_nested(given)
-            else [keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)]
-        )
-        has_users = not first and any(map(kinds.is_users, sublayers(model)))
-        copy = (NestedSequential if has_users else keras.Sequential)(
-            [*first, *copies], name=model.name
-        )
-        if has_users:
-            copy.pair = tuple((t.shape, t.dtype) for t in tree.flatten(given))
-        if not first:
-            copy.build(tree.map_structure(lambda t: t.shape, given))
+        copy = _sequential([*entries, *rebuilder.chain(model, x)[0]], given, model)
     else:
         graph = (
             graph_of(model) if isinstance(model, keras.Function) else _traced(model, x, signature)
@@ -161,6 +165,29 @@ def _rebuild(
         )
     rebuilder.copies.container(model, copy)
     rebuilder.copies.finish()
+
+    def with_skipping() -> keras.Model:
+        skipper = Skipper(rebuilder.chained)
+        if sequential:
+            new = _sequential(skipper.chain(copy.layers, given), given, model)
+        else:
+            new = type(copy)(given, skipper.graph(copy, copy.inputs), name=model.name)
+        if not copy.trainable_weights:
+            new.trainable = copy.trainable
+        return new
+
+    return _Rebuilt(copy, with_skipping)
+
+
+def _sequential(chain: list[keras.Layer], given: Nest, original: keras.Model) -> keras.Sequential:
+    if not tree.is_nested(given):
+        first = keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)
+        return keras.Sequential([first, *chain], name=original.name)
+    has_users = any(map(kinds.is_users, sublayers(original)))
+    copy = (NestedSequential if has_users else keras.Sequential)(chain, name=original.name)
+    if has_users:
+        copy.pair = tuple((t.shape, t.dtype) for t in tree.flatten(given))
+    copy.build(tree.map_structure(lambda t: t.shape, given))
     return copy
 
 

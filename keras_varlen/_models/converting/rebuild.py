@@ -22,17 +22,30 @@ from keras_varlen.layers._behaviour import declared
 def fresh(x: keras.KerasTensor, masked: bool = True) -> keras.KerasTensor:
     """An input that stands for `x` in a nested model."""
     new = keras.Input(batch_shape=x.shape, dtype=x.dtype, ragged=x.ragged)
-    if masked and _mask_rank(x):
-        with_symbolic_mask(new, _mask_rank(x))
+    if masked and mask_rank(x):
+        with_symbolic_mask(new, mask_rank(x))
     return new
 
 
-def _mask_rank(x: keras.KerasTensor) -> int:
+def mask_rank(x: keras.KerasTensor) -> int:
     return len(getattr(get_mask(x), "shape", ()))
 
 
 def graph_of(model: keras.Function) -> Graph:
     return Graph(model.inputs, [Node(*call) for call in graph_calls(model)], outputs_of(model))
+
+
+def without_attached_masks(node: Node) -> Node:
+    """Keras may have filled the attached masks in. Those of the new tensors take their place."""
+    attached = [get_mask(x) for x in symbols((node.args, node.kwargs))]
+
+    def is_filled_in(key: str, value: Any) -> bool:
+        masks = tree.flatten(value)
+        return key.endswith("mask") and all(
+            m is None or any(m is a for a in attached) for m in masks
+        )
+
+    return node._replace(kwargs={k: v for k, v in node.kwargs.items() if not is_filled_in(k, v)})
 
 
 class Rebuilder:
@@ -47,23 +60,16 @@ class Rebuilder:
 
     def __init__(self, own_source: bool, merges_masks: bool, keep: tuple[type, ...]) -> None:
         self.copies = Copies()
+        self.chained: dict[
+            int, Nest
+        ] = {}  # The outputs of each layer of a `Sequential`, by its `id`
         self._own_source, self._merges_masks, self._keep = own_source, merges_masks, keep
         self._may_have_holes, self._may_have_moved = own_source, False  # The valid steps so far
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
         values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
-        for operation, args, kwargs, outputs in graph.nodes:
-            # Keras may have filled in the attached masks. The copy's own take their place.
-            attached = [get_mask(x) for x in symbols((args, kwargs))]
-            kwargs = {
-                key: value
-                for key, value in kwargs.items()
-                if not (
-                    key.endswith("mask")
-                    and all(m is None or any(m is a for a in attached) for m in tree.flatten(value))
-                )
-            }
+        for operation, args, kwargs, outputs in map(without_attached_masks, graph.nodes):
             args, kwargs = tree.map_structure(lambda x: values.get(id(x), x), (args, kwargs))
             _, results = self.apply(operation, args, kwargs)
             values.update(zip(map(id, tree.flatten(outputs)), tree.flatten(results), strict=False))
@@ -74,31 +80,32 @@ class Rebuilder:
         for layer in model.layers:
             copy, x = self.apply(layer, (x,), {})
             copies.append(copy)
+            self.chained[id(copy)] = x
         return copies, x
 
     def apply(self, old: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Nest]:
         """Calls the replacement of a layer or operation, and returns it with its outputs."""
         given = symbols((args, kwargs))
-        if type(old) is layers.KeepMask and len(args) == 1 and any(map(_mask_rank, given)):
+        if type(old) is layers.KeepMask and len(args) == 1 and any(map(mask_rank, given)):
             return self.apply(old.layer, args, {})  # What it holds is judged afresh.
         if isinstance(old, keras.Sequential | keras.Function) and isinstance(old, keras.Layer):
             return self._nested(old, args[0] if args else kwargs["inputs"], kwargs)
         if isinstance(old, keras.layers.TimeDistributed):
             new = self._time_distributed(old, given[0])
             return new, new(*args, **kwargs)
-        masked = [x for x in given if _mask_rank(x)]
-        timed = [bool(_mask_rank(x)) or _beside(x, masked) for x in given]
+        masked = [x for x in given if mask_rank(x)]
+        timed = [bool(mask_rank(x)) or _beside(x, masked) for x in given]
         if masked and (new := substitute_layer(old, args, kwargs)) is not None:
             return self.apply(new, args[:1], {})
         if _is_opaque(old) and (inlined := self._inlined(old, args, kwargs, timed)):
             return inlined
         new = self._copy(old, given)
         if isinstance(new, containers.NestedSequential):
-            return new, _marked(new(*args), [2])
+            return new, marked(new(*args), [2])
         if masked and isinstance(new, keras.Layer):
             self._note_places(new, args, kwargs)
         if not masked and (shielded := self._own_mask(old, new, args, kwargs)) is not None:
-            return shielded, _marked(shielded(*args), [2])
+            return shielded, marked(shielded(*args), [2])
         if not masked or isinstance(new, SequenceLayer) or _is_ours(new):
             return new, self._call(new, args, kwargs)
         return self._wrapped(old, new, args, kwargs, timed)
@@ -113,7 +120,7 @@ class Rebuilder:
         if not isinstance(old, keras.Layer):
             return type(old).from_config(old.get_config())
         keeps_vectors = self._merges_masks and getattr(old, "mask_zero", False)
-        keeps_vectors = keeps_vectors and not any(x.ragged or _mask_rank(x) for x in given)
+        keeps_vectors = keeps_vectors and not any(x.ragged or mask_rank(x) for x in given)
         time_is_last = getattr(old, "data_format", None) == "channels_first"
         new = self.copies.layer(old, keeps_vectors or time_is_last or type(old) in self._keep)
         if (
@@ -164,7 +171,7 @@ class Rebuilder:
             if old.supports_masking and (passes or probe.honours_masks()):
                 outputs = new(*args, **kwargs)
                 for y in symbols(outputs):
-                    if not _mask_rank(y) and any(_beside(y, [x]) for x in given if _mask_rank(x)):
+                    if not mask_rank(y) and any(_beside(y, [x]) for x in given if mask_rank(x)):
                         with_symbolic_mask(y, 2)  # It will attach one when it runs.
                 return new, outputs
         if is_layer and len(args) == 1 and not kwargs:
@@ -179,7 +186,7 @@ class Rebuilder:
         found: tuple[str | None, list[bool]] | None = (
             (None, [True] * len(flat)) if kind == "stepwise" else None
         )
-        if kind != "stepwise" and all(_mask_rank(x) in (0, 2) for x in given):
+        if kind != "stepwise" and all(mask_rank(x) in (0, 2) for x in given):
             found = ("zero", [True] * len(flat)) if kind == "causal" else probe.neutral_filler()
         # The probe's rows are short, so a slice such as `[:, :64]` would look step-wise.
         if found is None or slices_time(old, args) or all(y.dtype == "bool" for y in flat):
@@ -189,7 +196,7 @@ class Rebuilder:
             wrapper.time_behaviour = "stepwise"  # It need not measure that again.
         else:
             aligns = (
-                self._may_have_moved and not self._merges_masks and max(map(_mask_rank, given)) == 2
+                self._may_have_moved and not self._merges_masks and max(map(mask_rank, given)) == 2
             )
             wrapper = shield.Shielded(inner, timed, found[1], found[0], aligns, name=name)
         wrapper = self._once(old, given, lambda: (wrapper, []))[0] if inner is new else wrapper
@@ -220,10 +227,10 @@ class Rebuilder:
             model = containers.NestedFunctional(
                 inputs[0] if len(inputs) == 1 else inputs, outputs, old.name
             )
-            return self.copies.container(old, model), list(map(_mask_rank, symbols(outputs)))
+            return self.copies.container(old, model), list(map(mask_rank, symbols(outputs)))
 
         new, ranks = self._once(old, given, make, kwargs)
-        return new, _marked(new(given[0] if len(given) == 1 else given), ranks)
+        return new, marked(new(given[0] if len(given) == 1 else given), ranks)
 
     def _nested(self, old: keras.Model, x: Nest, kwargs: dict[str, Any]) -> tuple[Any, Nest]:
         def make() -> tuple[keras.Layer, list[int]]:
@@ -243,16 +250,16 @@ class Rebuilder:
                     else outputs
                 )
                 new = containers.NestedFunctional(inputs, outputs, old.name)
-            return self.copies.container(old, new), list(map(_mask_rank, symbols(outputs)))
+            return self.copies.container(old, new), list(map(mask_rank, symbols(outputs)))
 
         new, ranks = self._once(old, symbols(x), make)
         flags = {key: value for key, value in kwargs.items() if key == "training"}
-        return new, _marked(new(x, **flags), ranks)
+        return new, marked(new(x, **flags), ranks)
 
     def _time_distributed(self, old: keras.layers.TimeDistributed, x: keras.KerasTensor) -> Any:
         def make() -> tuple[keras.Layer, list[int]]:
             step = keras.Input(x.shape[2:], dtype=x.dtype)
-            if _mask_rank(x) == 3:  # Its layer gets the inner sequences.
+            if mask_rank(x) == 3:  # Its layer gets the inner sequences.
                 with_symbolic_mask(step, 2)
             config = {**old.get_config(), "layer": self.apply(old.layer, (step,), {})[0]}
             return self.copies.container(old, layers.TimeDistributed(**config)), []
@@ -268,7 +275,7 @@ class Rebuilder:
     ) -> tuple[keras.Layer, list[int]]:
         """One replacement for all calls of a layer that are alike, with its outputs' mask ranks."""
         constants = [x for x in tree.flatten(kwargs) if not isinstance(x, keras.KerasTensor)]
-        key = id(old), str([(x.shape[1:], x.dtype, _mask_rank(x)) for x in given]), str(constants)
+        key = id(old), str([(x.shape[1:], x.dtype, mask_rank(x)) for x in given]), str(constants)
         if key not in self._replacements:
             earlier = sum(other[0] == id(old) for other in self._replacements)
             new, ranks = make()
@@ -295,7 +302,7 @@ def _beside(x: keras.KerasTensor, masked: list[keras.KerasTensor]) -> bool:
     )
 
 
-def _marked(outputs: Nest, ranks: list[int]) -> Nest:
+def marked(outputs: Nest, ranks: list[int]) -> Nest:
     for y, rank in zip(symbols(outputs), ranks, strict=True):
         if rank:
             with_symbolic_mask(y, rank)

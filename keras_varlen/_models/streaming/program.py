@@ -16,6 +16,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._models.behaviour import behaviour
 from keras_varlen._models.graph import is_container, symbols
 from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.kinds import skipped_keywords
 from keras_varlen._models.signature import ModelSignature
 from keras_varlen._models.streaming import steps, windows
 from keras_varlen.layers._behaviour import declared
@@ -97,6 +98,10 @@ class Program:
     def _apply(self, operation: Any, /, *args: Any, **kwargs: Any) -> Nest:
         given = symbols((args, kwargs))
         if any(id(x) in self.sequences or id(x) in self._refusals for x in given):
+            if isinstance(operation, layers.SkipPadding):  # A chunk has little padding to skip.
+                if (lengths := kwargs.get("valid_length")) is not None:
+                    args = self._apply(layers.SequenceMask(), args[0], lengths), *args[1:]
+                return self._apply(operation.layer, *args, **skipped_keywords(kwargs))
             wraps = type(operation) is layers.KeepMask
             if wraps and self._behaviour(operation.layer, args, {}) not in (None, "stepwise"):
                 return self._apply(operation.layer, *args)

@@ -9,11 +9,11 @@ from keras import ops, tree
 from keras_varlen._backend import session_cache, target
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
-from keras_varlen._core.values import dtype_of, is_float
+from keras_varlen._core.values import dtype_of, is_float, pick, replaced
 from keras_varlen._engine import loop
 from keras_varlen._engine.fused import schedule
 from keras_varlen._engine.fused.any_cell import passes, probe
-from keras_varlen._engine.fused.any_cell.kernels import Kernels, pick, replaced
+from keras_varlen._engine.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.fused.any_cell.step import Operands, PureStep
 from keras_varlen._engine.request import Request
 

@@ -7,19 +7,10 @@ from keras import ops
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.sums import add_to
-from keras_varlen._core.values import is_float
+from keras_varlen._core.values import is_float, pick, replaced
 from keras_varlen._engine.fused.any_cell.step import Operands, PureStep
 from keras_varlen._engine.fused.equations import Tensors
 from keras_varlen._engine.fused.stepping import Chunk, Slots, run_steps
-
-
-def pick(tensors: Sequence[Tensor], indices: Sequence[int]) -> Tensors:
-    return tuple(tensors[index] for index in indices)
-
-
-def replaced(tensors: Sequence[Tensor], indices: Sequence[int], new: Sequence[Tensor]) -> Tensors:
-    changes = dict(zip(indices, new, strict=True))
-    return tuple(changes.get(index, x) for index, x in enumerate(tensors))
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[Nest]:

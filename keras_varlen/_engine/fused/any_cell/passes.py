@@ -16,8 +16,8 @@ from keras import ops
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.sums import cast_like, new_totals
-from keras_varlen._core.values import is_float
-from keras_varlen._engine.fused.any_cell.kernels import Kernels, pick, replaced
+from keras_varlen._core.values import is_float, pick, replaced
+from keras_varlen._engine.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.fused.any_cell.step import Operands
 from keras_varlen._engine.fused.equations import Tensors
 from keras_varlen._engine.fused.layouts import Lanes

@@ -49,8 +49,8 @@ def examine(step: PureStep, specs: Operands) -> Examined | str:
         return f"it updates {seen[0].updated[0]} at each step"
     if seen[0].adds_losses:
         return "it adds a loss at each step"
-    if trace.captures:
-        return "it reads a tensor that is not an input, a state, a constant or a Keras variable"
+    if trace.captures or seen[0].borrowed:
+        return "it reads a tensor that is not an input, a state, a constant or its own variable"
     if trace.has_effects:
         return "it has an operation with a side effect, such as an assertion"
     return Examined(trace, seen[0])
@@ -77,7 +77,9 @@ def measure(step: PureStep, specs: Operands, is_noisy: bool) -> str | None:
             return [ops.cast(y[:1], "float32") for y in tree.flatten(step(operands, 0)[:2])]
 
         def each_row(change: Nest) -> Operands:
-            return Operands(*tree.map_structure(change, given[:3], other[:3]), given.variables)
+            return Operands._make(
+                (*tree.map_structure(change, given[:3], other[:3]), given.variables)
+            )
 
         beside = each_row(
             lambda a, b: ops.concatenate([a[:1], b[1:] * 3 if is_float(b.dtype) else b[1:]])
@@ -90,7 +92,9 @@ def measure(step: PureStep, specs: Operands, is_noisy: bool) -> str | None:
             to_tensor(weights[id(v)]) if id(v) in weights else draw(spec)
             for v, spec in zip(step.variables, specs.variables, strict=True)
         )
-        batches = [Operands(*tree.map_structure(draw, specs[:3]), variables) for _ in range(2)]
+        batches = [
+            Operands._make((*tree.map_structure(draw, specs[:3]), variables)) for _ in range(2)
+        ]
         return tree.map_structure(host, xla.jit(experiment)(*batches))
 
     if (results := pure.isolated(run)) is None:

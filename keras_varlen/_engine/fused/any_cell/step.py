@@ -39,7 +39,8 @@ class PureStep:
         self._masked = [index for index, c in enumerate(constants) if get_mask(c) is not None]
         self._dropout = [place for place, _ in _dropout_masks(request.root)]
         own = set(map(id, request.cell.variables))
-        self.variables = [v for v in request.root.variables if id(v) in own or pure.is_seed(v)]
+        root = request.root or request.cell
+        self.variables = [v for v in root.variables if id(v) in own or pure.is_seed(v)]
         self.constant_count = len(constants)
 
     @property

@@ -1,0 +1,154 @@
+"""What compiled code needs on JAX. `protocols.py` documents them."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax import lax
+
+from keras_varlen._backend.protocols import Trace
+from keras_varlen._backend.types import Nest, Size, Tensor
+
+
+def shapes_are_static() -> bool:
+    return True
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def may_shard() -> bool:
+    return jax.device_count() > 1
+
+
+def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
+    return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function)
+
+
+def program(compiled: Any, *args: Nest) -> str:
+    return compiled.lower(*args).as_text()
+
+
+def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
+    specs = keras.tree.map_structure(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), specs)
+    traced = jax.make_jaxpr(function)(*specs)
+    text, known = str(traced), [c for c in traced.consts if not isinstance(c, jax.core.Tracer)]
+    return Trace(
+        hashlib.sha256(
+            b"".join([text.encode(), *(np.asarray(c).tobytes() for c in known)])
+        ).digest(),
+        captures=len(known) < len(traced.consts),
+        has_effects=bool(traced.effects),
+        convolves="conv_general_dilated" in text,
+    )
+
+
+staged = jax.jit
+
+
+def with_gradient(
+    primal: Callable[..., Nest],
+    forward: Callable[..., tuple[Nest, Nest]],
+    backward: Callable[..., Nest],
+    reference: Callable[..., Nest] | None = None,
+) -> Callable[[Nest, Nest], Nest]:
+    if reference is not None:
+        forward, backward = _differentiable(forward, backward, reference)
+
+    def forward_rule(inputs: Nest, constants: Nest) -> tuple[Nest, Nest]:
+        result, saved = forward(inputs, constants)
+        return result, (inputs, constants, saved)
+
+    call = jax.custom_vjp(lambda inputs, constants: primal(inputs, constants))
+    call.defvjp(forward_rule, lambda kept, d_result: (backward(*kept, d_result), None))
+    return call
+
+
+def _differentiable(
+    forward: Callable[..., Nest], backward: Callable[..., Nest], reference: Callable[..., Nest]
+) -> tuple[Callable[..., Nest], Callable[..., Nest]]:
+    """Gives both passes the derivatives of `reference`, as their loops have none."""
+
+    def first(inputs: Nest, constants: Nest, d_result: Nest) -> Nest:
+        return vjp(lambda x: reference(x, constants), (inputs,), d_result)[0]
+
+    def second(args: Nest, dd_inputs: Nest) -> Nest:
+        inputs, constants, _, d_result = args
+        found = vjp(lambda x, d: first(x, constants, d), (inputs, d_result), dd_inputs)
+        return found[0], None, None, found[1]
+
+    ahead = jax.custom_vjp(lambda inputs, constants: forward(inputs, constants))
+    ahead.defvjp(
+        lambda *args: (forward(*args), args), lambda args, d: (first(args[0], args[1], d[0]), None)
+    )
+    back = jax.custom_vjp(lambda inputs, constants, saved, d: backward(inputs, constants, saved, d))
+    back.defvjp(lambda *args: (backward(*args), args), second)
+    return ahead, back
+
+
+def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
+    return jax.vjp(function, *args)[1](d_result)
+
+
+def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:
+    return lax.fori_loop(0, count, body, carry)
+
+
+def barrier(x: Tensor) -> Tensor:
+    return lax.optimization_barrier(x)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return x.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return x.at[rows].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_block(x: Tensor, index: Tensor) -> Tensor:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    return lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+
+
+def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
+    return jnp.zeros((count, *shape), dtype)
+
+
+store = set_block
+
+
+def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return take_block(blocks, index)
+
+
+def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return blocks
+
+
+def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
+    return jnp.zeros((rows, shape[1]), dtype)
+
+
+def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
+    return add_to_rows(sink, rows, block)
+
+
+def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    return sink

@@ -1,0 +1,257 @@
+"""What compiled code needs on TensorFlow. `protocols.py` documents them."""
+
+import functools
+import hashlib
+import re
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from keras import tree
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import record
+from tensorflow.python.ops import control_flow_util
+
+from keras_varlen._backend.protocols import Trace
+from keras_varlen._backend.types import Nest, Size, Tensor
+
+_NO_SECOND_DERIVATIVE = (
+    "This compiled pass has no second derivative. For a recurrent layer, pass engine='loop'. "
+    "For `SkipPadding`, turn `jit_compile` off."
+)
+
+
+def shapes_are_static() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def on_accelerator() -> bool:
+    return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+
+
+def may_shard() -> bool:
+    return False  # A strategy splits the batch before any layer sees it.
+
+
+def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
+    return tf.switch_case(tf.raw_ops.DeviceIndex(device_names=["GPU"]), [on_gpu, on_cpu])
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _always_graph(tf.function(function, jit_compile=True, autograph=False))
+
+
+def program(compiled: Any, *args: Nest) -> str:
+    text = compiled.graph_function.experimental_get_compiler_ir(*args)(stage="hlo")
+    return re.sub(r"(?<=[a-zA-Z_])[\d._]+", "", text)  # Names are numbered anew each time.
+
+
+def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
+    specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
+    with record.stop_recording():
+        graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
+    kinds = [op.op_def for op in graph.get_operations()]
+    return Trace(
+        hashlib.sha256(graph.as_graph_def().SerializeToString(deterministic=True)).digest(),
+        captures=bool(graph.external_captures),
+        has_effects=any(kind.is_stateful for kind in kinds),
+        convolves=any("conv2d" in kind.name.lower() or "Conv3D" in kind.name for kind in kinds),
+    )
+
+
+def _always_graph(function: Any) -> Callable[..., Any]:
+    """Ignores `tf.config.run_functions_eagerly`: XLA's own ops have no eager form."""
+
+    def call(*args: Nest) -> Nest:
+        eager = tf.config.functions_run_eagerly()
+        return (function.get_concrete_function(*args) if eager else function)(*args)
+
+    vars(call)["graph_function"] = function
+    return call
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    graph = _always_graph(tf.function(function, reduce_retracing=True, autograph=False))
+    return lambda *args: (graph if tf.executing_eagerly() else function)(*args)
+
+
+def with_gradient(
+    primal: Callable[..., Nest],
+    forward: Callable[..., tuple[Nest, Nest]],
+    backward: Callable[..., Nest],
+    reference: Callable[..., Nest] | None = None,
+) -> Callable[[Nest, Nest], Nest]:
+
+    def call(inputs: Nest, constants: Nest) -> Nest:
+        # Only a guess at whether a gradient will follow; a wrong one costs time.
+        recording = record.could_possibly_record()
+        flat = [tf.convert_to_tensor(x) for x in tree.flatten(inputs)]
+        args = tree.pack_sequence_as(inputs, flat), constants
+        with record.stop_recording():
+            result, saved = forward(*args) if recording else (primal(*args), None)
+
+        def gradient(*d_flat: Tensor) -> list[Tensor]:
+            pairs = zip(d_flat, tree.flatten(result), strict=True)
+            dense = [tf.zeros_like(y) if d is None else tf.convert_to_tensor(d) for d, y in pairs]
+            with record.stop_recording():
+                kept = saved if recording else forward(*args)[1]
+                gradients = backward(*args, kept, tree.pack_sequence_as(result, dense))
+            gradients = [tf.identity(g) for g in tree.flatten(gradients)]
+            # Without this, a derivative of the gradients would come out as zero.
+            second = functools.partial(_second_derivative, reference, *args, dense)
+            record.record_operation("FusedGradient", gradients, [*flat, *dense], second)
+            return gradients
+
+        return tree.pack_sequence_as(result, _attach(gradient, tree.flatten(result), flat))
+
+    return call
+
+
+def _attach(
+    gradient: Callable[..., list[Tensor]], results: list[Tensor], sources: list[Tensor]
+) -> list[Tensor]:
+    """`results`, whose gradient for `sources` is `gradient(*d_results)`.
+
+    `tf.custom_gradient` would keep `gradient` in a global registry, and with it the whole
+    graph of every model that was ever trained. Here the graph owns it instead.
+    """
+    if tf.executing_eagerly():
+        return tf.custom_gradient(lambda *_: (results, gradient))(*sources)
+    graph, count = tf.compat.v1.get_default_graph(), len(results)
+
+    def padded(*d_all: Tensor) -> list[Tensor | None]:
+        return [*[None] * count, *gradient(*d_all[:count])]
+
+    graph._varlen_gradients = *getattr(graph, "_varlen_gradients", ()), padded
+    name, weak = f"KerasVarlen-{uuid.uuid4().hex}", weakref.proxy(padded)
+    tf.RegisterGradient(name)(lambda _, *d_all: weak(*d_all))
+    with graph.gradient_override_map({"IdentityN": name}), record.stop_recording():
+        copies = tf.identity_n([*results, *sources])
+    record.record_operation(name, copies, [*results, *sources], padded)
+    return copies[:count]
+
+
+def _second_derivative(
+    reference: Callable[..., Nest] | None,
+    inputs: Nest,
+    constants: Nest,
+    d_results: list[Tensor],
+    *dd_inputs: Tensor,
+) -> list[Tensor | None]:
+    if reference is None:
+        raise NotImplementedError(_NO_SECOND_DERIVATIVE)
+    flat, d_results = ([tf.identity(x) for x in tree.flatten(part)] for part in (inputs, d_results))
+    floats = [index for index, d in enumerate(d_results) if d.dtype.is_floating]
+    with tf.GradientTape() as outer:
+        outer.watch([flat, [d_results[index] for index in floats]])
+        with tf.GradientTape() as inner:
+            inner.watch(flat)
+            results = tree.flatten(reference(tree.pack_sequence_as(inputs, flat), constants))
+            total = sum(
+                tf.reduce_sum(tf.cast(results[i] * d_results[i], "float64")) for i in floats
+            )
+        first = inner.gradient(total, flat, unconnected_gradients="zero")
+    return outer.gradient(first, [*flat, *d_results], list(dd_inputs))
+
+
+def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
+    args = tree.map_structure(tf.identity, args)
+    result = function(*args)
+    flat = tree.flatten(result), tree.flatten(args), tree.flatten(d_result)
+    gradients = tf.gradients(*flat, unconnected_gradients="zero")
+    return tree.pack_sequence_as(args, list(map(tf.convert_to_tensor, gradients)))
+
+
+def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Nest:
+
+    def keep_shape(new: Any, old: Any) -> Any:
+        if isinstance(new, tf.Tensor):
+            new.set_shape(old.shape)
+        return new
+
+    return tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, old: (i + 1, tf.nest.map_structure(keep_shape, body(i, old), old)),
+        (0, carry),
+        parallel_iterations=3,  # Lets chunks overlap, without holding many at once.
+    )[1]
+
+
+def barrier(x: Tensor) -> Tensor:
+    return xla.optimization_barrier(x)[0]
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return tf.gather(x, rows)
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return tf.raw_ops.TensorScatterUpdate(tensor=x, indices=tf.expand_dims(rows, 1), updates=values)
+
+
+def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_add(x, rows[:, None], values)
+
+
+def take_block(x: Tensor, index: Tensor) -> Tensor:
+    return tf.gather(x, index)
+
+
+def set_block(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    start = tf.stack([index, *[0] * value.shape.rank])
+    return xla.dynamic_update_slice(x, tf.expand_dims(value, 0), start)
+
+
+def new_store(count: Size, shape: Sequence[Size], dtype: str) -> Any:
+    if shapes_are_static():
+        return tf.zeros((count, *shape), dtype)
+    known = [size if isinstance(size, int) else None for size in shape]
+    return tf.raw_ops.TensorListReserve(
+        element_shape=[-1 if size is None else size for size in known],
+        num_elements=count,
+        element_dtype=dtype,
+    )
+
+
+def store(blocks: Any, index: Tensor, value: Tensor) -> Any:
+    if blocks.dtype != tf.variant:
+        return set_block(blocks, index, value)
+    return tf.raw_ops.TensorListSetItem(input_handle=blocks, index=index, item=value)
+
+
+def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    if blocks.dtype != tf.variant:
+        return take_block(blocks, index)
+    block = tf.raw_ops.TensorListGetItem(
+        input_handle=blocks, index=index, element_shape=-1, element_dtype=dtype
+    )
+    return tf.reshape(block, shape)
+
+
+def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    if blocks.dtype != tf.variant:
+        return blocks
+    return tf.raw_ops.TensorListGather(
+        input_handle=blocks, indices=tf.range(count), element_shape=shape, element_dtype=dtype
+    )
+
+
+def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
+    if shapes_are_static():
+        return tf.zeros((rows, shape[1]), dtype)
+    # Outside XLA an update in a loop would copy the whole array each time.
+    return new_store(count, shape, dtype)
+
+
+def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
+    return store(sink, index, block) if sink.dtype == tf.variant else add_to_rows(sink, rows, block)
+
+
+def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
+    if sink.dtype != tf.variant:
+        return sink
+    blocks = load_all(sink, count, [tf.shape(rows)[1], shape[1]], dtype)
+    return tf.scatter_nd(rows[:count, :, None], blocks, shape)

@@ -1,0 +1,97 @@
+"""The arguments that `SkipPadding` hands on, which may be any that its layer takes."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from keras_varlen._backend import compute_output_spec, get_mask, native, sublayers
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core.values import is_tensor, to_tensor
+from keras_varlen._engine.skipping.anatomy import Spec
+
+_OWN_KEYWORDS = "valid_length", "mask", "training", "options"
+
+
+def with_options_apart(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Moves the keywords that hold no tensor into `options`, as Keras refuses a mixture."""
+
+    def convert(x: Any) -> Any:
+        return to_tensor(x) if isinstance(x, np.ndarray) else x
+
+    def holds_tensors(value: Any) -> bool:
+        return any(isinstance(x, keras.KerasTensor) or is_tensor(x) for x in tree.flatten(value))
+
+    args = args or (kwargs.pop("inputs"),)
+    own = {name: kwargs.pop(name) for name in _OWN_KEYWORDS if name in kwargs}
+    if not tree.is_nested(args[0]) and isinstance(own.get("mask"), list):
+        own["mask"] = np.asarray(own["mask"])
+    args, kwargs = tree.map_structure(convert, (args, kwargs))
+    if options := {name: value for name, value in kwargs.items() if not holds_tensors(value)}:
+        own["options"] = {**(own.get("options") or {}), **options}
+    return args, own | {name: value for name, value in kwargs.items() if name not in options}
+
+
+class WrappedCall:
+    """A call of a layer, as a function of its distinct tensors.
+
+    Attributes:
+        tensors: Those among the arguments, each once.
+        given: For each of them, the wrapper's `valid_length` and `mask` that describe it.
+        form: All that the arguments hold besides the tensors.
+    """
+
+    def __init__(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
+        self._layer, self._options = layer, kwargs.get("options") or {}
+        arguments = args, {name: x for name, x in kwargs.items() if name not in _OWN_KEYWORDS}
+        distinct = {id(x): x for x in tree.flatten(arguments) if x is not None}
+        self.tensors, index = list(distinct.values()), {key: i for i, key in enumerate(distinct)}
+        self._indices = tree.map_structure(lambda x: index.get(id(x)), arguments)
+        self.form = self._indices, self._options
+
+        first, mask = tree.flatten(args[0]), kwargs.get("mask")
+        masks = tree.flatten(mask) if tree.is_nested(mask) else [mask] * len(first)
+        given = {id(x): (kwargs.get("valid_length"), m) for x, m in zip(first, masks, strict=True)}
+        self.given = [given.get(key, (None, None)) for key in distinct]
+
+    def __call__(self, tensors: list[Tensor], training: bool | None) -> Nest:
+        args, kwargs = tree.map_structure(lambda i: i if i is None else tensors[i], self._indices)
+        return self._layer(*args, **kwargs, **self._options, training=training)
+
+    def specs(self) -> list[Spec]:
+        """Those of the tensors, with the masks that they will have."""
+
+        def spec(x: Tensor, given: tuple[Any, Any]) -> Spec:
+            if given[0] is None and not (getattr(x, "ragged", False) or native.is_ragged(x)):
+                return Spec.of(x, get_mask(x) if given[1] is None else given[1])
+            return Spec.of(x, None)._replace(mask_rank=3 if _lengths.is_two_levels(given[0]) else 2)
+
+        return list(map(spec, self.tensors, self.given))
+
+    def symbolic(self, like: list[keras.KerasTensor]) -> Nest:
+        """The layer's symbolic outputs, from a call that joins no graph."""
+
+        def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
+            return keras.KerasTensor(x.shape, x.dtype)
+
+        with quiet_about_masks():
+            return tree.map_structure(fresh, self(list(map(fresh, like)), None))
+
+    def make_sublayers(self, specs: list[Spec]) -> None:
+        """Lets the layer make the sublayers of its first call, whose variables must be known."""
+        if not all(part.built for part in sublayers(self._layer)):
+            with contextlib.suppress(Exception), quiet_about_masks():  # A real call shows a fault.
+                compute_output_spec(lambda x: self(x, False), [spec.free() for spec in specs])
+
+
+@contextlib.contextmanager
+def quiet_about_masks() -> Iterator[None]:
+    """Hides Keras' warning that a layer destroys the mask, which was measured to do no harm."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*does not support masking.*")
+        yield
