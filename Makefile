@@ -33,12 +33,16 @@ notebooks: .venv/notebooks
 
 bench: .venv/bench
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.epochs
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.epochs --transformer
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.any_layer
+	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.decoder
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --chart docs/speed.png
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --models LSTM --workloads other
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.scaling
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.overhead
 	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.serving
 	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.layers
+	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.any_layer --passes train --workloads text long full
 	KERAS_BACKEND=torch $(BIN)/python -m benchmarks.layers --models LSTM GRU
 
 bench-gpu: .venv/bench

@@ -57,7 +57,9 @@ def main() -> None:
         def one_pass(model: keras.Model, batches: list = batches) -> float:
             return timing.seconds(lambda: [model.train_on_batch(*batch) for batch in batches])[0]
 
-        with mock.patch.object(any_cell, "obstacle", lambda _: "the benchmark compares the loop"):
+        with mock.patch.object(
+            any_cell, "obstacle", return_value="the benchmark compares the loop"
+        ):
             first = [one_pass(models["loop"])]
         first.append(one_pass(models["auto"]))
         times = np.median([list(map(one_pass, models.values())) for _ in range(ROUNDS)], axis=0)

@@ -1,4 +1,4 @@
-"""Whole training epochs of a BiLSTM or Transformer tagger on HKCanCor, from sentences to weights."""
+"""Whole training epochs of a BiLSTM or Transformer tagger on HKCanCor."""
 
 import argparse
 import collections

@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import NestedCell, SumCell, Totals, assert_close, host, sequences
+from helpers import ENGINES, NestedCell, SumCell, Totals, assert_close, host, sequences
 from keras import tree
 from keras.layers import GRUCell, LSTMCell
 

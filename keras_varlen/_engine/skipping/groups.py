@@ -10,11 +10,22 @@ more than another call. One gather lays all groups end to end, and one scatter u
 
 from typing import NamedTuple
 
+import numpy as np
 from keras import ops
 
 from keras_varlen._backend import dynamic
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.skipping.job import Job, fold, unfold
+
+
+def _ladder(rungs: int) -> np.ndarray:
+    """Sizes from 1 up, with this many for each doubling."""
+    return np.unique(np.ceil(np.outer(2.0 ** np.arange(-2, 27), np.arange(rungs, 2 * rungs))))
+
+
+# oneDNN, which TensorFlow uses on many CPUs, generates code for each new shape of a matmul.
+# That took a third of the time, so groups have few shapes.
+_WIDTHS, _ROWS = _ladder(4), _ladder(2)
 
 
 class _Plan(NamedTuple):
@@ -69,18 +80,20 @@ def run(job: Job) -> list[Tensor]:
 
 
 def _plan(job: Job) -> _Plan:
-    lengths = ops.maximum(ops.stack([prefix.lengths for prefix in job.prefixes], axis=1), 1)
+    padded = ops.stack([ops.cast(width, "int32") for width in job.widths])
+    lengths = ops.stack([prefix.lengths for prefix in job.prefixes], axis=1)
+    lengths = ops.minimum(_round_up(lengths, _WIDTHS), padded)
     order = ops.cast(ops.argsort(-ops.sum(lengths, axis=1)), "int32")
     lengths, index = dynamic.gather_rows(lengths, order), ops.arange(job.batch, dtype="int32")
     if "front" in job.places:  # Only a call at the padded width shows such an output's width.
-        padded = ops.stack([ops.cast(width, "int32") for width in job.widths])
         lengths = ops.where(ops.expand_dims(index == 0, 1), padded, lengths)
     size = ops.sum(lengths, axis=1)
 
     def add_group(start: Tensor, rows: Tensor, widths: Tensor) -> Nest:
         padding = ops.cumsum(ops.where(index >= start, size[start] - size, 0))
-        inside = (index >= start) & (padding <= job.overhead)
-        count = ops.sum(ops.cast(inside, "int32"))
+        count = ops.sum(ops.cast((index >= start) & (padding <= job.overhead), "int32"))
+        count = ops.minimum(_round_up(count, _ROWS), job.batch - start)
+        inside = (index >= start) & (index < start + count)
         width = ops.max(ops.where(ops.expand_dims(inside, 1), lengths, 0), axis=0)
         here = index == start
         return (
@@ -105,6 +118,11 @@ def _slots(plan: _Plan, positions: Tensor, widths: Tensor) -> Tensor:
     inside = step < ops.expand_dims(dynamic.gather_rows(widths, plan.group), 1)
     positions = fold(dynamic.gather_rows(positions, plan.order))
     return dynamic.gather_rows(positions, _true_places(fold(inside)))
+
+
+def _round_up(sizes: Tensor, ladder: np.ndarray) -> Tensor:
+    rungs = ops.convert_to_tensor(ladder.astype("int32"))
+    return ops.min(ops.where(rungs >= ops.expand_dims(sizes, -1), rungs, 2**31 - 1), axis=-1)
 
 
 def _true_places(flags: Tensor) -> Tensor:
