@@ -36,6 +36,7 @@ nav:
       - guide.md
       - engines.md
       - models.md
+      - skipping.md
       - inputs.md
       - data.md
       - distribution.md

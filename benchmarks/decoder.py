@@ -11,7 +11,7 @@ import keras_varlen as kv
 from benchmarks import timing
 from keras_varlen._engine.fused.any_cell import engine as any_cell
 
-STEPS, ROUNDS = 20, 5
+STEPS, ROUNDS = 12, 3
 
 
 def load() -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -225,6 +225,7 @@ def main() -> None:
     for name in names:
         first, *later = times[name]
         guesses = workers[name].submit(_guess, task.test_words).result()
+        workers[name].shutdown()
         row(
             name,
             f"{first:.1f}",

@@ -45,7 +45,7 @@ def unroll(
             Outputs stay aligned with the inputs.
         time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
         training: Whether dropout is on. By default, as in the calling layer.
-        engine: `"fused"` is XLA code for Keras' LSTM, GRU and simple cells. `"vendor"` is
+        engine: `"fused"` is XLA code that skips padding, for most cells. `"vendor"` is
             cuDNN's or PyTorch's LSTM and GRU. `"loop"` serves any cell. `"auto"` picks for
             each cell of a stack, and `kv.which_engine` says what it picks.
         constants: Values for each row that every step sees: tensors of shape

@@ -62,18 +62,20 @@ class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
         if len(x.shape) < 3 or self.axis % len(x.shape) != len(x.shape) - 1:
             raise _refuse_axes(self, "the features on the last axis")
 
-        *lead, features = ops.shape(x)
-        groups = ops.reshape(at_least_float32(x), (*lead, self.groups, features // self.groups))
-        axes = [*range(1, len(lead)), len(lead) + 1]
-        per_step = ops.cast(ops.prod(ops.stack([*lead[2:], features // self.groups])), groups.dtype)
-        count = ops.cast(ops.maximum(masking.count(mask), 1), groups.dtype) * per_step
-        count = masking.to_rank(count, len(groups.shape))
-        mean = ops.sum(masking.fill(groups, mask), axes, keepdims=True) / count
-        centred = masking.fill(groups - mean, mask)
-        variance = ops.sum(ops.square(centred), axes, keepdims=True) / count
-        y = ops.reshape(centred * ops.rsqrt(variance + self.epsilon), (*lead, features))
-        if self.scale:
-            y = y * ops.cast(self.gamma, y.dtype)
+        rank, features, x = len(x.shape), x.shape[-1], at_least_float32(x)
+        steps, size = ops.maximum(masking.count(mask), 1), features // self.groups
+
+        def mean(values: Tensor) -> Tensor:
+            """That of each feature's group. Time is summed first, which leaves little to group."""
+            total = ops.sum(values, axis=1)
+            total = ops.mean(total, axis=tuple(range(1, rank - 2))) if rank > 3 else total
+            groups = ops.mean(ops.reshape(total, (-1, self.groups, size)), axis=2)
+            each = ops.repeat(groups / masking.to_rank(ops.cast(steps, x.dtype), 2), size, axis=1)
+            return ops.reshape(each, (-1, *[1] * (rank - 2), features))
+
+        centred = masking.fill(x - mean(masking.fill(x, mask)), mask)
+        factor = ops.rsqrt(mean(ops.square(centred)) + self.epsilon)
+        y = centred * (factor * ops.cast(self.gamma, x.dtype) if self.scale else factor)
         if self.center:
             y = y + ops.cast(self.beta, y.dtype)
         return with_mask(masking.fill(ops.cast(y, self.compute_dtype), mask), mask)
