@@ -141,11 +141,7 @@ def main() -> None:
     )
     for name in args.models:
         kind, known = CASES[name]
-        tiny = workloads.Workload("tiny", 4, 20, 8, 8, 6, 0.7)
-        chosen = (
-            [w for w in (*known, tiny) if w.name in args.workloads] if args.workloads else known
-        )
-        for workload in chosen:
+        for workload in (w for w in known if w.name in (args.workloads or [w.name])):
             for each in args.passes:
                 measure(kind(name, workload), each == "train", args.rounds)
 

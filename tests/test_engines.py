@@ -312,3 +312,20 @@ def test_a_renamed_private_name_raises(owner, function, name, use, monkeypatch):
     assumptions.relies_on.cache_clear()
     with pytest.raises(RuntimeError, match=f"private name `{name}"):
         use()
+
+
+@pytest.mark.portable
+def test_a_batch_of_empty_rows_gives_the_weights_zero_gradients():
+    layer = kv.layers.LSTM(2)
+    model = keras.Sequential([kv.layers.SequenceMask(), layer])
+    model.compile(keras.optimizers.SGD(0.5, weight_decay=1.0), "mse", run_eagerly=BACKEND != "jax")
+    x = np.ones((2, 3, 3), "float32"), np.zeros(2, "int32")
+    model(x)
+    before = layer.get_weights()
+    assert model.train_on_batch(x, np.ones((2, 2))) == 1
+    assert_close(layer.get_weights(), [w / 2 for w in before])  # Only the decay has acted.
+
+
+def test_which_engine_refuses_symbols():
+    with pytest.raises(TypeError, match="short batch"):
+        kv.which_engine(kv.layers.LSTM(4), keras.Input((None, 3)))

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from fake_gpu import fake_gpu
 from helpers import alone, assert_close, run_python, sequences
+from tensorflow.compiler.tf2xla.python import xla
 from test_models import ROWS, Subclassed, convolutional, functional, rows_alone, sequential
 
 import keras_varlen as kv
@@ -129,9 +130,8 @@ def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monk
 
 def test_a_model_that_needs_xla_is_still_exported_with_a_warning(tmp_path):
     @tf.function(jit_compile=True)
-    def every_other_step(x):  # TensorFlow's own CPU kernel refuses unequal strides.
-        kernel = tf.ones((1, 1, 3, 1))
-        return tf.nn.depthwise_conv2d(x[:, :, None], kernel, (1, 2, 1, 1), "SAME")[:, :, 0]
+    def every_other_step(x):  # Only XLA has a kernel for the first operation.
+        return xla.dynamic_update_slice(x, x[:1, :1], [0, 0, 0])[:, ::2]
 
     step = keras.layers.Lambda(lambda x: every_other_step(x), output_shape=(None, 3))
     with pytest.warns(UserWarning, match="xla_cpu_compilation_enabled"):

@@ -292,3 +292,14 @@ def test_eight_threads_share_one_saved_model(tmp_path):
     error, growth = map(float, run_python(Path(__file__).with_name("threads.py"), tmp_path).split())
     assert error < 1e-5
     assert growth < 20
+
+
+def test_onnx_takes_a_batch_without_steps(tmp_path):
+    tagger = [layers.SequenceMask(), layers.GRU(4, return_sequences=True), keras.layers.Dense(2)]
+    model = keras.Sequential(tagger)
+    model(kv.pad(ROWS))
+    kv.export(model, tmp_path / "model", examples=ROWS, format="onnx", verify=False)
+    run = load(tmp_path / "model", "onnx")
+    for batch, time in [(2, 0), (0, 0), (0, 3)]:
+        x, lengths = np.zeros((batch, time, 3), "float32"), np.zeros(batch, "int32")
+        assert run(x=x, valid_length=lengths)["output_0"].shape == (batch, time, 2)

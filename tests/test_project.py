@@ -88,7 +88,7 @@ def examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    filter(examples, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]),
+    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)],
     ids=lambda page: page.stem,
 )
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
@@ -154,3 +154,13 @@ def test_the_accelerator_benchmark_on_tensorflow():
     assert "runs tensorflow" in output
     assert output.count("±") == 2 * 6
     assert output.count("Keras, plain") == 2
+
+
+@pytest.mark.slow
+def test_the_transformer_benchmark(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import any_layer, workloads
+
+    case = any_layer.BlockCase("Transformer", workloads.Workload("tiny", 4, 20, 8, 8, 6, 0.7))
+    any_layer.measure(case, train=False, rounds=1)  # It raises unless all libraries agree.
+    assert capsys.readouterr().out.count("±") == 4

@@ -112,13 +112,18 @@ def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[E
         **kwargs: Its keywords, such as `valid_length` or `training`.
 
     Returns:
-        A `kv.EngineChoice` for each cell that is unrolled, in the order of the calls.
+        A `kv.EngineChoice` for each cell that is unrolled, in the order of the calls. Stock
+        recurrent layers have no engine, and are not listed.
 
     Examples:
         >>> [choice] = kv.which_engine(kv.layers.LSTM(4, "relu"), np.ones((2, 5, 3)))
         >>> choice.engine, choice.reason
         ('fused', 'Not vendor: ...')
     """
+    if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((args, kwargs))):
+        raise TypeError(
+            "`which_engine` makes a real call. Pass a short batch, not a `keras.Input`."
+        )
     if isinstance(layer, keras.Layer) and not layer.built:  # The scope below allows no new state.
         symbols, keywords = keras.tree.map_structure(_symbol, (args, kwargs))
         layer(*symbols, **keywords)

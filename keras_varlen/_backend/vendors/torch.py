@@ -37,13 +37,8 @@ def run(
 ) -> tuple[Tensor, Sequence[Tensor]]:
     is_lstm = isinstance(cell, keras.layers.LSTMCell)
     parameters = _parameters(weights, is_lstm)
-    options = (
-        True,
-        1,
-        0.0,
-        torch.is_grad_enabled(),
-        False,
-    )  # Bias, layers, dropout, train, both ways
+    # Bias, layers, dropout, train, both ways
+    options = True, 1, 0.0, torch.is_grad_enabled(), False
 
     def call(data: list[Tensor], state: Sequence[Tensor], *batch_first: bool) -> list[Tensor]:
         kernel = torch._VF.lstm if is_lstm else torch._VF.gru
@@ -57,9 +52,11 @@ def run(
         return outputs, state
 
     if not lengths.any():  # No step runs, but the results must still lead back to the inputs.
-        none = torch.zeros_like(x, dtype=torch.bool)
-        outputs = call([torch.where(none, x, 0)], [torch.zeros_like(s) for s in state], True)[0]
-        return torch.where(none[..., :1], outputs, 0), state
+        never = torch.zeros((), dtype=torch.bool, device=x.device)
+        y, *end = call([torch.where(never, x, 0)], [torch.zeros_like(s) for s in state], True)
+        return torch.where(never, y, 0), [
+            torch.where(never, *pair) for pair in zip(end, state, strict=True)
+        ]
 
     lengths, order = lengths.sort(descending=True)
     valid = torch.arange(int(lengths[0]))[:, None] < lengths  # (steps, rows by length)

@@ -27,9 +27,7 @@ class Equations:
     recurrent_activation: Callable[[Tensor], Tensor]
 
     gate_sizes: ClassVar[tuple[int, ...]] = (1,)  # Of each tensor from `gates`, in units
-    recurrent_sizes: ClassVar[tuple[int, ...]] = (
-        1,
-    )  # Of each part of the recurrent kernel, in units
+    recurrent_sizes: ClassVar[tuple[int, ...]] = (1,)  # Of each part of the recurrent kernel
 
     def gates(self, x: Tensor, h: Tensor, recurrent: Sequence[Linear], bias: Tensors) -> Tensors:
         """`x` is the projected input. `bias` is the recurrent bias, if there is one."""

@@ -19,13 +19,9 @@ from keras_varlen._models.direct import (
 )
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import Runner, named
-from keras_varlen._models.export.services import DEFAULT, Call, Service
+from keras_varlen._models.export.services import DEFAULT, Call, NeedsXla, Service
 
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
-
-
-class NeedsXla(Exception):
-    """The model runs, but not in the plain operations of `serving_default`."""
 
 
 def compare(service: Service, run: Runner, format: str) -> None:

@@ -90,7 +90,7 @@ def export(
 
     try:
         write()
-    except checks.NeedsXla as error:
+    except services.NeedsXla as error:
         warnings.warn(
             f"Model {service.model.name!r} does not run without XLA, so `serving_default` uses "
             f"it too. Start TensorFlow Serving with --xla_cpu_compilation_enabled=true. {error}",

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import tensorflow as tf
 import tf2onnx
@@ -44,6 +45,7 @@ def write(service: Service, path: str) -> None:
         custom_rewriter=[_select_with_where, onnx_recurrent.rewrite, lookups.rewrite],
         tensors_to_rename=inputs | outputs,
     )
+    _allow_empty_axes(model.graph)
     onnx_recurrent.guard(model.graph)
     content = model.SerializeToString()
     try:
@@ -59,6 +61,14 @@ def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2"):
             node.set_attr("handles_nan", True)
     return nodes
+
+
+def _allow_empty_axes(graph: Any) -> None:
+    """Makes a computed size of 0 in a `Reshape` mean 0, and not "as in the input"."""
+    constants = {each.name for each in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Reshape" and node.input[1] not in constants:
+            node.attribute.append(onnx.helper.make_attribute("allowzero", 1))
 
 
 class _Lookups:

@@ -28,6 +28,10 @@ from keras_varlen._models.feeder import Feeder
 DEFAULT = "serving_default"
 
 
+class NeedsXla(Exception):
+    """The model runs, but not in the plain operations of `serving_default`."""
+
+
 class Call(NamedTuple):
     endpoint: str
     args: list[Nest]
@@ -52,7 +56,13 @@ class Service:
 
         def plain(*inputs: Nest) -> Nest:
             with target.running_on("saved_model"):
-                return self._main(*inputs)
+                outputs = self._main(*inputs)
+            # This process would compile such an operation by itself, so no trial run shows it.
+            graph = tf.compat.v1.get_default_graph().as_graph_def()
+            for node in (*graph.node, *(n for f in graph.library.function for n in f.node_def)):
+                if node.op.startswith("Xla"):
+                    raise NeedsXla(f"Only XLA has the operation {node.op}.")
+            return outputs
 
         self.endpoints[DEFAULT] = Endpoint(plain, next(iter(self.endpoints.values())).specs)
 
