@@ -268,6 +268,7 @@ def test_masked_losses_for_each_row_do_not_see_empty_rows(name):
     assert_close(loss(y, mask(x), weight), loss(kv.pad(targets)[0], mask(kv.pad(rows))))
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_tokens": 20}, {"fill": False}])
 def test_fit_under_any_seed(options):

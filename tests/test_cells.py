@@ -58,6 +58,7 @@ def test_stepping_equals_unrolling():
     assert_close(state, final)
 
 
+@pytest.mark.slow
 def test_inside_a_stock_rnn():
     stack = steppable(dropout=0.2, recurrent_dropout=0.2)
     model = keras.Sequential([keras.Input((4, 3)), keras.layers.RNN(stack, return_sequences=True)])

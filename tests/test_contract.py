@@ -114,6 +114,7 @@ def test_layer(name):
     kv.testing.assert_contract(LAYERS[name](), **ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CELLS)
 def test_cell(name):
     kv.testing.assert_contract(CELLS[name]())

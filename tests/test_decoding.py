@@ -122,6 +122,7 @@ def translator(search=beam_search, **options):
 WORDS = [list(w) for n in (1, 2, 3) for w in itertools.product(range(3, 7), repeat=n)]
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_one_definition_learns_to_reverse_under_xla_and_is_saved(tmp_path):
     trainer, searcher = translator(greedy)
@@ -153,6 +154,7 @@ def test_mixed_precision(policy):
     assert_close(greedy(make_decoder(), *kv.pad(SOURCES, np.nan), max_length=1), expected, 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("format", ["saved_model", "onnx", "litert"])
 def test_beam_search_exports(format, tmp_path):

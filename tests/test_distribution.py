@@ -27,15 +27,18 @@ def expected(tmp_path_factory):
     return changes
 
 
+@pytest.mark.slow
 def test_mirrored_strategy(expected, tmp_path):
     assert_close(train("mirrored", tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_data_parallel_on_jax(expected, tmp_path):
     changes = train("data_parallel", tmp_path, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
     assert_close(changes, expected)
 
 
+@pytest.mark.slow
 def test_two_workers(expected, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]}

@@ -252,6 +252,7 @@ def test_the_checks_allow_for_tf32_only_on_a_gpu():
         kv.testing.assert_padding_invariant(model, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.fused
 def test_clear_session_frees_a_discarded_model(monkeypatch):
     """TensorFlow cannot free an XLA program, so there the next model must reuse the kernels."""

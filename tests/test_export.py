@@ -55,6 +55,7 @@ def assert_serves(serve, model, path, examples, rows, expected, padding=np.nan):
         assert_close(y, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [sequential, functional, Subclassed])
 def test_models_that_take_lengths(make, serve, tmp_path):
     model = make()
@@ -80,6 +81,7 @@ pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(results))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_a_default_export_from_a_gpu_runs_in_a_server_without_xla_and_on_a_cpu(serve, tmp_path):
     stock = [keras.layers.Conv1D(3, 2, padding="causal", groups=3), keras.layers.LSTM(3)]
@@ -105,6 +107,7 @@ def test_a_default_export_from_a_gpu_runs_in_a_server_without_xla_and_on_a_cpu(s
     assert "XLA compilation disabled" in results[paths[0], "serve"]
 
 
+@pytest.mark.slow
 def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monkeypatch):
     model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.GRU(3, go_backwards=True)])
     expected, (x, lengths) = rows_alone(model, OTHER), kv.pad(OTHER, np.nan)
@@ -141,6 +144,7 @@ def test_a_model_that_needs_xla_is_still_exported_with_a_warning(tmp_path):
     assert_close(y, x[:, ::2])
 
 
+@pytest.mark.slow
 def test_stock_export(serve, tmp_path):
     model = functional()
     model.export(tmp_path / "model", verbose=False)
@@ -149,6 +153,7 @@ def test_stock_export(serve, tmp_path):
     assert_close(y, rows_alone(model, OTHER))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_model_that_infers_its_mask(side, tmp_path):
     model = keras.Sequential([kv.layers.SequenceMask(infer_from=-9, side=side), kv.layers.GRU(3)])
@@ -182,6 +187,7 @@ def test_several_inputs_and_a_lengths_argument(tmp_path):
     assert_close(outputs["output_0"], [10, 18])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_input", [True, False])
 def test_ragged_models(with_input, serve, tmp_path):
     model = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True)] * with_input)
@@ -202,6 +208,7 @@ def test_ragged_models(with_input, serve, tmp_path):
     assert_serves(serve, model, tmp_path / "model", rows[:1], rows, expected, padding=99)
 
 
+@pytest.mark.slow
 def test_strings_in_and_ragged_rows_out(tmp_path):
     inputs = {name: keras.Input((None,), dtype="string", ragged=True) for name in ("Word", "Tag")}
     lookup = keras.layers.StringLookup(vocabulary=["a", "b"])
@@ -212,6 +219,7 @@ def test_strings_in_and_ragged_rows_out(tmp_path):
     assert outputs["Word"].to_list() == [[2], [0, 1]]
 
 
+@pytest.mark.slow
 def test_all_other_layers_train_under_xla_and_export(serve, tmp_path):
     model, rows = convolutional(), [np.array(row, "int32") for row in (*IDS, [4] * 9)]
     model.compile("sgd", "mse", jit_compile=True)

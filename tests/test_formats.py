@@ -59,6 +59,7 @@ def test_bad_lengths_are_clamped(format, tmp_path):
     assert_close(last, np.stack([np.zeros(3), x[1, 3], x[2, 1]]))
 
 
+@pytest.mark.slow
 @CONVERTED
 def test_all_cells(format, tmp_path):
     model = sequential()
@@ -66,6 +67,7 @@ def test_all_cells(format, tmp_path):
     assert_close(served(model, tmp_path, format)["output_0"], expected)
 
 
+@pytest.mark.slow
 @CONVERTED
 def test_all_other_layers(format, tmp_path):
     model, rows = convolutional(), [np.array(r, "int32") for r in ([3, 1, 2], [2], [4, 1] * 7)]
@@ -73,6 +75,7 @@ def test_all_other_layers(format, tmp_path):
     assert_close(outputs["output_0"], np.stack(alone(model, rows)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["saved_model", "onnx", "litert"])
 def test_nested_outputs_have_names(format, tmp_path):
     inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
@@ -86,6 +89,7 @@ def test_nested_outputs_have_names(format, tmp_path):
     assert_close(outputs["z"], np.stack([row[-1] for row in ROWS]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain_ops", [False, True])
 def test_a_saved_model_with_and_without_xla(plain_ops, tmp_path):
     model = keras.Sequential([layers.SequenceMask(), layers.GRU(3, engine="fused")])
@@ -114,6 +118,7 @@ def test_a_stream(format, tmp_path):
         assert_close(value, np.stack([state[name][0], first[name][1]]))
 
 
+@pytest.mark.slow
 def test_a_stream_as_one_onnx_graph(tmp_path):
     model, path = strided(), tmp_path / "stream"
     kv.export(kv.stream(model), path, examples=ROWS, format="onnx")
@@ -151,6 +156,7 @@ RECURRENT = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx", "saved_model"])
 def test_runtimes_without_xla_skip_holes_and_start_from_a_state(format, tmp_path):
     x, start = keras.Input((None, 3), name="x"), keras.Input((2,), name="start")
@@ -283,6 +289,7 @@ def test_exporting_leaves_a_stateful_model_as_it_was(tmp_path):
     assert_close([v.numpy() for v in model.variables], before)
 
 
+@pytest.mark.slow
 def test_eight_threads_share_one_saved_model(tmp_path):
     stock = keras.layers.LSTM(8, return_sequences=True)
     model = kv.convert(keras.Sequential([keras.Input((None, 3)), stock]))

@@ -91,6 +91,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(passes, "_staged", functools.cache(passes._staged.__wrapped__))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.fused) if n == "gru" else n for n in CELLS]
 )
@@ -138,6 +139,7 @@ LENGTHS = np.array([9, 1, 0, 4, 2, 2, 1])
 MASK = np.arange(9) < LENGTHS[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -149,6 +151,7 @@ def test_any_activation_and_no_bias(make):
     compare(built(make()), MASK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rates"),
     [*((name, (0.3, 0.4)) for name in CELLS), ("lstm", (0.3, 0))],
@@ -171,6 +174,7 @@ def test_dropout_equals_that_of_the_stock_layer(name, rates):
     assert_close(run(kv.layers.RNN, engine="fused"), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "significant_bits"), [("float16", 11), ("bfloat16", 8)])
 @pytest.mark.fused
 def test_mixed_precision_is_close_to_float32(name, significant_bits):
@@ -202,6 +206,7 @@ def test_accelerator_schedule(name, monkeypatch):
     compare(built(CELLS[name]()), mask, reverse=name == "lstm")
 
 
+@pytest.mark.slow
 @pytest.mark.fused
 def test_accelerator_schedule_with_dropout_under_xla(monkeypatch):
     monkeypatch.setattr(xla, "on_accelerator", lambda: True)
@@ -226,6 +231,7 @@ def test_accelerator_chunks_have_few_shapes_and_suit_short_input():
     assert [shapes[40, time][1] for time in (1, 3, 50)] == [1, 4, 16]
 
 
+@pytest.mark.slow
 @pytest.mark.fused
 @pytest.mark.parametrize("name", ["lstm", "gru-reset-before"])
 def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):

@@ -109,6 +109,7 @@ def make_cell(spec, leaves):
     return cell
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @cases("unroll")
 def test_unroll(case, engine):

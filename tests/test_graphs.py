@@ -25,6 +25,7 @@ def step(layer):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("engine", ["fused", "loop"])
 def test_unknown_sizes_give_the_eager_results(engine, jit):
@@ -132,6 +133,7 @@ report()
 """
 
 
+@pytest.mark.slow
 def test_a_plain_compile_uses_xla_once_for_all_widths_and_lengths(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=fused"
     output = run_python("-c", TRAINING, tmp_path, env={**os.environ, "XLA_FLAGS": flags})
@@ -154,6 +156,7 @@ print(len(list(pathlib.Path(sys.argv[1]).glob("*before_optimizations.txt"))))
 """
 
 
+@pytest.mark.slow
 def test_fit_under_xla_compiles_once_for_each_bucket(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=one_step"
     output = run_python("-c", EPOCHS, tmp_path, env={**os.environ, "XLA_FLAGS": flags})

@@ -194,6 +194,7 @@ def test_reset_state_takes_rows(rows):
         assert_close(layer(x), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 @pytest.mark.oldest
 def test_a_quantised_embedding_keeps_its_masking(mode, tmp_path):
@@ -210,6 +211,7 @@ def test_a_quantised_embedding_keeps_its_masking(mode, tmp_path):
     assert mask_of(y).sum(1).tolist() == [3, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*do(es)? not (support|have a).*quantiz")
 def test_quantised_layers_inside_ours():
     def network(x):

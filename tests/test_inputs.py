@@ -95,6 +95,7 @@ def tagger():
     return model, kv.losses.Masked("crossentropy"), data, tags, {"axes": axes}, feed, alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [vitals, pair, tagger])
 def test_from_lists_to_every_format(make, tmp_path):
     model, loss, data, targets, options, feed, alone = make()
@@ -191,6 +192,7 @@ def test_string_tokens_convert():
     assert_close(kv.predict(model, [["a", "b"], ["b"]], max_shapes=1, verbose=0), [[1.5], [2]])
 
 
+@pytest.mark.slow
 def test_dtypes_and_free_axes_come_from_the_model(tmp_path):
     model = keras.Sequential([keras.Input((None, 1)), layers.GlobalAveragePooling1D()])
     kv.export(model, tmp_path / "floats", examples=[[[1], [2]]])

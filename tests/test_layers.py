@@ -20,6 +20,7 @@ def twins(make, shape=(None, None, 3)):
     return stock, ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -68,6 +68,7 @@ def trained_weights(model, data, width):
     return model.get_weights()
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("make", "jit", "other_width"),
@@ -118,6 +119,7 @@ def test_saving_and_cloning(make, tmp_path):
     assert_close(clone(data), expected, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_fit_on_a_dataset_of_unknown_sizes():
     import tensorflow as tf

@@ -121,6 +121,7 @@ def test_a_stateful_convolutional_lstm_with_dropout():
     assert not np.allclose(host(layer(x, training=True)), host(whole))
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_export_to_the_runtime_with_the_fewest_operations(tmp_path):
     from test_formats import served

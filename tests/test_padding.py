@@ -111,6 +111,7 @@ def test_bad_input(rows, options, message):
         kv.pad(rows, **options)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None)
 @given(
     st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5), max_size=6),

@@ -19,6 +19,7 @@ import keras_varlen as kv
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "keras_varlen", source / "keras_varlen")
@@ -36,6 +37,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert float(re.findall(r"Largest change.* (\S+)", output)[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_convolutional_classifier_is_accurate_at_any_padding():
     from aeon.datasets import load_japanese_vowels
 
@@ -86,6 +88,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)],
@@ -100,12 +103,14 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
         exec(compile(script, page, "exec"), {"__name__": "__main__"})
 
 
+@pytest.mark.slow
 def test_the_epoch_benchmark():
     options = ["--sentences", "60", "--units", "4", "--epochs", "2", "--only", "PyTorch", "padded"]
     output = run_python("-m", "benchmarks.epochs", *options, cwd=ROOT)
     assert len(re.findall(r"\| [\d.]+% \|", output)) == 2
 
 
+@pytest.mark.slow
 def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
     options = [
         "--workloads",
@@ -130,6 +135,7 @@ def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
     assert output.count("TensorFlow's program") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [
@@ -148,6 +154,7 @@ def test_notebooks_run_and_hold_their_outputs(path, tmp_path):
     assert "image/png" in path.read_text()
 
 
+@pytest.mark.slow
 def test_the_accelerator_benchmark_on_tensorflow():
     options = ["--workloads", "tiny", "--models", "GRU", "--rounds", "1", "--dtypes", "float16"]
     output = run_python("-m", "benchmarks.accelerator", *options, cwd=ROOT)

@@ -157,6 +157,7 @@ def passes_check(model):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_random_models():
     outcomes = collections.Counter()

@@ -120,6 +120,7 @@ def conv_lstms():
     return model, [row.reshape(-1, 3, 3, 1) for row in sequences([4, 1, 2], 9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [classifier, language_model, deep_speech, conformer, hierarchical, conv_lstms]
 )

@@ -55,6 +55,7 @@ def two_inputs():
     return keras.Model({"a": a, "b": b}, stock.GlobalAveragePooling1D(name="mean")(x))
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
     model = classifier()
@@ -79,6 +80,7 @@ def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
     assert_close(model.get_weights(), weights, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.oldest
 def test_a_functional_model_keeps_its_mask_source(tmp_path):

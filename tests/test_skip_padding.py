@@ -141,6 +141,7 @@ def test_a_transformer_block(mode):
     assert (mask == scattered(sequences(LENGTHS))[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_strided_and_pooled_outputs_beside_a_value_for_each_row(mode):
     x, age = keras.Input((None, 3)), keras.Input((2,))
@@ -375,6 +376,7 @@ def wrapped(model):
     ]
 
 
+@pytest.mark.tensorflow
 @pytest.mark.slow
 def test_convert_wraps_the_longest_runs_that_pay(tmp_path):
     ids = keras.Input((None,), dtype="int32")

@@ -106,6 +106,7 @@ def test_mel_keeps_the_mask_of_an_input_that_it_casts():
     assert_close(y, np.pad(host(expected), [(0, 0), (0, 0), (0, 4)]), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 @pytest.mark.parametrize(("format", "size"), [("onnx", 9), ("litert", 12)])

@@ -96,6 +96,7 @@ def test_conv(padding):
         check("Conv1D", 3, size, strides=stride, dilation_rate=dilation, padding=padding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["valid", "same"])
 @pytest.mark.parametrize("name", ["SeparableConv1D", "DepthwiseConv1D", "Conv1DTranspose"])
 def test_other_convolutions(name, padding):
