@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+BENCH := $(BIN)/python -m benchmarks
 OLDEST_TENSORFLOW := 2.20.0
 OLDEST_KERAS := 3.13.2
 OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
@@ -31,19 +32,21 @@ docs: .venv/docs
 notebooks: .venv/notebooks
 	$(BIN)/python notebooks/run.py notebooks/*.ipynb
 
+bench: export KERAS_BACKEND = tensorflow
 bench: .venv/bench
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.epochs
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.epochs --transformer
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.any_layer
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.decoder
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --chart docs/speed.png
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.layers --models LSTM --workloads other
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.scaling
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.overhead
-	KERAS_BACKEND=tensorflow $(BIN)/python -m benchmarks.serving
-	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.layers
-	KERAS_BACKEND=jax $(BIN)/python -m benchmarks.any_layer --passes train --workloads text long full
-	KERAS_BACKEND=torch $(BIN)/python -m benchmarks.layers --models LSTM GRU
+	$(BENCH).epochs --transformer
+	$(BENCH).any_layer
+	$(BENCH).epochs
+	$(BENCH).layers --models LSTM GRU --chart docs/speed.png
+	$(BENCH).layers --models "BiLSTM x2" --workloads text short full
+	$(BENCH).layers --models LSTM --workloads "one row" other
+	$(BENCH).overhead
+	$(BENCH).serving --models LSTM
+	KERAS_BACKEND=jax $(BENCH).any_layer --passes train --workloads text long full
+	KERAS_BACKEND=jax $(BENCH).layers --models LSTM
+	KERAS_BACKEND=torch $(BENCH).layers --models LSTM
+	$(BENCH).decoder
+	$(BENCH).scaling
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator

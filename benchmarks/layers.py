@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", default=["main"], choices=["main", "other", *workloads.BY_NAME]
     )
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", help="where to draw the first model's results")
     args = parser.parse_args()
     groups = {"main": workloads.MAIN, "other": workloads.OTHER}

@@ -5,12 +5,25 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so optimising their code takes longer than running it.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
 
 import keras
 import pytest
+
+if keras.backend.backend() == "jax":
+    import jax
+
+    # This code generator compiles twice as fast. Later releases of XLA, such as TensorFlow's,
+    # abort on its flag, so only JAX may read it.
+    if jax.__version__.startswith("0.10."):
+        flags = os.environ["XLA_FLAGS"]
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+        jax.jit(abs)(1)
+        os.environ["XLA_FLAGS"] = flags
 
 gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 

@@ -300,6 +300,10 @@ def test_two_levels_and_empty_batches():
         assert tuple(y.shape) == (batch, time, 2)
 
 
+def _dilated():
+    return keras.Sequential([Dense(2), keras.layers.Conv1D(2, 3, padding="same", dilation_rate=64)])
+
+
 def _fixed_width():
     x = keras.Input((5, 3))
     return keras.Model(x, Dense(2)(x))
@@ -314,6 +318,7 @@ def _fixed_width():
         (lambda: keras.layers.Lambda(lambda x: x - ops.mean(x, 0)), "other rows"),
         (lambda: keras.layers.Conv1D(2, 2, 2), "steps of its own, and no mask"),
         (lambda: keras.layers.Permute((2, 1)), "time on another axis"),
+        (_dilated, "change with the padding"),
         (_fixed_width, "any number of rows and steps"),
     ],
 )
@@ -322,6 +327,12 @@ def test_refusals_name_the_cause(make, message):
         layers.SkipPadding(make())(
             np.ones((2, 5, 3), "float32"), valid_length=[5, 2], training=True
         )
+
+
+def test_a_float32_layer_keeps_its_precision_under_a_mixed_policy(policy):
+    policy("mixed_bfloat16")
+    dense, x = Dense(4, dtype="float32"), sequences([5])[0][None]
+    assert_close(layers.SkipPadding(dense)(x, valid_length=[5]), x @ host(dense.kernel), 1e-6)
 
 
 def test_frozen_statistics_are_allowed():
@@ -417,3 +428,14 @@ def test_convert_wraps_in_a_sequential_only_what_can_train(last, runs):
     assert len(copy.trainable_weights) == 2
     y = copy(kv.pad(rows, np.nan), training=True)
     assert_close(kv.unpad(host(y), [4, 1]), [host(stock(row[None]))[0] for row in rows], 1e-4)
+
+
+def test_convert_wraps_a_part_of_a_nested_model():
+    base = keras.Sequential(
+        [keras.Input((None, 64)), Dense(256), keras.layers.BatchNormalization()]
+    )
+    stock = keras.Sequential([keras.Input((None, 64)), base, Dense(1)])
+    copy, rows = kv.convert(stock, skip_padding=True), sequences([4, 1], 64)
+    assert wrapped(copy) == [["Dense"]]
+    y = host(copy(kv.pad(rows, np.nan)))
+    assert_close(kv.unpad(y, [4, 1]), [host(stock(row[None]))[0] for row in rows], 1e-4)

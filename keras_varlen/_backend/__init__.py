@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import keras
 from keras.src.backend import compute_output_spec
-from keras.src.backend.common import global_state
+from keras.src.backend.common import AutocastScope, global_state
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -26,6 +26,7 @@ from keras_varlen._backend.assumptions import relies_on
 from keras_varlen._backend.protocols import Dynamic, Primitives, Xla
 
 __all__ = [
+    "AutocastScope",
     "DropoutRNNCell",
     "Functional",
     "LossFunctionWrapper",

@@ -133,7 +133,9 @@ def scan(
     def body(carry: Nest, step_input: Nest) -> tuple[Nest, Nest]:
         state, values = carry
         carried = [(v, value) for (v, _), value in zip(changing, values, strict=True)]
-        with keras.StatelessScope(current + carried) as scope:
+        with AutocastScope(None):  # Else Keras rounds the values to the caller's compute dtype.
+            scope = keras.StatelessScope(current + carried)
+        with scope:
             state, output = step(state, step_input)
         return (state, [scope.get_current_value(v) for v, _ in changing]), output
 

@@ -41,7 +41,9 @@ def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _always_graph(tf.function(function, jit_compile=True, autograph=False))
+    # TensorFlow counts the traces of all closures of one code object together, and would warn.
+    own = functools.update_wrapper(functools.partial(function), function)
+    return _always_graph(tf.function(own, jit_compile=True, autograph=False))
 
 
 def program(compiled: Any, *args: Nest) -> str:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_varlen._backend import AutocastScope
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float
 
@@ -29,7 +30,8 @@ class Effects(NamedTuple):
 
 class _Scope(keras.StatelessScope):
     def __init__(self, values: Sequence[tuple[keras.Variable, Tensor]]) -> None:
-        super().__init__(values, collect_losses=True)
+        with AutocastScope(None):  # Else Keras rounds the values to the caller's compute dtype.
+            super().__init__(values, collect_losses=True)
         self.borrowed: dict[int, keras.Variable] = {}
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:

@@ -218,7 +218,7 @@ def _may_train(subject: Subject, batch: Batch, inference: Any) -> bool:
     parameters = [inspect.signature(part.call).parameters for part in sublayers(subject.layer)]
     if not any("training" in names for names in parameters):
         return False
-    if not native.COMPILES_EAGER_OPS:
+    if not native.COMPILES_EAGER_OPS or inference is None:
         return True
     # Tracing a call costs far less than compiling its gradient.
     training, arguments = _on_lengths(subject, training=True), _arguments(batch, LENGTHS)

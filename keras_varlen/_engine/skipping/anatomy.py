@@ -1,5 +1,7 @@
 """Measures how a function's outputs follow from the steps of its inputs."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -25,6 +27,8 @@ Place = int | Literal["front"] | None
 valid steps first, or nowhere, as it holds a value for each row."""
 
 _VALID, _WIDTH, _UNKNOWN_SIZE = (1, 2, 4, 5), 6, 16
+# A dilated window reaches only padding that is far away. A layer with a limit takes less of it.
+_WIDER, _MOST_VALUES = (256, 56, 10), 2**20
 
 
 class Spec(NamedTuple):
@@ -106,7 +110,8 @@ class _Experiment:
         ]
         if not holed.effects.seeds:  # Noise differs with the shape of a batch.
             dtypes = [x.dtype for x in self._specs] + [y.dtype for y in outputs]
-            _compare(outputs, padded, alone, allowing_for_rounding(1e-3, dtypes, 5e-2))
+            for run in (padded, *self._wide(axes)):
+                _compare(outputs, run, alone, allowing_for_rounding(1e-3, dtypes, 5e-2))
         structure = tree.map_structure(lambda _: 0, holed.outputs)
         training = self._explained(axes, "right", training=True).effects
         borrowed = {id(v): v for v in (*holed.effects.borrowed, *training.borrowed)}
@@ -116,11 +121,17 @@ class _Experiment:
         """Sequences share an axis only if the function fails when their widths differ."""
         *finer, shared = sorted(_ways_to_share(self._specs), key=lambda axes: -len(set(axes)))
         for axes in finer:
-            try:
+            with contextlib.suppress(Exception):  # Each backend has its own error for that.
                 return axes, self._run(axes, "holes")
-            except Exception:  # Each backend has its own error for shapes that do not fit.
-                continue
         return shared, self._explained(shared, "holes")
+
+    def _wide(self, axes: tuple[int | None, ...]) -> list[_Run]:
+        """The first two rows with as much padding as the function takes, if it takes any more."""
+        step = max(math.prod(n or _UNKNOWN_SIZE for n in spec.shape[2:]) for spec in self._specs)
+        for extra in (n for n in _WIDER if n * step <= _MOST_VALUES):
+            with contextlib.suppress(Exception):
+                return [self._run(axes, "alone", extra=extra)]
+        return []
 
     def _explained(self, axes: tuple[int | None, ...], layout: str, training: bool = False) -> _Run:
         try:
@@ -132,10 +143,13 @@ class _Experiment:
                 "for a value for each row, and is not cropped"
             ) from error
 
-    def _run(self, axes: tuple[int | None, ...], layout: str, training: bool = False) -> _Run:
+    def _run(
+        self, axes: tuple[int | None, ...], layout: str, training: bool = False, extra: int = 0
+    ) -> _Run:
         rng = np.random.default_rng(0)
         tensors = [
-            _made_up(spec, axis, layout, rng) for spec, axis in zip(self._specs, axes, strict=True)
+            _made_up(spec, axis, layout, extra, rng)
+            for spec, axis in zip(self._specs, axes, strict=True)
         ]
         with target.running_on("loop"):
             outputs, effects = pure.call(
@@ -165,7 +179,9 @@ def _steps(axis: int, layout: str) -> np.ndarray:
     return np.stack([short, short, step >= 0])
 
 
-def _made_up(spec: Spec, axis: int | None, layout: str, rng: np.random.Generator) -> Tensor:
+def _made_up(
+    spec: Spec, axis: int | None, layout: str, extra: int, rng: np.random.Generator
+) -> Tensor:
     """Row 1 is negative, so that a maximum over zero padding shows. Ids are 1."""
     shape = [3, *(_UNKNOWN_SIZE if size is None else size for size in spec.shape[1:])]
     shape[1:2] = shape[1:2] if axis is None else [_WIDTH + axis]
@@ -176,6 +192,7 @@ def _made_up(spec: Spec, axis: int | None, layout: str, rng: np.random.Generator
         return ops.cast(to_tensor(x), spec.dtype)
     steps = _steps(axis, layout)
     x = x[:, : steps.shape[1]] * steps.reshape(steps.shape + (1,) * (x.ndim - 2))
+    x, steps = (np.pad(a, [(0, extra * (i == 1)) for i in range(a.ndim)]) for a in (x, steps))
     mask = steps.reshape(steps.shape + (1,) * (spec.mask_rank - 2))
     tensor = ops.cast(to_tensor(x), spec.dtype)
     set_mask(tensor, to_tensor(np.broadcast_to(mask, x.shape[: spec.mask_rank]).copy()))

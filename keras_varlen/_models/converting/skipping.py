@@ -141,7 +141,8 @@ class Skipper:
         if id(old) not in self._made:
             x = tree.map_structure(fresh, node.args[0])
             if isinstance(old, NestedSequential):
-                new = NestedSequential(self.chain(old.layers, x), name=old.name)
+                first = [] if tree.is_nested(x) else [fresh(x, False)]
+                new = NestedSequential([*first, *self.chain(old.layers, x)], name=old.name)
             else:
                 new = NestedFunctional(x, self.graph(old, x), old.name)
             if not old.trainable_weights:
