@@ -306,3 +306,10 @@ def test_a_copy_that_differs_from_the_original_raises():
     layer.factor = 2.0
     with pytest.raises(ValueError, match="not true to it"):
         kv.convert(model)
+
+
+def test_a_made_up_row_that_is_shorter_than_a_window_proves_nothing():
+    windows = [keras.layers.Conv1D(2, 5, padding="same"), keras.layers.Conv1D(2, 5, strides=2)]
+    head = [keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(1, "tanh")]
+    stock, rows = keras.Sequential([keras.Input((None, 3)), *windows, *head]), sequences([9, 5])
+    assert_close(kv.convert(stock)(kv.pad(rows, np.nan)), np.stack(alone(stock, rows)), 1e-4)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import host, mask_of, randomize, sequences
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 from keras import layers as stock
 from keras import ops
@@ -177,7 +177,11 @@ def test_random_models():
     )
     def one(source, plan, head):
         model = build(source, plan, head)
-        expected = [host(model(row[None]))[0] for row in ROWS]
+        try:
+            expected = [host(model(row[None]))[0] for row in ROWS]
+        except ValueError as error:  # Keras' own `Softmax` refuses a `(batch, time)` mask.
+            assume("must be broadcastable" not in str(error))
+            raise
         with warnings.catch_warnings(record=True) as caught, running_on("loop"):
             warnings.simplefilter("always")
             copy = kv.convert(model)

@@ -1,13 +1,15 @@
 """Compares a converted model with its original, and with itself under padding."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_varlen._backend import sublayers, target
+from keras_varlen._backend import replacing_call, sublayers, target
 from keras_varlen._core.pure import random_values
 from keras_varlen._models.converting import samples
 from keras_varlen._models.direct import (
@@ -20,9 +22,11 @@ from keras_varlen._models.direct import (
 )
 from keras_varlen._models.examples import Examples
 from keras_varlen._models.inputs import ModelInputs
+from keras_varlen._models.kinds import is_stock
 from keras_varlen._models.leaks import Finder
 from keras_varlen._models.reading import read_signature
 from keras_varlen._models.signature import ModelSignature
+from keras_varlen.layers._geometry import WINDOW_LAYERS, is_channels_first, window_of
 
 _MOST = 8  # The examples that are compared
 
@@ -57,7 +61,8 @@ class Proof:
         """The outputs for each example that the original can run without padding."""
         found = {}
         for row in examples.filled()[:_MOST]:
-            with contextlib.suppress(Exception):  # The model may need another length.
+            # The model may need another length.
+            with contextlib.suppress(Exception), _refusing_short_rows(self._model):
                 found[row] = self._run(self._model, examples, row)
         return found
 
@@ -123,6 +128,30 @@ class Proof:
 
 def _is_usable(y: Value) -> bool:
     return bool(y.array.size) and (y.array.dtype == object or np.isfinite(y.array).all())
+
+
+@contextlib.contextmanager
+def _refusing_short_rows(model: keras.Model) -> Iterator[None]:
+    """Makes a stock window raise on a row that is too short for it, as it does on some backends.
+
+    With oneDNN, TensorFlow's convolution instead returns steps that mean nothing.
+    """
+
+    def checked(steps: int, call: Callable[..., Any], /, inputs: Any) -> Any:
+        if inputs.shape[1] < steps:
+            raise ValueError("The row is shorter than a window.")
+        return call(inputs)
+
+    with contextlib.ExitStack() as stack:
+        for layer in sublayers(model):
+            if (
+                isinstance(layer, WINDOW_LAYERS)
+                and is_stock(layer)
+                and not is_channels_first(layer)
+            ):
+                call = functools.partial(checked, window_of(layer).shortest, layer.call)
+                stack.enter_context(replacing_call(layer, call))
+        yield
 
 
 @contextlib.contextmanager
