@@ -74,4 +74,8 @@ class NestedFunctional(_HandsMasksOn, Functional):
         self.input_spec = None  # Its layers check what they need, which may not be its width.
 
     # Keras saves the graph only of a class with its own signature, which varies by version.
-    vars(__init__)["__signature__"] = inspect.signature(Functional.__init__, follow_wrapped=False)
+    # In Keras 3.13 that is a wrapper's `(*args, **kwargs)`, which the one above already matches.
+    if inspect.getfullargspec(Functional.__init__).args:
+        vars(__init__)["__signature__"] = inspect.signature(
+            Functional.__init__, follow_wrapped=False
+        )
