@@ -19,6 +19,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/reference.py]
             show_root_heading: true
             show_root_full_path: false
             show_source: false
@@ -32,6 +33,7 @@ plugins:
 nav:
   - Overview: index.md
   - contract.md
+  - glossary.md
   - Guides:
       - guide.md
       - engines.md
@@ -40,8 +42,10 @@ nav:
       - inputs.md
       - data.md
       - distribution.md
+      - labelling.md
       - decoding.md
       - serving.md
+      - extending.md
       - migrating.md
   - Tutorials:
       - tutorials/1_padding_and_masks.md
@@ -49,6 +53,7 @@ nav:
       - tutorials/3_fast_tagging.md
       - tutorials/4_spelling_to_sound.md
       - tutorials/5_serving.md
+      - tutorials/6_transformer.md
   - Reference:
       - api/functions.md
       - api/layers.md
