@@ -81,14 +81,18 @@ def prepare_constants(cell: keras.Layer, constants: Nest) -> Nest:
     return constants
 
 
+def cell_that_looks_ahead(layer: keras.Layer) -> keras.Layer | None:
+    """The first bidirectional cell among a layer and those inside it, if there is one."""
+    return next((part for part in sublayers(layer) if getattr(part, "_looks_ahead", False)), None)
+
+
 def check_can_step(cell: keras.Layer) -> None:
-    for layer in sublayers(cell):
-        if getattr(layer, "_looks_ahead", False):
-            raise ValueError(
-                f"Cell {cell.name!r} cannot run one step, because {layer.name!r} "
-                "is bidirectional and needs the whole sequence. Use its `unroll`, "
-                "or `kv.layers.RNN`."
-            )
+    if (inner := cell_that_looks_ahead(cell)) is not None:
+        raise ValueError(
+            f"Cell {cell.name!r} cannot run one step, because {inner.name!r} "
+            "is bidirectional and needs the whole sequence. Use its `unroll`, "
+            "or `kv.layers.RNN`."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,6 @@ Checks take their expected values from here, so this uses none of the feeder's c
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from keras_varlen._core.values import allowing_for_rounding, host, is_float, to_
 from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.examples import Examples
+from keras_varlen.layers._quiet import quiet_about_masks
 
 EAGER_STEPS = 200
 """Up to this many steps, the eager loop is quicker than compiling the fused engine."""
@@ -101,8 +101,7 @@ def call_directly(
         elif signature.attaches_mask(each) and not mask.all():
             set_mask(x[place], to_tensor(mask))
     inputs, keywords = signature.arguments(x, lengths)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*does not support masking.*")
+    with quiet_about_masks():
         # `call` skips the check of the declared width.
         call = model.call if unpadded and isinstance(model, keras.Function) else model
         return call(inputs, **keywords, training=False)
@@ -142,10 +141,14 @@ def difference(
     return f"values that are up to {error:.2g} from the model's"
 
 
+def stateful_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
+
+
 @contextlib.contextmanager
-def keeping_state(model: keras.Model) -> Iterator[None]:
-    """Undoes what calls do to seeds and stateful layers."""
-    saved = [(v, ops.copy(v.value)) for v in model.non_trainable_variables]
+def keeping_state(layer: keras.Layer) -> Iterator[None]:
+    """Restores the moving statistics, seeds and recurrent states that calls within change."""
+    saved = [(v, ops.copy(v.value)) for v in layer.non_trainable_variables]
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """Calls a model on padded batches, whichever way it learns its lengths."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -14,6 +13,7 @@ from keras_varlen._core.values import is_float, to_tensor
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.examples import Batch
 from keras_varlen._models.signature import ModelInput, ModelSignature
+from keras_varlen.layers._quiet import quiet_about_masks
 
 
 class Feeder:
@@ -43,9 +43,8 @@ class Feeder:
         inputs, keywords = signature.arguments(x, lengths)
         # `call` skips the check of the declared width.
         unchecked = self._as_given and isinstance(self.model, keras.Function)
-        with warnings.catch_warnings():
-            # The attached mask is our addition, which a model may well do without.
-            warnings.filterwarnings("ignore", ".*does not support masking")
+        # The attached mask is our addition, which a model may well do without.
+        with quiet_about_masks():
             return (self.model.call if unchecked else self.model)(inputs, **keywords, **kwargs)
 
     def _fit_level(self, level: Axes, x: list[Tensor], lengths: dict[Axes, Tensor]) -> None:

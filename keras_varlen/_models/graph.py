@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 from keras import ops, tree
@@ -13,12 +13,15 @@ from keras_varlen._backend import (
     compute_output_spec,
     forgetting_calls,
     graph_calls,
+    outputs_of,
     replacing_call,
     sublayers,
 )
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths
 from keras_varlen._core.values import dtype_of
+
+_Call = TypeVar("_Call", bound=Any)
 
 
 class Node(NamedTuple):
@@ -28,6 +31,10 @@ class Node(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
     outputs: Nest
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return symbols((self.args, self.kwargs))
 
 
 class Graph(NamedTuple):
@@ -43,6 +50,31 @@ def symbols(nest: Nest) -> list[keras.KerasTensor]:
     return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
 
 
+def on_new_inputs(nest: Nest) -> Nest:
+    """The same nest, with a new `keras.Input` in the place of each symbol."""
+
+    def renew(x: Any) -> Any:
+        symbolic = isinstance(x, keras.KerasTensor)
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype) if symbolic else x
+
+    return tree.map_structure(renew, nest)
+
+
+def graph_of(function: keras.Function) -> Graph:
+    nodes = [Node(*call) for call in graph_calls(function)]
+    return Graph(function.inputs, nodes, outputs_of(function))
+
+
+def needed_calls(calls: list[_Call], outputs: Nest) -> list[_Call]:
+    """The calls on which `outputs` depend, in order. Each call has `inputs` and `outputs`."""
+    needed, kept = set(map(id, symbols(outputs))), []
+    for call in reversed(calls):
+        if any(id(y) in needed for y in symbols(call.outputs)):
+            needed.update(map(id, call.inputs))
+            kept.append(call)
+    return kept[::-1]
+
+
 def is_container(operation: Any) -> bool:
     """Whether an operation is a model, or a layer whose `call` a user wrote."""
     if isinstance(operation, keras.Model | keras.layers.Lambda):
@@ -55,26 +87,22 @@ def is_container(operation: Any) -> bool:
 def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | None:
     """What a container does with these arguments, or None if that cannot be seen."""
     if isinstance(layer, keras.Function):
-        return _graph(layer)
+        return graph_of(layer)
     if isinstance(layer, keras.Sequential) and hasattr(layer, "inputs"):
-        return _graph(keras.Function(layer.inputs, layer.outputs))
+        return graph_of(keras.Function(layer.inputs, layer.outputs))
     with forgetting_calls(layer), keras.StatelessScope():
         # A user's `call` may raise anything on tensors that have no values.
         with contextlib.suppress(Exception):
-            return _graph(trace(layer, args, kwargs))
+            return graph_of(_trace(layer, args, kwargs))
         with contextlib.suppress(Exception):
             return _record(layer, args, kwargs)
     return None
 
 
-def trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Function:
+def _trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Function:
     """Runs a layer's `call` on new symbols, one for each of `symbols((args, kwargs))`."""
 
-    def renew(x: Any) -> Any:
-        symbolic = isinstance(x, keras.KerasTensor)
-        return keras.Input(batch_shape=x.shape, dtype=x.dtype) if symbolic else x
-
-    args, kwargs = tree.map_structure(renew, (args, kwargs))
+    args, kwargs = on_new_inputs((args, kwargs))
     outputs = layer.call(*args, **kwargs, **_for_inference(layer, kwargs))
     used = symbols((args, kwargs))
     # Keras refuses a graph with an input that no output needs.
@@ -84,10 +112,6 @@ def trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Functi
 def _for_inference(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any]:
     takes = "training" in inspect.signature(layer.call).parameters and "training" not in kwargs
     return {"training": False} if takes else {}
-
-
-def _graph(function: keras.Function) -> Graph:
-    return Graph(function.inputs, [Node(*call) for call in graph_calls(function)], function.outputs)
 
 
 def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
@@ -117,16 +141,16 @@ def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
         graphs.append(Graph(symbols(given), nodes, results, complete=False))
         return outputs
 
-    with _watching(layer, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
+    parts = sublayers(layer, recursive=False)[1:]
+    with watching(parts, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
         compute_output_spec(run, args, kwargs)
     return graphs[-1]
 
 
 @contextlib.contextmanager
-def _watching(layer: keras.Layer, watched: Any) -> Iterator[None]:
+def watching(operations: Iterable[Any], watched: Callable[..., Nest]) -> Iterator[None]:
+    """Within this, `watched(operation, its call, *args, **kwargs)` replaces each one's `call`."""
     with contextlib.ExitStack() as stack:
-        for inner in sublayers(layer, recursive=False)[1:]:
-            stack.enter_context(
-                replacing_call(inner, functools.partial(watched, inner, inner.call))
-            )
+        for each in operations:
+            stack.enter_context(replacing_call(each, functools.partial(watched, each, each.call)))
         yield

@@ -14,6 +14,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float, is_tensor
 from keras_varlen._host.signature import Axes
 from keras_varlen._models import outputs
+from keras_varlen._models.direct import stateful_layers
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.feeder import Feeder
 from keras_varlen._models.inputs import ModelInputs
@@ -114,12 +115,11 @@ def kept_with(model: keras.Model) -> Iterator[Kept]:
     if kept is None or not _same(kept.state, _state(model)):
         kept = Kept(model)
         vars(model)["_kv_kept"] = kept
-    for layer in sublayers(model):
-        if getattr(layer, "stateful", False):
-            raise ValueError(
-                f"Layer {layer.name!r} is stateful, so its results would depend on the "
-                "batching. Use `kv.stream`."
-            )
+    if stateful := stateful_layers(model):
+        raise ValueError(
+            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
+            "batching. Use `kv.stream`."
+        )
     yield kept
     kept.state = _state(model)  # Only now, as a call may itself set attributes.
 

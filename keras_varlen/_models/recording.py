@@ -1,18 +1,18 @@
 """Records what each layer and operation of a model returns during one eager call."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, replacing_call, sublayers
+from keras_varlen._backend import get_mask, native, sublayers
 from keras_varlen._core.values import host, is_float
 from keras_varlen._engine.protocol import is_cell
 from keras_varlen._models import kinds
 from keras_varlen._models.direct import Value
+from keras_varlen._models.graph import watching
 
 
 class Call(NamedTuple):
@@ -80,11 +80,7 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
         return results
 
     try:
-        with contextlib.ExitStack() as stack:
-            for part in {id(part): part for part in _parts(model)}.values():
-                stack.enter_context(
-                    replacing_call(part, functools.partial(watched, part, part.call))
-                )
+        with watching({id(part): part for part in _parts(model)}.values(), watched):
             yield
     finally:
         note_masks()

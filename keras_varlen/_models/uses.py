@@ -1,6 +1,5 @@
 """Follows each input through a model's graph, and notes what is done with it."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from keras_varlen._backend import sublayers
 from keras_varlen._backend.types import Nest
 from keras_varlen._models import graph, kinds
 from keras_varlen._models.graph import Node, symbols
+from keras_varlen.layers._quiet import quiet_about_masks
 
 
 @dataclass
@@ -51,8 +51,7 @@ def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[l
         id(x): _Flow(frozenset([i] if len(x.shape) > 1 else []), True, i, True)
         for i, x in enumerate(flat)
     }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*does not support masking.*")
+    with quiet_about_masks():
         if not (ran := walk.enter(Node(model, (specs,), keywords, ()), flows)):
             walk.unseen(Node(model, (specs,), {}, ()), flows)
     return walk.uses, ran

@@ -33,6 +33,14 @@ def declared(operation: Any) -> str | None:
     return found
 
 
+def constant_fillers(dtype: str) -> dict[str, float]:
+    """The value of each of `FILLERS` that is a constant in this dtype."""
+    if not is_float(dtype):
+        return {"zero": 0, "one": 1}
+    huge = 6e4 if dtype == "float16" else 1e30
+    return {"zero": 0, "one": 1, "lowest": -huge, "highest": huge}
+
+
 class Probe:
     """Runs a function of flat tensors on random inputs, outside training.
 
@@ -180,9 +188,7 @@ def _changed(x: np.ndarray, step: int) -> np.ndarray:
 
 
 def _extended(x: np.ndarray, filler: str) -> np.ndarray:
-    constants = {"zero": 0, "one": 1} | (
-        {"lowest": -1e30, "highest": 1e30} if is_float(x.dtype) else {}
-    )
+    constants = constant_fillers(x.dtype.name)
     own = x.mean(1, keepdims=True) if filler == "mean" and is_float(x.dtype) else x[:, -1:]
     step = np.full_like(own, constants[filler]) if filler in constants else own
     return np.concatenate([x, *[step] * (_WIDTH - _NARROW)], axis=1)

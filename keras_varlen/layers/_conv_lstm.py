@@ -8,13 +8,6 @@ from keras_varlen.layers._recurrent import OneWayLayer
 class _ConvLSTM(OneWayLayer):
     """The convolutions run over the axes of a step, so along time this is any recurrence."""
 
-    @property
-    def time_behaviour(self) -> str:
-        """`"causal"`, or `"global"` backwards, or `"reduction"` without `return_sequences`."""
-        if not self.return_sequences:
-            return "reduction"
-        return "global" if self.go_backwards else "causal"
-
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):

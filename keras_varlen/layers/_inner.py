@@ -54,11 +54,15 @@ def make_sublayers(layer: keras.Layer, inputs: Nest) -> None:
     if layer in _traced or in_symbolic_scope():
         return
     _traced.add(layer)
-    if all(part.built for part in sublayers(layer)):
-        return
     specs = tree.map_structure(lambda x: keras.KerasTensor(protocol.shapes(x), dtype_of(x)), inputs)
-    with contextlib.suppress(Exception):  # A real fault shows in the real call.
-        compute_output_spec(layer, specs)
+    trace_if_unbuilt(layer, layer, specs)
+
+
+def trace_if_unbuilt(layer: keras.Layer, call: Callable[[Nest], Nest], specs: Nest) -> None:
+    """Traces `call(specs)` if a part of `layer` is not built, which builds that part."""
+    if not all(part.built for part in sublayers(layer)):
+        with contextlib.suppress(Exception):  # A real fault shows in the real call.
+            compute_output_spec(call, specs)
 
 
 def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import relies_on, sublayers, vendors
+from keras_varlen._backend import relies_on, vendors
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -13,7 +13,7 @@ from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine import constants as _constants
 from keras_varlen._engine import dispatch, protocol, unroll
-from keras_varlen._engine.runners import prepare_constants
+from keras_varlen._engine.runners import cell_that_looks_ahead, prepare_constants
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -155,7 +155,7 @@ class RecurrentLayer(SequenceLayer):
         if self.return_state:
             cells = [layer.cell for layer in self._directions()]
             return masks + [None for cell in cells for _ in state_size(cell)]
-        return masks if masks[1:] else mask
+        return masks if len(masks) > 1 else mask
 
     def _directions(self) -> tuple[keras.layers.RNN, ...]:
         return (self,)
@@ -174,9 +174,10 @@ class OneWayLayer(RecurrentLayer):
 
     @property
     def time_behaviour(self) -> str:
+        """`"reduction"` without `return_sequences`, else `"causal"` or, backwards, `"global"`."""
         if not self.return_sequences:
             return "reduction"
-        both_ways = any(getattr(cell, "_looks_ahead", False) for cell in sublayers(self))
+        both_ways = cell_that_looks_ahead(self) is not None
         return "global" if self.go_backwards or both_ways else "causal"
 
     _will_be_flipped = False

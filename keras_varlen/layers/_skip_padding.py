@@ -7,12 +7,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import (
-    get_mask,
-    in_symbolic_scope,
-    native,
-    sublayers,
-)
+from keras_varlen._backend import get_mask, in_symbolic_scope, native, sublayers
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking, pure
@@ -22,7 +17,8 @@ from keras_varlen._engine.skipping import anatomy, cost
 from keras_varlen._engine.skipping.anatomy import Anatomy, Spec, UnfitError
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
-from keras_varlen.layers._wrapped_call import WrappedCall, quiet_about_masks, with_options_apart
+from keras_varlen.layers._quiet import quiet_about_masks
+from keras_varlen.layers._wrapped_call import WrappedCall, with_options_apart
 
 _anatomies: weakref.WeakKeyDictionary[keras.Layer, dict[str, Anatomy]] = weakref.WeakKeyDictionary()
 
@@ -105,13 +101,8 @@ class SkipPadding(SequenceLayer):
         )
         with _inner.regrouped(), quiet_about_masks():
             outputs = job.finish(job.whole() if in_symbolic_scope() else skipping.run(job))
-        times: dict[Any, Any] = dict(
-            zip(
-                (axis for axis in found.axes if axis is not None),
-                (n for _, n in sizes),
-                strict=True,
-            )
-        )
+        axes = [axis for axis in found.axes if axis is not None]
+        times: dict[Any, Any] = {axis: time for axis, (_, time) in zip(axes, sizes, strict=True)}
         pairs = zip(tree.flatten(outputs), found.outputs, strict=True)
         return tree.pack_sequence_as(
             outputs, [_cropped(y, sizes[0][0], times.get(each.place)) for y, each in pairs]
@@ -168,6 +159,9 @@ class SkipPadding(SequenceLayer):
     @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         args, kwargs = with_options_apart(args, kwargs)
+        is_symbolic = any(isinstance(x, keras.KerasTensor) for x in tree.flatten((args, kwargs)))
+        if self.layer.built and not is_symbolic:
+            return super().__call__(*args, **kwargs)
         call = WrappedCall(self.layer, args, kwargs)
         specs = call.specs()
         if not self.layer.built:  # With free sizes, lest a `Sequential` keep those of this batch

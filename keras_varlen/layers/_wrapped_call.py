@@ -1,19 +1,18 @@
 """The arguments that `SkipPadding` hands on, which may be any that its layer takes."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import tree
 
-from keras_varlen._backend import compute_output_spec, get_mask, native, sublayers
+from keras_varlen._backend import get_mask, native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_tensor, to_tensor
 from keras_varlen._engine.skipping.anatomy import Spec
+from keras_varlen.layers import _inner
+from keras_varlen.layers._quiet import quiet_about_masks
 
 _OWN_KEYWORDS = "valid_length", "mask", "training", "options"
 
@@ -84,14 +83,6 @@ class WrappedCall:
 
     def make_sublayers(self, specs: list[Spec]) -> None:
         """Lets the layer make the sublayers of its first call, whose variables must be known."""
-        if not all(part.built for part in sublayers(self._layer)):
-            with contextlib.suppress(Exception), quiet_about_masks():  # A real call shows a fault.
-                compute_output_spec(lambda x: self(x, False), [spec.free() for spec in specs])
-
-
-@contextlib.contextmanager
-def quiet_about_masks() -> Iterator[None]:
-    """Hides Keras' warning that a layer destroys the mask, which was measured to do no harm."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*does not support masking.*")
-        yield
+        symbols = [spec.free() for spec in specs]
+        with quiet_about_masks():
+            _inner.trace_if_unbuilt(self._layer, lambda x: self(x, False), symbols)

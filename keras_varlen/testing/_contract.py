@@ -17,9 +17,9 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, sublayers, xla
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import allowing_for_rounding, check_choice, to_tensor
+from keras_varlen._core.values import allowing_for_rounding, check_choice, host, to_tensor
 from keras_varlen._engine import protocol
-from keras_varlen._models.direct import host
+from keras_varlen._models.direct import keeping_state
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.testing._samples import LENGTHS, MASKS, WIDTH, Batch, Samples
@@ -81,7 +81,7 @@ def assert_contract(
     if on_arrays is not None:
         _has_no_nan(tested, on_arrays, tested.run(right), "called eagerly")
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
-    with tested.keeping_variables():
+    with keeping_state(subject):
         _survives_saving(tested, right)
     engines = [engine, *(getattr(layer, "engine", None) for layer in sublayers(subject))]
     compiles = not native.xla_obstacle() and "vendor" not in engines
@@ -112,7 +112,7 @@ def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> l
         batch = batch.poisoned()
     before = batch.x, batch.state, options
     x, state, given = after = tree.map_structure(np.copy, before)
-    with subject.keeping_variables():
+    with keeping_state(subject.layer):
         results = subject.call(x, state, training, **given)
     for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
         subject.unchanged(*pair, "array")
@@ -201,7 +201,7 @@ def _bad_lengths_raise(subject: Subject, batch: Batch) -> None:
     for value in (-1, WIDTH + 1, 2.5):
         message = ""
         try:
-            with subject.keeping_variables():
+            with keeping_state(subject.layer):
                 subject.call(x, state, valid_length=[1, value, 1, 1, 1])
         except (TypeError, ValueError) as error:
             message = str(error)

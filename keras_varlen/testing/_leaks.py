@@ -52,13 +52,12 @@ def assert_padding_invariant(
     rows = examples.filled()
     if not len(rows):
         raise ValueError("`sequences` must hold at least one sequence that is not empty.")
-    longest = max((int(n.max()) for n in examples.longest.values()), default=0)
-    if not longest and len(rows) < 2:
-        raise ValueError("The model pads its own batches, so give it texts of several lengths.")
     if tolerance == _TOLERANCE:
         dtypes = [layer.compute_dtype for layer in sublayers(model)]
         tolerance = allowing_for_rounding(tolerance, dtypes, 2e-2)
     finder = Finder(model, examples, tolerance)
+    if not finder.longest and len(rows) < 2:
+        raise ValueError("The model pads its own batches, so give it texts of several lengths.")
     problem = finder.find() or _changed_gradient(finder)
     if problem:
         raise AssertionError(f"{problem} `kv.convert` mends most leaks for you.")

@@ -9,8 +9,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import get_mask, native, xla
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.values import is_float, to_tensor
-from keras_varlen._models.direct import host
+from keras_varlen._core.values import host, is_float, to_tensor
 
 
 class Observation(NamedTuple):

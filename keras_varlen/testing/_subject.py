@@ -12,9 +12,10 @@ from keras import ops, tree
 
 from keras_varlen._backend import native, set_mask
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.values import host
 from keras_varlen._engine import protocol
 from keras_varlen._engine.unroll import unroll
-from keras_varlen._models.direct import host
+from keras_varlen._models.direct import keeping_state
 from keras_varlen.testing._observe import Observation, observer, probe
 from keras_varlen.testing._samples import Batch
 
@@ -72,7 +73,7 @@ class Subject:
     def run_anew(self, batch: Batch, training: bool) -> Run:
         """Runs a batch with gradients. Its input tensor must stay as it is (point 7)."""
         masks = [] if batch.mask is None else [batch.mask]
-        with self.keeping_variables():
+        with keeping_state(self.layer):
             seen = self._observer(bool(masks), training)([batch.x, *batch.state, *masks])
         first = 1 + len(self.layer.non_trainable_variables)
         self.unchanged(seen.results[0], batch.x, "tensor")
@@ -99,16 +100,6 @@ class Subject:
             return ops.sum(probe(y)) if index > len(variables) else 0.0
 
         return observer(function, self.layer.trainable_weights, loss, native.COMPILES_EAGER_OPS)
-
-    @contextlib.contextmanager
-    def keeping_variables(self) -> Iterator[None]:
-        """Puts back the moving statistics, seeds and states that calls within change."""
-        before = [(v, np.array(v.numpy())) for v in self.layer.non_trainable_variables]
-        try:
-            yield
-        finally:
-            for variable, value in before:
-                variable.assign(value)
 
     def require(self, holds: Any, point: int, what: str) -> None:
         if not holds:

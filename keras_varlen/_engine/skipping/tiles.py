@@ -48,7 +48,7 @@ def run(job: Job) -> list[Tensor]:
     tensors = *(x if axis is None else fold(x) for x, axis in pairs), *job.values()
     lengths = [prefix.lengths for prefix in job.prefixes]
     positions = list(map(job.positions, range(len(lengths))))
-    fixed = _Fixed(tensors, *_plan(job, shapes, lengths), lengths, positions)
+    fixed = _Fixed(tensors, *_plan(shapes, lengths), lengths, positions)
     passes = _Passes(job, shapes, fixed)
     function = xla.with_gradient(
         passes.forward, lambda *args: (passes.forward(*args), ()), passes.backward
@@ -72,7 +72,7 @@ def _shapes(job: Job) -> list[_Shape]:
     return [_Shape(ops.minimum(area // sum(widths), job.batch), widths) for widths in ladder]
 
 
-def _plan(job: Job, shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The order of the rows, and each shape's number of tiles, which shorter rows fill up."""
 
     def fits(shape: _Shape) -> Tensor:

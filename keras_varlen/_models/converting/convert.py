@@ -18,8 +18,10 @@ from keras_varlen._models import kinds
 from keras_varlen._models.converting.containers import NestedSequential, WithLengths
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.proof import Proof
-from keras_varlen._models.converting.rebuild import Rebuilder, graph_of
+from keras_varlen._models.converting.rebuild import Rebuilder
 from keras_varlen._models.converting.skipping import Skipper
+from keras_varlen._models.direct import stateful_layers
+from keras_varlen._models.graph import graph_of
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.reading import read_examples, read_signature
 from keras_varlen._models.signature import ModelInput, ModelSignature
@@ -208,7 +210,7 @@ def _input(original: ModelInputs, each: ModelInput, free_time: bool) -> keras.Ke
     shape = list(spec.shape[1:] if original.declares_sizes or not free_time else each.shape)
     if free_time and each.axes and not each.is_length:
         shape[0] = None
-    fixed_batch = is_graph or any(getattr(part, "stateful", False) for part in sublayers(model))
+    fixed_batch = is_graph or bool(stateful_layers(model))
     dtype = spec.dtype if original.has_dtypes else "int32" if each.holds == "ids" else each.dtype
     name = spec.name if is_graph else None if original.has_dtypes else each.name
     return keras.Input(

@@ -9,7 +9,7 @@ from keras import tree
 
 from keras_varlen._backend import forgetting_calls, graph_calls, outputs_of
 from keras_varlen._models import behaviour
-from keras_varlen._models.graph import Graph, Node, symbols
+from keras_varlen._models.graph import Graph, Node, on_new_inputs, symbols
 
 
 def inline(
@@ -48,8 +48,8 @@ def inline(
 
 
 def _trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Function:
-    inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in symbols((args, kwargs))]
-    args, kwargs = behaviour.substitute((args, kwargs), inputs)
+    args, kwargs = on_new_inputs((args, kwargs))
+    inputs = symbols((args, kwargs))
     outputs = layer.call(*args, **kwargs)
     if len(symbols(outputs)) != len(tree.flatten(outputs)):
         raise TypeError("An output does not depend on the inputs.")

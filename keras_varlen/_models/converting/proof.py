@@ -17,6 +17,7 @@ from keras_varlen._models.direct import (
     call_directly,
     difference,
     keeping_state,
+    stateful_layers,
     tolerance_of,
     values,
 )
@@ -157,7 +158,7 @@ def _refusing_short_rows(model: keras.Model) -> Iterator[None]:
 @contextlib.contextmanager
 def _stateless(model: keras.Model) -> Iterator[None]:
     """Makes stateful layers start each call from zeros, on a batch of any size."""
-    stateful = [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
+    stateful = stateful_layers(model)
     try:
         for layer in stateful:
             layer.stateful = False

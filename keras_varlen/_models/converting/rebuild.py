@@ -7,16 +7,17 @@ import keras
 from keras import tree
 
 from keras_varlen import layers
-from keras_varlen._backend import get_mask, graph_calls, outputs_of, sublayers
+from keras_varlen._backend import get_mask, sublayers
 from keras_varlen._backend.types import Nest
 from keras_varlen._models import behaviour, kinds
 from keras_varlen._models.converting import containers, shield
 from keras_varlen._models.converting.copies import Copies
 from keras_varlen._models.converting.inlining import inline
 from keras_varlen._models.converting.substitutes import slices_time, substitute_layer
-from keras_varlen._models.graph import Graph, Node, is_container, symbols
+from keras_varlen._models.graph import Graph, Node, graph_of, is_container, symbols
 from keras_varlen.layers._base import SequenceLayer, with_symbolic_mask
 from keras_varlen.layers._behaviour import declared
+from keras_varlen.layers._geometry import is_channels_first
 
 
 def fresh(x: keras.KerasTensor, masked: bool = True) -> keras.KerasTensor:
@@ -31,13 +32,13 @@ def mask_rank(x: keras.KerasTensor) -> int:
     return len(getattr(get_mask(x), "shape", ()))
 
 
-def graph_of(model: keras.Function) -> Graph:
-    return Graph(model.inputs, [Node(*call) for call in graph_calls(model)], outputs_of(model))
+def one_or_all(tensors: list[Any]) -> Nest:
+    return tensors[0] if len(tensors) == 1 else tensors
 
 
 def without_attached_masks(node: Node) -> Node:
     """Keras may have filled the attached masks in. Those of the new tensors take their place."""
-    attached = [get_mask(x) for x in symbols((node.args, node.kwargs))]
+    attached = [get_mask(x) for x in node.inputs]
 
     def is_filled_in(key: str, value: Any) -> bool:
         masks = tree.flatten(value)
@@ -60,9 +61,8 @@ class Rebuilder:
 
     def __init__(self, own_source: bool, merges_masks: bool, keep: tuple[type, ...]) -> None:
         self.copies = Copies()
-        self.chained: dict[
-            int, Nest
-        ] = {}  # The outputs of each layer of a `Sequential`, by its `id`
+        # The outputs of each layer of a `Sequential`, by the layer's `id`
+        self.chained: dict[int, Nest] = {}
         self._own_source, self._merges_masks, self._keep = own_source, merges_masks, keep
         self._may_have_holes, self._may_have_moved = own_source, False  # The valid steps so far
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
@@ -95,7 +95,7 @@ class Rebuilder:
             return new, new(*args, **kwargs)
         masked = [x for x in given if mask_rank(x)]
         timed = [bool(mask_rank(x)) or _beside(x, masked) for x in given]
-        if masked and (new := substitute_layer(old, args, kwargs)) is not None:
+        if masked and (new := substitute_layer(old, args)) is not None:
             return self.apply(new, args[:1], {})
         if _is_opaque(old) and (inlined := self._inlined(old, args, kwargs, timed)):
             return inlined
@@ -121,8 +121,8 @@ class Rebuilder:
             return type(old).from_config(old.get_config())
         keeps_vectors = self._merges_masks and getattr(old, "mask_zero", False)
         keeps_vectors = keeps_vectors and not any(x.ragged or mask_rank(x) for x in given)
-        time_is_last = getattr(old, "data_format", None) == "channels_first"
-        new = self.copies.layer(old, keeps_vectors or time_is_last or type(old) in self._keep)
+        keep_class = keeps_vectors or is_channels_first(old) or type(old) in self._keep
+        new = self.copies.layer(old, keep_class)
         if (
             not self._own_source
             and kinds.takes(old) == "text"
@@ -159,10 +159,8 @@ class Rebuilder:
     ) -> tuple[Any, Nest]:
         """Wraps a call on masked tensors as its behaviour needs, or leaves it to the proof."""
         given, probe = symbols((args, kwargs)), behaviour.probe(old, args, kwargs, timed)
-        kind, inputs = (
-            behaviour.behaviour(old, args, kwargs, timed),
-            [fresh(x, False) for x in given],
-        )
+        kind = behaviour.behaviour(old, args, kwargs, timed)
+        inputs = [fresh(x, False) for x in given]
         is_layer = isinstance(old, keras.Layer)
         penalised = is_layer and any(part.activity_regularizer for part in sublayers(old))
         if is_layer and not penalised and not (kind == "stepwise" and len(given) > 1):
@@ -178,10 +176,8 @@ class Rebuilder:
             inner, argument, outputs = new, args[0], new(*behaviour.substitute(args, inputs))
         else:
             outputs = self._call(new, *behaviour.substitute((args, kwargs), inputs))
-            inner, argument = (
-                containers.NestedFunctional(inputs, outputs, f"{old.name}_call"),
-                given,
-            )
+            inner = containers.NestedFunctional(inputs, outputs, f"{old.name}_call")
+            argument = given
         flat, name = symbols(outputs), getattr(old, "name", None) if is_layer else None
         found: tuple[str | None, list[bool]] | None = (
             (None, [True] * len(flat)) if kind == "stepwise" else None
@@ -224,13 +220,11 @@ class Rebuilder:
         def make() -> tuple[keras.Layer, list[int]]:
             inputs = list(map(fresh, given))
             outputs = self.graph(graph, inputs)
-            model = containers.NestedFunctional(
-                inputs[0] if len(inputs) == 1 else inputs, outputs, old.name
-            )
+            model = containers.NestedFunctional(one_or_all(inputs), outputs, old.name)
             return self.copies.container(old, model), list(map(mask_rank, symbols(outputs)))
 
         new, ranks = self._once(old, given, make, kwargs)
-        return new, marked(new(given[0] if len(given) == 1 else given), ranks)
+        return new, marked(new(one_or_all(given)), ranks)
 
     def _nested(self, old: keras.Model, x: Nest, kwargs: dict[str, Any]) -> tuple[Any, Nest]:
         def make() -> tuple[keras.Layer, list[int]]:

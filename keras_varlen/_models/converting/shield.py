@@ -11,6 +11,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float
 from keras_varlen.layers._base import with_mask
+from keras_varlen.layers._behaviour import constant_fillers
 from keras_varlen.layers._stepwise import KeepMask
 
 
@@ -73,10 +74,7 @@ class Shielded(KeepMask):
             count = masking.to_rank(ops.maximum(masking.count(valid), 1), len(x.shape))
             total = ops.sum(at_least_float32(masking.fill(x, valid)), axis=1, keepdims=True)
             return masking.select(valid, x, ops.cast(total / ops.cast(count, total.dtype), x.dtype))
-        huge = 6e4 if dtype_of(x) == "float16" else 1e30
-        values = {"zero": 0, "one": 1} | (
-            {"lowest": -huge, "highest": huge} if is_float(x.dtype) else {}
-        )
+        values = constant_fillers(dtype_of(x))
         if self.filler not in values:
             return masking.select(valid, x, ops.expand_dims(masking.take_last(x, valid), 1))
         return masking.fill(x, valid, values[self.filler])

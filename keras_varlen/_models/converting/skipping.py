@@ -15,12 +15,12 @@ from keras_varlen._engine.skipping.anatomy import UnfitError
 from keras_varlen._models.converting.containers import NestedFunctional, NestedSequential
 from keras_varlen._models.converting.rebuild import (
     fresh,
-    graph_of,
     marked,
     mask_rank,
+    one_or_all,
     without_attached_masks,
 )
-from keras_varlen._models.graph import Node, symbols
+from keras_varlen._models.graph import Node, graph_of, needed_calls, symbols
 from keras_varlen.layers._skip_padding import check_training
 
 # A run pays if a step costs this many multiplications, and this many for each value that
@@ -53,17 +53,10 @@ class Skipper:
 
     def chain(self, chain: list[keras.Layer], x: Nest) -> list[keras.Layer]:
         """The layers for a `Sequential` that is called on `x`."""
-        nodes = []
+        nodes, known = [], self._chained_outputs
         for layer in chain:
             nodes.append(
-                Node(
-                    layer,
-                    (x,),
-                    {},
-                    self._chained_outputs[id(layer)]
-                    if id(layer) in self._chained_outputs
-                    else layer(x),
-                )
+                Node(layer, (x,), {}, known[id(layer)] if id(layer) in known else layer(x))
             )
             x = nodes[-1].outputs
         runs: list[list[Node]] = []
@@ -87,14 +80,11 @@ class Skipper:
     def graph(self, model: keras.Function, inputs: Nest) -> Nest:
         """The model's outputs for new inputs."""
         graph = graph_of(model)
-        nodes = _needed(
-            list(map(without_attached_masks, graph.nodes)),
-            graph.outputs,
-        )
+        nodes = needed_calls(list(map(without_attached_masks, graph.nodes)), graph.outputs)
         values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
         for run in _runs(nodes):
             others = [node for node in nodes if not any(node is own for own in run)]
-            wanted = {id(x) for x in symbols([graph.outputs, [node[1:3] for node in others]])}
+            wanted = {id(x) for x in symbols([graph.outputs, [node.inputs for node in others]])}
             outputs = [y for node in run for y in symbols(node.outputs) if id(y) in wanted]
             if not (_may_join(run[0], False) and self._wrap(run, outputs, values)):
                 _replay([node._replace(operation=self._inside(node)) for node in run], values)
@@ -103,9 +93,7 @@ class Skipper:
     def _wrap(self, run: list[Node], outputs: list[Any], values: dict[int, Any]) -> bool:
         """Calls a wrapper in the place of a run, if that pays and the wrapper takes it."""
         made = {id(y) for node in run for y in symbols(node.outputs)}
-        inputs = list(
-            {id(x): x for x in symbols([node[1:3] for node in run]) if id(x) not in made}.values()
-        )
+        inputs = list({id(x): x for node in run for x in node.inputs if id(x) not in made}.values())
         if not _pays(run, inputs, outputs):
             return False
         if len(run) == 1:
@@ -118,10 +106,8 @@ class Skipper:
             inner = {id(x): fresh(x) for x in inputs}
             given = list(inner.values())
             _replay(run, inner)
-            model = NestedFunctional(
-                _one_or_all(given), _one_or_all([inner[id(y)] for y in outputs])
-            )
-            call = Node(layers.SkipPadding(model), (_one_or_all(inputs),), {}, outputs)
+            model = NestedFunctional(one_or_all(given), one_or_all([inner[id(y)] for y in outputs]))
+            call = Node(layers.SkipPadding(model), (one_or_all(inputs),), {}, outputs)
         results = dict(values)
         try:
             _replay([call], results)
@@ -165,9 +151,9 @@ def _runs(nodes: list[Node]) -> list[list[Node]]:
         return any(x is y for node in run for y in symbols(node.outputs))
 
     for node in nodes:
-        given = symbols(node[1:3])
+        given = node.inputs
         homes = [run for x in given for run in open_runs if makes(run, x)]
-        homes += [run for run in open_runs if symbols(run[0][1:3])[0] is given[0]]
+        homes += [run for run in open_runs if run[0].inputs[0] is given[0]]
         # Keras cannot reload a layer that is called both inside a nested model and outside it.
         is_shared = any(calls[id(part)] > 1 for part in _parts(node.operation))
         home = homes[0] if homes and _may_join(node, True) and not is_shared else None
@@ -187,7 +173,7 @@ def _runs(nodes: list[Node]) -> list[list[Node]]:
 
 def _may_join(node: Node, is_inside: bool) -> bool:
     """Whether a call may start a run, or else stand inside one, where it may lack a mask."""
-    given = symbols(node[1:3])
+    given = node.inputs
     if is_inside:
         has_steps = any(mask_rank(x) or len(x.shape) > 2 for x in given)
     else:
@@ -202,7 +188,7 @@ def _must_stay_outside(layer: keras.Layer) -> bool:
 
 def _pays(run: list[Node], inputs: list[Any], outputs: list[Any]) -> bool:
     work = sum(
-        cost.weight_count(node.operation) * max(cost.places(x.shape) for x in symbols(node[1:3]))
+        cost.weight_count(node.operation) * max(cost.places(x.shape) for x in node.inputs)
         for node in run
         if isinstance(node.operation, keras.Layer)
     )
@@ -215,22 +201,9 @@ def _parts(operation: Any) -> list[keras.Layer]:
     return sublayers(operation) if isinstance(operation, keras.Layer) else []
 
 
-def _needed(nodes: list[Node], outputs: Nest) -> list[Node]:
-    needed, kept = set(map(id, symbols(outputs))), []
-    for node in reversed(nodes):
-        if any(id(y) in needed for y in symbols(node.outputs)):
-            needed.update(map(id, symbols(node[1:3])))
-            kept.append(node)
-    return kept[::-1]
-
-
 def _replay(nodes: list[Node], values: dict[int, Any]) -> None:
     """Adds the outputs of these calls to `values`, with the masks that the old outputs had."""
     for operation, args, kwargs, outputs in nodes:
         args, kwargs = tree.map_structure(lambda x: values.get(id(x), x), (args, kwargs))
         results = marked(operation(*args, **kwargs), list(map(mask_rank, symbols(outputs))))
         values.update(zip(map(id, symbols(outputs)), symbols(results), strict=True))
-
-
-def _one_or_all(tensors: list[Any]) -> Nest:
-    return tensors[0] if len(tensors) == 1 else tensors

@@ -12,7 +12,7 @@ from keras_varlen._models.converting.parts import FramesFirst
 from keras_varlen._models.graph import symbols
 
 
-def substitute_layer(old: Any, args: Any, kwargs: dict[str, Any]) -> keras.Layer | None:
+def substitute_layer(old: Any, args: Any) -> keras.Layer | None:
     """A layer that does to `args[0]` what a stock operation does, and can honour its mask."""
     if not kinds.is_stock(old) or not symbols(args[:1]):
         return None

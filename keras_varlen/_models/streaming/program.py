@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,16 +10,18 @@ import keras
 from keras import tree
 
 from keras_varlen import layers
-from keras_varlen._backend import get_mask, run_graph, sublayers
+from keras_varlen._backend import get_mask, run_graph
 from keras_varlen._backend.types import Nest
+from keras_varlen._engine.runners import cell_that_looks_ahead
 from keras_varlen._models.behaviour import behaviour
-from keras_varlen._models.graph import is_container, symbols
+from keras_varlen._models.graph import is_container, needed_calls, symbols
 from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.kinds import skipped_keywords
 from keras_varlen._models.signature import ModelSignature
 from keras_varlen._models.streaming import steps, windows
 from keras_varlen.layers._behaviour import declared
 from keras_varlen.layers._geometry import WINDOW_LAYERS
+from keras_varlen.layers._quiet import quiet_about_masks
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
 _DECLARE = "If it treats each step on its own, set its `time_behaviour` to 'stepwise'"
@@ -35,7 +36,15 @@ class Instruction(NamedTuple):
     args: Any  # With `KerasTensor`s, which stand for values by their `id`
     kwargs: dict[str, Any]
     mask: keras.KerasTensor | None = None  # One that the model computes itself
-    takes_lengths: bool = False  # They override any mask.
+    takes_lengths: bool = False  # Whether the call is given the lengths, which override any mask
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return symbols((self.args, self.kwargs, self.mask))
+
+    @property
+    def outputs(self) -> Nest:
+        return self.step.outputs
 
 
 class Program:
@@ -60,14 +69,13 @@ class Program:
         flat = [self._lengths if each.is_length else next(data) for each in signature.inputs]
         inputs = tree.pack_sequence_as(signature.structure, flat)
         kwargs = {"valid_length": self._lengths} if signature.keyword else {}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*does not support masking.*")
+        with quiet_about_masks():
             self.outputs = self._enter(model, (inputs,), kwargs)
         if refusal := self._refusal(self.outputs):
             raise refusal
         if any(y is self._lengths for y in symbols(self.outputs)):
             raise _refuse(model, "returns the lengths of whole rows")
-        self._prune()
+        self.instructions = needed_calls(self.instructions, self.outputs)
 
     def _enter(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
         """Reads the inside of a model, or of a layer that is made of layers and `keras.ops`."""
@@ -175,14 +183,6 @@ class Program:
         found = (self._refusals[id(x)][1] for x in symbols(nest) if id(x) in self._refusals)
         return next(found, None)
 
-    def _prune(self) -> None:
-        needed, kept = set(map(id, symbols(self.outputs))), []
-        for instruction in reversed(self.instructions):
-            if any(id(y) in needed for y in symbols(instruction.step.outputs)):
-                needed.update(map(id, symbols(instruction[1:])))
-                kept.append(instruction)
-        self.instructions = kept[::-1]
-
 
 def _own_symbol(y: Any, given: list[keras.KerasTensor]) -> Any:
     return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
@@ -205,9 +205,8 @@ def _choose(
     if isinstance(operation, layers.SequenceLast) and len(args) == 1:
         return steps.Last
     if isinstance(operation, keras.layers.RNN):
-        for cell in sublayers(operation):
-            if getattr(cell, "_looks_ahead", False):
-                raise _refuse(operation, f"looks ahead, in its cell {cell.name!r}")
+        if (cell := cell_that_looks_ahead(operation)) is not None:
+            raise _refuse(operation, f"looks ahead, in its cell {cell.name!r}")
         if operation.go_backwards:
             raise _refuse(operation, "looks ahead, as it reads backwards")
         extra = [
