@@ -31,30 +31,33 @@ def unroll(
     engine: str = "auto",
     constants: Nest = None,
 ) -> tuple[Nest, Nest]:
-    """Runs a cell over the valid steps of each row.
+    """Runs a recurrent cell over the valid steps of each row.
 
     Args:
-        cell: Any Keras recurrent cell. It is built if need be.
+        cell: Any Keras recurrent cell. This function builds it if necessary.
         inputs: Tensors of shape `(batch, time, ...)`, in any nesting.
         valid_length: Each row's number of valid steps, counted from the start.
-        mask: Instead of lengths, booleans that are true at valid steps, shaped like
-            the first two axes of `inputs`. With neither, the inputs' Keras mask
-            applies, and without one every step is valid.
-        initial_state: Structured like `cell.get_initial_state`, which is the default.
-        reverse: Whether to read each row from its last valid step to its first.
-            Outputs stay aligned with the inputs.
+        mask: Instead of lengths, booleans that are true at valid steps, shaped like the first
+            two axes of `inputs`. With neither argument, the Keras mask of `inputs` applies.
+            Without such a mask, every step is valid.
+        initial_state: The state to start from, structured like the result of
+            `cell.get_initial_state`, which is the default.
+        reverse: Whether to read each row from its last valid step to its first. Outputs stay
+            aligned with the inputs.
         time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
-        training: Whether dropout is on. By default, as in the calling layer.
-        engine: `"fused"` is XLA code that skips padding, for most cells. `"vendor"` is
-            cuDNN's or PyTorch's LSTM and GRU. `"loop"` serves any cell. `"auto"` picks for
-            each cell of a stack, and `kv.which_engine` says what it picks.
-        constants: Values for each row that every step sees: tensors of shape
-            `(batch, ...)`, in any nesting. They reach each cell whose `call` has a
-            `constants` parameter, inside other cells too.
+        training: Whether dropout is on. The default is that of the calling layer.
+        engine: What runs the loop over time. `"fused"` is XLA code that skips padding, and
+            takes most cells. `"vendor"` is cuDNN's or PyTorch's LSTM and GRU. `"loop"` takes
+            any cell. `"auto"` picks an engine for each cell of a stack, and `kv.which_engine`
+            reports its choice.
+        constants: Tensors of shape `(batch, ...)`, in any nesting, that every step of a row
+            sees. Each cell whose `call` has a `constants` parameter receives them, also if it
+            is inside another cell.
 
     Returns:
-        The outputs, which are zero at padded steps, and the state after each row's
-        last valid step. Batch-major outputs carry the Keras mask.
+        The pair `(outputs, state)`. The outputs are zero at padded steps and, unless
+        `time_major`, carry the Keras mask. The state is the one after each row's last valid
+        step.
 
     Examples:
         >>> x, valid_length = kv.pad([np.ones((3, 2)), np.ones((1, 2))], np.nan)

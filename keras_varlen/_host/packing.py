@@ -9,13 +9,17 @@ from keras_varlen._host.padding import host_batch
 
 
 class PackedSequence(NamedTuple):
-    """The valid steps of a batch, step by step, and within a step longest row first.
+    """The valid steps of a batch without its padding, in the layout of PyTorch's class.
+
+    `data` holds step 0 of all rows, then step 1 of the rows that have one, and so on. Within
+    each step, the longest row comes first.
 
     Attributes:
-        data: Shape `(sum of lengths, ...)`.
+        data: The valid steps, of shape `(sum of lengths, ...)`.
         batch_sizes: The number of rows that reach each step.
-        sorted_indices: The rows, longest first. Equal ones keep their order.
-        unsorted_indices: Each row's place in `sorted_indices`.
+        sorted_indices: The indices of the rows, longest first. Rows of equal length keep their
+            order.
+        unsorted_indices: Each row's position in `sorted_indices`.
     """
 
     data: np.ndarray
@@ -25,7 +29,13 @@ class PackedSequence(NamedTuple):
 
 
 def pack(padded: Any, valid_length: Any, *, time_major: bool = False) -> PackedSequence:
-    """Drops the padding of a batch. Rows may come in any order, and may be empty.
+    """Drops the padding of a batch, and returns its valid steps as a `kv.PackedSequence`.
+
+    Args:
+        padded: An array of shape `(batch, time, ...)`, padded on the right.
+        valid_length: Each row's number of valid steps. Rows may come in any order, and may be
+            empty.
+        time_major: Whether `padded` has time on axis 0.
 
     Examples:
         >>> packed = kv.pack([[1, 0], [2, 3]], [1, 2])
@@ -46,12 +56,12 @@ def unpack(
     total_length: int | None = None,
     time_major: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the padded batch and its lengths, in the rows' first order.
+    """Reverses `kv.pack`: returns `(padded, valid_length)`, with the rows in their original order.
 
     Args:
-        packed: From `pack`, or a PyTorch `PackedSequence`.
-        padding_value: What fills the padding.
-        total_length: The width, by default the longest row's.
+        packed: A result of `kv.pack`, or a PyTorch `PackedSequence`.
+        padding_value: The value that fills the padding.
+        total_length: The width to pad to. The default is the length of the longest row.
         time_major: Whether to put time on axis 0.
 
     Examples:

@@ -35,26 +35,28 @@ def pad(
     """Pads sequences into one array, and returns it with their lengths.
 
     Args:
-        sequences: Lists, arrays or tensors of shape `(length, ...)`, in any iterable,
-            or a `tf.RaggedTensor`. They may hold numbers, booleans or strings.
-        padding_value: What fills the padding. The dtype must be able to hold it.
+        sequences: Any iterable of lists, arrays or tensors of shape `(length, ...)`, or a
+            `tf.RaggedTensor`. The sequences may hold numbers, booleans or strings.
+        padding_value: The value that fills the padding. The dtype must be able to hold it.
         side: Where the padding goes, `"right"` or `"left"`.
-        max_length: Pad to exactly this width, rather than to the longest row's. With
-            two levels it is the outer width, or the pair `(outer, inner)`.
-        truncate: The side to cut from rows longer than `max_length`. With None,
-            such a row raises.
+        max_length: Pad to exactly this width, rather than to the longest row's. With `depth=2`,
+            give the outer width or the pair `(outer, inner)`.
+        truncate: The side to cut from rows that are longer than `max_length`, `"right"` or
+            `"left"`. With None, such a row raises an error.
         multiple_of: Round the width up to a multiple of this.
         time_major: Whether to put time on axis 0.
-        dtype: By default the common type of the rows that are not empty. A value
-            that it cannot hold raises; floats may be rounded to shorter floats.
-        max_bytes: Refuse a larger result, before allocating it. None is no limit.
-        depth: 2 for sequences of sequences, such as the characters of a sentence's words.
-            The other options then apply to both levels.
+        dtype: The dtype of the result. The default is the common type of the rows that are not
+            empty. A value that the dtype cannot hold raises an error, but floats may be rounded
+            to shorter floats.
+        max_bytes: A result that would be larger than this raises an error before it is
+            allocated. None sets no limit.
+        depth: 2 for sequences of sequences, such as the characters of a sentence's words. The
+            other options then apply to both levels.
 
     Returns:
-        An array of shape `(batch, time, ...)`, and int32 lengths of shape `(batch,)`.
-        With two levels, an array of shape `(batch, time, inner, ...)` and the pair
-        `(outer, inner)`, of shapes `(batch,)` and `(batch, time)`.
+        An array of shape `(batch, time, ...)`, and int32 lengths of shape `(batch,)`. With
+        `depth=2`, the array has the shape `(batch, time, inner, ...)`, and the lengths are the
+        pair `(outer, inner)`, of shapes `(batch,)` and `(batch, time)`.
 
     Examples:
         >>> padded, valid_length = kv.pad([[0.5, 1.7], [0.9]], -1)
@@ -155,9 +157,14 @@ def _pad_rows(
 def unpad(
     padded: Any, valid_length: Any, *, side: str = "right", time_major: bool = False
 ) -> list[Any]:
-    """Returns a copy of each row's valid steps: the inverse of `pad`.
+    """Reverses `kv.pad`: returns a list with a copy of each row's valid steps.
 
-    With the pair `(outer, inner)` of two levels, each row is a list of arrays.
+    Args:
+        padded: An array or tensor of shape `(batch, time, ...)`.
+        valid_length: Each row's number of valid steps. With the pair `(outer, inner)` from
+            `kv.pad(..., depth=2)`, each row of the result is a list of arrays.
+        side: Where the padding is, `"right"` or `"left"`.
+        time_major: Whether `padded` has time on axis 0.
 
     Examples:
         >>> [row.tolist() for row in kv.unpad([[1, 2], [3, 0]], [2, 1])]

@@ -29,20 +29,26 @@ def predict(
     """Runs a model on sequences of any lengths, in batches that hold little padding.
 
     Args:
-        model: A built model, whichever way it learns its lengths.
-        sequences: The unpadded examples, as for `kv.pad`. For several inputs, a dict or
-            tuple of such, nested like the model's inputs but without those for lengths.
-        batch_size: The rows of a batch. With `max_tokens`, their limit. With neither, 32.
-        max_tokens: The limit on rows times width.
-        max_shapes: The limit on the widths of batches.
+        model: A built model. It may take lengths as an input or as a `valid_length` argument,
+            take ragged input, or mask a padding value.
+        sequences: The unpadded examples, as for `kv.pad`. For a model with several inputs, give
+            a dict or tuple that is nested like those inputs. Leave out the inputs that hold
+            lengths.
+        batch_size: The number of rows in a batch, or with `max_tokens` the most rows. If
+            neither argument is given, batches have 32 rows.
+        max_tokens: The limit on a batch's rows times its padded width.
+        max_shapes: The limit on the number of different widths among the batches.
         verbose: As in `keras.Model.predict`. 0 hides the progress bar.
-        axes: What each input is, where the model does not show it. For instance
+        axes: What each input is, where the model does not show it. A label marks a sequence,
+            and sequences with the same label share their lengths. A pair of labels marks a
+            sequence of sequences, and None marks one value for each row. For instance:
             `{"words": "t", "characters": ("t", "c"), "title": "u", "age": None}`.
 
     Returns:
-        The model's outputs, in the order of `sequences`. One that has a time axis is a
-        list with an array for each sequence, which ends at its last valid step, or for
-        two levels with a list of such arrays. Any other is one array.
+        The model's outputs, in the order of `sequences`. An output with a time axis is a list
+        with one array for each sequence, which ends at that sequence's last valid step. For
+        sequences of sequences, each entry is a list of such arrays. Any other output is one
+        array.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((None, 1)), kv.layers.MaxPooling1D(2)])

@@ -29,20 +29,23 @@ class Attention(NamedTuple):
 class AttentionCell(WrapperCell):
     """Lets a cell attend over the valid steps of a memory, such as an encoder's outputs.
 
-    At each step the cell takes the input joined with the previous output, and gives
-    `h`. The output is `tanh(W [h; context] + b)`, where the context is the memory
-    weighted by the alignments (Luong et al.). An empty memory gives a zero context.
+    At each step, the wrapped cell takes the input concatenated with this cell's previous
+    output, and gives a vector `h`. This cell's output is `tanh(W [h; context] + b)`, where the
+    context is the sum of the memory's steps, weighted by the alignments (Luong et al.). A row
+    whose memory is empty has a context of zeros.
 
-    The memory travels in the state, `[cell's state, attention]`, which `attend` makes.
-    `kv.decoding.Decoder` does that for you.
+    The memory is part of the state, which is `[wrapped cell's state, attention]`. Call `attend`
+    to make the first state. `kv.decoding.Decoder` does that for you.
 
     Args:
-        cell: A cell that can step, and takes and gives one vector.
-        units: The size of the output and of the scoring, by default that of `h`.
-        score: `"dot"` for the scaled product of the projected `h` and memory, or
-            `"additive"` for `v . tanh(` their sum `)` (Bahdanau et al.).
-        return_alignments: Whether a step gives `(output, alignments)`. Alignments are
-            `(batch, source)`, and zero at the memory's padding.
+        cell: A cell that takes and returns one vector at each step, and is not bidirectional.
+        units: The size of the output, and of the projections that are scored. The default is
+            the size of `h`.
+        score: How the projections of `h` and of a memory step are scored: `"dot"` for their
+            scaled dot product, or `"additive"` for `v . tanh(sum of the two)` (Bahdanau et
+            al.).
+        return_alignments: Whether a step returns `(output, alignments)`. The alignments are
+            `(batch, source)`, and are zero at the memory's padding.
 
     Examples:
         >>> cell = kv.cells.AttentionCell(keras.layers.GRUCell(4), return_alignments=True)
@@ -68,7 +71,7 @@ class AttentionCell(WrapperCell):
         if units is None:
             raise ValueError(f"The size of {cell.name!r}'s output is not known yet. Pass `units`.")
         self.units, self.score, self.return_alignments = units, score, return_alignments
-        # Each gives a part for the scores and a part for the output. As `W` is linear,
+        # Each `Dense` gives one half for the scores and one for the output. As `W` is linear,
         # the memory's share of the output can be projected before it is weighted.
         options = {"units": 2 * self.units, "dtype": self.dtype_policy}
         self.memory_dense = keras.layers.Dense(use_bias=False, name="memory", **options)
@@ -81,7 +84,7 @@ class AttentionCell(WrapperCell):
         return [super().state_size, self.units]
 
     def get_initial_state(self, batch_size: Size = None) -> Nest:
-        """A state with no memory, which shows the structure. To run, use `attend`."""
+        """A state without a memory, which only shows the structure. To run, use `attend`."""
         none = ops.zeros((batch_size, 0, self.units), self.compute_dtype)
         output = ops.zeros((batch_size, self.units), self.compute_dtype)
         attention = Attention(output, none, none, ops.zeros((batch_size, 0), "bool"))
@@ -93,9 +96,10 @@ class AttentionCell(WrapperCell):
         """Projects a memory, once for all steps, and returns the state to start from.
 
         Args:
-            memory: `(batch, source, features)`. Its padding may hold anything.
-            valid_length: Its lengths. By default its Keras mask applies.
-            initial_state: That of the inner cell.
+            memory: A tensor of shape `(batch, source, features)`. Its padding may hold
+                anything.
+            valid_length: The memory's lengths. By default the memory's Keras mask applies.
+            initial_state: The initial state of the wrapped cell.
         """
         if isinstance(memory, keras.KerasTensor):
             raise TypeError(
@@ -110,7 +114,7 @@ class AttentionCell(WrapperCell):
         mask = _lengths.choose_mask(memory, valid_length, None, attached)
         mask = masking.full_mask(memory) if mask is None else mask
         batch, source = ops.shape(memory)[:2]
-        # No steps at all would look like no memory.
+        # A memory of width 0 gets a masked step, since `_compose` would take it for missing.
         memory, mask = (masking.extend(x, masking.shortfall(source)) for x in (memory, mask))
         keys, values = ops.split(self.memory_dense(masking.fill(memory, mask)), 2, axis=-1)
         state, attention = self.get_initial_state(batch)

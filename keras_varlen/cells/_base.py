@@ -52,7 +52,7 @@ class Cell(Composite, DropoutRNNCell):
         """Does nothing: `get_dropout_mask` draws all masks."""
 
     def reset_dropout_mask(self) -> None:
-        """Forgets the dropout masks. When you step by hand, call it between sequences."""
+        """Forgets the dropout masks. If you call the cell per step, do this between sequences."""
         protocol.reset_dropout(self)
 
     def _before_keras_loop(self) -> None:

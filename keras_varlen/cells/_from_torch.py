@@ -10,12 +10,13 @@ from keras_varlen.cells._structure import BidirectionalCell, StackedCell
 
 
 def from_torch(module: Any) -> StackedCell:
-    """Returns a built stack that computes what a PyTorch recurrent module does.
+    """Returns a built `kv.cells.StackedCell` that computes what a PyTorch recurrent module does.
 
-    The stack has a cell for each layer, bidirectional if the module is, and a
-    `DropoutCell` between layers if it has dropout. Flattened, its state lists `h` (and
-    `c`) for each layer and direction in the order of PyTorch's `h_n`. It is batch-major
-    whatever `batch_first` was; `unroll` takes `time_major=True`.
+    The stack has one cell for each of the module's layers. Those cells are bidirectional if the
+    module is, and have a `DropoutCell` between them if the module has dropout. When flattened,
+    the stack's state lists `h` (and `c`) for each layer and direction, in the order of
+    PyTorch's `h_n`. The stack takes the batch on axis 0, whatever the module's `batch_first`.
+    For time on axis 0, pass `time_major=True` to its `unroll`.
 
     Args:
         module: A `torch.nn.LSTM` without `proj_size`, a `GRU` or an `RNN`.

@@ -59,7 +59,7 @@ def _checked_rate(name: str, rate: float) -> float:
 class DropoutCell(_NoisyCell):
     """Dropout between the cells of a stack, with a new mask at each step.
 
-    Its state is an empty list.
+    The cell has no state, so its entry in a stack's state is an empty list.
 
     Args:
         rate: The share of values to drop in training.
@@ -104,15 +104,15 @@ class DropoutCell(_NoisyCell):
 class VariationalDropoutCell(_NoisyCell, WrapperCell):
     """Dropout round a cell, with one mask for all steps of a row (Gal and Ghahramani).
 
-    Each `unroll` draws new masks. When you step by hand, they last until
-    `reset_dropout_mask()`.
+    Each `unroll` draws new dropout masks. If you call the cell one step at a time, it keeps its
+    masks until you call `reset_dropout_mask()`.
 
     Args:
-        cell: Any cell. The state is that cell's own.
-        dropout: The rate for the inputs.
-        recurrent_dropout: The rate for the first state tensor (`h`) of each cell
-            inside, as it enters a step.
-        output_dropout: The rate for the outputs.
+        cell: Any recurrent cell. The wrapper has the same state as this cell.
+        dropout: The dropout rate for the inputs.
+        recurrent_dropout: The dropout rate for the first state tensor (`h`) of each cell
+            inside, as that state enters a step.
+        output_dropout: The dropout rate for the outputs.
         seed: Makes the masks reproducible.
 
     Examples:
@@ -175,16 +175,16 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ZoneoutCell(_NoisyCell, WrapperCell):
-    """Lets units keep their previous value, at random (Krueger et al.).
+    """Lets each unit of a cell keep its previous value, at random (Krueger et al.).
 
-    Outside training a unit takes the expected value,
-    `rate * previous + (1 - rate) * new`.
+    Outside training, a unit takes the expected value, `rate * previous + (1 - rate) * new`.
 
     Args:
-        cell: Any cell.
-        zoneout: The rate for all float states of the cells inside.
-        output_zoneout: The rate for the outputs. Above 0, the state becomes
-            `[cell's state, previous outputs]`.
+        cell: Any recurrent cell.
+        zoneout: The probability that a unit of the state keeps its value. It applies to all
+            float states of the cells inside.
+        output_zoneout: The probability that a unit of the output keeps its value. If it is
+            above 0, the state becomes `[wrapped cell's state, previous outputs]`.
         seed: Makes the choices reproducible.
 
     Examples:

@@ -14,13 +14,13 @@ from keras_varlen.cells._base import Cell, WrapperCell, state_size
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class StackedCell(Cell):
-    """Cells in a row, each fed the outputs of the one before.
+    """A stack of cells, in which each takes the outputs of the one before.
 
-    The state is a list with one entry for each cell. Unrolling goes cell by cell,
-    so each runs on its own best engine.
+    The state is a list with one entry for each cell. `unroll` runs each cell over the whole
+    sequence before the next, so each cell can take the engine that suits it.
 
     Args:
-        cells: The first cells. `add` appends more.
+        cells: The cells to start with, from the input up. `add` appends more.
 
     Examples:
         >>> stack = kv.cells.StackedCell([keras.layers.LSTMCell(4)])
@@ -82,7 +82,7 @@ class StackedCell(Cell):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ResidualCell(WrapperCell):
-    """Adds a cell's inputs to its outputs. The state is the cell's own.
+    """Adds a cell's inputs to its outputs. The state is that of the wrapped cell.
 
     Args:
         cell: A cell whose outputs have the shape of its inputs.
@@ -113,14 +113,16 @@ class ResidualCell(WrapperCell):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class BidirectionalCell(Cell):
-    """Two cells that read each row in opposite directions. It unrolls, but cannot step.
+    """Two cells that read each row in opposite directions.
 
-    Their outputs are aligned with the input and joined on the last axis, forward
-    first. The state is `(forward, backward)`.
+    This cell needs the whole sequence. Run it with `unroll` or in `kv.layers.RNN`, since a call
+    on one step raises an error. The outputs of both cells are aligned with the input and
+    concatenated on the last axis, with the forward cell's first. The state is the pair
+    `(forward state, backward state)`.
 
     Args:
         forward: The cell that starts at each row's first valid step.
-        backward: The cell that starts at its last.
+        backward: The cell that starts at each row's last valid step.
 
     Examples:
         >>> cell = kv.cells.BidirectionalCell(keras.layers.GRUCell(4), keras.layers.GRUCell(2))

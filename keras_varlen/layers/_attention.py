@@ -19,9 +19,10 @@ from keras_varlen.layers._base import SequenceLayer, with_mask
 class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
     """`keras.layers.MultiHeadAttention` that never reads padding.
 
-    Outputs and scores are zero at padded queries, and at queries that have no key to
-    attend to. The query's mask goes on, and the inputs keep theirs. `use_causal_mask`
-    counts valid steps. `sliding_window` needs padding on the right.
+    Outputs and attention scores are zero at padded queries, and at queries that have no key to
+    attend to. The output carries the query's mask, and the inputs keep their own masks.
+    `use_causal_mask` orders queries and keys by their place among the valid steps of their row.
+    `sliding_window` requires that all padding is on the right.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
@@ -92,9 +93,9 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
 
     def _allowed(self, asking: Tensor, offered: Tensor, given: Any, causal: bool) -> Tensor:
         """Which query may attend to which key: `(batch, 1 or heads, queries, keys)`."""
-        queries, keys = (1, 3), (1, 2)  # The axes that each lacks
+        queries, keys = (1, 3), (1, 2)  # The axes to add to the mask of each
         allowed = ops.expand_dims(asking, queries) & ops.expand_dims(offered, keys)
-        # In steps of the rows alone, from each key to each query
+        # The distance from each key to each query counts valid steps only.
         distance = ops.expand_dims(masking.rank(asking), queries)
         distance = distance - ops.expand_dims(masking.rank(offered), keys)
         if causal:

@@ -39,11 +39,13 @@ _MERGES = {
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
-    """`keras.layers.Bidirectional`, with its arguments and weights.
+    """`keras.layers.Bidirectional` over the valid steps of each row.
 
-    The backward layer starts at each row's last valid step, and its outputs are
-    aligned with the input. Padded outputs are zero, and the mask goes on. Call it
-    with a Keras mask or with `valid_length=`. `constants=` reach both directions.
+    This layer takes the arguments and weights of Keras' wrapper. It learns which steps are
+    valid from the input's Keras mask, or from `valid_length=` in the call. The backward layer
+    starts at each row's last valid step, and its outputs are aligned with the input. Outputs
+    are zero at padded steps and carry the mask. `constants=` in the call reach the cells of
+    both directions.
 
     Args:
         layer: An `RNN`, `LSTM`, `GRU`, `SimpleRNN` or ConvLSTM, of this package or of Keras.
@@ -74,7 +76,8 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         super().__init__(layer, merge_mode, None, backward_layer, **kwargs)
         for direction in self._directions():
             direction._will_be_flipped = False
-        self._initial_weights = (lambda: weights) if weights else None  # Untracked
+        # A closure hides the arrays from Keras, which would track them.
+        self._initial_weights = (lambda: weights) if weights else None
 
     def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
         super().build(sequences_shape)

@@ -11,7 +11,10 @@ class _ConvLSTM(OneWayLayer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
-    """`keras.layers.ConvLSTM1D`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.ConvLSTM1D` over the valid steps of each row.
+
+    This layer takes the arguments and weights of Keras' layer. It treats masks and
+    `valid_length` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 1))
@@ -22,7 +25,10 @@ class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
-    """`keras.layers.ConvLSTM2D`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.ConvLSTM2D` over the valid steps of each row.
+
+    This layer takes the arguments and weights of Keras' layer. It treats masks and
+    `valid_length` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 3, 1))
@@ -33,7 +39,10 @@ class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class ConvLSTM3D(_ConvLSTM, keras.layers.ConvLSTM3D):
-    """`keras.layers.ConvLSTM3D`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.ConvLSTM3D` over the valid steps of each row.
+
+    This layer takes the arguments and weights of Keras' layer. It treats masks and
+    `valid_length` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 3, 3, 1))

@@ -17,9 +17,12 @@ from keras_varlen.layers._window import WindowLayer
 class Conv1D(WindowLayer, keras.layers.Conv1D):
     """`keras.layers.Conv1D` over the valid steps of each row.
 
-    Masked steps are skipped, padded outputs are zero, and the mask goes on. Where
-    each step has an output of its own, that stays in its place; otherwise the valid
-    outputs form a prefix. A row shorter than a `"valid"` window becomes empty.
+    Each row gives the outputs that it would give without its masked steps. Outputs are zero at
+    padding, and carry a mask that marks the valid ones.
+
+    If every step has an output of its own, as with stride 1 and `"same"` or `"causal"` padding,
+    each output stays at the position of its step. Otherwise a row's valid outputs come first,
+    and its padding follows. A row that is shorter than a `"valid"` window has no valid outputs.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
@@ -59,7 +62,7 @@ def convolve_unpadded(layer: keras.Layer, x: Tensor) -> Tensor:
 class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
     """`keras.layers.SeparableConv1D`, treating masks as `kv.layers.Conv1D` does.
 
-    It also takes `padding="causal"`.
+    Unlike Keras' layer, this one also takes `padding="causal"`.
     """
 
     def __init__(
@@ -82,7 +85,7 @@ class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
 class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
     """`keras.layers.DepthwiseConv1D`, treating masks as `kv.layers.Conv1D` does.
 
-    It also takes `padding="causal"`.
+    Unlike Keras' layer, this one also takes `padding="causal"`.
     """
 
     def __init__(
@@ -125,7 +128,7 @@ class Conv3D(WindowLayer, keras.layers.Conv3D):
 class Conv1DTranspose(WindowLayer, keras.layers.Conv1DTranspose):
     """`keras.layers.Conv1DTranspose`, treating masks as `kv.layers.Conv1D` does.
 
-    An empty row stays empty.
+    A row with no valid steps has no valid outputs.
     """
 
     def _operate(self, x: Tensor) -> Tensor:

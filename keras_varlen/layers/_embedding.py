@@ -15,9 +15,10 @@ from keras_varlen.layers._base import SequenceLayer, with_mask
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Embedding(SequenceLayer, keras.layers.Embedding):
-    """`keras.layers.Embedding` that passes an incoming mask on, and can add to it.
+    """`keras.layers.Embedding` that keeps an incoming mask, and can mask any one id.
 
-    Padded ids are never looked up, so they may be out of range. Their vectors are zero.
+    A step is padding if the input's mask says so, or if it holds `padding_id`. Ids at padded
+    steps are never looked up, so they may be out of range. Their vectors are zero.
 
     Args:
         padding_id: The id to mask wherever it occurs. It need not be in the
@@ -51,7 +52,7 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None
     ) -> None:
-        """Quantises the table as in Keras, which on its own skips every subclass."""
+        """Quantises the embedding table as Keras does, although this class is a subclass."""
         super().quantize(mode, type_check and type(self) is not Embedding, config)
 
     def _look_up(

@@ -9,7 +9,8 @@ from keras_varlen.layers._window import WindowLayer
 class Cropping1D(WindowLayer, keras.layers.Cropping1D):
     """`keras.layers.Cropping1D`, which drops each row's own first and last valid steps.
 
-    The steps that are left form a prefix. A row that has too few becomes empty.
+    In the output, a row's remaining steps come first and its padding follows. A row with too
+    few steps becomes empty.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.arange(1.0, 6.0).reshape(1, 5, 1), [4])
@@ -22,7 +23,8 @@ class Cropping1D(WindowLayer, keras.layers.Cropping1D):
 class ZeroPadding1D(WindowLayer, keras.layers.ZeroPadding1D):
     """`keras.layers.ZeroPadding1D`, which puts zeros round each row's valid steps.
 
-    Those zeros are valid steps, and the outputs form a prefix. An empty row stays empty.
+    The added zeros count as valid steps. In the output, a row's valid steps come first and its
+    padding follows. An empty row stays empty.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((3, 4, 1)), [4, 1, 0])

@@ -23,13 +23,14 @@ def _refuse_axes(layer: keras.Layer, expected: str) -> ValueError:
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormalization):
-    """`keras.layers.BatchNormalization` with the statistics of the valid steps.
+    """`keras.layers.BatchNormalization` whose statistics count only valid steps.
 
-    With `synchronized=True` they are those of all replicas. A batch with no valid
-    step leaves the moving statistics as they are.
+    Outputs are zero at padded steps and carry the mask. With `synchronized=True`, the
+    statistics cover the valid steps of all replicas. A batch with no valid step leaves the
+    moving statistics unchanged.
     """
 
-    time_behaviour = "stepwise"  # Outside training. An axis that is time raises.
+    time_behaviour = "stepwise"  # Outside training. `call` raises if `axis` is time.
 
     _depth = 2
 
@@ -66,7 +67,7 @@ class GroupNormalization(SequenceLayer, keras.layers.GroupNormalization):
         steps, size = ops.maximum(masking.count(mask), 1), features // self.groups
 
         def mean(values: Tensor) -> Tensor:
-            """That of each feature's group. Time is summed first, which leaves little to group."""
+            """The mean of each feature's group. Summing time first leaves little to regroup."""
             total = ops.sum(values, axis=1)
             total = ops.mean(total, axis=tuple(range(1, rank - 2))) if rank > 3 else total
             groups = ops.mean(ops.reshape(total, (-1, self.groups, size)), axis=2)
@@ -92,10 +93,10 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         2.0
     """
 
-    time_behaviour = "stepwise"  # An axis that is time raises.
+    time_behaviour = "stepwise"  # `call` raises if `axis` is time.
 
     _depth = 2
-    _assumed: str | None = None  # How `adapt` read data that had two readings
+    _assumed: str | None = None  # Whether `adapt` took ambiguous arrays for rows or for batches
 
     def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -125,12 +126,13 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         """Sets the mean and variance to those of the valid steps.
 
         Args:
-            data: Sequences, one batch, or an iterable or dataset of batches. A batch is a
-                padded array with `valid_length`, the pair `(x, valid_length)`, or a masked
-                or ragged tensor; without any of these all steps count. As in `fit`, a
-                tuple from a dataset is `(inputs, targets)`, so there a pair has to
-                come nested: `((x, valid_length), y)`.
-            valid_length: The lengths of one padded array, of one level or two.
+            data: Unpadded sequences, one batch, or an iterable or dataset of batches. A batch
+                is a padded array with `valid_length`, the pair `(x, valid_length)`, or a masked
+                or ragged tensor. In any other batch, all steps count. As in `fit`, a tuple from
+                a dataset means `(inputs, targets)`, so a dataset must nest the pair: `((x,
+                valid_length), y)`.
+            valid_length: The lengths of `data`, if that is one padded array. For sequences of
+                sequences, pass the pair `(outer, inner)` that `kv.pad(..., depth=2)` returns.
         """
         if valid_length is None and hasattr(data, "shape") and not has_padding(data):
             return super().adapt(data)

@@ -63,7 +63,7 @@ class MaxPooling2D(_MaxPooling, keras.layers.MaxPooling2D):
 class AveragePooling1D(_AveragePooling, keras.layers.AveragePooling1D):
     """`keras.layers.AveragePooling1D`, treating masks as `kv.layers.Conv1D` does.
 
-    Each window is divided by the number of valid steps in it.
+    The sum of each window is divided by the number of valid steps in that window.
     """
 
 
@@ -149,8 +149,10 @@ class GlobalAveragePooling2D(_GlobalAveragePooling, keras.layers.GlobalAveragePo
 class AttentionPooling(_Reduction):
     """A learned, weighted mean of each row's valid steps. An empty row gives zeros.
 
-    The weights are `softmax(tanh(x @ kernel + bias) @ query)` over those steps. With
-    `return_attention_scores=True`, a call returns them too, zero at padded steps.
+    The input is `(batch, time, features)`, and the output is `(batch, features)`. The steps are
+    weighted by `softmax(tanh(x @ kernel + bias) @ query)`, where the softmax covers only the
+    valid steps. A call with `return_attention_scores=True` returns `(output, scores)`. The
+    scores are those weights, of shape `(batch, time)`, and are zero at padded steps.
 
     Args:
         units: The size of the scoring layer, by default the number of features.

@@ -15,18 +15,19 @@ from keras_varlen.layers._base import SequenceLayer, with_mask
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class PositionEmbedding(SequenceLayer):
-    """Adds a learned vector for each step's place among the valid steps of its row.
+    """Adds a learned vector for each step's position among the valid steps of its row.
 
-    The input is `(batch, time, ..., features)`, and the one weight is `(max_length,
-    features)`. Padding on the left or in holes takes up no place. Padded outputs are
-    zero, and the mask goes on.
+    The input is `(batch, time, ..., features)`, and the layer's one weight has the shape
+    `(max_length, features)`. Padded steps do not count as positions, so a row's first valid
+    step always gets the first vector. Outputs are zero at padded steps and carry the mask.
 
     Args:
-        max_length: The most valid steps that a row may have. The padded width may be
-            larger. A longer row raises or, where nothing can, gets NaN at its extra steps.
+        max_length: The most valid steps that a row may have. The padded width may be larger. A
+            longer row raises an error. Where errors cannot be raised, as under XLA, the row's
+            extra steps become NaN.
         embeddings_initializer: As in `keras.layers.Embedding`.
-        embeddings_regularizer: Likewise.
-        embeddings_constraint: Likewise.
+        embeddings_regularizer: As in `keras.layers.Embedding`.
+        embeddings_constraint: As in `keras.layers.Embedding`.
 
     Examples:
         >>> layer = kv.layers.PositionEmbedding(2)

@@ -101,7 +101,7 @@ def state_entries(state: Nest) -> list[Nest]:
 
 
 class RecurrentLayer(SequenceLayer):
-    """What one-way and bidirectional layers share: symbolic results and masks."""
+    """The symbolic results and masks that one-way and bidirectional layers share."""
 
     def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -174,7 +174,11 @@ class OneWayLayer(RecurrentLayer):
 
     @property
     def time_behaviour(self) -> str:
-        """`"reduction"` without `return_sequences`, else `"causal"` or, backwards, `"global"`."""
+        """How the outputs depend on the steps of the input.
+
+        The value is `"reduction"` without `return_sequences`, `"global"` if the layer or its
+        cell reads backwards, and otherwise `"causal"`.
+        """
         if not self.return_sequences:
             return "reduction"
         both_ways = cell_that_looks_ahead(self) is not None
@@ -187,13 +191,14 @@ class OneWayLayer(RecurrentLayer):
         relies_on("zero_output_for_mask")  # See `__setattr__`.
         super().__init__(*args, **kwargs)
         self.engine = engine
-        # Keras' `LSTM` and `GRU` have turned this off if they would call cuDNN on TensorFlow.
+        # Keras' `LSTM` and `GRU` have turned `supports_jit` off if they would call cuDNN on
+        # TensorFlow.
         if engine != "auto":
             self.supports_jit = engine != "vendor" or vendors.current().COMPILES
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Only Keras' own wrapper sets this on a finished layer. It goes on to flip
-        # the outputs together with their padding, so `call` must refuse a mask.
+        # Only `keras.layers.Bidirectional` sets this attribute after the constructor. That
+        # wrapper flips the outputs together with their padding, so `call` must refuse a mask.
         if name == "zero_output_for_mask" and hasattr(self, "engine"):
             self._will_be_flipped = value
         super().__setattr__(name, value)
@@ -246,26 +251,28 @@ class OneWayLayer(RecurrentLayer):
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "engine": self.engine}
-        if getattr(self, "use_cudnn", None) is False:  # Keras would forget it.
+        if getattr(self, "use_cudnn", None) is False:  # Keras leaves it out of its config.
             config["use_cudnn"] = False
         return config
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class RNN(OneWayLayer, keras.layers.RNN):
-    """Runs any cell over the valid steps of each row.
+    """Runs any recurrent cell over the valid steps of each row.
 
-    It takes the arguments and weights of `keras.layers.RNN`. Padded outputs are
-    zero, the state is the last valid one, and the mask goes on. With `go_backwards`,
-    each row's valid outputs come reversed, as a prefix. `unroll` and
-    `zero_output_for_mask` change no result.
+    This layer takes the arguments and weights of `keras.layers.RNN`. It learns which steps are
+    valid from the input's Keras mask, or from `valid_length=` in the call. Outputs are zero at
+    padded steps and carry the mask. The final state is the one after each row's last valid
+    step.
 
-    Call it with a Keras mask or with `valid_length=`. `constants=` gives the cell values
-    for each row, as in `kv.unroll`.
+    With `go_backwards=True`, each row's valid outputs are reversed and come before its padding.
+    `unroll` and `zero_output_for_mask` change no result. As in `kv.unroll`, the call also
+    takes `constants=`, which are values that the cell sees at every step of a row.
 
     Args:
         cell: A cell, or a list of cells to stack.
-        engine: `"auto"`, `"vendor"`, `"fused"` or `"loop"`, as in `kv.unroll`.
+        engine: What runs the loop over time: `"auto"`, `"vendor"`, `"fused"` or `"loop"`, as in
+            `kv.unroll`.
 
     Examples:
         >>> layer = kv.layers.RNN([keras.layers.GRUCell(8), keras.layers.GRUCell(4)])
@@ -287,10 +294,14 @@ class RNN(OneWayLayer, keras.layers.RNN):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class LSTM(OneWayLayer, keras.layers.LSTM):
-    """`keras.layers.LSTM`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.LSTM` over the valid steps of each row.
 
-    It also takes `engine`. On a GPU it calls cuDNN where Keras' layer would, unless
-    `use_cudnn=False`. `use_cudnn=True` acts as `"auto"`; `engine="vendor"` insists.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
+    and its extra argument `engine` as `kv.layers.RNN` does.
+
+    On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
+    `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
+    `engine="vendor"`.
 
     Examples:
         >>> layer = kv.layers.LSTM(4, return_sequences=True, return_state=True)
@@ -302,10 +313,14 @@ class LSTM(OneWayLayer, keras.layers.LSTM):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class GRU(OneWayLayer, keras.layers.GRU):
-    """`keras.layers.GRU`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.GRU` over the valid steps of each row.
 
-    It also takes `engine`. On a GPU it calls cuDNN where Keras' layer would, unless
-    `use_cudnn=False`. `use_cudnn=True` acts as `"auto"`; `engine="vendor"` insists.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
+    and its extra argument `engine` as `kv.layers.RNN` does.
+
+    On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
+    `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
+    `engine="vendor"`.
 
     Examples:
         >>> tuple(kv.layers.GRU(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
@@ -315,9 +330,10 @@ class GRU(OneWayLayer, keras.layers.GRU):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class SimpleRNN(OneWayLayer, keras.layers.SimpleRNN):
-    """`keras.layers.SimpleRNN`, with its arguments and weights, behaving as `kv.layers.RNN`.
+    """`keras.layers.SimpleRNN` over the valid steps of each row.
 
-    It also takes `engine`.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
+    and its extra argument `engine` as `kv.layers.RNN` does.
 
     Examples:
         >>> tuple(kv.layers.SimpleRNN(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)

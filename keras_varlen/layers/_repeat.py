@@ -17,11 +17,11 @@ from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_ma
 class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
     """`keras.layers.RepeatVector` that can repeat each row's vector to that row's length.
 
-    Call it as `RepeatVector()(vector, like=sequence)`. The result has the steps and the
-    mask of `sequence`, whose values are not read, and is zero at padding.
+    Call the layer as `RepeatVector()(vector, like=sequence)`. The output has the time axis and
+    the mask of `sequence`, and is zero at padded steps. The values of `sequence` are not read.
 
     Args:
-        n: Instead of `like`, one number of steps for all rows, as in Keras.
+        n: A fixed number of steps for all rows, as in Keras. Give either `n` or `like`.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 3, 5)), [3, 1])

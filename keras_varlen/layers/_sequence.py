@@ -73,21 +73,21 @@ class _OneSequenceLayer(SequenceLayer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class SequenceMask(_OneSequenceLayer):
-    """Overwrites the padding of a batch and attaches its Keras mask.
+    """Overwrites the padding of a batch, and attaches a Keras mask to the result.
 
-    Call it as `layer(x, valid_length)` or, in a `Sequential`, on the pair
-    `(x, valid_length)`. Without lengths it uses the incoming mask, and failing that
-    `infer_from`. With none of these it changes nothing.
+    Call the layer as `layer(x, valid_length)` or, in a `Sequential`, on the pair `(x,
+    valid_length)`. Without lengths, the layer uses the input's mask. Without a mask either, it
+    looks for the value `infer_from`. With none of the three, it changes nothing.
 
-    With the lengths `(outer, inner)` of `kv.pad(..., depth=2)`, it overwrites the
-    padding of both levels, and the mask is `(batch, time, inner)`. At padded steps,
-    `inner` may hold anything.
+    For sequences of sequences, pass the lengths `(outer, inner)` that `kv.pad(..., depth=2)`
+    returns. The layer then overwrites the padding of both levels, and the mask has the shape
+    `(batch, time, inner)`. Entries of `inner` at padded steps are ignored.
 
     Args:
-        padding_value: What the padding holds afterwards.
-        infer_from: The value, NaN included, that marks padding in the input. Only
-            the run of steps at a row's padded end counts, so valid steps that hold
-            it survive. A step is padding if all its features have the value.
+        padding_value: The value that padded steps hold in the output.
+        infer_from: The value that marks padding in the input, which may be NaN. A step matches
+            if all its features have this value. Only the run of matching steps at a row's
+            padded end is padding, so a match between valid steps stays valid.
         side: Where the padding is, `"right"` or `"left"`.
 
     Examples:
@@ -157,13 +157,13 @@ class SequenceMask(_OneSequenceLayer):
 class Pad(_OneSequenceLayer):
     """Turns a ragged or dense batch into a dense one with a Keras mask.
 
-    Ragged input needs TensorFlow, and keeps the model from `jit_compile=True`. Where
-    TensorFlow has a GPU, the layer does so for any input. Once built on ragged input, it
-    refuses dense input, whose padding it could not know.
+    Ragged input needs TensorFlow, and rules out `jit_compile=True` for the model. Where
+    TensorFlow has a GPU, this layer rules it out for dense input too. A layer that was built on
+    ragged input refuses dense input, because it could not tell padding from data.
 
     Args:
-        padding_value: What the padding holds, on the right.
-        max_length: Pad to exactly this width. A wider input raises.
+        padding_value: The value that padded steps hold. Padding goes on the right.
+        max_length: Pad to exactly this width. A wider input raises an error.
 
     Examples:
         >>> y = kv.layers.Pad(-1, max_length=3)(np.array([[1, 2]]))
@@ -203,19 +203,10 @@ class Pad(_OneSequenceLayer):
             raise ValueError(
                 f"The input has {time} steps{row}, more than max_length={self.max_length}. {advice}"
             )
-        return (
-            native.checked(
-                extra,
-                extra >= 0,
-                lambda: [
-                    "The input has",
-                    time,
-                    f"steps, more than max_length={self.max_length}. {advice}",
-                ],
-            )
-            if ops.is_tensor(extra)
-            else extra
-        )
+        if not ops.is_tensor(extra):
+            return extra
+        problem = f"steps, more than max_length={self.max_length}. {advice}"
+        return native.checked(extra, extra >= 0, lambda: ["The input has", time, problem])
 
     def _output_shape(self, shape: Shape) -> Shape:
         return shape if self.max_length is None else (shape[0], self.max_length, *shape[2:])
@@ -238,7 +229,8 @@ class Pad(_OneSequenceLayer):
 class SequenceLast(_OneSequenceLayer):
     """Takes each row's last valid step: `(batch, time, ...)` to `(batch, ...)`.
 
-    It uses `valid_length` if given, else the Keras mask. An empty row gives zeros.
+    The layer uses `valid_length` if that is given, and otherwise the input's Keras mask.
+    An empty row gives zeros.
 
     Examples:
         >>> y = kv.layers.SequenceLast()(np.array([[1, 2, 9]]), [2])
@@ -267,7 +259,7 @@ class SequenceLast(_OneSequenceLayer):
 class SequenceReverse(_OneSequenceLayer):
     """Reverses each row's valid steps. The mask stays as it is, and padding is zero.
 
-    It uses `valid_length` if given, else the Keras mask.
+    The layer uses `valid_length` if that is given, and otherwise the input's Keras mask.
 
     Examples:
         >>> y = kv.layers.SequenceReverse()(np.array([[1, 2, 9]]), [2])

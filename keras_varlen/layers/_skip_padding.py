@@ -25,16 +25,20 @@ _anatomies: weakref.WeakKeyDictionary[keras.Layer, dict[str, Anatomy]] = weakref
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class SkipPadding(SequenceLayer):
-    """Gives a padding-invariant layer or model its own results, at the cost of the valid steps.
+    """Runs a layer or model faster, by not computing most of the padding.
 
-    It sorts the rows by length and calls the layer on groups of them, each cropped to its own
-    width. Call it as you would call the layer. Each argument that has a mask is a sequence,
-    and any other tensor is a value for each row. Outputs are zero at padding, and carry masks.
-    Without any mask, it simply calls the layer.
+    The wrapper sorts the rows by length, and calls the layer on groups of rows, each cropped to
+    its own width. The results are those of the layer on the whole batch, which requires that
+    padding does not affect the layer.
 
-    The first call tries the layer on made-up rows, and raises if padding changes its results.
-    The wrapper also refuses a layer that updates a variable or adds a loss when it is called,
-    such as a `BatchNormalization` in training, which would see only one group.
+    Call the wrapper as you would call the layer. Each argument that has a mask is treated as a
+    sequence, and any other tensor as one value for each row. Outputs are zero at padded steps
+    and carry masks. If no argument has a mask, the wrapper simply calls the layer.
+
+    The first call tries the layer on made-up rows, and raises an error if padding changes its
+    results. The wrapper also refuses a layer that updates a variable or adds a loss when it is
+    called, such as a `BatchNormalization` in training, because that would see only one group at
+    a time.
 
     Args:
         layer: A layer or model that takes any number of rows and steps, and treats each
@@ -60,7 +64,7 @@ class SkipPadding(SequenceLayer):
             specs = tree.map_shape_structure(
                 lambda s: keras.KerasTensor((None, None, *s[2:])), input_shape
             )
-            with contextlib.suppress(Exception):  # It may need the other arguments of a call.
+            with contextlib.suppress(Exception):  # The layer may need more arguments than this.
                 self.compute_output_spec(specs)
 
     def call(
@@ -73,16 +77,17 @@ class SkipPadding(SequenceLayer):
         options: dict[str, Any] | None = None,
         **kwargs: Nest,
     ) -> Nest:
-        """Calls the layer with these arguments.
+        """Calls the wrapped layer with these arguments.
 
         Args:
-            inputs: The layer's first argument.
-            *args: Its other tensors.
+            inputs: The wrapped layer's first argument.
+            *args: The wrapped layer's other positional tensors.
             valid_length: The lengths of the tensors in `inputs`, if they have no mask.
-            mask: Their mask, instead of lengths.
-            training: As for any layer.
-            options: The layer's keywords that are not tensors. They can be given directly too.
-            **kwargs: Its other keywords.
+            mask: The mask of the tensors in `inputs`, instead of lengths.
+            training: As for any Keras layer.
+            options: The wrapped layer's keyword arguments that are not tensors. You can also
+                pass them directly.
+            **kwargs: The wrapped layer's other keyword arguments.
         """
         own = {"valid_length": valid_length, "mask": mask, "options": options}
         call = WrappedCall(self.layer, (inputs, *args), kwargs | own)
@@ -164,7 +169,8 @@ class SkipPadding(SequenceLayer):
             return super().__call__(*args, **kwargs)
         call = WrappedCall(self.layer, args, kwargs)
         specs = call.specs()
-        if not self.layer.built:  # With free sizes, lest a `Sequential` keep those of this batch
+        if not self.layer.built:
+            # The symbols have free sizes, since a `Sequential` would keep those of this batch.
             call.symbolic([spec.free() for spec in specs])
         outputs = super().__call__(*args, **kwargs)
         if isinstance(call.tensors[0], keras.KerasTensor) and any(s.mask_rank for s in specs):

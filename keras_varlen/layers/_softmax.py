@@ -17,9 +17,10 @@ from keras_varlen.layers._base import SequenceLayer, with_mask
 class Softmax(SequenceLayer, keras.layers.Softmax):
     """`keras.layers.Softmax` that covers only the valid steps when its axis is time.
 
-    Over other axes it treats each step on its own. Padded outputs are zero, and the
-    input's mask goes on. A mask that you pass as `mask=` means what it does in Keras:
-    it is broadcast against the input, as in attention, and applies besides the input's own.
+    Over any other axis, the layer treats each step on its own. Outputs are zero at padded steps
+    and carry the input's mask. A mask that you pass as `mask=` means what it does in Keras: it
+    is broadcast against the input, as in attention. It applies in addition to the input's own
+    mask.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((1, 4), "float32"), [2])
@@ -28,11 +29,14 @@ class Softmax(SequenceLayer, keras.layers.Softmax):
     """
 
     _depth = 2
-    _least_rank: int | None = None  # Among the inputs so far
+    _least_rank: int | None = None  # The lowest rank of any input so far
 
     @property
     def time_behaviour(self) -> str:
-        """`"stepwise"` over features, else `"global"`. A negative axis counts once it is called."""
+        """`"stepwise"` for a softmax over features, and otherwise `"global"`.
+
+        A negative `axis` counts as features only once a call has shown the rank of the input.
+        """
         rank = self._least_rank
         axes = [axis + rank if axis < 0 and rank else axis for axis in self._axes()]
         return "stepwise" if min(axes) > 1 else "global"

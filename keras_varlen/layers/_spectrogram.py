@@ -49,9 +49,10 @@ class STFTSpectrogram(WindowLayer, keras.layers.STFTSpectrogram):
 class MelSpectrogram(WindowLayer, keras.layers.MelSpectrogram):
     """`keras.layers.MelSpectrogram` over the valid samples of each `(batch, samples)` row.
 
-    Each row is mirrored at its own ends, as often as a short one needs, and `top_db`
-    counts from its own peak. Without a mask that is the peak of the batch, as in Keras.
-    The valid frames form a prefix, and the others are zero.
+    Frames that reach beyond a row's valid samples see that row mirrored at its own ends,
+    repeatedly if the row is short. `top_db` is measured from each row's own peak. Without a
+    mask, it is measured from the peak of the whole batch, as in Keras. In the output, a row's
+    valid frames come first, and the other frames are zero.
 
     Args:
         data_format: The layout of the outputs. `"channels_first"` is Keras' own,

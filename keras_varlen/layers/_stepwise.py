@@ -21,9 +21,10 @@ from keras_varlen.layers._behaviour import Probe, declared
 class KeepMask(SequenceLayer):
     """Runs a step-wise layer or function that would drop the mask, and puts the mask back.
 
-    Padding is zeroed before and after. With a list of inputs, as for a merge, a step
-    is valid if it is so in every input that has a mask. A layer that turns out to mix
-    steps gives a `kv.PaddingWarning`.
+    "Step-wise" means that each output step depends only on the same step of the input. The
+    wrapper zeroes the padding before and after the call. With a list of inputs, as for a merge
+    layer, a step is valid only if it is valid in every input that has a mask. If the wrapped
+    layer turns out to mix steps, the wrapper gives a `kv.PaddingWarning`.
 
     Args:
         layer: A layer or function that treats each step on its own. A function is
@@ -43,7 +44,7 @@ class KeepMask(SequenceLayer):
         if not callable(layer):
             raise TypeError(f"`layer` must be a layer or a function. Received: {layer!r}")
         super().__init__(**kwargs)
-        self.autocast = False  # That is for the inner layer to decide.
+        self.autocast = False  # The wrapped layer decides whether to cast its inputs.
         is_layer = isinstance(layer, keras.Layer)
         self.layer: Any = layer if is_layer else keras.layers.Lambda(layer, dtype=self.dtype_policy)
 

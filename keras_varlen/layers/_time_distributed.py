@@ -22,13 +22,14 @@ from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_ma
 class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
     """`keras.layers.TimeDistributed` that zeroes padded outputs and passes the mask on.
 
-    All steps go through the layer as one batch. A mask of shape `(batch, time, inner)`,
-    as for the letters of words, becomes the mask of that batch. If the layer's output
-    has a mask, so that the inner axis is still there, the result has one of three axes.
-    Otherwise its mask is `(batch, time)`, and a step with no valid inner step is padding.
+    All steps of all rows go through the wrapped layer as one batch. Batch statistics and
+    activity penalties anywhere inside that layer count only valid steps. A penalty is summed
+    over a row's steps, and averaged over the rows.
 
-    Batch statistics and activity penalties anywhere inside the layer count valid steps
-    only. A penalty is summed over a row's steps, and averaged over the rows.
+    For sequences of sequences, such as the letters of words, the input's mask has the shape
+    `(batch, time, inner)`, and the wrapped layer receives each inner sequence with its mask. If
+    that layer returns a masked sequence, the result's mask has three axes too. Otherwise the
+    result's mask is `(batch, time)`, and a step with no valid inner step is padding.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])

@@ -28,16 +28,18 @@ def slide(
     pads: bool,
     value: float = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Applies `operation(buffer, its mask)`, and returns the outputs and their mask."""
+    """Applies `operation(buffer, its mask)`, and returns the outputs and their mask.
+
+    `pads` says whether the operation adds the window's padding itself. `value` fills the buffer
+    round each row's steps.
+    """
     (batch, time), is_prefix = ops.shape(x)[:2], masking.prefix_lengths(mask) is not None
     x, mask = (masking.never_empty(t, window.shortest) for t in (x, mask))
     prefix, steps = Prefix.of(mask, is_prefix, reverse=False), ops.shape(mask)[1]
     length = ops.expand_dims(prefix.lengths, 1)
     width, offset = window.layout(steps, length, pads)
-    if (
-        is_prefix and width is steps and isinstance(offset, int) and not offset
-    ):  # The steps already stand where the buffer wants them.
-        buffer, inside = x, mask
+    if is_prefix and width is steps and isinstance(offset, int) and not offset:
+        buffer, inside = x, mask  # The steps already stand where the buffer wants them.
     else:
         place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
         step, inside = window.read(place, length)
@@ -61,7 +63,11 @@ class WindowLayer(SequenceLayer):
 
     @property
     def time_behaviour(self) -> str:
-        """`"stepwise"`, `"causal"` (an output for each step, from no later one) or `"window"`."""
+        """How the outputs depend on the steps of the input.
+
+        The value is `"stepwise"` if each output reads only its own step, `"causal"` if each
+        step has an output that reads no later step, and otherwise `"window"`.
+        """
         return "window" if is_channels_first(self) else self._window.time_behaviour
 
     @property

@@ -40,8 +40,8 @@ class WrappedCall:
     """A call of a layer, as a function of its distinct tensors.
 
     Attributes:
-        tensors: Those among the arguments, each once.
-        given: For each of them, the wrapper's `valid_length` and `mask` that describe it.
+        tensors: The tensors among the arguments, each listed once.
+        given: For each tensor, the wrapper's `valid_length` and `mask` that describe it.
         form: All that the arguments hold besides the tensors.
     """
 
@@ -63,7 +63,7 @@ class WrappedCall:
         return self._layer(*args, **kwargs, **self._options, training=training)
 
     def specs(self) -> list[Spec]:
-        """Those of the tensors, with the masks that they will have."""
+        """The spec of each tensor, with the rank of the mask that the tensor will have."""
 
         def spec(x: Tensor, given: tuple[Any, Any]) -> Spec:
             if given[0] is None and not (getattr(x, "ragged", False) or native.is_ragged(x)):

@@ -41,22 +41,26 @@ def assert_contract(
 ) -> None:
     """Checks a layer or a recurrent cell against the seven points of the contract.
 
-    The subject runs in inference and with `training=True`. It is built if need be, and
-    its variables are left as they were. A NaN in a result is a failure.
+    The manual's page "The contract" lists those points. The first is that a row in a padded
+    batch gives what it gives alone.
+
+    The subject runs in inference and with `training=True`. This function builds it if
+    necessary, and leaves its variables as they were. A NaN in a result is a failure.
 
     Args:
-        subject: A layer that takes one masked batch (attention takes it twice), or
-            a cell, which is unrolled.
-            It must be serialisable, with its class registered.
-        step_shape: The shape of one step of its input, with any number of axes.
-        vocabulary_size: If given, the input is ids from 1 up to this, not floats.
+        subject: A layer that takes one masked batch, or a cell, which is unrolled. A
+            `MultiHeadAttention` gets the batch as both query and value. The subject must be
+            serialisable, and its class must be registered with Keras.
+        step_shape: The shape of one step of the subject's input, with any number of axes.
+        vocabulary_size: If given, the input holds ids that are at least 1 and below this
+            number, instead of floats.
         masks: The kinds of mask to try: `"right"`, `"left"` and `"holes"`.
-        engine: The engine that unrolls a cell.
-        tolerance: Absolute and relative, for results and gradients. With a GPU's TF32, the
-            default stands for 1e-2.
+        engine: The engine that unrolls a cell, as in `kv.unroll`.
+        tolerance: The absolute and relative tolerance, for results and gradients. On a GPU that
+            multiplies in TF32, the default widens to 1e-2.
 
     Raises:
-        AssertionError: Naming the point that fails.
+        AssertionError: If the subject breaks a point. The message names that point.
 
     Examples:
         >>> kv.testing.assert_contract(kv.layers.SequenceLast())

@@ -24,23 +24,24 @@ def assert_padding_invariant(
 ) -> None:
     """Checks that padding changes nothing that training or scoring a model would see.
 
-    That is its outputs and their masks, its `losses`, its batch statistics and its gradients.
-
-    Each sequence runs alone, and then all run in batches of several widths. If the
-    model takes lengths, the padding holds several values, NaN among them. Otherwise
-    it holds the value that the model masks, or zero. The model is not changed.
+    The check covers the model's outputs and their masks, its `losses`, its batch statistics and
+    its gradients. Each sequence runs alone, and then all run together in batches of several
+    widths. If the model takes lengths, the padding holds several values, including NaN.
+    Otherwise the padding holds the value that the model masks, or zero. The model is not
+    changed.
 
     Args:
-        model: Any built Keras model, of stock layers or of this package's.
-        sequences: A few unpadded sequences of different lengths. For a model with
-            several inputs, a dict or tuple of such, as for `kv.predict`.
-        tolerance: Relative to the largest value compared, and at least absolute.
-            With 16-bit layers, the default stands for 2e-2, and with a GPU's TF32 for 1e-2.
+        model: Any built Keras model, made of Keras' layers or of this package's.
+        sequences: A few unpadded sequences of different lengths. For a model with several
+            inputs, give a dict or tuple, as for `kv.predict`.
+        tolerance: The largest change allowed, relative to the largest value compared, or
+            absolute if all values are below 1. The default widens to 2e-2 for a model with
+            16-bit layers, and to 1e-2 on a GPU that multiplies in TF32.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
 
     Raises:
-        AssertionError: Naming the first layer whose valid outputs change, by how much,
-            where the mask was lost, and what to use instead.
+        AssertionError: If padding has an effect. The message names the first layer whose valid
+            outputs change, by how much, where the mask was lost, and what to use instead.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalMaxPooling1D()])

@@ -42,26 +42,29 @@ def convert(
 ) -> keras.Model:
     """Returns a copy of a model on which padding has no effect.
 
-    Stock layers become their namesakes in `kv.layers`, and other operations are wrapped
-    as their measured behaviour along time needs. The copy has the original's weights,
-    vocabularies, shared layers and frozen layers. It is not compiled, and the original is
-    left alone.
+    In the copy, Keras' layers are replaced by the layers of the same name in `kv.layers`. Other
+    operations are measured to see how they treat the time axis, and are wrapped accordingly.
+    The copy has the original's weights and vocabularies, and its shared and frozen layers stay
+    so. The copy is not compiled, and the original is not changed.
 
-    The copy keeps the model's own source of masks (`Masking`, `mask_zero`, ...).
-    If there is none it uses `infer_from`, or else takes `(x, valid_length)`, where
-    with several axes of time `valid_length` is nested as `kv.data.Batches` gives it.
+    If the model makes its own masks, as with `Masking` or `mask_zero`, the copy does so too.
+    Otherwise the copy masks `infer_from` or, without that argument, takes the pair `(x,
+    valid_length)`. If the inputs have several time axes, `valid_length` is nested as
+    `kv.data.Batches` gives it.
 
-    The copy is then compared with the original on unpadded rows, and with itself on padded
-    ones. If padding still changes it, a `kv.PaddingWarning` names the layer.
+    Finally the copy is compared with the original on unpadded rows, and with itself on padded
+    ones. If padding still changes its results, a `kv.PaddingWarning` names the layer at fault.
 
     Args:
-        model: A built model. A subclassed one needs a `call` that runs on symbolic tensors.
-        infer_from: The value that marks trailing padding, as in `SequenceMask`.
-        examples: A few unpadded examples to compare on, as for `kv.predict`. They also show
-            which sequences share their lengths. By default some are made up.
+        model: A built model. A subclassed model needs a `call` that runs on symbolic tensors.
+        infer_from: The value that marks trailing padding, as in `kv.layers.SequenceMask`.
+        examples: A few unpadded examples for the comparison, in the form that `kv.predict`
+            takes. They also show which sequences share their lengths. By default, examples are
+            made up.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
-        skip_padding: Whether to wrap the longest runs of layers for which it pays in
-            `kv.layers.SkipPadding`. Those layers are then nested, and not among `copy.layers`.
+        skip_padding: Whether to wrap runs of consecutive layers in `kv.layers.SkipPadding`,
+            where that saves time. The runs are as long as possible. Their layers are then
+            nested, and no longer appear in `copy.layers`.
 
     Raises:
         ValueError: If the copy differs from the original on unpadded rows.

@@ -26,32 +26,38 @@ def export(
     axes: Any = None,
     output_lengths: bool = False,
 ) -> None:
-    """Writes an artefact that runs without Keras, at any batch and time size.
+    """Writes a model in a form that runs without Keras, at any batch size and width.
 
-    Whichever way the model learns its lengths, the artefact takes a right-padded batch
-    `x` and int32 `valid_length`, or with several axes of time an `<input>_length` for each.
-    A SavedModel has that as the signature `serve`, and
-    `serve_ragged(values, row_lengths)` for steps that lie end to end. A stream has the
-    signatures `initial_state`, `step` and `reset`, or in ONNX one graph for a step.
-    `serving_default` is `serve` or `step` in plain operations, for a server without XLA.
+    However the model learns its lengths, the exported artefact takes a right-padded batch `x`
+    and an int32 `valid_length`. If the inputs have several time axes, it takes an
+    `<input>_length` for each axis.
 
-    The artefact is loaded into its runtime and compared with the model, called directly on
-    batches of several sizes and on each row alone. Only then does it replace what was at `path`.
+    In a SavedModel, that function is the signature `serve`. The signature `serve_ragged(values,
+    row_lengths)` takes the valid steps of all rows end to end. An exported `kv.stream` has the
+    signatures `initial_state`, `step` and `reset`, or in ONNX one graph for a step. The
+    signature `serving_default` computes `serve` or `step` in plain operations, for a server
+    without XLA.
+
+    The artefact is loaded into its runtime and compared with direct calls of the model, on
+    batches of several sizes and on each row alone. Only after that does the artefact replace
+    what was at `path`.
 
     Args:
-        model: A built model of any kind, or a `kv.stream`.
+        model: A built model of any kind, or the result of `kv.stream`.
         path: The directory of a SavedModel, or the file of another format.
-        examples: A few unpadded examples to compare on, as for `kv.predict`. Dtypes and
-            free axes come from the model. Sequences that are equally long in all examples
-            share their lengths, unless the model or `axes` gives them their own.
-        format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the package's
-            extra of that name.
-        plain_ops: Whether all signatures of a SavedModel do without XLA, and not only
-            `serving_default`. The other formats always do.
-        verify: With False nothing is compared, as for a model with random outputs.
+        examples: A few unpadded examples for the comparison, in the form that `kv.predict`
+            takes. The artefact's dtypes and free axes come from the model. Sequences that are
+            equally long in all examples share their lengths, unless the model or `axes` gives
+            them their own.
+        format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need `keras-varlen[onnx]`
+            or `keras-varlen[litert]`.
+        plain_ops: Whether all signatures of a SavedModel avoid XLA, and not only
+            `serving_default`. The other formats never use XLA.
+        verify: Whether to compare the artefact with the model. Pass False for a model with
+            random outputs.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
-        output_lengths: Whether to add `<output>_length` for each output that is a sequence.
-            The outputs then come in a dict.
+        output_lengths: Whether to add an output `<output>_length` for each output that is a
+            sequence. The outputs then come in a dict.
 
     Raises:
         ValueError: If the format cannot express the model, or the results differ.

@@ -29,17 +29,21 @@ State = dict[str, Tensor]
 
 
 def stream(model: keras.Model, axes: Any = None) -> "Stream":
-    """Makes a model take its sequences in chunks, with the results of one pass.
+    """Returns a `kv.Stream`, which runs a model on its sequences one chunk at a time.
+
+    The chunks together give the results of one call on the whole sequences. The stream shares
+    the model's weights. However, whatever a layer of your own computes from its weights alone
+    is computed only once, when the stream is made.
 
     Args:
-        model: A built model of step-wise layers, causal or `"valid"` windows and forward
-            recurrent layers, from Keras or from this package. Its weights are shared, but what
-            a layer of your own computes from weights alone is computed once, now.
-        axes: What each input is, where the model does not show it, as in `kv.predict`.
-            All sequences of a stream share their lengths.
+        model: A built model whose layers never look ahead: layers that treat each step on its
+            own, convolutions and pooling with `"causal"` or `"valid"` padding, and forward
+            recurrent layers. They may come from Keras or from this package.
+        axes: What each input is, where the model does not show it, as in `kv.predict`. All
+            sequences of a stream share their lengths.
 
     Raises:
-        ValueError: If a layer looks ahead. The message names it.
+        ValueError: If a layer looks ahead. The message names that layer.
 
     Examples:
         >>> conv = kv.layers.Conv1D(1, 2, padding="causal", kernel_initializer="ones")
@@ -53,9 +57,10 @@ def stream(model: keras.Model, axes: Any = None) -> "Stream":
 
 
 class Stream:
-    """What `kv.stream` returns. It holds no state, so any number of callers can share it.
+    """A model that takes its sequences in chunks. `kv.stream` makes one.
 
-    A state is a flat dict of tensors, each with the rows on axis 0.
+    The caller keeps the state and passes it to each `step`, so any number of callers can share
+    a stream. A state is a flat dict of tensors, each with the rows on axis 0.
     """
 
     def __init__(self, model: keras.Model, axes: Any = None) -> None:
@@ -73,25 +78,28 @@ class Stream:
         self._advance = native.staged_with(self._run, model.variables)
 
     def initial_state(self, batch_size: Size) -> State:
-        """The state of rows that have seen nothing."""
+        """Returns the state of `batch_size` rows that have not seen any step."""
         if not ops.is_tensor(batch_size):
             check_count("batch_size", batch_size, 0)
         return self._named(self._initial(batch_size))
 
     def step(self, chunk: Nest, state: State, valid_length: Any = None) -> tuple[Nest, State]:
-        """Advances each row by its valid steps, which may be none.
+        """Advances each row by its valid steps in a chunk, of which there may be none.
 
         Args:
-            chunk: The next steps, `(batch, time, ...)` and padded on the right. For a
-                model with several inputs, a dict or tuple of such, which has its values for
-                each row too. One that sets an initial state counts at a row's first step.
-            state: From `initial_state`, `reset` or the previous step. It is not changed.
-            valid_length: Each row's number of steps in this chunk. By default all.
+            chunk: The next steps, of shape `(batch, time, ...)` and padded on the right. For a
+                model with several inputs, give a dict or tuple that also holds the inputs with
+                one value for each row. If such a value sets an initial state, it is read at the
+                row's first step.
+            state: A result of `initial_state`, `reset` or the previous `step`. It is not
+                changed.
+            valid_length: Each row's number of steps in this chunk. By default all steps are
+                valid.
 
         Returns:
-            The model's outputs, and the next state. Sequences hold this chunk's outputs,
-            are zero at padding, and carry their Keras mask. Other outputs describe all
-            that a row has seen so far.
+            The model's outputs, and the next state. An output with a time axis covers this
+            chunk, is zero at padding, and carries its Keras mask. Any other output describes
+            all the steps that a row has seen so far.
         """
         x = self._split(chunk)
         first = next(part for part, each in zip(x, self._signature.data, strict=True) if each.axes)
@@ -115,8 +123,8 @@ class Stream:
         """Returns a state in which some rows start again.
 
         Args:
-            state: It is not changed.
-            rows: Their indices, or a boolean for each row.
+            state: The current state, which is not changed.
+            rows: The indices of the rows to reset, or a boolean for each row.
         """
         if not state:
             return _conformed(state, self.initial_state(0))
