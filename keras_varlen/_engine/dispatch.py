@@ -32,8 +32,8 @@ class EngineChoice(NamedTuple):
 
     Attributes:
         cell: The cell, such as the `cell` of an `LSTM` layer.
-        engine: `"vendor"`, `"fused"` or `"loop"`.
-        reason: Why no engine that comes before it was taken.
+        engine: The engine that runs the cell: `"vendor"`, `"fused"` or `"loop"`.
+        reason: Why this engine was chosen, and not one that `"auto"` tries before it.
     """
 
     cell: keras.Layer
@@ -60,7 +60,10 @@ def run(request: Request) -> tuple[Nest, Nest]:
 
 
 def takes_empty_axes(request: Request) -> bool:
-    """Only ONNX's operators do. There the guard would cost a third of one row's time."""
+    """Whether the request's engine runs a batch of no rows or no steps by itself.
+
+    Only ONNX's operators do. There, adding a masked entry would cost a third of one row's time.
+    """
     return (
         target.runtime() == "onnx" and not request.training and _choose(request).engine == "vendor"
     )
@@ -103,17 +106,18 @@ def _symbol(x: Any) -> Any:
 def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[EngineChoice]:
     """Says which engine each recurrent cell takes in the call `layer(*args, **kwargs)`, and why.
 
-    The choice can depend on the mask, the dtype and `training`, so this makes the call, step
-    by step. It builds an unbuilt layer, and leaves states and seeds as they were.
+    The choice can depend on the mask, the dtype and `training`, so this function really makes
+    the call, in a plain loop that compiles nothing. It builds an unbuilt layer, and leaves
+    states and seeds as they were.
 
     Args:
         layer: A layer, a model, or a function such as a cell's `unroll`.
-        *args: Its arguments. A short batch is enough.
-        **kwargs: Its keywords, such as `valid_length` or `training`.
+        *args: The arguments of the call. A short batch is enough.
+        **kwargs: The keyword arguments of the call, such as `valid_length` or `training`.
 
     Returns:
-        A `kv.EngineChoice` for each cell that is unrolled, in the order of the calls. Stock
-        recurrent layers have no engine, and are not listed.
+        A list with a `kv.EngineChoice` for each cell that is unrolled, in the order of the
+        calls. Keras' own recurrent layers have no engine, and are not listed.
 
     Examples:
         >>> [choice] = kv.which_engine(kv.layers.LSTM(4, "relu"), np.ones((2, 5, 3)))

@@ -1,4 +1,4 @@
-"""What the engines that know the equations of Keras' three cells all need."""
+"""Helpers for the engines that compute Keras' LSTM, GRU and simple RNN cells themselves."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ def results(request: Request, outputs: Tensor | None, state: Nest) -> tuple[Tens
 
 
 def _shaped(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
-    """`x` with those sizes known that `shape` knows. An export keeps each needless reshape."""
+    """`x` with the static sizes of `shape`. A needless reshape would stay in an export."""
     pairs = zip(x.shape, shape, strict=False)
     knows_less = any(isinstance(n, int) and own != n for own, n in pairs)
     return ops.reshape(x, shape) if knows_less or len(x.shape) != len(shape) else x

@@ -10,7 +10,10 @@ from keras_varlen._core import masking
 
 
 class Prefix(NamedTuple):
-    """The way to the front and back. Both maps are None where the steps are in place."""
+    """The indices that move the valid steps to the front of each row, and back again.
+
+    `source` and `place` are None if the steps already stand at the front in the right order.
+    """
 
     lengths: Tensor  # (batch,)
     source: Tensor | None  # (batch, time): the step that stands at each place

@@ -23,7 +23,7 @@ class Options:
     mask: Tensor  # (batch, time), neither of which is 0
     padding: Padding
     engine: str  # The caller's `engine=`
-    use_cudnn: bool | None  # That of an `LSTM` or `GRU` layer, and None for any other caller
+    use_cudnn: bool | None  # An `LSTM` or `GRU` layer's option, or None for any other caller
     root: keras.Layer | None  # The outermost cell, which holds all variables that a step may use
 
 
@@ -41,7 +41,7 @@ class Request(Options):
     training: bool
     sequences: bool  # False: return each row's last output alone
     is_traced: bool  # Whether the call is part of a graph, and not eager
-    notes: dict[str, Any] = field(default_factory=dict)  # From an engine's `obstacle` to its `run`
+    notes: dict[str, Any] = field(default_factory=dict)  # What `obstacle` leaves for `run`
 
     @functools.cached_property
     def example(self) -> Nest:

@@ -136,7 +136,8 @@ class Stepper:
     ) -> tuple[Nest, Nest]:
         """Runs the step `step_with(stepper, *own)`, whose `stepper` runs what is in `cell`.
 
-        `own` are values for each row. A step must not capture such, as an engine may regroup rows.
+        `own` are tensors with a value for each row. The step must receive them as arguments and
+        not capture them, because an engine may regroup the rows.
         """
         training, wrappers = self.training, self.wrappers
         shared = [self.constants] if self.constants is not None and _reads_constants(cell) else []

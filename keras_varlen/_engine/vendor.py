@@ -39,7 +39,8 @@ def run(request: Request) -> tuple[Nest, Nest]:
     weights = [keras_cells.read(cell, w) for w in (cell.kernel, cell.recurrent_kernel)]
     weights += [keras_cells.read(cell, cell.bias)] if cell.use_bias else []
     is_prefix = request.padding != "anywhere"
-    if native.CHANGES_IN_PLACE and not is_prefix:  # There a mask has no note, but can be read.
+    if native.CHANGES_IN_PLACE and not is_prefix:
+        # On torch a mask never remembers its lengths, but its values can be read.
         is_prefix = bool(ops.all(mask == masking.prefix_mask(mask)))
     prefix = Prefix.of(mask, is_prefix, request.reverse)
     is_padded, has_steps = request.padding != "none", prefix.lengths > 0

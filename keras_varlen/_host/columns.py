@@ -19,9 +19,10 @@ from keras_varlen._host.rows import (
 
 
 class Column:
-    """Measures its entries, and pads batches of them. They are not copied.
+    """The entries of one input or target, which it measures and pads without first copying.
 
-    `depth` is 2 for sequences of sequences. With None, it is 2 if the data need that.
+    `depth` is 2 for sequences of sequences. With None, the depth is 2 only if the data need
+    that.
     """
 
     def __init__(self, data: Any, name: str, depth: int | None = 1) -> None:
@@ -87,10 +88,10 @@ class Column:
         padding_value: Any = None,
         dtype: Any = None,
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Those examples and then empty rows, with the lengths of each level.
+        """A padded batch of the examples at `indices`, and the lengths of each level.
 
-        `widths` has a width for each level. Without any, the examples are values of one
-        shape, which are stacked.
+        Empty rows fill the batch up to `rows`. `widths` has a width for each level. If it is
+        empty, the examples are values of one shape, which are stacked.
         """
         chosen = [self.rows[i] for i in indices]
         empty: Any = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []

@@ -25,7 +25,10 @@ class Input:
 
     @property
     def levels(self) -> list[Axes]:
-        """Its axes, each with those around it: `[("t",), ("t", "c")]`. These key all lengths."""
+        """Each of the input's axes with those around it, as in `[("t",), ("t", "c")]`.
+
+        These tuples are the keys of every dict of lengths.
+        """
         return [self.axes[:depth] for depth in range(1, len(self.axes) + 1)]
 
     @property
@@ -155,7 +158,7 @@ def match(given: Any, structure: Nest, names: Sequence[str]) -> dict[int, Any] |
         places |= structure if isinstance(structure, Mapping) else {}
         if set(given) <= set(places):
             readings.append([(value, places[key]) for key, value in given.items()])
-    if len(parts) == 1:  # As is left of `(x, valid_length)`
+    if len(parts) == 1:  # Such as what remains of `(x, valid_length)` without the lengths
         readings.append([(given, parts[0])])
     elif isinstance(given, list | tuple):
         orders = (order for order in (parts, leaves) if len(order) == len(given))

@@ -11,7 +11,7 @@ from keras_varlen._models.inputs import ModelInputs
 from keras_varlen._models.uses import Uses
 
 OPEN: Axes = ("?",)
-"""The axes of lengths that could belong to several sequences."""
+"""Stands for the axes of an input of lengths that could belong to several sequences."""
 
 
 def same_lengths(a: Column, b: Column, level: int) -> bool:
@@ -27,10 +27,10 @@ class Evidence:
     """All that is known of a model's inputs, which are named by their index."""
 
     inputs: ModelInputs
-    declared: dict[int, Input]  # By `axes=`
+    declared: dict[int, Input]  # The inputs that `axes=` declares
     lengths: set[int]  # The inputs that hold lengths
     columns: dict[int, Column]  # The user's data, if there are any
-    has_data: bool  # Whether there will be any
+    has_data: bool  # Whether the user gave data, which may not have been read yet
     one_axis: bool  # Whether sequences share their lengths where nothing else tells
 
     @property
@@ -139,7 +139,7 @@ class Evidence:
         return groups
 
     def level(self, index: int, axes: dict[int, Axes]) -> Axes:
-        """The axis whose lengths an input holds, or `OPEN` if that is open."""
+        """The axis whose lengths an input holds, or `OPEN` if that cannot be settled."""
         levels = list(dict.fromkeys(a[:depth] for a in axes.values() for depth in (1, 2)))
         if index in self.declared:
             fitting = [level for level in levels if level[-1:] == self.declared[index].axes]

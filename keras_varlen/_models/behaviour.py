@@ -28,7 +28,11 @@ def probe(operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]) 
 def behaviour(
     operation: Any, args: Any, kwargs: dict[str, Any], timed: list[bool], any_width: bool = False
 ) -> str | None:
-    """As the operation declares, as is known of a stock one, or as measured. None if unknown."""
+    """What a call does along time, as one of `BEHAVIOURS`, or None if that is unknown.
+
+    The operation's own declaration comes first, then what is known of stock operations, and
+    then a measurement.
+    """
     if found := declared(operation):
         return found
     holds_any_function = isinstance(operation, KeepMask | keras.layers.Activation)

@@ -22,14 +22,15 @@ from keras_varlen._models.recording import Call, recording
 
 
 class Run(NamedTuple):
-    calls: list[Call]  # The model's own is the last.
+    calls: list[Call]  # The call of the model itself is the last.
     losses: np.ndarray
 
 
 class Finder:
-    """Runs each example alone, and then all in batches of several widths.
+    """Looks for a leak: runs each example alone, and then all in batches of several widths.
 
-    `original` is the model whose declared widths count, if this one is its copy.
+    If `model` is a converted copy, `original` is the model that it came from, whose declared
+    widths count.
     """
 
     def __init__(

@@ -121,7 +121,7 @@ def kept_with(model: keras.Model) -> Iterator[Kept]:
             "batching. Use `kv.stream`."
         )
     yield kept
-    kept.state = _state(model)  # Only now, as a call may itself set attributes.
+    kept.state = _state(model)  # Read afterwards, since a call may itself set attributes.
 
 
 def _state(model: keras.Model) -> list[Any]:

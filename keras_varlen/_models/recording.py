@@ -18,9 +18,9 @@ from keras_varlen._models.graph import watching
 class Call(NamedTuple):
     operation: Any
     within: Any  # The nested model or user's layer that made the call, if one did
-    input_shape: tuple[int, ...]  # Of its first tensor
-    input_masked: bool  # Or given lengths
-    rounded: list[Value]  # Its float inputs, if it makes integers of them
+    input_shape: tuple[int, ...]  # The shape of the call's first tensor
+    input_masked: bool  # Whether the call was given a mask, lengths or ragged rows
+    rounded: list[Value]  # The call's float inputs, if it makes integers of them
     outputs: list[Value]
 
     def __str__(self) -> str:

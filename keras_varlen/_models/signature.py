@@ -19,7 +19,7 @@ class ModelInput(Input):
     holds: str | None = None  # "ids", "tokens" or "text", if a layer takes it as such
     ragged: bool = False
     measures: bool = False  # Whether these lengths reach a `valid_length` argument
-    rival_values: tuple[Any, ...] = ()  # Others that the model also takes for its padding
+    rival_values: tuple[Any, ...] = ()  # Padding values that conflict with `padding_value`
 
     def in_shape(self, x: np.ndarray) -> np.ndarray:
         """Adds or drops a last axis of size 1, and gives empty rows the model's features."""
@@ -72,10 +72,9 @@ class ModelSignature(Signature[ModelInput]):
             return ops.expand_dims(lengths[each.axes], -1) if column else lengths[each.axes]
 
         inputs = tree.pack_sequence_as(self.structure, list(map(argument, self.inputs)))
-        named = self.keyword and self.levels
-        return inputs, {
-            "valid_length": self.valid_length(lengths, self.nests_lengths)
-        } if named else {}
+        if not (self.keyword and self.levels):
+            return inputs, {}
+        return inputs, {"valid_length": self.valid_length(lengths, self.nests_lengths)}
 
     def _on(self, level: Axes) -> list[ModelInput]:
         return [each for each in self.sequences if level in each.levels]

@@ -48,7 +48,7 @@ def warn_if_changed(
         if not (found := _differing(results, alone, tolerance)):
             return
         again = [y.array[0] for y in values(call_directly(model, examples, [row]))]
-    if not _differing(again, alone, tolerance):  # Else it is dropout that is always on.
+    if not _differing(again, alone, tolerance):  # Otherwise the model's outputs are random.
         warnings.warn(
             f"Padding changes the results of {model.name!r}: in its batch, example {row} gave "
             f"{found} on that example alone. `kv.testing.assert_padding_invariant` finds the "

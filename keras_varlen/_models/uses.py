@@ -31,7 +31,7 @@ class Uses:
     later_values: list[Any] = field(default_factory=list)  # Those tested on what follows from it
     side: str = "right"
     joined: set[int] = field(default_factory=set)  # It is combined with these step by step.
-    maybe_joined: set[int] = field(default_factory=set)  # The same, after strides or unseen
+    maybe_joined: set[int] = field(default_factory=set)  # Likewise, but perhaps not aligned
 
 
 class _Flow(NamedTuple):
@@ -44,7 +44,10 @@ class _Flow(NamedTuple):
 
 
 def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[list[Uses], bool]:
-    """The uses of each of `specs`, which stand for the model's first argument, and if it ran."""
+    """The uses of each of `specs`, and whether the model's `call` could be traced.
+
+    `specs` stand for the model's first argument.
+    """
     flat = tree.flatten(specs)
     walk = _Walk(len(flat))
     flows = {
@@ -58,7 +61,11 @@ def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[l
 
 
 class _Walk:
-    """Each method takes a call, and the flows of the tensors in its graph by `id`."""
+    """Visits the calls of a graph, and collects the `Uses` of each input.
+
+    Each method takes a call, and `flows`, which maps the `id` of each tensor in that call's
+    graph to its `_Flow`.
+    """
 
     def __init__(self, inputs: int) -> None:
         self.uses = [Uses() for _ in range(inputs)]
@@ -172,7 +179,9 @@ class _Walk:
         uses.holds = uses.holds or kinds.takes(operation)
         uses.padding_values += values if flow.unchanged else []
         divides = type(operation).__name__.endswith("Divide") and x is node.args[-1]
-        if divides or kinds.makes_mask(operation, node.outputs):  # As is done with lengths
+        if divides or kinds.makes_mask(
+            operation, node.outputs
+        ):  # Models use lengths in these ways.
             uses.unseen = True
         elif not carries and not isinstance(operation, layers.KeepMask):
             uses.as_feature = True

@@ -74,10 +74,8 @@ class ValidSteps:
             return False  # Both readings give the same statistics.
 
         are_rows = False  # As Keras reads a dataset or a generator
-        is_listed = isinstance(self._data, list) or getattr(self._data, "dtype", None) == np.dtype(
-            "O"
-        )
-        if is_listed:
+        holds_objects = getattr(self._data, "dtype", None) == np.dtype("O")
+        if isinstance(self._data, list) or holds_objects:
             shapes = [np.shape(x) for x in self._data if hasattr(x, "shape") or len(x)]
             if len({other[1:] for other in shapes}) > 1:
                 return False  # Rows differ on their first axis alone.

@@ -65,7 +65,8 @@ class Probe:
     def behaviour(self, any_width: bool = False) -> str | None:
         """One of `BEHAVIOURS`, or None if the function does not run on made-up input.
 
-        With `any_width`, it is not enough that it runs at the width of `specs`.
+        A function that fails at the probe's widths is tried at the width of `specs`, unless
+        `any_width` is set.
         """
         own = next(shape[1] for (shape, _), t in zip(self._specs, self._timed, strict=True) if t)
         return isolated(lambda: self._behaviour(_WIDTH, _NARROW)) or (

@@ -37,7 +37,7 @@ WINDOW_LAYERS = (
 class Window:
     """A window that slides along time."""
 
-    span: int  # With dilation
+    span: int  # The steps that one output reads across, including the gaps of dilation
     stride: int
     padding: str  # "valid", "same" or "causal", and "reflect" in a `ReflectedWindow`
 
@@ -68,7 +68,10 @@ class Window:
         return _at_least_zero(self.span - 1 - (length + self.stride - 1) % self.stride) // 2
 
     def layout(self, time: Size, length: Tensor, pads: bool) -> tuple[Size, Size]:
-        """The buffer's width and the rows' offsets. `pads`: the operation pads by itself."""
+        """The width of the buffer, and the offset in it at which each row starts.
+
+        `pads` says whether the operation adds the window's padding itself.
+        """
         if self.padding == "valid" or (pads and (self.stride == 1 or self.padding == "causal")):
             return time, 0
         outputs = self.output_length(time)

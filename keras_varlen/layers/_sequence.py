@@ -31,7 +31,7 @@ class _OneSequenceLayer(SequenceLayer):
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if args and isinstance(args[0], list | tuple):
-            if len(args[0]) != 2 or not hasattr(args[0][0], "shape") or args[1:]:
+            if len(args[0]) != 2 or not hasattr(args[0][0], "shape") or len(args) > 1:
                 raise TypeError(
                     f"Layer {self.name!r} takes a padded array or tensor `x`, or the pair "
                     f"`(x, valid_length)`. Received a {type(args[0]).__name__} of "

@@ -78,7 +78,7 @@ def assert_contract(
     batches = [samples.padded(kind) for kind in masks] or [right]
 
     on_arrays = _call_on_arrays(tested, right)
-    if native.COMPILES_EAGER_OPS:  # There `run` compiles, and the call above did not.
+    if native.COMPILES_EAGER_OPS:  # On JAX `run` compiles, and the call above did not.
         with tested.blaming(6, "compiled, it fails on a masked batch"):
             tested.run(right)
     check_values(tested, samples, batches)

@@ -32,7 +32,10 @@ def observer(
     loss: Callable[[int, Tensor], Tensor] = lambda _, y: ops.sum(probe(y)),
     compiled: bool = False,
 ) -> Callable[[Sequence[np.ndarray]], Observation]:
-    """`loss(index, result)` is summed over the float results, and differentiated."""
+    """Returns a function that runs `function` on arrays, and records results and gradients.
+
+    The gradients are those of the sum of `loss(index, result)` over the float results.
+    """
 
     def differentiate(tensors: list[Tensor]) -> Nest:
         def run(floats: dict[int, Tensor]) -> tuple[Tensor, Nest]:

@@ -8,7 +8,10 @@ from keras_varlen.testing._values import arrays, padding_is_not_read, padding_is
 
 
 def check_training(subject: Subject, samples: Samples, batches: list[Batch]) -> None:
-    """Every run starts from the same variables, so that seeded noise repeats."""
+    """Checks the batches with `training=True`.
+
+    Every run starts from the same variables, so that seeded noise repeats.
+    """
     batches = [batch._replace(name=f"{batch.name} in training") for batch in batches]
     runs = [subject.run(batch, training=True) for batch in batches]
     repeats = _agree(subject, runs[0], subject.run_anew(batches[0], training=True))

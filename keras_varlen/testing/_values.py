@@ -8,10 +8,10 @@ from keras_varlen.testing._subject import Run, Subject
 
 
 def check_values(subject: Subject, samples: Samples, batches: list[Batch]) -> None:
-    """Holds batches to their rows alone.
+    """Compares each batch with its rows run alone.
 
-    One fault often breaks several points, so the comparisons go from cause to effect: a
-    lost mask also spoils the results, and wrong results spoil the gradients.
+    One fault often breaks several points, so the comparisons go from cause to effect: a lost
+    mask also spoils the results, and wrong results spoil the gradients.
     """
     runs = [subject.run(batch) for batch in batches]
     alone = []

@@ -13,7 +13,7 @@ from keras_varlen._engine.request import Request
 
 
 class Inputs(NamedTuple):
-    """What has a gradient."""
+    """The arguments of a pass that have a gradient."""
 
     x: Tensor  # (batch, time, features)
     state: Tensors

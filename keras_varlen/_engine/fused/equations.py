@@ -40,7 +40,11 @@ class Equations:
     def backward(
         self, gates: Tensors, d_gates: Tensors, h: Tensor, transposed: Sequence[Linear]
     ) -> tuple[Tensors, Tensor]:
-        """From the gradient that `update` gives the gates, their whole one and `h`'s."""
+        """Takes the gradient back through `gates`.
+
+        `d_gates` is the gradient that `update` gives the gates. The result is the gates' whole
+        gradient, and the gradient of `h`.
+        """
         return d_gates, transposed[0](d_gates[0])
 
     def input_gradient(self, d_gates: Tensors) -> Tensor:
@@ -68,7 +72,7 @@ class LSTM(Equations):
 
 
 class GRUResetAfter(Equations):
-    """The reset gate scales the product of `h`, so that is kept apart from `x`'s."""
+    """The reset gate scales `h`'s projection, so `gates` keeps that apart from `x`'s."""
 
     gate_sizes = (2, 1, 1)
     recurrent_sizes = (3,)
@@ -80,7 +84,8 @@ class GRUResetAfter(Equations):
 
     def update(self, gates: Tensors, state: Tensors) -> Tensors:
         both, x_new, h_new = gates
-        # Activated apart, the reset gate is fused into code that XLA fails to vectorise.
+        # Both gates are activated as one tensor. Otherwise XLA fuses the reset gate into code
+        # that it fails to vectorise.
         both = self.recurrent_activation(ops.reshape(both, (-1, x_new.shape[1])))
         keep, reset = ops.split(ops.reshape(both, (-1, 2 * x_new.shape[1])), 2, axis=1)
         return (keep * state[0] + (1 - keep) * self.activation(x_new + reset * h_new),)

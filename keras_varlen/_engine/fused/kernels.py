@@ -26,7 +26,7 @@ _P = TypeVar("_P", Projection, Transposed)
 class Weights(NamedTuple):
     input: Projection
     recurrent: tuple[Projection, ...]
-    bias: Tensors  # None, the input's, or the input's and the recurrent one
+    bias: Tensors  # Empty, the input's bias, or the input's bias and the recurrent one
 
 
 @dataclass(frozen=True)

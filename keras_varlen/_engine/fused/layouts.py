@@ -18,7 +18,11 @@ from keras_varlen._engine.prefix import Prefix
 
 
 class Layout:
-    """A plan has `source`, with an entry for each possible chunk, and the `chunks` in use."""
+    """Where the slots of each chunk stand in a padded batch.
+
+    `plan` returns an object with `source`, which has an entry for each possible chunk, and
+    `chunks`, which counts those in use.
+    """
 
     rows: Size  # Of the state table: the batch size, perhaps rounded up
     slots: Size  # Of a chunk

@@ -11,7 +11,7 @@ class Projection(NamedTuple):
     """`x @ kernel`, with dropout on `x` as Keras' cells apply it."""
 
     kernel: Tensor  # (features, gates * units)
-    # Each (rows, features). None at all, one for all gates, or one for each gate.
+    # There is no mask, one for all gates, or one for each gate. Each is (rows, features).
     masks: tuple[Tensor, ...] = ()
 
     def __call__(self, x: Tensor) -> Tensor:

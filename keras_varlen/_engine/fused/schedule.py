@@ -96,7 +96,7 @@ def _clip(size: int, low: int, high: int) -> int:
 
 
 def _power_of_two(size: Size) -> Size:
-    """The smallest one that is at least `size`."""
+    """The smallest power of two that is at least `size`."""
     if isinstance(size, int):
         return 1 << max(size - 1, 0).bit_length()
     powers = ops.convert_to_tensor(2 ** np.arange(31), "int32")

@@ -22,7 +22,7 @@ from keras_varlen._engine.fused.schedule import lane_counts
 class Chunk(NamedTuple):
     row: Tensor  # (slots,): each slot's row of the batch, -1 if idle
     choice: Tensor  # Index into `lane_counts`
-    steps_left: Tensor  # Of the whole schedule, at the chunk's start
+    steps_left: Tensor  # The steps of the whole schedule that remain at the chunk's start
 
 
 class Slots:
@@ -47,7 +47,10 @@ class Slots:
 
 
 class RowMajorSlots(Slots):
-    """The slots of a whole chunk in the `Rows` layout. A gather would cross the shards."""
+    """The slots of a whole chunk in the `Rows` layout.
+
+    `read` repeats the table's rows, because a gather would cross the shards of a batch.
+    """
 
     def read(self, table: Tensor) -> Tensor:
         (rows, size), slots = ops.shape(table), ops.shape(self.row)[0]

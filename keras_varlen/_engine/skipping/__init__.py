@@ -17,7 +17,8 @@ __all__ = ["Job", "run"]
 
 def run(job: Job) -> list[Tensor]:
     """The job's results for the whole batch."""
-    if target.runtime() in ("onnx", "litert", "loop"):  # The checks ask for no compile.
+    # The package's own checks run on "loop", so that nothing is compiled.
+    if target.runtime() in ("onnx", "litert", "loop"):
         return job.whole()
     if not native.shapes_are_static():
         return groups.run(job)

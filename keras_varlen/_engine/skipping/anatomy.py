@@ -27,7 +27,8 @@ Place = int | Literal["front"] | None
 valid steps first, or nowhere, as it holds a value for each row."""
 
 _VALID, _WIDTH, _UNKNOWN_SIZE = (1, 2, 4, 5), 6, 16
-# A dilated window reaches only padding that is far away. A layer with a limit takes less of it.
+# A dilated window reaches only padding that is far away, so one run has much of it. `_WIDER` lists
+# the extra steps to try in turn, because a layer may limit the width.
 _WIDER, _MOST_VALUES = (256, 56, 10), 2**20
 
 
@@ -54,7 +55,7 @@ class Output(NamedTuple):
 
 
 class Anatomy(NamedTuple):
-    axes: tuple[int | None, ...]  # That of each input
+    axes: tuple[int | None, ...]  # Each input's time axis, or None for a value for each row
     outputs: list[Output]
     structure: Nest
     borrowed: list[keras.Variable]  # What the function reads besides the variables given
@@ -87,7 +88,10 @@ class _Run(NamedTuple):
 
 
 class _Experiment:
-    """Axis `k` has `_WIDTH + k` steps, so the width of an output shows whose steps it has."""
+    """Calls a function on made-up batches, to find its `Anatomy`.
+
+    Time axis `k` has `_WIDTH + k` steps, so the width of an output shows whose steps it has.
+    """
 
     def __init__(
         self, function: Function, specs: Sequence[Spec], variables: Sequence[keras.Variable]
@@ -101,13 +105,11 @@ class _Experiment:
     def anatomy(self) -> Anatomy:
         axes, holed = self._finest_axes()
         padded, alone = (self._explained(axes, layout) for layout in ("right", "alone"))
-        outputs = [
-            Output(
-                place, dtype_of(y), 0 if place is None else len(getattr(own_mask(y), "shape", "bt"))
-            )
-            for index, y in enumerate(tree.flatten(holed.outputs))
-            for place in [_place(index, axes, holed, alone)]
-        ]
+        outputs = []
+        for index, y in enumerate(tree.flatten(holed.outputs)):
+            place, mask = _place(index, axes, holed, alone), own_mask(y)
+            mask_rank = 2 if mask is None else len(mask.shape)
+            outputs.append(Output(place, dtype_of(y), 0 if place is None else mask_rank))
         if not holed.effects.seeds:  # Noise differs with the shape of a batch.
             dtypes = [x.dtype for x in self._specs] + [y.dtype for y in outputs]
             for run in (padded, *self._wide(axes)):

@@ -24,13 +24,13 @@ def _ladder(rungs: int) -> np.ndarray:
 
 
 # oneDNN, which TensorFlow uses on many CPUs, generates code for each new shape of a matmul.
-# That took a third of the time, so groups have few shapes.
+# With arbitrary shapes that takes a third of the time, so groups have few shapes.
 _WIDTHS, _ROWS = _ladder(4), _ladder(2)
 
 
 class _Plan(NamedTuple):
     order: Tensor  # (batch,): the rows, longest first
-    group: Tensor  # (batch,): that of each row in `order`
+    group: Tensor  # (batch,): the group of each row in `order`
     rows: Tensor  # (groups,)
     widths: Tensor  # (groups, axes)
 

@@ -16,13 +16,15 @@ from keras_varlen._engine.skipping.anatomy import Anatomy, Place, own_mask
 
 
 class Job:
-    """In a group, each row's valid steps come first, whatever its mask was.
+    """A call of a function, which can be repeated on any group of the batch's rows.
+
+    In a group, each row's valid steps come first, whatever its mask was.
 
     Attributes:
-        operands: The tensors, then the masks that say more than their axis' lengths do.
-        axes: That of each operand, or None for a value for each row.
-        places: That of each result. The results are the outputs, then the masks of those
-            that have steps. Booleans are int32, which every scatter takes.
+        operands: The tensors, followed by the masks that say more than their axis' lengths do.
+        axes: The time axis of each operand, or None for a value for each row.
+        places: The `Place` of each result. The results are the outputs, followed by the masks
+            of the outputs that have steps. Booleans travel as int32, which every scatter takes.
         overhead: About how many steps could be computed in the time that a call takes to start.
     """
 

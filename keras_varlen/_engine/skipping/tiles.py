@@ -31,11 +31,11 @@ class _Shape(NamedTuple):
 
 
 class _Fixed(NamedTuple):
-    """What has no gradient."""
+    """The arguments of a pass that have no gradient."""
 
     tensors: tuple[Tensor, ...]  # The operands, with their steps folded, then the variables
     order: Tensor  # The rows, widest tile first
-    turns: Tensor  # For each shape
+    turns: Tensor  # The number of tiles of each shape
     lengths: list[Tensor]
     positions: list[Tensor]
 
@@ -88,7 +88,10 @@ def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 class _Tile:
-    """The rows from place `start` of the order. Beyond its end they are idle copies of the last."""
+    """The rows of one tile, which begin at index `start` of `_Fixed.order`.
+
+    Where the tile reaches beyond the batch, its rows are idle copies of the last row.
+    """
 
     def __init__(self, fixed: _Fixed, shape: _Shape, start: Tensor) -> None:
         self._fixed, self._shape, self.start = fixed, shape, start
@@ -119,7 +122,11 @@ class _Tile:
 
 
 class _Passes:
-    """Both take the `floats` among `_Fixed.tensors`. Results have their steps folded."""
+    """The forward and backward loops over the tiles.
+
+    Both take the tensors of `_Fixed.tensors` whose indices are in `floats`. The results have
+    their steps folded.
+    """
 
     def __init__(self, job: Job, shapes: list[_Shape], fixed: _Fixed) -> None:
         self._job, self._shapes, self._count = job, shapes, len(job.operands)
@@ -155,7 +162,7 @@ class _Passes:
             given = self._read(tile, tensors)
 
             def objective(*chosen: Tensor) -> Tensor:
-                """Its gradient for each result is the tile's part of `d_results`."""
+                """A sum whose gradient for each result is this tile's part of `d_results`."""
                 results, total = self._call(tile, replaced(given, self.floats, chosen)), 0.0
                 for index in outputs:
                     y, place = results[index], job.places[index]

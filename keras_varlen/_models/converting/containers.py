@@ -31,7 +31,7 @@ class WithLengths(Functional):
 
 
 class _HandsMasksOn(keras.Layer):
-    """Keras warns that a nested model destroys masks, although its layers hand them on."""
+    """Stops Keras' false warning that a nested model destroys the masks that it hands on."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -43,10 +43,12 @@ class _HandsMasksOn(keras.Layer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class NestedSequential(_HandsMasksOn, keras.Sequential):
-    """It also serves at the top, for a pair `(x, valid_length)` and users' layers.
+    """A `Sequential` inside a converted model.
 
-    Keras cannot build a `Sequential` for a pair, so a layer that makes its weights in its
-    first call would have none to load. This one then calls its layers on `pair`.
+    It is also the converted model itself, if that takes a pair `(x, valid_length)` and has a
+    user's layers. Keras cannot build a `Sequential` for a pair, so a layer that makes its
+    weights in its first call would have none to load. This class therefore calls its layers on
+    symbols that `pair` describes.
     """
 
     pair: tuple[Any, ...] | None = None  # The shape and dtype of `x`, then of each level's lengths
@@ -71,7 +73,7 @@ class NestedSequential(_HandsMasksOn, keras.Sequential):
 class NestedFunctional(_HandsMasksOn, Functional):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.input_spec = None  # Its layers check what they need, which may not be its width.
+        self.input_spec = None  # The layers check their own inputs, and may take any width.
 
     # Keras saves the graph only of a class with its own signature, which varies by version.
     # In Keras 3.13 that is a wrapper's `(*args, **kwargs)`, which the one above already matches.

@@ -63,7 +63,7 @@ class FramesFirst(SequenceLayer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Weight(keras.Layer):
-    """Holds a weight that a subclassed layer had. It returns that, whatever it is called on."""
+    """Holds a weight that a subclassed layer had, and returns it for any input."""
 
     def __init__(
         self, shape: Shape, regularizer: Any = None, constraint: Any = None, **kwargs: Any

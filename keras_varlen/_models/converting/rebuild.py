@@ -37,7 +37,10 @@ def one_or_all(tensors: list[Any]) -> Nest:
 
 
 def without_attached_masks(node: Node) -> Node:
-    """Keras may have filled the attached masks in. Those of the new tensors take their place."""
+    """The call without the mask keywords that Keras filled in from its tensors' masks.
+
+    When the call is replayed, the masks of the new tensors take their place.
+    """
     attached = [get_mask(x) for x in node.inputs]
 
     def is_filled_in(key: str, value: Any) -> bool:
@@ -64,7 +67,8 @@ class Rebuilder:
         # The outputs of each layer of a `Sequential`, by the layer's `id`
         self.chained: dict[int, Nest] = {}
         self._own_source, self._merges_masks, self._keep = own_source, merges_masks, keep
-        self._may_have_holes, self._may_have_moved = own_source, False  # The valid steps so far
+        # What the calls so far may have done to the positions of the valid steps
+        self._may_have_holes, self._may_have_moved = own_source, False
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
@@ -87,7 +91,7 @@ class Rebuilder:
         """Calls the replacement of a layer or operation, and returns it with its outputs."""
         given = symbols((args, kwargs))
         if type(old) is layers.KeepMask and len(args) == 1 and any(map(mask_rank, given)):
-            return self.apply(old.layer, args, {})  # What it holds is judged afresh.
+            return self.apply(old.layer, args, {})  # The wrapped layer is judged afresh.
         if isinstance(old, keras.Sequential | keras.Function) and isinstance(old, keras.Layer):
             return self._nested(old, args[0] if args else kwargs["inputs"], kwargs)
         if isinstance(old, keras.layers.TimeDistributed):
@@ -170,7 +174,7 @@ class Rebuilder:
                 outputs = new(*args, **kwargs)
                 for y in symbols(outputs):
                     if not mask_rank(y) and any(_beside(y, [x]) for x in given if mask_rank(x)):
-                        with_symbolic_mask(y, 2)  # It will attach one when it runs.
+                        with_symbolic_mask(y, 2)  # The layer attaches the mask when it runs.
                 return new, outputs
         if is_layer and len(args) == 1 and not kwargs:
             inner, argument, outputs = new, args[0], new(*behaviour.substitute(args, inputs))
@@ -189,7 +193,7 @@ class Rebuilder:
             return new, self._call(new, args, kwargs)
         if found[0] is None and len(given) == 1:
             wrapper = layers.KeepMask(inner, name=name)
-            wrapper.time_behaviour = "stepwise"  # It need not measure that again.
+            wrapper.time_behaviour = "stepwise"  # This spares the wrapper its own measurement.
         else:
             aligns = (
                 self._may_have_moved and not self._merges_masks and max(map(mask_rank, given)) == 2

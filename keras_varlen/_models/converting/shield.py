@@ -17,19 +17,20 @@ from keras_varlen.layers._stepwise import KeepMask
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Shielded(KeepMask):
-    """Runs a layer that knows no masks on padding that it was measured to ignore.
+    """Runs a layer that knows no masks, on padding that it was measured to ignore.
 
     With a `filler`, each row's valid steps move to the front, and the filler follows them.
     Zeros do not change a sum, the lowest number does not change a maximum or a softmax, and
-    nothing changes what a causal layer makes of earlier steps. Without one, the layer is
-    step-wise. As in Keras' merges, a step is valid if it is so in any input that has a mask.
+    nothing changes what a causal layer makes of earlier steps. Without a filler, the layer must
+    be step-wise. As in Keras' merges, a step is valid if it is so in any input that has a mask.
 
     Args:
-        timed_inputs: For each flat input, whether it has the steps.
-        timed_outputs: The same for each output. The others are zero in an empty row.
+        timed_inputs: For each flat input, whether it has a time axis.
+        timed_outputs: For each flat output, whether it has a time axis. An output without one
+            is zero in an empty row.
         filler: One of `FILLERS`.
         aligns: Whether the inputs hold the same steps in different places, as after a window
-            that has moved them to the front. They then go where the first input has them.
+            that has moved them to the front. The steps then go where the first input has them.
     """
 
     def __init__(
@@ -58,8 +59,9 @@ class Shielded(KeepMask):
         mask = ops.cast(masks[0], "bool")
         if self.aligns:
             pairs = [(_aligned(x, mask) if timed else x, timed) for x, timed in pairs]
-        for other in () if self.aligns else masks[1:]:
-            mask = mask if other is masks[0] else ops.logical_or(mask, other)
+        else:
+            for other in masks[1:]:
+                mask = mask if other is masks[0] else ops.logical_or(mask, other)
         flat = [self._enter(x, mask) if timed else _without_mask(x) for x, timed in pairs]
         valid = mask if self.filler is None else masking.prefix_mask(mask)
         outputs = self._run_layer(tree.pack_sequence_as(inputs, flat), training, valid)

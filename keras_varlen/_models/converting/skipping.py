@@ -41,10 +41,11 @@ _LEFT_OUTSIDE = (
 
 
 class Skipper:
-    """Makes containers anew round the layers that they hold.
+    """Rebuilds a converted model from the same layers, with `SkipPadding` round some runs.
 
     Args:
-        chained: `Rebuilder.chained`, which alone shows the masks that a nested model makes.
+        chained: `Rebuilder.chained`. Only those outputs show the masks that a nested model
+            makes.
     """
 
     def __init__(self, chained: dict[int, Nest]) -> None:
@@ -140,8 +141,8 @@ class Skipper:
 def _runs(nodes: list[Node]) -> list[list[Node]]:
     """Sorts the nodes into runs, in an order in which they can be computed.
 
-    A node joins the open run that makes or takes its first input, so two towers stay apart.
-    Using the outputs of any other run closes that.
+    A node joins the open run that makes or takes its first input, so two towers stay apart. A
+    run closes as soon as a node outside it uses one of its outputs.
     """
     calls = collections.Counter(id(part) for node in nodes for part in _parts(node.operation))
     closed: list[list[Node]] = []
@@ -172,7 +173,10 @@ def _runs(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _may_join(node: Node, is_inside: bool) -> bool:
-    """Whether a call may start a run, or else stand inside one, where it may lack a mask."""
+    """Whether a call may start a run or, with `is_inside`, continue one.
+
+    Only a call inside a run may have inputs without a mask.
+    """
     given = node.inputs
     if is_inside:
         has_steps = any(mask_rank(x) or len(x.shape) > 2 for x in given)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_varlen._backend import sublayers, target
+from keras_varlen._backend import target
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._host.signature import Axes
 from keras_varlen._models.direct import (
@@ -15,13 +15,15 @@ from keras_varlen._models.direct import (
     call_directly,
     difference,
     keeping_state,
+    stateful_layers,
     tolerance_of,
 )
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import Runner, named
 from keras_varlen._models.export.services import DEFAULT, Call, NeedsXla, Service
 
-_REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError  # As of a row that is too long
+# What a model raises for a batch that it cannot take, such as one with too long a row
+_REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError
 
 
 def compare(service: Service, run: Runner, format: str) -> None:
@@ -73,16 +75,12 @@ def compare(service: Service, run: Runner, format: str) -> None:
         )
 
 
-def _is_stateful(service: Service) -> bool:
-    return any(getattr(layer, "stateful", False) for layer in sublayers(service.model))
-
-
 def _calls(service: Service, probe: Examples, batch: Batch) -> list[Call]:
     calls, main = list(service.calls(probe, batch)), next(iter(service.endpoints))
     if DEFAULT not in service.endpoints:
         return calls
     # Each call of a stateful model advances it, so there the default has results of its own.
-    again = service.calls(probe, batch) if _is_stateful(service) else calls
+    again = service.calls(probe, batch) if stateful_layers(service.model) else calls
     twin = next(call for call in again if call.endpoint == main)
     return [*calls, Call(DEFAULT, twin.args, twin.expected)]
 
@@ -91,8 +89,8 @@ def _against_rows_alone(
     service: Service, probe: Examples, call: Call, actual: dict[str, np.ndarray], tolerance: float
 ) -> str | None:
     """How the artefact's valid outputs differ from the model's on each row alone, if they do."""
-    if _is_stateful(service):
-        return None  # Its rows have no results of their own.
+    if stateful_layers(service.model):
+        return None  # A stateful model's rows have no results of their own.
     for row in probe.filled():
         try:
             alone = named(call_directly(service.model, probe, [row]))

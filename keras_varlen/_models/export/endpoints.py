@@ -27,7 +27,7 @@ class Endpoint(NamedTuple):
         return {spec.name: value for spec, value in pairs}
 
     def flattened(self) -> "Endpoint":
-        """The same with flat inputs and named outputs, as converters need."""
+        """This endpoint with flat inputs and named outputs, as converters need."""
 
         def call(*flat: Tensor) -> dict[str, Tensor]:
             return named(self.function(*tree.pack_sequence_as(self.specs, flat)))
@@ -79,7 +79,10 @@ def length_name(name: str, depth: int) -> str:
 
 
 def data_specs(signature: ModelSignature) -> list[Any]:
-    """Time is free even where the model fixes it, since only the rows must fit."""
+    """A named spec for each of `signature.data`.
+
+    Time is free even where the model fixes the width, since only the valid steps must fit that.
+    """
     return [
         tf.TensorSpec(
             (None,) * (1 + len(each.axes)) + each.shape[len(each.axes) :], each.dtype, name

@@ -38,7 +38,10 @@ def write(service: Service, path: str) -> None:
 
 
 def _look_up(layer: keras.layers.StringLookup, x: Tensor, by_value: bool) -> Tensor:
-    """Overwrites the padding after the lookup. `by_value`: the model tells it by its token."""
+    """Looks strings up, and overwrites the padding afterwards, as LiteRT cannot do so in strings.
+
+    `by_value` says whether the model tells its padding by a token, and not by lengths.
+    """
     if deferred := target.deferred_where(x):
         condition, *choices = deferred
         return tf.where(condition, *(_look_up(layer, each, by_value=False) for each in choices))

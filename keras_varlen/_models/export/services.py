@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
 
 class Service:
-    """`endpoints` are written, and `calls` are what the loaded artefact is tried on."""
+    """The `endpoints` to write for a model, and the `calls` that test the loaded artefact."""
 
     endpoints: dict[str, Endpoint]
 
@@ -71,7 +71,10 @@ class Service:
         raise NotImplementedError
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
-        """`batch` holds all of `probe`, with padding that the artefact must not read."""
+        """Calls of the endpoints, with the results that they must give.
+
+        `batch` holds all of `probe`, with padding that the artefact must not read.
+        """
         raise NotImplementedError
 
 
@@ -148,7 +151,9 @@ class ModelService(Service):
         x = [
             dense(flat, each.levels) for flat, each in zip(values, self.signature.data, strict=True)
         ]
-        lengths = [dense(own, [level[:1]][: len(level) - 1]) for level, own in counts.items()]
+        lengths = [
+            dense(own, [level[:1]] if len(level) > 1 else []) for level, own in counts.items()
+        ]
         return self._graph(*x, *(tf.cast(own, "int32") for own in lengths))
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:

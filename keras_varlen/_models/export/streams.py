@@ -25,7 +25,7 @@ _STARTED = "state_started"
 
 
 class StreamService(Service):
-    """The state goes in and out under the same names."""
+    """The endpoints of a stream. Its state goes in and out under the same names."""
 
     def __init__(self, stream: Stream, examples: Examples, output_lengths: bool) -> None:
         super().__init__(stream._model, examples)

@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
     step: steps.Step
     args: Any  # With `KerasTensor`s, which stand for values by their `id`
     kwargs: dict[str, Any]
-    mask: keras.KerasTensor | None = None  # One that the model computes itself
+    mask: keras.KerasTensor | None = None  # A mask that the model computes itself
     takes_lengths: bool = False  # Whether the call is given the lengths, which override any mask
 
     @property
@@ -48,7 +48,18 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """`instructions`, in order, compute `outputs` from `inputs`, the data of a signature."""
+    """A model as a flat list of calls, each with the `Step` that runs it on a chunk.
+
+    `instructions`, in order, compute `outputs` from `inputs`, which stand for the signature's
+    data. Nested models are unfolded, and calls that no output needs are dropped. For example:
+
+        the model's layers                     its instructions' steps
+        SequenceMask()                         Entry
+        Sequential([causal Conv1D(8, 3),       Sliding, which remembers 2 steps
+                    Dense(8)])                 Step
+        LSTM(4)                                Recurrent, which remembers its state and last output
+        Dense(2)                               Summary, since its input has no time axis
+    """
 
     def __init__(self, model_inputs: ModelInputs, signature: ModelSignature) -> None:
         model, specs = model_inputs.model, model_inputs.specs

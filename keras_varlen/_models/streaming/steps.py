@@ -39,7 +39,7 @@ class Step:
         return tree.flatten(self.outputs)
 
     def clock(self, given: Clock) -> Clock:
-        """That of the outputs, from that of the inputs."""
+        """The clock of the outputs, from the clock of the inputs."""
         return given
 
     def initial_state(self, batch: Size) -> Nest:

@@ -187,10 +187,8 @@ class Stream:
         values, masks = {}, {}
         for symbol, part in zip(program.inputs, x, strict=True):
             if id(symbol) in program.sequences:
-                values[id(symbol)], masks[id(symbol)] = (
-                    masking.fill(masking.never_empty(part), mask),
-                    mask,
-                )
+                values[id(symbol)] = masking.fill(masking.never_empty(part), mask)
+                masks[id(symbol)] = mask
             else:
                 values[id(symbol)] = masking.extend(part, extra, 0)
         initial = self._initial(batch)
@@ -206,7 +204,7 @@ class Stream:
                 args, kwargs, _lengths.one_mask(given), states[index]
             )
             for symbol, y in zip(tree.flatten(step.outputs), tree.flatten(outputs), strict=True):
-                set_mask(y, None)  # Stock layers would act on it, each in its own way.
+                set_mask(y, None)  # Stock layers would act on a mask, each in its own way.
                 values[id(symbol)] = y
             masks.update(dict.fromkeys(map(id, step.sequences()), mask))
 

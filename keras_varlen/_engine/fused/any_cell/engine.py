@@ -92,7 +92,10 @@ def _examine(request: Request) -> _Ready | str:
 
 @dataclass(frozen=True)
 class _Key:
-    """A step's traced program identifies it, so a changed attribute of the cell is never missed."""
+    """Identifies a cell's compiled kernels.
+
+    The key holds the step's traced program, so a change to an attribute of the cell is noticed.
+    """
 
     cell: int  # The cached step keeps the cell alive, and so its `id` unique.
     program: bytes
@@ -110,7 +113,7 @@ def _kernels(key: _Key) -> Kernels | str:
 
 
 def _on_the_loop(kernels: Kernels, request: Request) -> Any:
-    """The same function as the passes', under autodiff, which has derivatives of any order."""
+    """What the passes compute, but on the loop engine, which has derivatives of any order."""
 
     def function(floats: Operands, fixed: passes.Fixed) -> Nest:
         x, state, rows, variables = map(replaced, fixed.operands, kernels.floats, floats)

@@ -18,10 +18,14 @@ def _specs(tensors: Sequence[Tensor]) -> list[Nest]:
 
 
 class Kernels:
-    """In their `operands`, inputs and states are those of the slots, and `rows` is a table.
+    """The compiled functions that run one chunk of a cell's steps, forward and backward.
+
+    In their `operands`, `x` has an entry for each slot of the chunk, and `rows` has one for
+    each row of the state table. `state` is that table in the forward kernels, and the saved
+    states of the slots in the others.
 
     Args:
-        step: The cell.
+        step: The cell's step, as a pure function.
         floats: The indices of the operands that have a gradient.
         is_noisy: Whether a step draws random numbers, which no call on all slots could repeat.
     """
@@ -60,10 +64,11 @@ class Kernels:
         d_table: Tensors,
         totals: Tensors,
     ) -> tuple[Tensors, Tensors, Tensors]:
-        """Steps back through a chunk. Returns the earlier table's gradient, and two more.
+        """Steps back through a chunk.
 
-        They are the gradient of each slot's new state, and `totals` as they were. For a
-        noisy cell they are final instead: the inputs' gradients, and the new totals.
+        Returns the gradient of the table before the chunk, the gradient of each slot's new
+        state, and `totals` unchanged. For a noisy cell, the last two are instead the gradients
+        of the inputs and the updated totals.
         """
 
         def quiet(lanes: Slots, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:

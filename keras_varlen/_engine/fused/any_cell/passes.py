@@ -27,11 +27,11 @@ _GATES_PER_STATE = 2
 
 
 class Fixed(NamedTuple):
-    """What has no gradient."""
+    """The arguments of a pass that have no gradient."""
 
-    operands: Operands  # All of them, whose floats the pass's first argument replaces
+    operands: Operands  # All operands. The pass's first argument replaces their floats.
     mask: Tensor
-    like: Tensors  # Each output, for no rows: (0, size)
+    like: Tensors  # (0, size): an empty tensor with each output's size and dtype
 
 
 def build(

@@ -57,11 +57,9 @@ def examine(step: PureStep, specs: Operands) -> Examined | str:
 
 
 def measure(step: PureStep, specs: Operands, is_noisy: bool) -> str | None:
-    """Runs the step compiled, on random values. Says so if that fails or the rows interact."""
-    rng, weights = (
-        np.random.default_rng(0),
-        {id(v): w for v, w in pure.random_values(step.variables)},
-    )
+    """Runs the compiled step on random values. Says why if it fails or its rows interact."""
+    rng = np.random.default_rng(0)
+    weights = {id(v): w for v, w in pure.random_values(step.variables)}
 
     def draw(spec: keras.KerasTensor, low: float = 0.1) -> Tensor:
         if is_float(spec.dtype):
@@ -71,7 +69,10 @@ def measure(step: PureStep, specs: Operands, is_noisy: bool) -> str | None:
         return to_tensor((rng.random(spec.shape) < 0.8).astype(spec.dtype))
 
     def experiment(given: Operands, other: Operands) -> Nest:
-        """Row 0's results in a batch, beside other rows, and alone. Noise has a batch's shape."""
+        """Row 0's results in a batch, beside other rows, and alone.
+
+        A noisy step does not run alone, because its noise depends on the shape of the batch.
+        """
 
         def first_row(operands: Operands) -> list[Tensor]:
             return [ops.cast(y[:1], "float32") for y in tree.flatten(step(operands, 0)[:2])]

@@ -27,7 +27,7 @@ class Operands(NamedTuple):
 
 
 class PureStep:
-    """Call it with the operands of some slots. It holds none of the request's tensors."""
+    """A request's step as a function of `Operands`. It keeps none of the request's tensors."""
 
     def __init__(self, request: Request) -> None:
         self._step_with, inputs, state = request.step_with, request.inputs, request.state
