@@ -57,9 +57,9 @@ bench-kernels: .venv/cuda
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Each file marks that the extra of its name is installed.
+# Each file marks that the extra of its name is installed. seqeval builds only in isolation.
 .venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench .venv/cuda: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	$(BIN)/python -m pip install --quiet --use-pep517 --editable ".[$(@F)]"
 	touch $@
 
 $(OLDEST): | $(BIN)/python

@@ -1,7 +1,7 @@
 """Differentiable, compilable operations on padded tensors of rank 2 and up.
 
-`valid_length` gives each row's valid prefix. Without it, every row is full. All of
-these also take the symbolic tensors of a functional model.
+`valid_length` gives each row's valid prefix. Without it, the `sequence_` functions take
+every row for full. All of these also take the symbolic tensors of a functional model.
 """
 
 import numbers
@@ -15,8 +15,10 @@ from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
+from keras_varlen._engine.labelling.chain import Chain as _Chain
 
 __all__ = [
+    "crf_log_likelihood",
     "get_mask",
     "length_to_mask",
     "mask_to_length",
@@ -74,6 +76,35 @@ def sequence_reverse(x: Tensor, valid_length: Any = None, *, time_major: bool = 
     step = keras.ops.arange(keras.ops.shape(x)[1], dtype="int32")
     source = keras.ops.where(mask, _masking.count(mask)[:, None] - 1 - step, step)
     return _swap(_native.take_steps(x, source), time_major)
+
+
+def crf_log_likelihood(
+    scores: Tensor, tags: Any, transitions: Any, valid_length: Any = None
+) -> Tensor:
+    """The log-probability of each row's tags under a linear-chain CRF, shaped `(batch,)`.
+
+    An empty row gives 0, and a forbidden path `-inf`. A tag that is out of range raises or,
+    where nothing can, gives NaN. The result has at least the precision of float32.
+
+    Args:
+        scores: The score of each tag at each step, `(batch, time, tags)`.
+        tags: Integers of shape `(batch, time)`, which may hold anything at padding.
+        transitions: The score of each pair `[previous, next]`. `-inf` forbids a pair.
+        valid_length: Each row's length. Without it, the Keras mask of `scores` counts.
+
+    Examples:
+        >>> scores, transitions = np.zeros((1, 3, 2)), np.zeros((2, 2))
+        >>> found = kv.ops.crf_log_likelihood(scores, [[0, 1, 9]], transitions, [2])
+        >>> round(float(keras.ops.exp(found[0])), 4)  # One of four paths
+        0.25
+    """
+    if _is_symbolic(scores, tags, transitions, valid_length):
+        transitions = _values.graph_argument(transitions, "transitions")
+        return _SequenceOp("crf_log_likelihood")(scores, tags, transitions, valid_length)
+    attached, scores = _backend.get_mask(scores), _values.to_tensor(scores)
+    _lengths.check_rank(scores, "scores")
+    mask = _lengths.choose_mask(scores, valid_length, None, attached)
+    return _Chain.of(scores, transitions, mask).log_likelihood(tags)
 
 
 def get_mask(x: Tensor) -> Tensor | None:

@@ -139,6 +139,39 @@ def skipping():
     return keras.Model(inputs, [y, layers.SkipPadding(stack)(y)])
 
 
+def labelling():
+    inputs, x = start()
+    crf = layers.CRF(7, forbidden=[(None, 0), (1, 1), (0, None)])
+    logits = Dense(8)(x)
+    beams = kv.decoding.ctc_beam_search(logits, beam_width=2, blank=-1)
+    best = kv.decoding.viterbi(x, np.array([[0.0, 0.1], [0.2, -0.5]], "float32"))
+    likelihood = kv.ops.crf_log_likelihood(x, best.tokens, np.eye(2, dtype="float32"))
+    greedy = kv.decoding.ctc_greedy(logits)
+    return keras.Model(
+        inputs, [crf(x, output_mode="marginals"), *beams, *best, likelihood, *greedy]
+    )
+
+
+def tagger():
+    inputs, x = start()
+    model = keras.Model(inputs, layers.CRF(7, output_mode="tags")(x))
+    names = ["O", "B-a", "I-a", "B-b", "I-b", "E-b", "S-a"]
+    model.compile("sgd", kv.losses.CRF(), metrics=[kv.metrics.SpanF1(names)])
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def transcriber():
+    inputs, x = start()
+    model = keras.Model(inputs, Dense(8)(x))
+    options = {"blank": -1, "padding_id": 99}
+    loss = kv.losses.CTC(**options, too_long="skip")
+    metrics = [kv.metrics.ErrorRate("ctc", **options), kv.metrics.Masked(loss)]
+    model.compile("sgd", loss, metrics=metrics)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
 def results(model):
     """Its outputs and, if it is compiled, its loss and metrics."""
     found = keras.tree.flatten(host(model(INPUTS)))
@@ -150,7 +183,7 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in makers:
+    for make in (*makers, labelling, tagger, transcriber):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

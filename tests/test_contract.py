@@ -41,6 +41,7 @@ LAYERS = {
     "ConvLSTM1D": lambda: layers.ConvLSTM1D(2, 2, return_sequences=True, return_state=True),
     "ConvLSTM2D": lambda: layers.ConvLSTM2D(1, 2, return_sequences=True, go_backwards=True),
     "ConvLSTM3D": lambda: layers.ConvLSTM3D(1, 1),
+    "CRF": lambda: layers.CRF(3, output_mode="marginals", forbidden=[(0, 2), (None, 1)]),
     "Softmax": lambda: layers.Softmax(axis=1),
     "RepeatVector": Repeating,
     "PositionEmbedding": lambda: layers.PositionEmbedding(7),

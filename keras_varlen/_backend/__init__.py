@@ -49,6 +49,9 @@ if NAME not in ("tensorflow", "jax", "torch"):
 AVERAGES_PENALTIES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
 """Whether Keras divides an activity penalty by the rows of the batch."""
 
+HAS_EXACT_CTC = NAME == "torch"
+"""Whether `keras.ops.ctc_loss` is right. Elsewhere it gives impossible alignments a finite cost."""
+
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
 dynamic = cast(Dynamic, native)  # Only where not `native.shapes_are_static()`
 # Only where there is no `native.xla_obstacle()`
@@ -83,6 +86,22 @@ def session_cache(size: int) -> Callable[[Callable[..., Any]], Callable[..., Any
         return functools.wraps(function)(call)
 
     return decorate
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes eager calls of a function of tensors run as a graph, on a backend that has them.
+
+    Keywords stay Python values, and the first argument's sizes after the time axis stay known.
+    """
+
+    @session_cache(64)
+    def graph(sizes: tuple[int, ...], keywords: tuple[Any, ...]) -> Callable[..., Any]:
+        return xla.staged(functools.partial(function, **dict(keywords)))
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        return graph(tuple(args[0].shape[2:]), tuple(keywords.items()))(*args)
+
+    return function if NAME == "torch" else call
 
 
 def graph_calls(function: keras.Function) -> Iterator[tuple[Any, Any, dict[str, Any], Any]]:

@@ -87,6 +87,14 @@ def take_steps(x: Tensor, steps: Tensor) -> Tensor:
     return jax.vmap(lambda row, own: row[own])(x, steps)  # XLA then knows that rows stay apart.
 
 
+def peak(x: Tensor) -> Tensor:
+    return lax.stop_gradient(x).max(-1, keepdims=True)
+
+
+def argmax(x: Tensor) -> Tensor:
+    return jnp.argmax(x, -1).astype("int32")
+
+
 def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
     # That loop carries no seed and no counter, so only `x` tells its steps apart.
     bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype("float32"), "uint32")

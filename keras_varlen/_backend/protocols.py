@@ -87,6 +87,12 @@ class Primitives(Protocol):
     def take_steps(self, x: Tensor, steps: Tensor, /) -> Tensor:
         """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
 
+    def peak(self, x: Tensor, /) -> Tensor:
+        """The maximum along the last axis, which stays as an axis of one, without a gradient."""
+
+    def argmax(self, x: Tensor, /) -> Tensor:
+        """The int32 place of the last axis' maximum. Keras' own does not export to ONNX."""
+
     def vary_seed(self, seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor, /) -> Any:
         """The seed for a step on `x` in Keras' own loop. `seed` was drawn before it."""
 
@@ -133,6 +139,20 @@ class Primitives(Protocol):
 
 class Dynamic(Protocol):
     """Operations whose shapes depend on values. TensorFlow outside XLA and torch have them."""
+
+    def shrinking_scan(
+        self,
+        step: Callable[[Tensor, Nest], Nest],
+        packed: Tensor,
+        rows: Tensor,
+        state: tuple[Tensor, ...],
+        /,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Runs `step(x, state) -> state` at step `t` on the first `rows[t]` rows, which never grow.
+
+        `packed` holds each step's `x` end to end. Returns each step's `state[0]` in the same
+        way, and the last state of every row.
+        """
 
     def map_pieces(
         self,

@@ -104,6 +104,14 @@ def take_steps(x: Tensor, steps: Tensor) -> Tensor:
     return tf.gather(x, steps, batch_dims=1)
 
 
+def peak(x: Tensor) -> Tensor:
+    return tf.reduce_max(tf.stop_gradient(x), -1, keepdims=True)
+
+
+def argmax(x: Tensor) -> Tensor:
+    return tf.argmax(x, -1, output_type="int32")
+
+
 def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
     return generator
 
@@ -185,11 +193,6 @@ def scan(
 def shrinking_scan(
     step: Callable[[Tensor, Nest], Nest], packed: Tensor, rows: Tensor, state: tuple[Tensor, ...]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Runs `step(x, state) -> state` at step `t` on the first `rows[t]` rows, which never grow.
-
-    `packed` holds each step's `x` end to end. Returns each step's `state[0]` in the same
-    way, and the last state of every row.
-    """
     steps = tf.size(rows)
 
     def array(like: Tensor, size: Tensor) -> tf.TensorArray:

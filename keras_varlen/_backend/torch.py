@@ -94,6 +94,14 @@ def take_steps(x: Tensor, steps: Tensor) -> Tensor:
     return x[torch.arange(x.shape[0], device=x.device)[:, None], steps.long()]
 
 
+def peak(x: Tensor) -> Tensor:
+    return x.detach().amax(-1, keepdim=True)
+
+
+def argmax(x: Tensor) -> Tensor:
+    return x.argmax(-1).int()
+
+
 def vary_seed(seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
     return generator
 
@@ -119,9 +127,25 @@ def scan(
 ) -> tuple[Nest, Nest]:
     outputs = []
     for flat_input in zip(*(x.unbind() for x in tree.flatten(inputs)), strict=True):
-        state, output = step(state, tree.pack_sequence_as(inputs, flat_input))
+        x = flat_input[0] if torch.is_tensor(inputs) else tree.pack_sequence_as(inputs, flat_input)
+        state, output = step(state, x)
         outputs.append(output)
     return state, tree.map_structure(lambda *steps: torch.stack(steps), *outputs)
+
+
+def shrinking_scan(
+    step: Callable[[Tensor, Nest], Nest], packed: Tensor, rows: Tensor, state: tuple[Tensor, ...]
+) -> tuple[Tensor, list[Tensor]]:
+    outputs, finished = [], []
+    for x in packed.split(rows.tolist()):
+        if len(x) < len(state[0]):
+            finished.append([s[len(x) :] for s in state])
+            state = tuple(s[: len(x)] for s in state)
+        state = step(x, state)
+        outputs.append(state[0])
+    return torch.cat(outputs), [
+        torch.cat(each) for each in zip(state, *finished[::-1], strict=True)
+    ]
 
 
 def map_pieces(

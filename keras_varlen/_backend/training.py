@@ -29,5 +29,15 @@ def weights_come_from_class_weight() -> bool:
 
 def loss_axis(loss: keras.losses.Loss) -> Any:
     """The `axis` that a loss reduces, if it has one. Keras 3.15 leaves some out of configs."""
+    return loss.get_config().get("axis", loss_options(loss).get("axis"))
+
+
+def loss_options(loss: keras.losses.Loss) -> dict[str, Any]:
+    """The keywords that a loss passes to the function that it wraps."""
     relies_on("_fn_kwargs")
-    return loss.get_config().get("axis", getattr(loss, "_fn_kwargs", {}).get("axis"))
+    return getattr(loss, "_fn_kwargs", {})
+
+
+def wrapped_function(metric: keras.metrics.Metric) -> Any:
+    """The function whose mean a metric takes, if it is such a metric."""
+    return metric._fn if isinstance(metric, keras.metrics.MeanMetricWrapper) else None

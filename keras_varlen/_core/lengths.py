@@ -11,7 +11,8 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
-from keras_varlen._core.masking import as_prefix, prefix_lengths
+from keras_varlen._core.checks import first_failure
+from keras_varlen._core.masking import as_prefix, first_steps, prefix_lengths
 from keras_varlen._core.values import (
     check_choice,
     dtype_of,
@@ -131,7 +132,7 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
     lengths, ok = _clamped(given, time)
 
     def message() -> list[Any]:
-        row = ops.argmin(ops.append(ops.cast(ok, "int32"), 1))
+        row = first_failure(ok)
         value = given[row : row + 1]
         advice = "Pad the batch wider or correct the length."
         return [
@@ -213,8 +214,9 @@ def mask_from_lengths(valid_length: Any, batch: Size, time: Size, side: str = "r
     """The `(batch, time)` mask of rows whose padding is on `side`."""
     check_choice("side", side, SIDES)
     lengths = tensor_lengths(valid_length, batch, time)
-    step, column = ops.arange(time, dtype="int32"), ops.expand_dims(lengths, 1)
-    return as_prefix(step < column, lengths) if side == "right" else step >= time - column
+    if side == "right":
+        return first_steps(lengths, time)
+    return ops.arange(time, dtype="int32") >= time - ops.expand_dims(lengths, 1)
 
 
 def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
@@ -236,7 +238,7 @@ def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
     ok = ok | ~steps
 
     def message() -> list[Any]:
-        first = ops.argmin(ops.append(ops.cast(ops.reshape(ok, (-1,)), "int32"), 1))
+        first = first_failure(ok)
         row, step = first // ops.maximum(time, 1), first % ops.maximum(time, 1)
         value = ops.reshape(inner, (-1,))[first : first + 1]
         subject = ["The inner `valid_length` of row", row, "step", step]

@@ -17,6 +17,11 @@ def full_mask(x: Tensor) -> Tensor:
     return ops.ones(ops.shape(x)[:2], "bool")
 
 
+def first_steps(lengths: Tensor, width: Size) -> Tensor:
+    """The mask of rows that are padded on the right, for int32 lengths that are known to fit."""
+    return as_prefix(ops.arange(width, dtype="int32") < ops.expand_dims(lengths, -1), lengths)
+
+
 def as_prefix(mask: Tensor, lengths: Tensor) -> Tensor:
     """Notes that a mask marks each row's first `lengths` steps, so nobody need find that out."""
     if not native.CHANGES_IN_PLACE:  # A user could cut holes in it, and the note would stay.
@@ -27,6 +32,16 @@ def as_prefix(mask: Tensor, lengths: Tensor) -> Tensor:
 def prefix_lengths(mask: Tensor) -> Tensor | None:
     """The int32 lengths that `as_prefix` noted, if it did."""
     return get_tensor_attr(mask, "_varlen_lengths")
+
+
+def as_alternatives(mask: Tensor) -> Tensor:
+    """Notes that axis 1 of a `(batch, beams, time)` mask lists alternatives, and is not time."""
+    set_tensor_attr(mask, "_varlen_alternatives", True)
+    return mask
+
+
+def lists_alternatives(mask: Tensor) -> bool:
+    return bool(get_tensor_attr(mask, "_varlen_alternatives"))
 
 
 def to_rank(x: Tensor, rank: int) -> Tensor:
@@ -46,12 +61,12 @@ def select(condition: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
     return native.where(to_rank(condition, len(x.shape)), x, otherwise)
 
 
-def constant(value: Any, like: Tensor, name: str = "padding_value") -> Tensor:
+def constant(value: Any, like: Tensor) -> Tensor:
     """`value` as a scalar tensor of the dtype of `like`. None is that dtype's zero."""
     dtype = dtype_of(like)
     if value is None:
         value = "" if dtype == "string" else 0
-    return native.from_numpy(scalar(value, dtype, name))
+    return native.from_numpy(scalar(value, dtype))
 
 
 def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
@@ -80,6 +95,11 @@ def extend(x: Tensor, extra: Size, axis: int = 1) -> Tensor:
         return x
     widths = [(0, extra if i == axis else 0) for i in range(len(x.shape))]
     return native.pad(x, widths)
+
+
+def previous(x: Tensor) -> Tensor:
+    """Moves each step one later, and puts zeros first."""
+    return ops.concatenate([ops.zeros_like(x[:, :1]), x[:, :-1]], axis=1)
 
 
 def shortfall(size: Size, needed: int = 1) -> Size:
@@ -162,8 +182,7 @@ def first_valid(x: Tensor, mask: Tensor) -> Tensor:
 
 def prefix_mask(mask: Tensor) -> Tensor:
     """The mask of the same rows with their valid steps moved to the front."""
-    lengths = count(mask)
-    return as_prefix(ops.arange(ops.shape(mask)[1], dtype="int32") < lengths[:, None], lengths)
+    return first_steps(count(mask), ops.shape(mask)[1])
 
 
 def reverse_to_prefix(x: Tensor, mask: Tensor) -> Tensor:

@@ -56,6 +56,16 @@ def to_tensor(x: Any) -> Tensor:
     return ops.convert_to_tensor(x)
 
 
+def graph_argument(x: Any, name: str) -> Tensor:
+    """`x` in a form that a functional model can hold as an argument of an operation."""
+    if isinstance(x, keras.Variable):
+        raise TypeError(
+            f"`{name}` is a variable, which a functional model would freeze or lose track of "
+            "here. Make this call inside the layer that owns it, or use `kv.layers.CRF`."
+        )
+    return x if isinstance(x, keras.KerasTensor) else to_tensor(x)
+
+
 def cast_floats(x: Tensor, dtype: str) -> Tensor:
     return ops.cast(x, dtype) if is_float(x.dtype) and dtype_of(x) != dtype else x
 
@@ -121,11 +131,15 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
 
 
+def check_integer(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
+
+
 def check_count(name: str, value: Any, minimum: int) -> None:
     """Requires None or an integer of at least `minimum`."""
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
+    check_integer(name, value)
     if value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}. Received: {name}={value}")

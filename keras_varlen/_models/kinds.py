@@ -200,6 +200,8 @@ def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
         name = getattr(operation, "function", "")
         if name == "length_to_mask":
             return [(None, args[0])]
+        if name == "crf_log_likelihood":
+            return [(args[0], args[3]), (args[1], args[3])]
         return [(args[0], args[1])] if name.startswith("sequence_") else []
     given = _by_name(operation, args, kwargs)
     pairs = [

@@ -20,6 +20,7 @@ from keras_varlen._models.signature import ModelSignature
 class Output(NamedTuple):
     masked_axes: int  # How many axes after the batch's its mask covers
     free_axes: dict[int, Axes | None]  # Its other axes of time, with the input's that each follows
+    lists_beams: bool = False  # Whether axis 1 lists alternatives, of which none is padding
 
     @property
     def is_sequence(self) -> bool:
@@ -30,14 +31,19 @@ def run(feeder: Feeder, batch: Batch) -> tuple[Nest, dict[int, Tensor]]:
     """The model's outputs, made dense, and the masks of those that have one, by flat index."""
     outputs = feeder(batch, training=False)
     flat, masks = tree.flatten(outputs), {}
-    two_levels = any(len(level) == 2 for level in feeder.signature.levels)
+    two_levels = _has_two_levels(feeder.signature)
     for index, y in enumerate(flat):
         if native.is_ragged(y):
             flat[index] = y.to_tensor()
             masks[index] = _lengths.mask_from_lengths(y.row_lengths(), *ops.shape(flat[index])[:2])
         elif (mask := get_mask(y)) is not None and len(mask.shape) > 1:
-            masks[index] = mask if two_levels and len(mask.shape) == 3 else masking.steps_of(mask)
+            whole = (two_levels and len(mask.shape) == 3) or masking.lists_alternatives(mask)
+            masks[index] = mask if whole else masking.steps_of(mask)
     return tree.pack_sequence_as(outputs, flat), masks
+
+
+def _has_two_levels(signature: ModelSignature) -> bool:
+    return any(len(level) == 2 for level in signature.levels)
 
 
 def describe(feeder: Feeder, batch: Batch) -> list[Output]:
@@ -51,7 +57,8 @@ def describe(feeder: Feeder, batch: Batch) -> list[Output]:
         fits = mask == shape[: len(mask)] and new_mask == new_shape[: len(mask)]
         masked = len(mask) if fits else 0
         free = [axis for axis in _differing(shape, new_shape) if axis > masked]
-        described.append(Output(masked, dict.fromkeys(free)))
+        lists_beams = masked == 2 and not _has_two_levels(feeder.signature)
+        described.append(Output(masked, dict.fromkeys(free), lists_beams))
     for level in levels if any(output.free_axes for output in described) else ():
         # If one axis cannot change alone, it has the width of the others.
         alone = (len(levels) > 1 and _resized(feeder, batch, [level])) or other
@@ -127,9 +134,12 @@ def unpadded(
                 slice(length) if signature.side(level) == "right" else slice(width - length, width)
             )
         row = np.array(row[tuple(cuts)] if cuts else row, y.dtype)
-        rows.append(
-            _cut(row, mask[index], left) if output.masked_axes and mask is not None else row
-        )
+        if not output.masked_axes or mask is None:
+            rows.append(row)
+        elif output.lists_beams:
+            rows.append([_cut(*beam, left) for beam in zip(row, mask[index], strict=True)])
+        else:
+            rows.append(_cut(row, mask[index], left))
     return rows
 
 

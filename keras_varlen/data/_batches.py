@@ -34,8 +34,9 @@ class Batches(Epochs):
             inputs come in dicts and tuples. An input that has one shape throughout,
             beside one that varies, is a value for each example.
         targets: A target for each example or for each step, nested likewise. Padded
-            labels are zero, and have weight zero.
-        batch_size: The rows of a batch. With `max_tokens`, their limit. With neither, 32.
+            labels have weight zero.
+        batch_size: The number of rows in a batch, or with `max_tokens` the most. It is 32 if
+            neither is given.
         max_tokens: The limit on rows times width, so that short rows form large batches.
         max_shapes: The limit on buckets. XLA compiles once for each, and for a short batch.
         shuffle: Whether each epoch has new batches, in a new order.
@@ -46,8 +47,8 @@ class Batches(Epochs):
         padding_value: What pads the inputs, or a nest of such. By default 0 or `""`.
         sample_weight: A weight for each example or each step, or a nest like `targets`.
         per_step: Whether the loss has a value at each step of the targets, or a nest of
-            such. By default it has if the targets are as long as the sequences. Beside two
-            levels, `"outer"` and `"inner"` say which steps are meant.
+            such. By default it does if the targets are as long as the sequences. With two
+            levels of input, `"outer"` and `"inner"` say which steps are meant.
         shared_lengths: With False, each input has its own lengths and widths, as a
             source and its translation do, and `valid_length` is nested like `x`.
         num_shards: The replicas or workers that share each batch. Sizes count the rows
@@ -60,6 +61,8 @@ class Batches(Epochs):
             Labels are integers or one-hot. It multiplies `sample_weight`.
         with_lengths: With False, items are `(x, y, sample_weight)`, for a model that
             tells padding by its value, as with `mask_zero`.
+        target_padding_value: What pads the targets, or a nest of such. By default 0. Use -1
+            for labels of their own length among which 0 is a class, as in some CTC models.
         **kwargs: Those of `keras.utils.PyDataset`, such as `workers`.
 
     Examples:
@@ -88,6 +91,7 @@ class Batches(Epochs):
         axes: Any = None,
         class_weight: Any = None,
         with_lengths: bool = True,
+        target_padding_value: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -105,6 +109,7 @@ class Batches(Epochs):
             axes=axes,
             class_weight=class_weight,
             with_lengths=with_lengths,
+            target_padding_value=target_padding_value,
         )
         longest = [self._columns[name].longest(level) for name, level in self._layout.axes]
         lengths = np.stack(longest, axis=1)

@@ -29,6 +29,7 @@ def bucket(
     axes: Any = None,
     class_weight: Any = None,
     with_lengths: bool = True,
+    target_padding_value: Any = None,
 ) -> Any:
     """Does for a `tf.data.Dataset` what `Batches` does, holding few examples in memory.
 
@@ -39,7 +40,7 @@ def bucket(
         dataset: Single examples `x`, `(x, y)` or `(x, y, sample_weight)`, dense or
             ragged, and nested in dicts and tuples. A sequence is a tensor whose first
             axis has no static size.
-        batch_size: The rows of a batch. With `max_tokens`, their limit. With neither, 32.
+        batch_size: As in `Batches`.
         max_tokens: The limit on rows times width.
         max_shapes: The limit on buckets.
         boundaries: The widths of the buckets, for all sequences of an example. They
@@ -58,6 +59,7 @@ def bucket(
         axes: As in `Batches`. An input of two levels is a ragged tensor.
         class_weight: As in `Batches`.
         with_lengths: As in `Batches`.
+        target_padding_value: As in `Batches`.
 
     Returns:
         A dataset of `((x, valid_length), y, sample_weight)`, or of `((x, valid_length),)`.
@@ -90,6 +92,7 @@ def bucket(
         axes=axes,
         class_weight=class_weight,
         with_lengths=with_lengths,
+        target_padding_value=target_padding_value,
     )
     if boundaries is None:
         lengths, counts, steps = _pipeline.count_lengths(examples, layout)

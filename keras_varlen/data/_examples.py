@@ -22,6 +22,7 @@ def read(
     axes: Any,
     class_weight: Any,
     with_lengths: bool,
+    target_padding_value: Any,
 ) -> tuple[Any, Columns, Layout]:
     """A dataset of checked, dense columns by name, what pads each, and their layout."""
     spec = dataset.element_spec
@@ -72,6 +73,7 @@ def read(
     )
     values = _layout.for_each(padding_value, inputs, "padding_value")
     values = {name: value for name, value in values.items() if depths[name]}
+    values |= _layout.for_each(target_padding_value, targets, "target_padding_value")
     problems = {name: _uneven(name, layout) for name in specs}
 
     @plain

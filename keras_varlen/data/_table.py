@@ -25,6 +25,7 @@ def read(
     axes: Any,
     class_weight: Any,
     with_lengths: bool,
+    target_padding_value: Any,
 ) -> tuple[dict[str, Column], dict[str, dict[str, Any]], _layout.Layout]:
     """Checks a data set. Returns its columns, their keywords for `take`, and their layout."""
     if _zipped.holds_examples(sequences, targets):
@@ -50,6 +51,7 @@ def read(
     modes = _targets.modes_of(per_step, outputs)
     given = _layout.for_each(sample_weight, outputs, "sample_weight")
     tables = _targets.class_tables(class_weight, outputs)
+    fillers = _layout.for_each(target_padding_value, outputs, "target_padding_value")
     usual_depth = None if 2 in depths.values() else 1
     loss_depths: dict[str, int] = {}
     weights: dict[str, list[str]] = {name: [] for name in y}
@@ -59,6 +61,9 @@ def read(
         _check_counts(columns)
         steps = loss_depths[name] = _loss_depth(target, name, modes[name], timed)
         depths[name] = target.depth if steps or target.varies or target.depth == 2 else 0
+        if fillers[name] is not None:
+            filler = scalar(fillers[name], target.dtype, "target_padding_value")
+            formats[name] = {"padding_value": filler}
         if given[name] is not None:
             key = f"sample_weight of {name}"
             columns[key] = Column(given[name], "sample_weight", None if steps == 2 else 1)

@@ -80,7 +80,7 @@ class Decoder(SequenceLayer):
     @property
     def _attention(self) -> AttentionCell | None:
         found = [layer for layer in sublayers(self.cell) if isinstance(layer, AttentionCell)]
-        if found[1:]:
+        if len(found) > 1:
             raise ValueError(f"Decoder {self.name!r} takes one `AttentionCell`, not {len(found)}.")
         return found[0] if found else None
 

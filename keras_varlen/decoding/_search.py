@@ -9,24 +9,11 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import at_least_float32, check_count, to_tensor
+from keras_varlen._core.values import at_least_float32, check_count, check_integer, to_tensor
 from keras_varlen.cells._attention import Attention
+from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.decoding._decoder import Decoder, as_argument, replace_attention
 from keras_varlen.layers._base import with_mask
-
-
-class Decoded(NamedTuple):
-    """What a search returns. `beam_search` has an axis of beams after the batch's.
-
-    Attributes:
-        tokens: int32 ids, `(batch, max_length)`, and zero after a row's length.
-        lengths: They count the `end_id`. A row that was cut at `max_length` has none.
-        scores: The log-probability of the tokens, over the length penalty.
-    """
-
-    tokens: Tensor
-    lengths: Tensor
-    scores: Tensor
 
 
 def greedy(
@@ -40,6 +27,7 @@ def greedy(
     """Takes the likeliest token at each step, until every row has ended.
 
     It runs eagerly, in compiled code, and on the symbolic tensors of a functional model.
+    A row's score is the log-probability of its tokens.
 
     Args:
         decoder: The decoder, which runs without dropout.
@@ -63,8 +51,9 @@ def beam_search(
 ) -> Decoded:
     """Keeps the best few hypotheses of each row, until all have ended. The best comes first.
 
-    One that has ended keeps its place until others outscore it. Beams for which no
-    hypothesis is left have length 0 and score `-inf`.
+    A hypothesis that has ended keeps its place until others outscore it. Its score is its
+    log-probability over the length penalty. Beams for which no hypothesis is left have
+    length 0 and score `-inf`.
 
     Args:
         decoder: As in `greedy`.
@@ -76,8 +65,7 @@ def beam_search(
             power (Wu et al.). Above 0, it favours long hypotheses.
         initial_state: As in `greedy`.
     """
-    if beam_width is None:
-        raise TypeError("`beam_width` must be an integer. Received: beam_width=None")
+    check_integer("beam_width", beam_width)
     search = Search(decoder, max_length, beam_width, length_penalty)
     return _decode(search, memory, memory_length, initial_state)
 
@@ -101,7 +89,10 @@ class _Beams(NamedTuple):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Search(keras.Layer):
-    """A search as a layer, so that a functional model can hold it. No width is greedy."""
+    """A search as a layer, so that a functional model can hold it.
+
+    With `beam_width=None` the search is greedy, and its results have no axis of beams.
+    """
 
     def __init__(
         self,
@@ -147,7 +138,7 @@ class Search(keras.Layer):
 
         alive = beams.log_probability != -math.inf
         lengths = masking.fill(beams.lengths, alive)
-        valid = ops.arange(self.max_length, dtype="int32") < ops.expand_dims(lengths, 2)
+        valid = masking.first_steps(lengths, self.max_length)
         scores = beams.log_probability / self._penalty(beams.lengths)
         tokens, lengths, scores, valid = (
             masking.crop(y, (batch,))
@@ -174,7 +165,8 @@ class Search(keras.Layer):
             return step + 1, beams, [ops.take(after[index], source, 0) for index in moving]
 
         zeros = ops.zeros((rows, width), "int32")
-        unused = ops.arange(width, dtype="int32") + zeros > 0  # All would find the same.
+        # Only the first beam starts alive, since equal beams would find equal continuations.
+        unused = ops.arange(width, dtype="int32") + zeros > 0
         start = _Beams(
             tokens=ops.zeros((rows, width, self.max_length), "int32"),
             last=zeros + self.decoder.start_id,

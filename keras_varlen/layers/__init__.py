@@ -14,6 +14,7 @@ from keras_varlen.layers._convolution import (
     SeparableConv2D,
     UpSampling1D,
 )
+from keras_varlen.layers._crf import CRF
 from keras_varlen.layers._embedding import Embedding
 from keras_varlen.layers._ends import Cropping1D, ZeroPadding1D
 from keras_varlen.layers._normalization import BatchNormalization, GroupNormalization, Normalization
@@ -39,6 +40,7 @@ from keras_varlen.layers._stepwise import KeepMask
 from keras_varlen.layers._time_distributed import TimeDistributed
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
     "RNN",

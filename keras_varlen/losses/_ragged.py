@@ -7,8 +7,9 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
+from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.lengths import with_sizes
-from keras_varlen._core.values import is_traced, to_tensor
+from keras_varlen._core.values import to_tensor
 
 
 def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:
@@ -53,14 +54,5 @@ def _misplaced(inner: Any, valid: Tensor) -> Tensor:
 
 
 def _checked(x: Tensor, ok: Tensor, name: str, *problem: Any) -> Tensor:
-    """`x`, if each row is `ok`. `problem` holds words, and tensors with a number for each row."""
-
-    def message() -> list[Any]:
-        row = ops.argmin(ops.append(ops.cast(ok, "int32"), 1))
-        words = [part if isinstance(part, str) else ops.append(part, 0)[row] for part in problem]
-        advice = "Check the lengths, and that the mask reaches the model's output."
-        return [f"The ragged `{name}` of row", row, "has", *words, advice]
-
-    if not is_traced(ok) and not ops.all(ok):
-        raise ValueError(" ".join(p if isinstance(p, str) else str(int(p)) for p in message()))
-    return native.checked(x, ok, message)
+    advice = "Check the lengths, and that the mask reaches the model's output."
+    return checked_rows(x, ok, f"The ragged `{name}`", "has", *problem, advice)

@@ -9,7 +9,7 @@ from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
 from keras_varlen.losses._ragged import on_valid_steps
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
@@ -70,6 +70,34 @@ def dense_predictions(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor | None]:
     if is_nested and tuple(get_mask(y_pred).shape[2:]) == tuple(y_pred.shape[2:]) == (1,):
         mask = ops.expand_dims(mask, 2)  # The labels show that this axis of one is a level.
     return y_pred, mask
+
+
+def all_steps(y_pred: Tensor, name: str) -> Tensor:
+    """The mask of predictions that have none, for a loss or metric that needs one."""
+    if len(y_pred.shape) < 2:
+        raise ValueError(
+            f"{name!r} needs predictions of shape (batch, time, ...). Received shape "
+            f"{tuple(y_pred.shape)}."
+        )
+    return masking.full_mask(y_pred)
+
+
+def cast(y_true: Any, y_pred: Tensor, mask: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """Labels for each step and their predictions, as dense tensors of `dtype`."""
+    if dtype_of(y_pred) != dtype:
+        y_pred = map_predictions(lambda y: ops.cast(y, dtype), y_pred)
+    return ops.cast(on_valid_steps(y_true, mask, "y_true"), dtype), y_pred
+
+
+def zeros_at_padding(y_true: Any, mask: Tensor, dtype: str, advice: str = "") -> Tensor:
+    """Labels for each step, checked against the mask's shape."""
+    y_true = ops.cast(on_valid_steps(y_true, mask, "y_true"), dtype)
+    if len(y_true.shape) < len(mask.shape) or not sizes_agree(y_true.shape, mask.shape):
+        raise ValueError(
+            f"`y_true` must have a label for each step, in the shape {tuple(mask.shape)} of the "
+            f"predictions' mask. Received shape {tuple(y_true.shape)}. {advice}"
+        )
+    return masking.fill(_lengths.with_sizes(y_true, ops.shape(mask), "`y_true`"), mask)
 
 
 def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,11 +18,13 @@ class UnmaskedWarning:
         self._kind = kind
         self._given = False
 
-    def consider(self, name: str, y_pred: Tensor) -> None:
-        """Takes predictions that came without a mask."""
+    def consider(self, name: str, y_pred: Tensor, is_sequence: bool = False) -> None:
+        """Takes predictions that came without a mask. `is_sequence`: axis 1 is surely time."""
         shape = tuple(getattr(y_pred, "shape", ()))
         # Pooling with `keepdims=True` leaves one vector for each row, on an axis of one.
-        has_steps = any(size != 1 for size in shape[1:-1])
+        has_steps = any(
+            size != 1 for size in (shape[1:] if is_sequence and len(shape) == 2 else shape[1:-1])
+        )
         # Keras' symbolic build drops the mask of a right model too.
         if self._given or not has_steps or in_symbolic_scope():
             return

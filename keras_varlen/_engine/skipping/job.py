@@ -73,10 +73,7 @@ class Job:
         count, valid = len(self._anatomy.axes), {}
         for x, axis in zip(operands, self.axes, strict=True):
             if axis is not None and axis not in valid:
-                step = ops.arange(ops.shape(x)[1], dtype="int32")
-                valid[axis] = masking.as_prefix(
-                    step < ops.expand_dims(lengths[axis], 1), lengths[axis]
-                )
+                valid[axis] = masking.first_steps(lengths[axis], ops.shape(x)[1])
         own = dict(zip(self._own_masks, operands[count:], strict=True))
         tensors = list(operands[:count])
         for index, axis in enumerate(self._anatomy.axes):

@@ -126,6 +126,8 @@ class ModelService(Service):
             output, lengths = self._described[index], []
             if output.masked_axes:
                 levels = [masking.steps_of(masks[index]), masks[index]][: output.masked_axes]
+                if output.lists_beams:
+                    levels[0] = tf.ones_like(levels[0])
                 lengths = [_extent(mask, self.signature.pads_left) for mask in levels]
             elif level := output.free_axes.get(1):
                 time = tf.shape(results[name])[1]

@@ -1,16 +1,16 @@
-"""Metrics for each token, which see only valid steps and do not depend on batching."""
+"""Keras' own metrics, and losses, over the valid steps."""
 
 from typing import Any
 
 import keras
 
 from keras_varlen import _backend, losses
+from keras_varlen._backend import training as _training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
-from keras_varlen.losses import _targets, _unmasked
-
-__all__ = ["Masked", "Perplexity"]
+from keras_varlen.losses import _base, _scoring, _targets, _unmasked
+from keras_varlen.metrics._base import Ratio, note_missing_mask
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "MaskedMetric")
@@ -24,7 +24,8 @@ class Masked(keras.metrics.Metric):
     Args:
         metric: A Keras metric: a name, a function or an object. A loss will do too,
             and gives the mean loss of a token, whereas the `loss` that Keras reports
-            is a mean of batch means.
+            is a mean of batch means. A function that takes `(y_true, y_pred, mask)`, as in
+            `kv.losses.Masked`, or a CTC loss gives the mean of a row.
         name: By default the name given, or the metric's own.
 
     Examples:
@@ -40,9 +41,13 @@ class Masked(keras.metrics.Metric):
             name=name or (metric if isinstance(metric, str) else inner.name), dtype=inner.dtype
         )
         self.metric = inner
+        self._is_accuracy = _training.wrapped_function(inner) is _accuracy
         self._unmasked = _unmasked.UnmaskedWarning("Metric")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        if isinstance(self.metric, Ratio):  # It reads the mask itself.
+            self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
+            return
         ops = keras.ops
         y_pred, mask = _targets.dense_predictions(y_true, y_pred)
         y_pred = y_pred if ops.is_tensor(y_pred) else _values.to_tensor(y_pred)
@@ -53,12 +58,7 @@ class Masked(keras.metrics.Metric):
             self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
             return
         if mask is None:
-            if _backend.native.LOSES_METRIC_MASKS and _values.is_traced(y_pred) and not building:
-                raise ValueError(
-                    f"Metric {self.name!r} received no mask. On JAX, Keras loses it in `fit` "
-                    "unless the loss is a `kv.losses.Masked`."
-                )
-            self._unmasked.consider(self.name, y_pred)
+            note_missing_mask(self.name, y_pred, self._unmasked)
             mask = _stand_in_mask(y_true, y_pred) if building else _masking.full_mask(y_pred)
         y_true, y_pred = _targets.hide_padding(y_true, y_pred, mask)
         weights = _targets.step_weights(sample_weight, mask, "float32")
@@ -67,6 +67,10 @@ class Masked(keras.metrics.Metric):
             return ops.reshape(x, (-1, *ops.shape(x)[len(mask.shape) :]))
 
         y_true, y_pred, weights = tokens(y_true), tokens(y_pred), tokens(weights)
+        if self._is_accuracy and y_pred.shape[-1] == 1 and "int" in _values.dtype_of(y_pred):
+            # These are ids, such as a CRF's tags. Keras would take them for probabilities.
+            y_true, y_pred = ops.ones_like(weights), ops.all(ops.equal(y_true, y_pred), axis=-1)
+            y_true, y_pred = (ops.expand_dims(ops.cast(y, "float32"), -1) for y in (y_true, y_pred))
         if isinstance(self.metric, _BY_VALUE) and getattr(self.metric, "sparse_y_true", True):
             weights = _masking.spread(weights, ops.shape(y_true))
         before = [(variable, ops.copy(variable.value)) for variable in self.metric.variables]
@@ -139,6 +143,13 @@ def _accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
 
 
 def _as_metric(identifier: Any) -> keras.metrics.Metric:
+    if isinstance(identifier, keras.metrics.Metric):
+        return identifier
+    is_ctc = identifier in ("ctc", keras.losses.ctc) or isinstance(identifier, keras.losses.CTC)
+    if is_ctc or _scoring.takes_mask(identifier):
+        identifier = losses.Masked(identifier)
+    if isinstance(identifier, _base.MaskedLoss) and identifier._by_row:
+        return _RowMean(identifier)
     if isinstance(identifier, losses.Masked):
         identifier = identifier.loss
     if identifier in ("accuracy", "acc"):
@@ -152,12 +163,43 @@ def _as_metric(identifier: Any) -> keras.metrics.Metric:
     return keras.metrics.MeanMetricWrapper(metric, name=_targets.name_of(identifier))
 
 
+@keras.saving.register_keras_serializable("keras_varlen", "RowMean")
+class _RowMean(Ratio):
+    """The mean, over all rows seen, of a loss that has one value a row."""
+
+    def __init__(self, loss: _base.MaskedLoss) -> None:
+        super().__init__(loss.name, "float32")
+        self.loss = loss
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        if _backend.in_symbolic_scope():  # Keras' symbolic build drops the mask.
+            return
+        y_pred, mask = _targets.dense_predictions(y_true, y_pred)
+        y_pred = y_pred if _values.is_tensor(y_pred) else _values.to_tensor(y_pred)
+        if mask is None:
+            note_missing_mask(self.name, y_pred, self._unmasked)
+            mask = _targets.all_steps(y_pred, self.name)
+        scores = self.loss._score(y_true, y_pred, mask)
+        weights = _base.weights_of(scores, mask, sample_weight, self.dtype)
+        self._add(_masking.fill(scores.values, scores.valid), scores.valid, weights)
+
+    def result(self) -> Tensor:
+        return keras.ops.divide_no_nan(*keras.ops.unstack(self.sums.value))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"loss": keras.saving.serialize_keras_object(self.loss)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_RowMean":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
 @keras.saving.register_keras_serializable("keras_varlen", "LossMetric")
 class _LossMetric(keras.metrics.Metric):
     """A loss over all tokens seen, as if they had come in one batch."""
 
     def __init__(self, loss: keras.losses.Loss) -> None:
-        if isinstance(loss, keras.losses.CTC | keras.losses.Circle):
+        if isinstance(loss, keras.losses.Circle):
             raise ValueError(f"{type(loss).__name__} has no value for each token.")
         super().__init__(name=loss.name, dtype="float32")
         self.loss = loss

@@ -1,0 +1,157 @@
+"""The linear-chain CRF: the likelihood of a path of tags, the marginals, and the best path.
+
+A path's score is the sum of `scores[row, step, tag]` over the valid steps, plus
+`transitions[previous, next]` for each two that follow one another.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_varlen._backend import get_tensor_attr, native, set_tensor_attr, staged
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.checks import checked_ids, checked_rows
+from keras_varlen._core.lengths import with_sizes
+from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen._engine.labelling import logspace, messages
+from keras_varlen._engine.prefix import Prefix
+from keras_varlen._engine.recursion import accumulate
+
+
+class Chain(NamedTuple):
+    scores: Tensor  # (batch, time, tags): zero at padding, and never minus infinity
+    transitions: Tensor  # (tags, tags)
+    mask: Tensor  # (batch, time)
+    is_decoded: bool = False  # Whether the outputs that carry this chain are its best path
+
+    @classmethod
+    def of(cls, scores: Tensor, transitions: Any, mask: Tensor | None) -> "Chain":
+        transitions = to_tensor(transitions)
+        if len(scores.shape) != 3 or scores.shape[2] in (None, 0):
+            raise ValueError(
+                "`scores` must have shape (batch, time, tags), with a known number of tags. "
+                f"Received shape {tuple(scores.shape)}."
+            )
+        if tuple(transitions.shape) != (scores.shape[2],) * 2:
+            raise ValueError(
+                f"`transitions` must have shape {(scores.shape[2],) * 2}, for the "
+                f"{scores.shape[2]} tags of `scores`. Received shape {tuple(transitions.shape)}."
+            )
+        mask = masking.full_mask(scores) if mask is None else mask
+        scores = logspace.finite(masking.fill(scores, mask))
+        return cls(scores, logspace.finite(ops.cast(transitions, scores.dtype)), mask)
+
+    def attach_to(self, outputs: Tensor) -> Tensor:
+        """Hands the chain to the loss, in the way that Keras hands it a softmax's logits."""
+        set_tensor_attr(outputs, "_varlen_chain", self)
+        return outputs
+
+    @staticmethod
+    def attached_to(outputs: Tensor) -> "Chain | None":
+        return get_tensor_attr(outputs, "_varlen_chain")
+
+    def log_likelihood(self, tags: Any, name: str = "tags") -> Tensor:
+        """The log-probability of each row's tags: 0 if it is empty, `-inf` if it is forbidden."""
+        tags, count = to_tensor(tags), self.scores.shape[2]
+        if len(tags.shape) == 3 and tags.shape[2] == 1:
+            tags = ops.squeeze(tags, 2)
+        if len(tags.shape) != 2 or not sizes_agree(tags.shape, self.mask.shape):
+            raise ValueError(
+                f"`{name}` must hold one integer tag for each step, in the shape "
+                f"{tuple(self.mask.shape)}. Received shape {tuple(tags.shape)}."
+            )
+        tags = masking.fill(with_sizes(tags, ops.shape(self.mask), f"`{name}`"), self.mask)
+        ids, known = checked_ids(tags, count, f"`{name}`", "tags")
+        found = self._run(_log_likelihood, ids)
+        return masking.fill(masking.crop(found, ops.shape(ids)[:1]), known, math.nan)
+
+    def allowed_log_likelihood(self, tags: Any, name: str) -> Tensor:
+        """`log_likelihood`, which raises for a forbidden path where anything can."""
+        found = self.log_likelihood(tags, name)
+        problem = (
+            "has a path of tags that the CRF forbids, so its loss is infinite. Correct the "
+            "tags, or leave that transition out of `forbidden`."
+        )
+        return checked_rows(found, found != -math.inf, f"`{name}`", problem)
+
+    def marginals(self) -> Tensor:
+        """The probability of each tag at each step, `(batch, time, tags)`."""
+        return masking.crop(self._run(_marginals), ops.shape(self.mask))
+
+    def viterbi(self) -> tuple[Tensor, Tensor]:
+        """The best path's int32 tags, `(batch, time)`, and its score."""
+        tags, scores = self._run(_viterbi)
+        return masking.crop(tags, ops.shape(self.mask)), masking.crop(
+            scores, ops.shape(self.mask)[:1]
+        )
+
+    def _run(self, function: Callable[..., Any], *more: Tensor) -> Any:
+        scores, mask, *others = map(masking.never_empty, (self.scores, self.mask, *more))
+        is_prefix = masking.prefix_lengths(self.mask) is not None
+        source = None if is_prefix else masking.valid_first(mask)
+        return function(scores, self.transitions, mask, source, *others)
+
+
+def _front(mask: Tensor, source: Tensor | None) -> Prefix:
+    return Prefix(masking.count(mask), source, None if source is None else masking.rank(mask))
+
+
+@staged
+def _log_likelihood(
+    scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None, tags: Tensor
+) -> Tensor:
+    front, valid = _front(mask, source), masking.prefix_mask(mask)
+    scores, tags = front.to_front(scores), front.to_front(tags)
+    forward = scores + messages.totals(scores, transitions, front.lengths)
+    peaks = native.peak(forward)
+
+    moves = ops.take(
+        ops.reshape(transitions, (-1,)), masking.previous(tags) * scores.shape[2] + tags
+    )
+    own = masking.fill(
+        logspace.pick(scores, tags) + masking.fill(moves, masking.previous(valid)), valid
+    )
+    # All paths together score the sum of the peaks, plus what is left at the last step.
+    left = logspace.total(masking.take_last(forward - peaks, valid))
+    found = ops.sum(masking.fill(own - peaks[..., 0], valid), axis=1) - left
+    forbidden = ops.any(own < logspace.NEVER / 2, axis=1)
+    return masking.fill(masking.fill(found, front.lengths > 0), ~forbidden, -math.inf)
+
+
+@staged
+def _marginals(scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None) -> Tensor:
+    both = scores
+    for order, table in (
+        (_front(mask, source), transitions),
+        (Prefix.of(mask, source is None, True), ops.transpose(transitions)),
+    ):
+        arriving = messages.totals(order.to_front(scores), table, order.lengths)
+        both = both + order.to_places(arriving)
+    has_path = ~ops.any(mask & (native.peak(both)[..., 0] < logspace.NEVER / 2), axis=1)
+    return masking.fill(masking.fill(ops.exp(logspace.normalized(both)), has_path, math.nan), mask)
+
+
+@staged
+def _viterbi(
+    scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    scores, transitions = ops.stop_gradient(scores), ops.stop_gradient(transitions)
+    front, back = _front(mask, source), Prefix.of(mask, source is None, True)
+    scores, count = front.to_front(scores), scores.shape[2]
+    best = scores + messages.maxima(scores, transitions, front.lengths)
+    score = ops.sum(masking.fill(native.peak(best)[..., 0], masking.prefix_mask(mask)), axis=1)
+
+    # The way back finds each predecessor anew, which is cheaper than an argmax for every tag.
+    # It starts from an extra tag, to which any may lead.
+    arriving = masking.extend(ops.transpose(transitions), 1, axis=0)
+
+    def step(best: Tensor, following: Tensor) -> Tensor:
+        return ops.expand_dims(native.argmax(best + ops.take(arriving, following[:, 0], axis=0)), 1)
+
+    start = ops.zeros_like(ops.expand_dims(front.lengths, 1)) + count
+    last_first = Prefix.of(masking.prefix_mask(mask), True, True).to_front(best)
+    path = accumulate(step, last_first, front.lengths, start)[..., 0]
+    return masking.fill(back.to_places(path), mask), logspace.infinite(score)

@@ -1,0 +1,83 @@
+"""The likelihood of a label under connectionist temporal classification (Graves et al.).
+
+The states are the label's tokens with a blank before, between and after them. At each step an
+alignment stays in its state, moves to the next, or skips a blank between two different tokens.
+"""
+
+from keras import ops
+
+from keras_varlen._backend import HAS_EXACT_CTC, native, staged
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._engine.labelling import logspace
+from keras_varlen._engine.recursion import accumulate
+
+
+def blank_index(blank: int, logits: Tensor) -> int:
+    """`blank` counted from the start, once the shape of the logits has been checked."""
+    if len(logits.shape) != 3 or logits.shape[2] is None:
+        raise ValueError(
+            "CTC needs logits of shape (batch, time, classes), with a known number of classes. "
+            f"Received shape {tuple(logits.shape)}."
+        )
+    if not -logits.shape[2] <= blank < logits.shape[2]:
+        raise ValueError(f"The logits have {logits.shape[2]} classes, so blank={blank} is none.")
+    return blank % logits.shape[2]
+
+
+def to_front(logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Finite logits, padded on the right with zeros and with no empty axis, and their mask."""
+    in_place = mask is None or masking.prefix_lengths(mask) is not None
+    mask = masking.full_mask(logits) if mask is None else mask
+    logits, mask = masking.never_empty(masking.fill(logits, mask)), masking.never_empty(mask)
+    if not in_place:
+        logits, mask = (
+            native.take_steps(logits, masking.valid_first(mask)),
+            masking.prefix_mask(mask),
+        )
+    return logspace.finite(logits), mask
+
+
+def steps_needed(labels: Tensor, lengths: Tensor) -> Tensor:
+    """The fewest steps that can hold each label: a repeated token needs a blank in between."""
+    inside = masking.first_steps(lengths, ops.shape(labels)[1])[:, 1:]
+    return lengths + masking.count(inside & (labels[:, 1:] == labels[:, :-1]))
+
+
+def loss(logits: Tensor, steps: Tensor, labels: Tensor, lengths: Tensor, blank: int) -> Tensor:
+    """Minus the log-likelihood of labels that fit their rows.
+
+    The logits come from `to_front`. The labels too are padded on the right, and not empty.
+    """
+    if HAS_EXACT_CTC:
+        return ops.ctc_loss(labels, logits, lengths, steps, blank)
+    return _loss(logits, steps, labels, lengths, blank=blank)
+
+
+@staged
+def _loss(logits: Tensor, steps: Tensor, labels: Tensor, lengths: Tensor, blank: int) -> Tensor:
+    state = ops.arange(2 * ops.shape(labels)[1] + 1, dtype="int32")
+    tokens = ops.take(masking.extend(labels, 1), state // 2, axis=1)
+    classes = ops.where(state % 2 == 1, tokens, blank)  # (batch, states)
+    by_class = ops.swapaxes(logspace.normalized(logits), 1, 2)
+    emitted = ops.swapaxes(native.take_steps(by_class, classes), 1, 2)  # (batch, time, states)
+
+    def cost(allowed: Tensor) -> Tensor:
+        return masking.fill(ops.zeros_like(emitted[:, 0]), allowed, logspace.NEVER)
+
+    last = 2 * ops.expand_dims(lengths, 1)
+    emitted = emitted + ops.expand_dims(cost(state <= last), 1)  # Other rows' states stay out.
+    skip = cost(classes != ops.take(classes, ops.maximum(state - 2, 0), axis=1))
+    never = ops.zeros_like(emitted[:, 0, :2]) + logspace.NEVER
+
+    def step(emitted: Tensor, before: Tensor) -> Tensor:
+        shifted = ops.concatenate([never, before - native.peak(before)], axis=1)
+        return emitted + logspace.add(shifted[:, 2:], shifted[:, 1:-1], shifted[:, :-2] + skip)
+
+    start = cost(state == ops.zeros_like(last))
+    forward = accumulate(step, emitted, steps, start)
+    valid = masking.first_steps(steps, ops.shape(logits)[1])
+    peaks = native.peak(forward)
+    left = masking.take_last(forward - peaks, valid) + cost(state >= last - 1)
+    total = ops.sum(masking.fill(peaks[..., 0], valid), axis=1) + logspace.total(left)
+    return masking.fill(-total, steps > 0)

@@ -1,0 +1,72 @@
+"""The messages of a chain: for each step and tag, the score of the ways to arrive there.
+
+Each step subtracts its maximum before it passes a message on, so long rows lose no precision.
+The scores are `(batch, time, tags)`, finite, and padded on the right.
+"""
+
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._engine import recursion
+from keras_varlen._engine.labelling import logspace
+
+# From these numbers of tags on, a step's arithmetic costs more than leaving out the ended rows.
+_MANY_FOR_PAIRS, _MANY_FOR_PRODUCTS = 24, 128
+# Terms below 1e-38 underflow, which a sum above exp(-60) does not feel. The least sum keeps
+# the logarithm of a smaller one, and its gradient, finite.
+_SAFE_LOG_SUM, _LEAST_SUM = -60, 1e-35
+
+
+def maxima(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    """The score of the best way."""
+    return masking.previous(
+        _by_pairs(scores, transitions, lengths, lambda z: native.peak(z)[..., 0])
+    )
+
+
+def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    """The logarithm of the sum over all ways.
+
+    A matmul of exponentials is several times as fast as an exponential for each pair of tags.
+    It is exact unless all ways to some tag underflow, so a batch in which they do takes the pairs.
+    Under XLA that choice would allocate the gradients' buffers of both, so all batches do.
+    """
+
+    def by_pairs() -> Tensor:
+        return _by_pairs(scores, transitions, lengths, logspace.total)
+
+    if not recursion.is_dynamic() or native.rounds_matmuls():
+        return masking.previous(by_pairs())
+    offsets = native.peak(ops.transpose(transitions))[:, 0]
+    factors = ops.exp(transitions - offsets)
+
+    def step(score: Tensor, message: Tensor) -> Tensor:
+        here = score + message
+        return ops.log(ops.exp(here - native.peak(here)) @ factors + _LEAST_SUM) + offsets
+
+    found = _run(step, scores, lengths, _MANY_FOR_PRODUCTS)
+    padding = ~masking.first_steps(lengths, ops.shape(scores)[1])
+    is_exact = ops.all(ops.all(found - offsets > _SAFE_LOG_SUM, axis=2) | padding)
+    return masking.previous(ops.cond(is_exact, lambda: found, by_pairs))
+
+
+def _by_pairs(
+    scores: Tensor, transitions: Tensor, lengths: Tensor, combine: Callable[[Tensor], Tensor]
+) -> Tensor:
+    arriving = ops.transpose(transitions)  # (next, previous)
+
+    def step(score: Tensor, message: Tensor) -> Tensor:
+        here = score + message
+        return combine(ops.expand_dims(here - native.peak(here), 1) + arriving)
+
+    return _run(step, scores, lengths, _MANY_FOR_PAIRS)
+
+
+def _run(step: recursion.Step, scores: Tensor, lengths: Tensor, many: int) -> Tensor:
+    """The message that each step passes on."""
+    start = ops.zeros_like(scores[:, 0])
+    return recursion.accumulate(step, scores, lengths, start, shrink=scores.shape[2] >= many)

@@ -1,0 +1,58 @@
+"""Labels that have lengths of their own, as those of CTC and of a decoder do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from keras import ops
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import sizes_agree, to_tensor
+
+
+def has_lengths(y_true: Any) -> bool:
+    """Whether the labels are ragged, or the pair `(labels, lengths)` that `kv.pad` returns."""
+    is_pair = isinstance(y_true, tuple) and len(y_true) == 2
+    return native.is_ragged(y_true) or (is_pair and len(to_tensor(y_true[0]).shape) == 2)
+
+
+def read(y_true: Any, batch: Size, padding_ids: Iterable[int | None]) -> tuple[Tensor, Tensor]:
+    """The labels `(batch, width)` as given, and which of their entries are tokens.
+
+    Without lengths, an entry is padding if it is negative, NaN or one of `padding_ids`.
+    """
+    lengths = None
+    if native.is_ragged(y_true):
+        y_true, lengths = y_true.to_tensor(), y_true.row_lengths()
+    elif has_lengths(y_true):
+        y_true, lengths = y_true
+    labels = to_tensor(y_true)
+    if len(labels.shape) != 2 or not sizes_agree(labels.shape, (batch,)):
+        raise ValueError(
+            "`y_true` must hold integer labels of shape (batch, label width), with a row for "
+            f"each row of the predictions. Received shape {tuple(labels.shape)}."
+        )
+    labels = _lengths.with_sizes(labels, (batch,), "`y_true`")
+    if lengths is not None:
+        return labels, _lengths.mask_from_lengths(lengths, *ops.shape(labels))
+    valid = ops.greater_equal(labels, 0)
+    for padding_id in set(padding_ids) - {None}:
+        valid = valid & ops.not_equal(labels, padding_id)
+    return labels, valid
+
+
+def to_front(tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """The valid tokens as int32, padded on the right with zeros, and their number."""
+    tokens = masking.never_empty(ops.cast(masking.fill(tokens, valid), "int32"))
+    valid = masking.never_empty(valid)
+    return native.take_steps(tokens, masking.valid_first(valid)), masking.count(valid)
+
+
+def unknown_padding(taker: str, why: str) -> ValueError:
+    return ValueError(
+        f"{taker} cannot tell where a label ends: {why} Say what pads the labels with "
+        "`padding_id`. If 0 is a token, use `padding_id=-1`, and pad with "
+        "`kv.data.Batches(..., target_padding_value=-1)` or `kv.pad(labels, -1)`."
+    )

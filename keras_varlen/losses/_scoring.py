@@ -1,0 +1,114 @@
+"""How each kind of loss scores masked predictions, before weights and the reduction.
+
+`scorer_of` gives every loss the same form, a `Scorer`, so `Masked` knows no kinds of loss.
+"""
+
+import functools
+import inspect
+from typing import Any, NamedTuple, Protocol
+
+import keras
+from keras import ops
+
+from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions, native, training
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen.losses import _targets
+
+_OTHER_LABELS = "For labels that do not follow the steps, pass per_step=False."
+
+
+class Scores(NamedTuple):
+    values: Tensor  # For each step, for each row, or a scalar for the batch
+    valid: Tensor  # Which of the values count, along their leading axes
+    aligned: bool = False  # Whether a row's value comes from labels for each of its steps
+
+
+class Scorer(Protocol):
+    def __call__(self, y_true: Any, y_pred: Tensor, mask: Tensor, /) -> Scores: ...
+
+
+def takes_mask(loss: Any) -> bool:
+    """Whether a function, or a loss object's `call`, has a required parameter `mask`."""
+    function = loss.call if isinstance(loss, keras.losses.Loss) else loss
+    if isinstance(loss, LossFunctionWrapper):
+        function = functools.partial(loss.fn, **training.loss_options(loss))
+    found = inspect.signature(function).parameters.get("mask") if callable(function) else None
+    return found is not None and found.default is found.empty
+
+
+def scorer_of(loss: keras.losses.Loss, per_step: bool) -> Scorer:
+    if takes_mask(loss):
+        return functools.partial(_with_mask, loss, per_step)
+    if not per_step:
+        raise ValueError(
+            f"per_step=False needs a loss that takes `(y_true, y_pred, mask)`. {loss.name!r} "
+            "has no required parameter `mask`."
+        )
+    if isinstance(loss, keras.losses.Circle):
+        raise ValueError(
+            "`Circle` compares the rows of a batch, not steps. Pool each row, and use "
+            "the loss without `Masked`."
+        )
+    return functools.partial(_overlap if isinstance(loss, _targets.OVERLAPS) else _each_step, loss)
+
+
+def filled_rows(mask: Tensor) -> Tensor:
+    return ops.any(masking.steps_of(mask), axis=1)
+
+
+def _each_step(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+    rank, axis = len(y_pred.shape), training.loss_axis(loss)
+    values = loss.call(
+        *_targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
+    )
+    levels = range(1, len(mask.shape))  # Time, and the inner axis if there is one
+    along_time = rank > len(mask.shape) and isinstance(axis, int) and axis % rank in levels
+    if len(values.shape) < len(mask.shape) or along_time:
+        raise ValueError(
+            f"`Masked` needs a value for each step, but {loss.name!r} reduces over time, "
+            "padding included. Have it reduce the last axis only. For one value a row, give it "
+            "the parameters `(y_true, y_pred, mask)`, with no default for `mask`."
+        )
+    ignored = get_mask(values)  # From `ignore_class`
+    return Scores(values, mask if ignored is None else mask & ignored)
+
+
+def _overlap(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+    """`Dice` and `Tversky` sum over some axes, to which zeros add nothing."""
+    rank, levels = len(y_pred.shape), set(range(1, len(mask.shape)))
+    axes = range(rank) if loss.axis is None else keras.tree.flatten(loss.axis)
+    pooled = {axis % rank for axis in axes}
+    if 0 in pooled and len(pooled) < rank:
+        raise ValueError(f"`Masked` cannot pool rows along axis={loss.axis}. Use axis=None.")
+    if 1 in pooled and not levels <= pooled:
+        raise ValueError(f"`Masked` cannot pool steps but not inner steps, along axis={loss.axis}.")
+    pair = _targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
+    values = loss.call(*(masking.fill(y, mask) for y in pair))
+    if 1 in pooled:
+        return Scores(values, filled_rows(mask))
+    return Scores(values, masking.steps_of(mask) if levels & pooled else mask)
+
+
+def _with_mask(
+    loss: keras.losses.Loss, per_step: bool, y_true: Any, y_pred: Tensor, mask: Tensor
+) -> Scores:
+    """A user's loss that reads the mask itself, and gives one value a row."""
+    if not native.is_ragged(y_true):
+        y_true = ops.cast(to_tensor(y_true), loss.dtype)
+    aligned = per_step and len(y_true.shape) > 1
+    if aligned:
+        y_true = _targets.zeros_at_padding(y_true, mask, loss.dtype, _OTHER_LABELS)
+    y_pred = map_predictions(lambda y: masking.fill(ops.cast(y, loss.dtype), mask), y_pred)
+    if isinstance(loss, LossFunctionWrapper):
+        values = loss.fn(y_true, y_pred, mask=mask, **training.loss_options(loss))
+    else:
+        values = loss.call(y_true, y_pred, mask=mask)
+    if len(values.shape) != 1 or not sizes_agree(values.shape, mask.shape):
+        raise ValueError(
+            f"{loss.name!r} takes the mask, so it must return one value a row, of shape "
+            f"(batch,). Received shape {tuple(values.shape)}. For a value at each step, leave "
+            "out the parameter `mask`."
+        )
+    return Scores(values, filled_rows(mask), aligned)
