@@ -171,3 +171,10 @@ def test_the_transformer_benchmark(capsys, monkeypatch):
     case = any_layer.BlockCase("Transformer", workloads.Workload("tiny", 4, 20, 8, 8, 6, 0.7))
     any_layer.measure(case, train=False, rounds=1)  # It raises unless all libraries agree.
     assert capsys.readouterr().out.count("±") == 4
+
+
+@pytest.mark.slow
+def test_the_labelling_benchmark():
+    options = ["--workloads", "tiny", "--tags", "3", "--rounds", "1"]
+    output = run_python("-m", "benchmarks.labelling", *options, cwd=ROOT)
+    assert output.count("±") == 3 + 3 + 4  # It raises unless all libraries agree.

@@ -198,7 +198,12 @@ def _sequential(chain: list[keras.Layer], given: Nest, original: keras.Model) ->
 
 def _traced(model: keras.Model, x: Nest, signature: ModelSignature) -> Any:
     timed = [bool(each.axes) and not each.is_length for each in signature.inputs]
-    if signature.keyword or (graph := inline(model, (x,), {}, timed)) is None:
+    if signature.keyword:
+        raise TypeError(
+            f"The `call` of model {model.name!r} takes its lengths as an argument of its own, "
+            "which `convert` cannot copy. Replace its layers with those of `kv.layers` yourself."
+        )
+    if (graph := inline(model, (x,), {}, timed)) is None:
         raise TypeError(
             f"The `call` of model {model.name!r} cannot be read as a graph: it needs real "
             "tensors, computes with weights or sizes outside its layers, or branches on "

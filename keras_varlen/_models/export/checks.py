@@ -24,6 +24,10 @@ from keras_varlen._models.export.services import DEFAULT, Call, NeedsXla, Servic
 
 # What a model raises for a batch that it cannot take, such as one with too long a row
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError
+_TIES = (
+    " Rounding can also settle a near tie in an argmax or a search either way, above all in a "
+    "model that is hardly trained. Then pass other `examples`, or `verify=False`."
+)
 
 
 def compare(service: Service, run: Runner, format: str) -> None:
@@ -59,6 +63,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
                         raise ValueError(
                             f"{problem} gives {key!r} {found}. Look in the model for "
                             "Python code that depends on a size or on chance."
+                            + (_TIES if y.array.dtype.kind in "iu" else "")
                         )
                 if call.whole_rows and not leak:
                     with target.running_on(engine):

@@ -61,6 +61,7 @@ def export(
 
     Raises:
         ValueError: If the format cannot express the model, or the results differ.
+        ImportError: If the extra that the format needs is not installed.
     """
     check_choice("format", format, ("saved_model", "onnx", "litert"))
     require_tensorflow(
