@@ -179,14 +179,21 @@ def spans():
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(("mode", "jit"), [("one_hot", False), ("tags", JIT[-1])])
+@pytest.mark.parametrize(
+    ("mode", "jit"), [("one_hot", False), ("tags", JIT[-1]), ("marginals", BACKEND == "jax")]
+)
 def test_fit_save_and_predict(mode, jit, tmp_path):
     (rows, tags), model = spans(), tagger(output_mode=mode)
-    metrics = [kv.metrics.SpanF1(BIO), kv.metrics.Masked("accuracy")]
+    metrics = [
+        kv.metrics.SpanF1(BIO),
+        kv.metrics.Masked("accuracy"),
+        kv.metrics.Masked(kv.losses.CRF()),
+    ]
     model.compile(keras.optimizers.Adam(0.1), kv.losses.CRF(), metrics=metrics, jit_compile=jit)
     batches = kv.data.Batches(rows, tags, batch_size=16, max_shapes=1)
     history = model.fit(batches, epochs=10, verbose=0).history
     assert history["accuracy"][0] < history["accuracy"][-1] == history["span_f1"][-1] == 1
+    assert history["crf"] == pytest.approx(history["loss"], 0.2)  # Batches differ in empty rows.
 
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -199,7 +206,7 @@ def test_fit_save_and_predict(mode, jit, tmp_path):
         [Paths(table[x] @ kernel + bias, transitions, start, end).of(y) for x, y in pairs]
     )
     logs = loaded.evaluate(kv.data.Batches(rows, tags, batch_size=48), verbose=0, return_dict=True)
-    assert logs == pytest.approx({"loss": loss, "accuracy": 1, "span_f1": 1}, abs=1e-4)
+    assert logs == pytest.approx({"loss": loss, "crf": loss, "accuracy": 1, "span_f1": 1}, abs=1e-4)
 
 
 def test_rows_are_weighted_as_a_whole():
@@ -246,6 +253,16 @@ def test_bad_tags_show_under_xla():
 
     found = host(xla.jit(losses)(ops.array([[0, 3], [0, 2], [0, 0]])))
     np.testing.assert_allclose(found, [np.nan, np.inf, np.log(8)], 1e-6)
+
+    def slope(x, weights):
+        def loss(x):
+            return (kv.losses.CRF()(np.zeros((1, 2)), layer(x, valid_length=[2]), weights),) * 2
+
+        return native.differentiate(loss, x, [])[:2]
+
+    value, slope = host(xla.jit(slope)(ops.zeros((1, 2, 3)), ops.array([[1.0, 2.0]])))
+    assert np.isnan(value)
+    assert not slope.any()
 
 
 def test_a_model_without_a_mask_warns():

@@ -126,7 +126,9 @@ def test_a_label_that_is_too_long():
 
         return native.differentiate(loss, ops.convert_to_tensor(x), [])[:2]
 
-    with pytest.raises(ValueError, match="label of row 1 needs 3 steps, but the row has 2"):
+    with pytest.raises(
+        ValueError, match="label of row 1 needs 3 steps, but that row of the batch has 2"
+    ):
         run(logits)
     value, slope = pytorch(logits[0], labels[0], 0)
     assert_close(run(logits, too_long="skip"), (value, np.stack([slope, 0 * slope])))
@@ -143,11 +145,24 @@ def test_bad_labels_name_their_cause():
     for loss, label, match in [
         (kv.losses.CTC(2), [1, 0], "id 0 may be a token or padding"),
         (kv.losses.CTC(2, padding_id=-1), [1, 2], "row 0 step 1 is 2 but a token is a class"),
+        (kv.losses.CTC(), [0, 1], "step 0 is 0 which marks padding, but tokens follow"),
+        (kv.losses.CTC(padding_id=-1), [1, 0, -1], "step 1 is 0 but a token is a class"),
         (kv.losses.CTC(), [3, 0], "row 0 step 0 is 3"),
         (kv.losses.CTC(3, padding_id=-1), [1], "3 classes, so blank=3 is none"),
     ]:
         with pytest.raises(ValueError, match=match):
             loss(np.array([label]), logits)
+    with pytest.raises(ValueError, match="takes logits"):
+        kv.losses.CTC()(np.array([[1]]), keras.layers.Dense(3, "softmax")(logits))
+
+
+def test_a_search_on_logits_that_lost_their_mask_warns():
+    inputs = keras.Input((None, 2)), keras.Input((), dtype="int32")
+    logits = ops.log_softmax(kv.layers.SequenceMask()(*inputs))
+    with pytest.warns(kv.PaddingWarning, match="will decode padding"):
+        model = keras.Model(inputs, kv.decoding.ctc_greedy(logits, blank=1).tokens)
+    with pytest.warns(kv.PaddingWarning, match="1 steps, against 0"):
+        kv.predict(model, [np.eye(2)[[1]], np.eye(2)[[0, 1, 0]]], max_shapes=1, verbose=0)
 
 
 @pytest.mark.parametrize("jit", JIT)

@@ -50,7 +50,8 @@ def test_the_error_rate_of_tokens(parts):
 
     for options, forms in [
         ({}, (kv.pad, masked)),
-        ({"padding_id": -1}, [lambda rows: kv.pad(rows, -1)[0]] * 2),
+        ({"padding_id": -1}, (lambda rows: kv.pad(rows, -1)[0], kv.pad)),
+        ({"padding_id": 0}, [lambda rows: kv.pad([row + 1 for row in rows])[0]] * 2),
         ({"end_id": 5}, (ended, lambda rows: np.stack([ended(rows), 0 * ended(rows)], 1))),
         (
             {"decode": "argmax", "end_id": 5},
@@ -78,9 +79,31 @@ def test_the_error_rate_does_not_guess():
         (kv.metrics.ErrorRate("ctc", blank=1), masked([np.eye(2)]), "cannot tell where"),
         (kv.metrics.ErrorRate(padding_id=0), masked([np.eye(2)]), "decode='ctc' or"),
         (kv.metrics.ErrorRate("ctc"), masked([[1]]), "needs logits"),
+        (kv.metrics.ErrorRate(end_id=2), masked([[1]]), "row 0 lacks end_id=2"),
+        (kv.metrics.ErrorRate(padding_id=1), masked([[2]]), "step 0 is 1 which marks padding"),
+        (kv.metrics.ErrorRate(padding_id=-1), np.array([[1, 0, 0]]), r"pair `\(tokens, lengths"),
     ]:
         with pytest.raises(ValueError, match=match):
             metric(ids, y_pred)
+
+
+@pytest.mark.parametrize(
+    ("options", "labels", "padding"),
+    [({"end_id": 2}, [[1, 0, 2], [2]], None), ({"padding_id": -1}, [[1], [0]], -1)],
+)
+def test_the_error_rate_leaves_out_the_rows_that_fill_a_batch(options, labels, padding):
+    """The guesses are `[1]` and `[1]`, and a decoder also says something in an empty row."""
+    [((x, lengths), y, _)] = kv.data.Batches(
+        [[1], [1, 2]],
+        labels,
+        batch_size=4,
+        max_shapes=1,
+        fill=True,
+        per_step=False,
+        target_padding_value=padding,
+    )
+    guesses = masked([[1]] * 4) if "end_id" in options else masked(kv.unpad(x, lengths.clip(0, 1)))
+    assert float(kv.metrics.ErrorRate(**options)(y, guesses)) == (1 if "end_id" in options else 0.5)
 
 
 @pytest.mark.slow

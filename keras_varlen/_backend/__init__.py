@@ -174,14 +174,25 @@ def call_context_training() -> bool | None:
     return context and context.get_value("training")
 
 
+def keep_mask_for_metrics(y_pred: Any, mask: Any) -> None:
+    """Makes the mask that a loss saw reach the metrics of the same step."""
+    if native.LOSES_METRIC_MASKS:
+        set_mask(native.as_metrics_see(y_pred), mask)
+
+
+def has_logits(y_pred: Any) -> bool:
+    """Whether predictions come straight from a softmax or a sigmoid."""
+    relies_on("_keras_logits")
+    return hasattr(y_pred, "_keras_logits")
+
+
 def map_predictions(function: Callable[[Any], Any], y_pred: Any) -> Any:
     """Applies `function` to predictions, and to the logits that Keras keeps on them.
 
     Cross-entropies use those logits, so that saturated outputs keep their gradient.
     """
-    relies_on("_keras_logits")
     result = function(y_pred)
-    if hasattr(y_pred, "_keras_logits"):
+    if has_logits(y_pred):
         result._keras_logits = function(y_pred._keras_logits)
     return result
 

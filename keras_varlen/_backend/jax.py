@@ -11,7 +11,6 @@ import keras
 import numpy as np
 from jax import lax
 from keras.src.backend.common import AutocastScope
-from keras.src.backend.common.masking import set_keras_mask
 
 from keras_varlen._backend.assumptions import gone
 from keras_varlen._backend.jax_xla import on_accelerator as on_accelerator
@@ -105,10 +104,10 @@ def sum_over_replicas(x: Tensor) -> Tensor:
     return x  # A sharded array already stands for the whole batch.
 
 
-def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
+def as_metrics_see(x: Tensor) -> Tensor:
     # Keras computes metrics outside `jax.grad`, on the value within this tracer.
     _check_tracers()
-    set_keras_mask(getattr(y_pred, "primal", y_pred), mask)
+    return getattr(x, "primal", x)
 
 
 @functools.cache

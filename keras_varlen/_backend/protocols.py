@@ -34,7 +34,7 @@ class Primitives(Protocol):
     """Whether each operation outside `jit` compiles on its own, for each new shape."""
 
     LOSES_METRIC_MASKS: bool
-    """Whether `fit` drops the predictions' mask unless `keep_mask_for_metrics` is called."""
+    """Whether `fit` drops the predictions' mask unless it is put on `as_metrics_see`."""
 
     def xla_obstacle(self) -> str | None:
         """Why XLA cannot compile for the device in use. If None, there is a module for `Xla`."""
@@ -99,8 +99,8 @@ class Primitives(Protocol):
     def sum_over_replicas(self, x: Tensor, /) -> Tensor:
         """The sum over the replicas of a distribution strategy, if the code runs in one."""
 
-    def keep_mask_for_metrics(self, y_pred: Tensor, mask: Tensor, /) -> None:
-        """Makes the mask that a loss saw reach the metrics of the same step."""
+    def as_metrics_see(self, x: Tensor, /) -> Tensor:
+        """The tensor that stands for `x` in the metrics of a training step whose loss saw `x`."""
 
     def checked(self, x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]], /) -> Tensor:
         """Returns `x`, raising at run time unless all of `ok` holds, where a graph can."""

@@ -110,8 +110,8 @@ def sum_over_replicas(x: Tensor) -> Tensor:
     return x
 
 
-def keep_mask_for_metrics(y_pred: Tensor, mask: Tensor) -> None:
-    pass
+def as_metrics_see(x: Tensor) -> Tensor:
+    return x
 
 
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:

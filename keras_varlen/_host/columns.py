@@ -97,7 +97,7 @@ class Column:
         empty: Any = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []
         chosen += [empty] * ((rows or 0) - len(chosen))
         dtype = np.dtype(self.dtype if dtype is None else dtype)
-        if padding_value is None or not widths:
+        if padding_value is None:
             padding_value = "" if dtype.kind in "USO" else 0
         if dtype.kind in "US":  # Such a dtype has a size, which must hold the padding too.
             dtype = np.result_type(dtype, scalar(padding_value, dtype))

@@ -124,7 +124,7 @@ def unpadded(
         )
     check_widths(y.shape, output, batch, signature)
     left = signature.pads_left
-    rows = []
+    rows: list[Nest] = []
     for index, row in enumerate(y):
         cuts = [slice(None)] * row.ndim
         for axis, level in output.free_axes.items():

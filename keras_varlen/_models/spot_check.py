@@ -61,6 +61,12 @@ def warn_if_changed(
 def _differing(row: Sequence[Nest], alone: list[Value], tolerance: float) -> str | None:
     """How one row's unpadded results differ from those of a batch that holds only that row."""
     for y, (array, mask) in zip(row, alone, strict=True):
+        if mask is not None and mask.shape == array.shape[:2] and not mask[0, -1:].all():
+            # `kv.predict` cuts a row after its last valid step, even alone, as for CTC's tokens.
+            end = np.flatnonzero(mask[0]).max(initial=-1) + 1
+            array, mask = array[:, :end], mask[:, :end]
+            if mask.all() and np.shape(y)[:1] != (end,):
+                return f"{len(y)} steps, against {end}"
         if isinstance(y, np.ndarray | np.generic) and array.shape == (1, *y.shape):
             valid = ... if mask is None or mask.shape[1:] != y.shape[: mask.ndim - 1] else mask[0]
             scale = np.append(y, 0.1) if is_float(y.dtype) else None  # One row may be near zero.

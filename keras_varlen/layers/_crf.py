@@ -181,6 +181,9 @@ class CRF(SequenceLayer):
     ) -> Callable[..., Nest]:
         return layer_call  # The chain would not cross the boundary of `keras.RematScope`.
 
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return self.compute_output_spec(keras.KerasTensor(input_shape)).shape
+
     def compute_output_spec(
         self, inputs: Tensor, *args: Any, output_mode: str | None = None, **kwargs: Any
     ) -> keras.KerasTensor:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native, training
+from keras_varlen._backend import in_symbolic_scope, keep_mask_for_metrics, native, training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
@@ -32,7 +32,7 @@ class MaskedLoss(keras.losses.Loss):
         if mask is None:
             self._unmasked.consider(self.name, y_pred, is_sequence=self._by_row)
             return self._without_mask(y_true, y_pred, sample_weight)
-        native.keep_mask_for_metrics(y_pred, mask)
+        keep_mask_for_metrics(y_pred, mask)
         return self._reduce(self._score(y_true, y_pred, mask), mask, sample_weight)
 
     def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
@@ -43,7 +43,7 @@ class MaskedLoss(keras.losses.Loss):
             return ops.zeros((), self.dtype)
         y_pred = y_pred if is_tensor(y_pred) else to_tensor(y_pred)
         mask = _targets.all_steps(y_pred, self.name)
-        native.keep_mask_for_metrics(y_pred, mask)
+        keep_mask_for_metrics(y_pred, mask)
         return self._reduce(self._score(y_true, y_pred, mask), mask, sample_weight)
 
     def _reduce(self, scores: Scores, mask: Tensor, sample_weight: Any) -> Tensor:
@@ -52,7 +52,9 @@ class MaskedLoss(keras.losses.Loss):
             return values / native.sum_over_replicas(ops.ones_like(values))
         weights = weights_of(scores, mask, sample_weight, self.dtype)
         shape = ops.shape(values)
-        weighted = masking.fill(values, valid) * masking.spread(weights, shape)
+        # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
+        usable = valid & ~ops.isnan(weights) if scores.aligned else valid
+        weighted = masking.fill(values, usable) * masking.spread(weights, shape)
         if self.reduction in (None, "none"):
             return weighted
         if self.reduction == "sum":
@@ -92,7 +94,8 @@ def row_weights(sample_weight: Any, mask: Tensor | None, dtype: str) -> Tensor:
     even = ~ops.any(uneven, axis=1)
     problem = (
         "differs between its steps, but here a row has one value and so one weight. "
-        "Give one weight a row, and no `class_weight`."
+        "Give one weight a row, and no `class_weight`. If you gave neither, the predictions "
+        "have lost their mask, and the weights mark their padding."
     )
     return masking.fill(checked_rows(row, even, "`sample_weight`", problem), even, math.nan)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen.losses._base import MaskedLoss
@@ -47,5 +48,7 @@ class CRF(MaskedLoss):
                 "the layer's scores. End the model with that layer, outside any wrapper or "
                 "`tf.function` of its own. The arrays from `predict` do not carry them."
             )
+        if (seen := native.as_metrics_see(y_pred)) is not y_pred:
+            chain.attach_to(seen)
         tags = on_valid_steps(y_true, chain.mask, "y_true")
         return Scores(-chain.allowed_log_likelihood(tags, "y_true"), filled_rows(chain.mask), True)

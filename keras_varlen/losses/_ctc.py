@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_varlen._backend import has_logits
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows, checked_steps
@@ -60,6 +61,14 @@ class CTC(MaskedLoss):
         self.blank, self.too_long = int(blank), too_long
         self.padding_id = None if padding_id is None else int(padding_id)
 
+    def __call__(self, y_true: Any, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
+        if has_logits(y_pred):
+            raise ValueError(
+                f"Loss {self.name!r} takes logits, but the predictions come from a softmax or a "
+                "sigmoid. Leave that activation out."
+            )
+        return super().__call__(y_true, y_pred, sample_weight)
+
     def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
         if len(mask.shape) > 2:
             raise ValueError(
@@ -72,10 +81,8 @@ class CTC(MaskedLoss):
         steps, needed = masking.count(valid), ctc.steps_needed(labels, lengths)
         fits = needed <= steps
         if self.too_long == "raise":
-            advice = (
-                "Stride the input less, drop such rows, or use `kv.losses.CTC(too_long='skip')`."
-            )
-            problem = "needs", needed, "steps, but the row has", steps, advice
+            advice = "steps. Stride less, drop such rows, or use `kv.losses.CTC(too_long='skip')`."
+            problem = "needs", needed, "steps, but that row of the batch has", steps, advice
             lengths = checked_rows(lengths, fits | (steps == 0), "The label", *problem)
         values = ctc.loss(logits, steps, labels, masking.fill(lengths, fits), blank)
         values, fits = (
@@ -91,13 +98,15 @@ class CTC(MaskedLoss):
         if blank and self.padding_id is None and not _labels.has_lengths(y_true):
             why = f"with blank={self.blank}, id 0 may be a token or padding."
             raise _labels.unknown_padding(f"Loss {self.name!r}", why)
-        given, valid = _labels.read(y_true, batch, [self.padding_id, None if blank else 0])
+        given, valid = _labels.read(y_true, batch)
+        padding_id = None if _labels.has_lengths(y_true) else self.padding_id or 0
+        valid, in_place = _labels.without_padding(given, valid, padding_id)
         ids = ops.cast(masking.fill(given, valid), "int32")
         whole = ops.equal(ops.cast(ids, "float32"), ops.cast(given, "float32"))
         known = ~valid | (whole & (ids >= 0) & (ids < classes) & (ids != blank))
         problem = f"but a token is a class from 0 to {classes - 1} other than the blank, {blank}."
         ids = checked_steps(ids, known, "`y_true`", given, problem)
-        return *_labels.to_front(ids, valid & known), ops.all(known, axis=1)
+        return *_labels.to_front(ids, valid & known), in_place & ops.all(known, axis=1)
 
     def get_config(self) -> dict[str, Any]:
         options = {"blank": self.blank, "padding_id": self.padding_id, "too_long": self.too_long}

@@ -1,6 +1,5 @@
 """Labels that have lengths of their own, as those of CTC and of a decoder do."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from keras import ops
@@ -9,6 +8,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
+from keras_varlen._core.checks import checked_steps
 from keras_varlen._core.values import sizes_agree, to_tensor
 
 
@@ -18,11 +18,8 @@ def has_lengths(y_true: Any) -> bool:
     return native.is_ragged(y_true) or (is_pair and len(to_tensor(y_true[0]).shape) == 2)
 
 
-def read(y_true: Any, batch: Size, padding_ids: Iterable[int | None]) -> tuple[Tensor, Tensor]:
-    """The labels `(batch, width)` as given, and which of their entries are tokens.
-
-    Without lengths, an entry is padding if it is negative, NaN or one of `padding_ids`.
-    """
+def read(y_true: Any, batch: Size) -> tuple[Tensor, Tensor]:
+    """The labels `(batch, width)` as given, and which entries their lengths or signs allow."""
     lengths = None
     if native.is_ragged(y_true):
         y_true, lengths = y_true.to_tensor(), y_true.row_lengths()
@@ -37,10 +34,24 @@ def read(y_true: Any, batch: Size, padding_ids: Iterable[int | None]) -> tuple[T
     labels = _lengths.with_sizes(labels, (batch,), "`y_true`")
     if lengths is not None:
         return labels, _lengths.mask_from_lengths(lengths, *ops.shape(labels))
-    valid = ops.greater_equal(labels, 0)
-    for padding_id in set(padding_ids) - {None}:
-        valid = valid & ops.not_equal(labels, padding_id)
-    return labels, valid
+    return labels, ops.greater_equal(labels, 0)
+
+
+def without_padding(
+    labels: Tensor, valid: Tensor, padding_id: int | None, name: str = "`y_true`"
+) -> tuple[Tensor, Tensor]:
+    """The entries of `valid` that are not `padding_id`, and the rows in which those come first.
+
+    Padding before a token shows that the id is a token too, so it raises where anything can.
+    """
+    tokens = valid if padding_id is None else valid & ops.not_equal(labels, padding_id)
+    all_seen = masking.running_count(tokens) == ops.expand_dims(masking.count(tokens), 1)
+    in_place = tokens | ~valid | all_seen
+    problem = (
+        "which marks padding, but tokens follow it. Check `blank` and `padding_id`. If that id "
+        "is a token, pad with -1."
+    )
+    return checked_steps(tokens, in_place, name, labels, problem), ops.all(in_place, axis=1)
 
 
 def to_front(tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import in_symbolic_scope, keep_mask_for_metrics
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import to_tensor
@@ -62,7 +62,7 @@ class Masked(MaskedLoss):
         if self._by_row:
             return super()._without_mask(y_true, y_pred, sample_weight)
         if len(getattr(y_pred, "shape", ())) > 2:
-            native.keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
+            keep_mask_for_metrics(y_pred, masking.full_mask(y_pred))
         return self.loss(y_true, y_pred, self._aligned(y_true, y_pred, sample_weight))
 
     def _aligned(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:

@@ -15,8 +15,8 @@ def note_missing_mask(name: str, y_pred: Tensor, warning: UnmaskedWarning) -> No
     """Warns about predictions without a mask, or raises where Keras may have lost it."""
     if native.LOSES_METRIC_MASKS and is_traced(y_pred) and not in_symbolic_scope():
         raise ValueError(
-            f"Metric {name!r} received no mask. On JAX, Keras loses it in `fit` unless the "
-            "loss is a `kv.losses.Masked`, `CRF` or `CTC`."
+            f"Metric {name!r} received no mask. On JAX, Keras loses it in `fit` unless "
+            "that same output has a loss that is a `kv.losses.Masked`, `CRF` or `CTC`."
         )
     warning.consider(name, y_pred, is_sequence=True)
 

@@ -1,13 +1,15 @@
 """The word, character or phoneme error rate."""
 
+import math
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_varlen._backend import get_mask, in_symbolic_scope, native
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
+from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import check_choice, check_integer, is_float, to_tensor
 from keras_varlen._engine.labelling import ctc, ctc_search, edits
 from keras_varlen.losses import _labels, _targets
@@ -28,10 +30,12 @@ class ErrorRate(Ratio):
             a search returns, and of several beams the first counts. With `"ctc"` they are logits
             for `kv.decoding.ctc_greedy`. With `"argmax"` each step gives its likeliest token; a
             decoder under teacher forcing has then seen the right tokens before each one.
+            Tokens need a mask, an `end_id` or `padding_id=0`, or come as `(tokens, lengths)`.
         blank: The class of the blank, for `"ctc"`.
-        end_id: An id that ends a label or a prediction, and is not counted.
-        padding_id: What pads the labels, and tokens without a mask, besides negative ids. It may
-            be left out if there is an `end_id`, if CTC's blank is 0, or if labels have lengths.
+        end_id: An id that ends a label or a prediction, and is not counted. A row whose label
+            holds only padding, without this id, is left out.
+        padding_id: What pads the labels, besides negative ids. It may be left out if there is
+            an `end_id`, if CTC's blank is 0, or if the labels come with lengths.
         name: As in `keras.metrics.Metric`.
         dtype: As in `keras.metrics.Metric`.
 
@@ -65,23 +69,45 @@ class ErrorRate(Ratio):
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         if in_symbolic_scope():  # Keras' symbolic build drops the mask, and wants no values.
             return
-        tokens, valid = self._predicted(y_pred)
-        zero_is_blank = self.decode == "ctc" and not ctc.blank_index(self.blank, y_pred)
-        if not (self._knows_ends or zero_is_blank or _labels.has_lengths(y_true)):
-            raise _labels.unknown_padding(f"Metric {self.name!r}", "it has no `end_id`.")
-        batch = ops.shape(tokens)[0]
-        labels = _labels.read(y_true, batch, [self.padding_id, 0 if zero_is_blank else None])
-        labels, lengths = self._before_end(*labels)
-        errors = edits.distance(labels, lengths, *self._before_end(tokens, valid))
-        weights = row_weights(sample_weight, None, self.dtype)
-        self._add(masking.crop(errors, (batch,)), masking.crop(lengths, (batch,)), weights)
+        tokens, valid, tokens_known = self._predicted(y_pred)
+        batch, padding_id = ops.shape(tokens)[0], self.padding_id
+        if padding_id is None and self.decode == "ctc" and not ctc.blank_index(self.blank, y_pred):
+            padding_id = 0
+        labels, is_label, counts, known = self._read_labels(y_true, batch, padding_id)
+        labels, lengths = _labels.to_front(labels, is_label)
+        errors = edits.distance(
+            labels, lengths, *_labels.to_front(tokens, self._before_end(tokens, valid))
+        )
+        errors = ops.cast(masking.fill(masking.crop(errors, (batch,)), counts), self.dtype)
+        errors = masking.fill(errors, known & tokens_known, math.nan)
+        self._add(
+            errors, masking.crop(lengths, (batch,)), row_weights(sample_weight, None, self.dtype)
+        )
 
-    @property
-    def _knows_ends(self) -> bool:
-        return self.end_id is not None or self.padding_id is not None
+    def _read_labels(self, y_true: Any, batch: Size, padding_id: int | None) -> tuple[Tensor, ...]:
+        """The labels, which entries are tokens, which rows count, and which rows could be read."""
+        labels, given = _labels.read(y_true, batch)
+        valid, every_row = self._before_end(labels, given), ops.ones((batch,), "bool")
+        if _labels.has_lengths(y_true):
+            return labels, valid, every_row, every_row
+        if self.end_id is None:
+            if padding_id is None:
+                raise _labels.unknown_padding(f"Metric {self.name!r}", "it has no `end_id`.")
+            valid, known = _labels.without_padding(labels, valid, padding_id)
+            return labels, valid, every_row, known
 
-    def _predicted(self, y_pred: Any) -> tuple[Tensor, Tensor]:
-        """The predicted ids, and which of them are tokens."""
+        # A label with nothing but padding, not even an end, belongs to a row that fills a batch.
+        ended = ops.any(given & ~valid, axis=1)
+        counts = ended | ops.any(valid & ops.not_equal(labels, padding_id or 0), axis=1)
+        valid, known = _labels.without_padding(labels, masking.fill(valid, counts), padding_id)
+        if padding_id is None:
+            known = ended | ~counts
+            problem = f"lacks end_id={self.end_id}. Append that, or pass `padding_id`."
+            valid = checked_rows(valid, known, "The label", problem)
+        return labels, valid, counts, known
+
+    def _predicted(self, y_pred: Any) -> tuple[Tensor, Tensor, Any]:
+        """The predicted ids, which of them are tokens, and which rows could be read."""
         if self.decode is None:
             return self._given_tokens(y_pred)
         y_pred, mask = _targets.dense_predictions(None, y_pred)
@@ -94,13 +120,13 @@ class ErrorRate(Ratio):
         if mask is None:
             note_missing_mask(self.name, y_pred, self._unmasked)
         if self.decode == "argmax":
-            return native.argmax(y_pred), masking.full_mask(y_pred) if mask is None else mask
+            return native.argmax(y_pred), masking.full_mask(y_pred) if mask is None else mask, True
         tokens, lengths, _ = ctc_search.search(y_pred, mask, self.blank, None)
-        return tokens, masking.first_steps(lengths, ops.shape(tokens)[1])
+        return tokens, masking.first_steps(lengths, ops.shape(tokens)[1]), True
 
-    def _given_tokens(self, y_pred: Any) -> tuple[Tensor, Tensor]:
+    def _given_tokens(self, y_pred: Any) -> tuple[Tensor, Tensor, Any]:
         if _labels.has_lengths(y_pred):
-            return _labels.read(y_pred, None, [])
+            return *_labels.read(y_pred, None), True
         mask, tokens = get_mask(y_pred), to_tensor(y_pred)
         if is_float(tokens.dtype) or len(tokens.shape) not in (2, 3):
             raise ValueError(
@@ -111,18 +137,22 @@ class ErrorRate(Ratio):
         if len(tokens.shape) == 3:
             tokens, mask = tokens[:, 0], None if mask is None else mask[:, 0]
         if mask is not None:
-            return tokens, mask
-        if not self._knows_ends:
-            raise ValueError(
-                f"Metric {self.name!r} received tokens without a mask, and has no `end_id` or "
-                "`padding_id` by which to tell where a row ends."
-            )
-        return _labels.read(tokens, None, [self.padding_id if self.end_id is None else None])
-
-    def _before_end(self, tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+            return tokens, mask, True
+        valid = ops.greater_equal(tokens, 0)
         if self.end_id is not None:
-            valid = valid & (masking.running_count(valid & ops.equal(tokens, self.end_id)) == 0)
-        return _labels.to_front(tokens, valid)
+            return tokens, valid, True
+        if self.padding_id != 0:  # A search pads with zeros, whatever pads the labels.
+            raise ValueError(
+                f"Metric {self.name!r} received tokens without a mask, and cannot tell whether "
+                "zeros among them are padding. Pass the pair `(tokens, lengths)`, or attach a "
+                "mask with `kv.layers.SequenceMask`."
+            )
+        return tokens, *_labels.without_padding(tokens, valid, 0, "`y_pred`")
+
+    def _before_end(self, tokens: Tensor, valid: Tensor) -> Tensor:
+        if self.end_id is None:
+            return valid
+        return valid & (masking.running_count(valid & ops.equal(tokens, self.end_id)) == 0)
 
     def result(self) -> Tensor:
         errors, tokens = ops.unstack(self.sums.value)

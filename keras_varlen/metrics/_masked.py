@@ -9,6 +9,7 @@ from keras_varlen._backend import training as _training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
+from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen.losses import _base, _scoring, _targets, _unmasked
 from keras_varlen.metrics._base import Ratio, note_missing_mask
 
@@ -25,7 +26,7 @@ class Masked(keras.metrics.Metric):
         metric: A Keras metric: a name, a function or an object. A loss will do too,
             and gives the mean loss of a token, whereas the `loss` that Keras reports
             is a mean of batch means. A function that takes `(y_true, y_pred, mask)`, as in
-            `kv.losses.Masked`, or a CTC loss gives the mean of a row.
+            `kv.losses.Masked`, or a CRF or CTC loss gives the mean of a row.
         name: By default the name given, or the metric's own.
 
     Examples:
@@ -179,6 +180,8 @@ class _RowMean(Ratio):
         if mask is None:
             note_missing_mask(self.name, y_pred, self._unmasked)
             mask = _targets.all_steps(y_pred, self.name)
+        if (chain := Chain.attached_to(y_pred)) is not None:
+            Chain(*map(_backend.native.as_metrics_see, chain)).attach_to(y_pred)
         scores = self.loss._score(y_true, y_pred, mask)
         weights = _base.weights_of(scores, mask, sample_weight, self.dtype)
         self._add(_masking.fill(scores.values, scores.valid), scores.valid, weights)

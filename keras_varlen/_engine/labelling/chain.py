@@ -84,9 +84,8 @@ class Chain(NamedTuple):
     def viterbi(self) -> tuple[Tensor, Tensor]:
         """The best path's int32 tags, `(batch, time)`, and its score."""
         tags, scores = self._run(_viterbi)
-        return masking.crop(tags, ops.shape(self.mask)), masking.crop(
-            scores, ops.shape(self.mask)[:1]
-        )
+        batch, time = ops.shape(self.mask)
+        return masking.crop(tags, (batch, time)), masking.crop(scores, (batch,))
 
     def _run(self, function: Callable[..., Any], *more: Tensor) -> Any:
         scores, mask, *others = map(masking.never_empty, (self.scores, self.mask, *more))
@@ -108,12 +107,9 @@ def _log_likelihood(
     forward = scores + messages.totals(scores, transitions, front.lengths)
     peaks = native.peak(forward)
 
-    moves = ops.take(
-        ops.reshape(transitions, (-1,)), masking.previous(tags) * scores.shape[2] + tags
-    )
-    own = masking.fill(
-        logspace.pick(scores, tags) + masking.fill(moves, masking.previous(valid)), valid
-    )
+    pairs = masking.previous(tags) * scores.shape[2] + tags
+    moves = masking.fill(ops.take(ops.reshape(transitions, (-1,)), pairs), masking.previous(valid))
+    own = masking.fill(logspace.pick(scores, tags) + moves, valid)
     # All paths together score the sum of the peaks, plus what is left at the last step.
     left = logspace.total(masking.take_last(forward - peaks, valid))
     found = ops.sum(masking.fill(own - peaks[..., 0], valid), axis=1) - left
