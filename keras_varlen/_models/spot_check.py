@@ -42,12 +42,12 @@ def warn_if_changed(
     tolerance = tolerance_of(model)
     with target.running_on("loop" if longest <= EAGER_STEPS else None), keeping_state(model):
         try:
-            alone = values(call_directly(model, examples, [row]))
+            alone = _alone(model, examples, row)
         except Exception:  # A stock window refuses a row that is too short for it.
             return
         if not (found := _differing(results, alone, tolerance)):
             return
-        again = [y.array[0] for y in values(call_directly(model, examples, [row]))]
+        again = [y.array[0] for y in _alone(model, examples, row)]
     if not _differing(again, alone, tolerance):  # Otherwise the model's outputs are random.
         warnings.warn(
             f"Padding changes the results of {model.name!r}: in its batch, example {row} gave "
@@ -58,15 +58,23 @@ def warn_if_changed(
         )
 
 
+def _alone(model: keras.Model, examples: Examples, row: int) -> list[Value]:
+    """One row's results, each cut after its last valid step, as CTC's tokens need."""
+    found = []
+    for array, mask in values(call_directly(model, examples, [row])):
+        if mask is not None and mask.ndim == 2 and mask.shape == array.shape[:2]:
+            end = np.flatnonzero(mask[0]).max(initial=-1) + 1
+            array, mask = array[:, :end], mask[:, :end]
+        found.append(Value(array, mask))
+    return found
+
+
 def _differing(row: Sequence[Nest], alone: list[Value], tolerance: float) -> str | None:
     """How one row's unpadded results differ from those of a batch that holds only that row."""
     for y, (array, mask) in zip(row, alone, strict=True):
-        if mask is not None and mask.shape == array.shape[:2] and not mask[0, -1:].all():
-            # `kv.predict` cuts a row after its last valid step, even alone, as for CTC's tokens.
-            end = np.flatnonzero(mask[0]).max(initial=-1) + 1
-            array, mask = array[:, :end], mask[:, :end]
-            if mask.all() and np.shape(y)[:1] != (end,):
-                return f"{len(y)} steps, against {end}"
+        is_whole = mask is not None and mask.shape == array.shape[:2] and mask.all()
+        if is_whole and isinstance(y, np.ndarray) and y.shape[:1] != array.shape[1:2]:
+            return f"{len(y)} steps, against {array.shape[1]}"
         if isinstance(y, np.ndarray | np.generic) and array.shape == (1, *y.shape):
             valid = ... if mask is None or mask.shape[1:] != y.shape[: mask.ndim - 1] else mask[0]
             scale = np.append(y, 0.1) if is_float(y.dtype) else None  # One row may be near zero.
