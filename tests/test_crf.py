@@ -120,6 +120,24 @@ def test_the_layer_with_forbidden_transitions(name, scale):
         assert (mask_of(y) == mask).all()
 
 
+def test_the_gradient_where_products_would_underflow():
+    """The best path starts with a tag that is 200 behind, since the leader leads nowhere."""
+    scores = np.array([[[200, 0, 1], [0, 300, 301], [1, 0, 2]]], "float32")
+    transitions, tags = np.zeros((3, 3), "float32"), np.array([[1, 2, 0]])
+    transitions[0, 1:] = -np.inf
+
+    def total(inputs):
+        return (kv.ops.crf_log_likelihood(inputs[0], tags, inputs[1])[0],) * 2
+
+    value, slopes, _ = native.differentiate(total, (ops.array(scores), ops.array(transitions)), [])
+    paths = Paths(scores[0], transitions)
+    assert_close(
+        [value, slopes[0][0], slopes[1]],
+        [np.array(paths.of(tags[0])), *paths.gradients(tags[0])],
+        1e-4,
+    )
+
+
 @pytest.mark.parametrize("mode", ["one_hot", "tags"])
 def test_the_contract_of_the_best_path(mode):
     kv.testing.assert_contract(kv.layers.CRF(3, output_mode=mode, forbidden=[(None, 2), (0, 2)]))
@@ -182,6 +200,7 @@ def spans():
 @pytest.mark.parametrize(
     ("mode", "jit"), [("one_hot", False), ("tags", JIT[-1]), ("marginals", BACKEND == "jax")]
 )
+@pytest.mark.slow
 def test_fit_save_and_predict(mode, jit, tmp_path):
     (rows, tags), model = spans(), tagger(output_mode=mode)
     metrics = [
@@ -302,6 +321,7 @@ def test_the_functions_take_symbolic_tensors(tmp_path):
     assert [row.tolist() for row in best] == [p.best.tolist() for p in paths]
 
 
+@pytest.mark.slow
 def test_convert_and_the_leak_check_take_a_crf():
     crf = kv.layers.CRF(3, output_mode="marginals")
     stock = keras.Sequential(

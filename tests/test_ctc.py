@@ -239,6 +239,7 @@ def test_predict_unpads_the_results_of_a_strided_model(tmp_path):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("jit", JIT)
+@pytest.mark.slow
 def test_fit_with_a_last_blank_and_token_zero(jit, tmp_path):
     rng = np.random.default_rng(0)
     labels = [rng.integers(2, size=n) for n in rng.integers(1, 4, 32)]
