@@ -336,3 +336,14 @@ def test_convert_and_the_leak_check_take_a_crf():
     copy = kv.convert(stock)
     kv.testing.assert_padding_invariant(copy, rows)
     assert_close(kv.predict(copy, rows, verbose=0), [host(stock(row[None]))[0] for row in rows])
+
+
+@pytest.mark.slow
+def test_convert_leaves_a_crf_outside_skip_padding():
+    wide = keras.layers.Conv1D(256, 5, padding="same")
+    stock = keras.Sequential([keras.Input((None, 32)), wide, kv.layers.CRF(3)])
+    copy, rows = kv.convert(stock, skip_padding=True), sequences([3, 1], 32)
+    assert isinstance(copy.layers[-2], kv.layers.SkipPadding)
+    kernel, bias, transitions, *_ = stock.layers[-1].get_weights()
+    expected = [-Paths(host(wide(x[None]))[0] @ kernel + bias, transitions).of(0) for x in rows]
+    assert_close(kv.losses.CRF(None)(np.zeros((2, 3)), copy(kv.pad(rows))), expected, 1e-4)

@@ -27,7 +27,9 @@ from keras_varlen.layers._skip_padding import check_training
 # the wrapper must gather or scatter.
 _LEAST_WORK, _WORK_PER_VALUE = 16_000, 32
 # Recurrent layers skip padding themselves, and the others only look values up or move them.
+# A CRF hands its scores to the loss on its output, which a wrapper would replace.
 _LEFT_OUTSIDE = (
+    layers.CRF,
     keras.layers.Embedding,
     keras.layers.IntegerLookup,
     keras.layers.Masking,
