@@ -1,7 +1,6 @@
 """Log-probabilities in which "impossible" is a finite number, so that gradients stay finite."""
 
 import functools
-import math
 import operator
 
 from keras import ops
@@ -22,7 +21,8 @@ def finite(scores: Tensor) -> Tensor:
 
 def infinite(scores: Tensor) -> Tensor:
     """Undoes `finite`, also for a sum that includes `NEVER`."""
-    return masking.fill(scores, ~(scores < NEVER / 2), -math.inf)
+    # LiteRT's converter makes an infinite constant finite, so this takes the logarithm of 0.
+    return scores + ops.log(ops.cast(~(scores < NEVER / 2), scores.dtype))
 
 
 def total(scores: Tensor) -> Tensor:
