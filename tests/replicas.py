@@ -12,11 +12,14 @@ import keras_varlen as kv
 WAY, RESULT = sys.argv[1:]
 # Replicas get unequal numbers of steps, and in the short batch of real rows too.
 ROWS = sequences([7, 2, 1, 0, 9, 3, 8, 1, 6, 2, 3])
-TARGETS = [row[:, :2] for row in ROWS], np.arange(len(ROWS)) % 2
+TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
+LABELS = [tags[::2] + 1 for tags in TAGS]
+TARGETS = [row[:, :2] for row in ROWS], np.arange(len(ROWS)) % 2, TAGS, LABELS
 
 
 def batches(**options):
-    return kv.data.Batches(ROWS, TARGETS, batch_size=4, max_shapes=2, shuffle=False, **options)
+    options |= {"per_step": (True, False, True, False), "shuffle": False}
+    return kv.data.Batches(ROWS, TARGETS, batch_size=4, max_shapes=2, **options)
 
 
 def make_model():
@@ -27,14 +30,21 @@ def make_model():
     x = normalize(kv.layers.SequenceMask()(*inputs))
     steps, state = kv.layers.GRU(2, return_sequences=True, return_state=True)(x)
     steps = kv.layers.SimpleRNN(2, return_sequences=True, engine="loop")(steps)
-    model = keras.Model(inputs, (steps, keras.layers.Dense(1, "sigmoid")(state)))
+    summary = keras.layers.Dense(1, "sigmoid")(state)
+    tags, logits = kv.layers.CRF(3)(steps), keras.layers.Dense(4)(steps)
+    model = keras.Model(inputs, (steps, summary, tags, logits))
     rng = np.random.default_rng(0)
     for weight in model.trainable_weights:
         weight.assign(rng.normal(size=weight.shape).astype("float32") / 2)
     model.compile(
         keras.optimizers.SGD(0.2),
-        (kv.losses.Masked("mse"), "binary_crossentropy"),
-        metrics=(kv.metrics.Masked("mse", "token_loss"), None),
+        (kv.losses.Masked("mse"), "binary_crossentropy", kv.losses.CRF(), kv.losses.CTC()),
+        metrics=(
+            kv.metrics.Masked("mse", "token_loss"),
+            None,
+            kv.metrics.SpanF1(["O", "B", "I"]),
+            kv.metrics.ErrorRate("ctc"),
+        ),
     )
     return model, model.get_weights()
 
@@ -103,6 +113,10 @@ elif WAY == "workers":
 
 metrics = model.get_metrics_result()
 changes = [after - start for after, start in zip(model.get_weights(), before, strict=True)]
-token_loss = next(value for name, value in metrics.items() if name.endswith("token_loss"))
+exact = [
+    next(value for name, value in metrics.items() if name.endswith(end))
+    for end in ("token_loss", "span_f1", "error_rate")
+]
+assert all(exact)
 summaries = kv.predict(model, ROWS, batch_size=4, max_shapes=1, verbose=0)[1]
-np.save(RESULT, np.concatenate([*map(np.ravel, changes), [token_loss], summaries[:, 0]]))
+np.save(RESULT, np.concatenate([*map(np.ravel, changes), exact, summaries[:, 0]]))

@@ -69,6 +69,9 @@ def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
 
 where = jnp.where
 pad = jnp.pad
+expand_dims = jnp.expand_dims
+exp = jnp.exp
+log = jnp.log
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -84,6 +87,10 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 def take_steps(x: Tensor, steps: Tensor) -> Tensor:
     return jax.vmap(lambda row, own: row[own])(x, steps)  # XLA then knows that rows stay apart.
+
+
+def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return jnp.asarray(x)[rows]
 
 
 def peak(x: Tensor) -> Tensor:

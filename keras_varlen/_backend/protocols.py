@@ -87,6 +87,18 @@ class Primitives(Protocol):
     def take_steps(self, x: Tensor, steps: Tensor, /) -> Tensor:
         """`x[row, steps[row]]` for each row, where `steps` is `(batch, n)`."""
 
+    def gather_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
+        """`x[rows]`, for a vector of rows."""
+
+    def expand_dims(self, x: Tensor, axis: int, /) -> Tensor:
+        """As in `keras.ops`, whose dispatch on torch costs more than a small step's arithmetic."""
+
+    def exp(self, x: Tensor, /) -> Tensor:
+        """As in `keras.ops`, for floats and without that dispatch."""
+
+    def log(self, x: Tensor, /) -> Tensor:
+        """As in `keras.ops`, for floats and without that dispatch."""
+
     def peak(self, x: Tensor, /) -> Tensor:
         """The maximum along the last axis, which stays as an axis of one, without a gradient."""
 
@@ -166,9 +178,6 @@ class Dynamic(Protocol):
 
         Calls `function(i, piece i of each)`, and joins the results, of `dtypes`, along axis 0.
         """
-
-    def gather_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
-        """`x[rows]`, for a vector of rows."""
 
     def scatter_rows(self, values: Tensor, rows: Tensor, count: Size, /) -> Tensor:
         """`count` rows of zeros, with `values` at `rows`, which are distinct."""

@@ -75,6 +75,11 @@ def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_tensor(x, lengths=tf.cast(lengths, "int64"))
 
 
+expand_dims = tf.expand_dims
+exp = tf.exp
+log = tf.math.log
+
+
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if target.runtime() == "litert" and x.dtype == tf.string:
         return target.defer_where(tf.identity(x), condition, x, y)

@@ -75,6 +75,9 @@ def to_ragged(x: Tensor, lengths: Tensor) -> Tensor:
 
 
 where = torch.where
+expand_dims = torch.unsqueeze
+exp = torch.exp
+log = torch.log
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -130,6 +133,8 @@ def scan(
         x = flat_input[0] if torch.is_tensor(inputs) else tree.pack_sequence_as(inputs, flat_input)
         state, output = step(state, x)
         outputs.append(output)
+    if torch.is_tensor(outputs[0]):
+        return state, torch.stack(outputs)
     return state, tree.map_structure(lambda *steps: torch.stack(steps), *outputs)
 
 

@@ -6,7 +6,7 @@ then take just those at each step, which only a runtime with dynamic shapes allo
 
 from keras import ops
 
-from keras_varlen._backend import dynamic
+from keras_varlen._backend import dynamic, native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine.prefix import Prefix
@@ -16,7 +16,7 @@ class Packing:
     """Lays out the valid steps step by step, and within a step from the longest row down."""
 
     def __init__(self, prefix: Prefix, time: Size) -> None:
-        take = dynamic.gather_rows
+        take = native.gather_rows
         self.order = ops.argsort(-prefix.lengths)
         step = ops.arange(ops.maximum(ops.max(prefix.lengths), 1), dtype="int32")
         valid = ops.expand_dims(step, 1) < take(prefix.lengths, self.order)
@@ -30,14 +30,14 @@ class Packing:
 
     def pack(self, x: Tensor) -> Tensor:
         """From `(batch, time, features)` to `(valid steps, features)`."""
-        return dynamic.gather_rows(ops.reshape(x, (self._slots, ops.shape(x)[2])), self.position)
+        return native.gather_rows(ops.reshape(x, (self._slots, ops.shape(x)[2])), self.position)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """From `(valid steps, features)` to `(batch * time, features)`, with zeros as padding."""
         return dynamic.scatter_rows(packed, self.position, self._slots)
 
     def sort(self, rows: Tensor) -> Tensor:
-        return dynamic.gather_rows(rows, self.order)
+        return native.gather_rows(rows, self.order)
 
     def unsort(self, rows: Tensor) -> Tensor:
-        return dynamic.gather_rows(rows, ops.argsort(self.order))
+        return native.gather_rows(rows, ops.argsort(self.order))

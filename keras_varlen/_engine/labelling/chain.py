@@ -145,7 +145,8 @@ def _viterbi(
     arriving = masking.extend(ops.transpose(transitions), 1, axis=0)
 
     def step(best: Tensor, following: Tensor) -> Tensor:
-        return ops.expand_dims(native.argmax(best + ops.take(arriving, following[:, 0], axis=0)), 1)
+        previous = native.argmax(best + native.gather_rows(arriving, following[:, 0]))
+        return native.expand_dims(previous, 1)
 
     start = ops.zeros_like(ops.expand_dims(front.lengths, 1)) + count
     last_first = Prefix.of(masking.prefix_mask(mask), True, True).to_front(best)

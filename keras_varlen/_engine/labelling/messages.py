@@ -46,7 +46,7 @@ def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
 
     def step(score: Tensor, message: Tensor) -> Tensor:
         here = score + message
-        return ops.log(ops.exp(here - native.peak(here)) @ factors + _LEAST_SUM) + offsets
+        return native.log(native.exp(here - native.peak(here)) @ factors + _LEAST_SUM) + offsets
 
     found = _run(step, scores, lengths, _MANY_FOR_PRODUCTS)
     padding = ~masking.first_steps(lengths, ops.shape(scores)[1])
@@ -61,7 +61,7 @@ def _by_pairs(
 
     def step(score: Tensor, message: Tensor) -> Tensor:
         here = score + message
-        return combine(ops.expand_dims(here - native.peak(here), 1) + arriving)
+        return combine(native.expand_dims(here - native.peak(here), 1) + arriving)
 
     return _run(step, scores, lengths, _MANY_FOR_PAIRS)
 

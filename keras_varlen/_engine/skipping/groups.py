@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import dynamic
+from keras_varlen._backend import dynamic, native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.skipping.job import Job, fold, unfold
 
@@ -54,9 +54,9 @@ def run(job: Job) -> list[Tensor]:
         return [*(y if place is None else fold(y) for y, place in pairs), *own_widths]
 
     packed = [
-        dynamic.gather_rows(x, plan.order)
+        native.gather_rows(x, plan.order)
         if axis is None
-        else dynamic.gather_rows(fold(x), slots[axis])
+        else native.gather_rows(fold(x), slots[axis])
         for x, axis in given
     ]
     sizes = [plan.rows if axis is None else plan.rows * widths[axis] for _, axis in given]
@@ -84,7 +84,7 @@ def _plan(job: Job) -> _Plan:
     lengths = ops.stack([prefix.lengths for prefix in job.prefixes], axis=1)
     lengths = ops.minimum(_round_up(lengths, _WIDTHS), padded)
     order = ops.cast(ops.argsort(-ops.sum(lengths, axis=1)), "int32")
-    lengths, index = dynamic.gather_rows(lengths, order), ops.arange(job.batch, dtype="int32")
+    lengths, index = native.gather_rows(lengths, order), ops.arange(job.batch, dtype="int32")
     if "front" in job.places:  # Only a call at the padded width shows such an output's width.
         lengths = ops.where(ops.expand_dims(index == 0, 1), padded, lengths)
     size = ops.sum(lengths, axis=1)
@@ -107,17 +107,15 @@ def _plan(job: Job) -> _Plan:
     _, rows, widths = ops.while_loop(lambda start, *_: start < job.batch, add_group, empty)
     starts = _true_places(rows > 0)
     group = ops.cumsum(ops.cast(rows > 0, "int32")) - 1
-    return _Plan(
-        order, group, dynamic.gather_rows(rows, starts), dynamic.gather_rows(widths, starts)
-    )
+    return _Plan(order, group, native.gather_rows(rows, starts), native.gather_rows(widths, starts))
 
 
 def _slots(plan: _Plan, positions: Tensor, widths: Tensor) -> Tensor:
     """The `(batch, time)` positions that lie inside the groups, in the order of the groups."""
     step = ops.arange(ops.shape(positions)[1], dtype="int32")
-    inside = step < ops.expand_dims(dynamic.gather_rows(widths, plan.group), 1)
-    positions = fold(dynamic.gather_rows(positions, plan.order))
-    return dynamic.gather_rows(positions, _true_places(fold(inside)))
+    inside = step < ops.expand_dims(native.gather_rows(widths, plan.group), 1)
+    positions = fold(native.gather_rows(positions, plan.order))
+    return native.gather_rows(positions, _true_places(fold(inside)))
 
 
 def _round_up(sizes: Tensor, ladder: np.ndarray) -> Tensor:
