@@ -161,3 +161,16 @@ def test_fit_under_xla_compiles_once_for_each_bucket(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=one_step"
     output = run_python("-c", EPOCHS, tmp_path, env={**os.environ, "XLA_FLAGS": flags})
     assert int(output) == 3
+
+
+def test_autograph_converts_the_functions_without_a_warning(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # Turns the warning into an error.
+
+    @tf.function
+    def run(x, lengths):
+        tags = kv.decoding.viterbi(x, tf.zeros((3, 3)), lengths).tokens
+        log_p = kv.ops.crf_log_likelihood(x, tags, tf.zeros((3, 3)), lengths)
+        return kv.ops.sequence_last(x, lengths), log_p
+
+    last, log_p = run(tf.ones((2, 4, 3)), tf.constant([4, 2]))
+    assert_close([last, log_p], [np.ones((2, 3)), np.log(1 / 3) * np.array([4, 2])])

@@ -277,7 +277,8 @@ def tensor_mask(mask: Any, *sizes: Size) -> Tensor:
             f"shape {tuple(mask.shape)}. {advice}"
         )
     checked = with_sizes(mask, sizes, "`mask`")
-    if (lengths := prefix_lengths(mask)) is not None and checked is not mask:
+    lengths = prefix_lengths(mask)
+    if lengths is not None and checked is not mask:
         return as_prefix(checked, lengths)
     return checked if dtype_of(mask) == "bool" else ops.cast(checked, "bool")
 
@@ -330,7 +331,8 @@ def reporting(listener: Callable[[Tensor, Any], None]) -> Iterator[None]:
 
 
 def report(x: Tensor | None, valid_length: Any) -> None:
-    if valid_length is not None and (listener := _listener.get()):
+    listener = _listener.get()
+    if valid_length is not None and listener:
         listener(x, valid_length)
 
 
