@@ -120,7 +120,8 @@ def test_the_layer_with_forbidden_transitions(name, scale):
         assert (mask_of(y) == mask).all()
 
 
-def test_the_gradient_where_products_would_underflow():
+@pytest.mark.parametrize("jit", JIT)
+def test_the_gradient_where_products_would_underflow(jit):
     """The best path starts with a tag that is 200 behind, since the leader leads nowhere."""
     scores = np.array([[[200, 0, 1], [0, 300, 301], [1, 0, 2]]], "float32")
     transitions, tags = np.zeros((3, 3), "float32"), np.array([[1, 2, 0]])
@@ -129,7 +130,10 @@ def test_the_gradient_where_products_would_underflow():
     def total(inputs):
         return (kv.ops.crf_log_likelihood(inputs[0], tags, inputs[1])[0],) * 2
 
-    value, slopes, _ = native.differentiate(total, (ops.array(scores), ops.array(transitions)), [])
+    def run(*inputs):
+        return native.differentiate(total, inputs, [])[:2]
+
+    value, slopes = (xla.jit(run) if jit else run)(ops.array(scores), ops.array(transitions))
     paths = Paths(scores[0], transitions)
     assert_close(
         [value, slopes[0][0], slopes[1]],

@@ -52,6 +52,9 @@ AVERAGES_PENALTIES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14
 HAS_EXACT_CTC = NAME == "torch"
 """Whether `keras.ops.ctc_loss` is right. Elsewhere it gives impossible alignments a finite cost."""
 
+XLA_BRANCHES_TO_LOOPS = NAME == "jax"
+"""Whether XLA compiles the gradient of a loop inside `ops.cond`. On TensorFlow it fails to."""
+
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
 dynamic = cast(Dynamic, native)  # Only where not `native.shapes_are_static()`
 # Only where there is no `native.xla_obstacle()`

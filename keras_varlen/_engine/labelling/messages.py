@@ -6,9 +6,10 @@ The scores are `(batch, time, tags)`, finite, and padded on the right.
 
 from collections.abc import Callable
 
+import keras
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import XLA_BRANCHES_TO_LOOPS, native, target
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine import recursion
@@ -33,13 +34,14 @@ def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
 
     A matmul of exponentials is several times as fast as an exponential for each pair of tags.
     It is exact unless all ways to some tag underflow, so a batch in which they do takes the pairs.
-    Under XLA that choice would allocate the gradients' buffers of both, so all batches do.
+    Where the graph cannot make that choice, or where matmuls are rounded, all batches take them.
     """
 
     def by_pairs() -> Tensor:
         return _by_pairs(scores, transitions, lengths, logspace.total)
 
-    if not recursion.is_dynamic() or native.rounds_matmuls():
+    can_choose = XLA_BRANCHES_TO_LOOPS or not native.shapes_are_static()
+    if target.runtime() or not can_choose or native.rounds_matmuls():
         return masking.previous(by_pairs())
     offsets = native.peak(ops.transpose(transitions))[:, 0]
     factors = ops.exp(transitions - offsets)
@@ -63,6 +65,9 @@ def _by_pairs(
         here = score + message
         return combine(native.expand_dims(here - native.peak(here), 1) + arriving)
 
+    if XLA_BRANCHES_TO_LOOPS:
+        # XLA allocates what a branch saves for its gradient even if the branch is not taken.
+        step = keras.remat(step)
     return _run(step, scores, lengths, _MANY_FOR_PAIRS)
 
 
