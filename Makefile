@@ -45,9 +45,9 @@ bench: .venv/bench
 	KERAS_BACKEND=jax $(BENCH).any_layer --passes train --workloads text long full
 	KERAS_BACKEND=jax $(BENCH).layers --models LSTM
 	KERAS_BACKEND=torch $(BENCH).layers --models LSTM
-	$(BENCH).labelling
-	KERAS_BACKEND=jax $(BENCH).labelling --models CRF --workloads text full
-	KERAS_BACKEND=torch $(BENCH).labelling --models CRF --workloads text full
+	$(BENCH).labelling --rounds 15
+	KERAS_BACKEND=jax $(BENCH).labelling --models CRF --rounds 15
+	KERAS_BACKEND=torch $(BENCH).labelling --models CRF --rounds 15
 	$(BENCH).decoder
 	$(BENCH).scaling
 
