@@ -142,6 +142,35 @@ def test_the_gradient_where_products_would_underflow(jit):
     )
 
 
+@pytest.mark.parametrize("jit", JIT)
+@pytest.mark.parametrize("lead", [5, 50, 70, 200])  # From 44 on, a sum's square underflows.
+def test_the_second_derivative_is_the_covariance_of_the_tags(lead, jit):
+    scores = np.array([[[lead, 0, 1], [0, lead, lead + 1], [1, 0, 2]]], "float32")
+    transitions, tags = np.zeros((3, 3), "float32"), np.array([[1, 2, 0]])
+    transitions[0, 1:] = -np.inf
+    direction = np.random.default_rng(0).normal(size=(3, 3)).astype("float32")
+
+    def total(x):
+        return kv.ops.crf_log_likelihood(x, tags, transitions)[0], x
+
+    def slope(x):
+        if BACKEND == "torch":
+            import torch
+
+            return torch.autograd.grad(total(x)[0], x, create_graph=True)[0]
+        return native.differentiate(total, x, [])[1]
+
+    def curvature(x):
+        return native.differentiate(lambda x: (ops.sum(slope(x) * ops.array(direction)), x), x, [])[
+            1
+        ]
+
+    paths = Paths(scores[0], transitions)
+    centred = np.eye(3)[paths.paths] - paths.marginals
+    expected = -np.einsum("p,ptk,psj,sj->tk", np.exp(paths.log_p), centred, centred, direction)
+    assert_close((xla.jit(curvature) if jit else curvature)(ops.array(scores))[0], expected, 1e-4)
+
+
 @pytest.mark.parametrize("mode", ["one_hot", "tags"])
 def test_the_contract_of_the_best_path(mode):
     kv.testing.assert_contract(kv.layers.CRF(3, output_mode=mode, forbidden=[(None, 2), (0, 2)]))

@@ -72,6 +72,7 @@ pad = jnp.pad
 expand_dims = jnp.expand_dims
 exp = jnp.exp
 log = jnp.log
+stop_gradient = lax.stop_gradient
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

@@ -99,6 +99,9 @@ class Primitives(Protocol):
     def log(self, x: Tensor, /) -> Tensor:
         """As in `keras.ops`, for floats and without that dispatch."""
 
+    def stop_gradient(self, x: Tensor, /) -> Tensor:
+        """As in `keras.ops`, without that dispatch."""
+
     def peak(self, x: Tensor, /) -> Tensor:
         """The maximum along the last axis, which stays as an axis of one, without a gradient."""
 

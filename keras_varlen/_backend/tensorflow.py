@@ -78,6 +78,7 @@ def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
 expand_dims = tf.expand_dims
 exp = tf.exp
 log = tf.math.log
+stop_gradient = tf.stop_gradient
 
 
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -78,6 +78,7 @@ where = torch.where
 expand_dims = torch.unsqueeze
 exp = torch.exp
 log = torch.log
+stop_gradient = torch.detach
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

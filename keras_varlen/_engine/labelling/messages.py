@@ -48,7 +48,10 @@ def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
 
     def step(score: Tensor, message: Tensor) -> Tensor:
         here = score + message
-        return native.log(native.exp(here - native.peak(here)) @ factors + _LEAST_SUM) + offsets
+        sums = native.exp(here - native.peak(here)) @ factors + _LEAST_SUM
+        # The second derivative of a plain logarithm, 1 / sums**2, would overflow.
+        scale = native.stop_gradient(sums)
+        return native.log(sums / scale) + (native.log(scale) + offsets)
 
     found = _run(step, scores, lengths, _MANY_FOR_PRODUCTS)
     padding = ~masking.first_steps(lengths, ops.shape(scores)[1])
