@@ -211,7 +211,8 @@ def test_a_row_without_a_path_does_not_look_right():
     layer = kv.layers.CRF(2, use_kernel=False, forbidden=[(0, 0), (0, 1), (1, 0), (1, 1)])
     x = np.array([[[0, 1], [0, 0]], [[0, 1], [0, 0]], [[np.nan, 0], [0, 0]]], "float32")
     tags = layer(x, valid_length=[1, 2, 1], output_mode="tags")
-    assert host(tags).tolist() == [[1, 0], [-1, -1], [-1, 0]]
+    best = kv.decoding.viterbi(x, np.full((2, 2), -np.inf), [1, 2, 1])
+    assert host(tags).tolist() == host(best.tokens).tolist() == [[1, 0], [-1, -1], [-1, 0]]
     for mode in ("one_hot", "marginals"):
         y = host(layer(x, valid_length=[1, 2, 1], output_mode=mode))
         assert np.isnan(y).all(2).tolist() == [[False, False], [True, True], [True, False]]

@@ -35,7 +35,8 @@ def viterbi(scores: Tensor, transitions: Any, valid_length: Any = None) -> Decod
 
     Returns:
         The tags, at the places of the valid steps and with their mask. A row's score is the sum
-        along its path, which is not a log-probability, and is `-inf` if all paths are forbidden.
+        along its path, which is not a log-probability. If all its paths are forbidden, its score
+        is `-inf` and its tags are -1.
 
     Examples:
         >>> scores = np.array([[[0.0, 2.0], [0.0, 1.0], [0.0, 3.0]]])

@@ -127,15 +127,10 @@ class CRF(SequenceLayer):
             y = chain.marginals()
         else:
             y, scores = chain.viterbi()
-            # A row without a best path has a NaN or is wholly forbidden, and must not look right.
-            has_path = ops.expand_dims(ops.abs(scores) < np.inf, 1) | ~chain.mask
-            if mode == "tags":
-                y = masking.fill(y, has_path, -1)
-            else:
-                y = ops.cast(
-                    ops.expand_dims(y, 2) == ops.arange(self.num_tags, dtype="int32"), scores.dtype
-                )
-                y = masking.fill(masking.fill(y, has_path, np.nan), chain.mask)
+            if mode == "one_hot":
+                hot = ops.expand_dims(y, 2) == ops.arange(self.num_tags, dtype="int32")
+                y = masking.fill(ops.cast(hot, scores.dtype), y >= 0, np.nan)
+                y = masking.fill(y, chain.mask)
         return chain._replace(is_decoded=mode != "marginals").attach_to(with_mask(y, mask))
 
     def _prepare_call(

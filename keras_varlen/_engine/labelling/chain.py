@@ -82,7 +82,7 @@ class Chain(NamedTuple):
         return masking.crop(self._run(_marginals), ops.shape(self.mask))
 
     def viterbi(self) -> tuple[Tensor, Tensor]:
-        """The best path's int32 tags, `(batch, time)`, and its score."""
+        """The best path's int32 tags, `(batch, time)`, and its score. Without one, tags are -1."""
         tags, scores = self._run(_viterbi)
         batch, time = ops.shape(self.mask)
         return masking.crop(tags, (batch, time)), masking.crop(scores, (batch,))
@@ -151,4 +151,7 @@ def _viterbi(
     start = ops.zeros_like(ops.expand_dims(front.lengths, 1)) + count
     last_first = Prefix.of(masking.prefix_mask(mask), True, True).to_front(best)
     path = accumulate(step, last_first, front.lengths, start)[..., 0]
-    return masking.fill(back.to_places(path), mask), logspace.infinite(score)
+    score = logspace.infinite(score)
+    # A row without a best path has a NaN or is wholly forbidden, and must not look right.
+    path = masking.fill(back.to_places(path), ops.abs(score) < math.inf, -1)
+    return masking.fill(path, mask), score
