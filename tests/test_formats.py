@@ -215,6 +215,13 @@ def test_grouped_convolutions(format, tmp_path):
     assert_close(found, kv.pad(alone(stock, rows))[0])
 
 
+def test_litert_names_half_precision_as_a_cause(policy, tmp_path):
+    policy("mixed_float16")
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2, "sigmoid")])
+    with pytest.raises(ValueError, match="build the model in float32"):
+        kv.export(model, tmp_path / "model", examples=ROWS, format="litert")
+
+
 def test_what_a_format_cannot_do_is_named(tmp_path):
     model = keras.Sequential([keras.Input((None, 3)), layers.KeepMask(tf.math.bessel_i0e)])
     for format in ("onnx", "litert"):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
-from keras_varlen._backend import target
+from keras_varlen._backend import sublayers, target
 from keras_varlen._backend.types import Tensor
 from keras_varlen._models.export.endpoints import Runner
 from keras_varlen._models.export.lookups import replacing_lookups
@@ -34,7 +34,9 @@ def write(service: Service, path: str) -> None:
         except ConverterError as error:
             ops = sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))
             reason = f"It has no built-in op for this use of {', '.join(ops)}" if ops else error
-            raise ValueError(f"LiteRT cannot express this model. {reason}.") from error
+            is_half = any("float16" in layer.compute_dtype for layer in sublayers(service.model))
+            advice = " It has few ops for 16-bit floats, so build the model in float32." * is_half
+            raise ValueError(f"LiteRT cannot express this model. {reason}.{advice}") from error
 
 
 def _look_up(layer: keras.layers.StringLookup, x: Tensor, by_value: bool) -> Tensor:
