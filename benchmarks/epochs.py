@@ -1,141 +1,66 @@
-"""Whole training epochs of a BiLSTM or Transformer tagger on HKCanCor."""
+"""Whole training runs, each in a new process: `python -m benchmarks.epochs`.
+
+The clock runs from before the model is made until `fit` returns, so it counts tracing,
+compiling and idling.
+"""
 
 import argparse
-import collections
 import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
-import pycantonese
-import tensorflow as tf
-import torch
-from torch.nn.utils import rnn
 
 import keras_varlen as kv
-from benchmarks.models import TransformerBlock
-from benchmarks.timing import row, seconds, table
+from benchmarks import tasks
+from benchmarks.tasks import Task
+from benchmarks.timing import row, table
 
-Rows = list[np.ndarray]
-
-
-class Task(NamedTuple):
-    words: Rows  # 0 is padding, and 1 a word seen at most once
-    tags: Rows
-    test_words: Rows
-    vocabulary: int
-    classes: int
-    batch_size: int
-    units: int
-    transformer: bool
+Scorer = Callable[[np.ndarray, np.ndarray], Any]  # From a padded batch and its lengths
+Trainer = Callable[[Task, int, Callable[[], None]], Scorer]  # It calls back as an epoch begins.
 
 
-class Trainer(NamedTuple):
-    epoch: Callable[[], float]  # Trains, and returns the seconds
-    scores: Callable[[np.ndarray, np.ndarray], np.ndarray]  # From a padded batch
+def _keras(is_ours: bool, bucketed: bool = True) -> Trainer:
+    def train(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
+        model = tasks.model_for(task, is_ours)
+        batches = _batches(task, is_ours) if bucketed else _random_batches(task, is_ours)
+        clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: begin())
+        model.fit(batches, epochs=epochs, shuffle=False, callbacks=[clock], verbose=0)
+        return lambda x, lengths: model.predict_on_batch((x, lengths) if is_ours else x)
+
+    return train
 
 
-def load(
-    sentences: int | None, batch_size: int, units: int, transformer: bool
-) -> tuple[Task, Rows]:
-    """The task, and the tags of its held-out tenth."""
-    corpus = pycantonese.hkcancor().tokens(by_utterance=True)
-    corpus = [corpus[i] for i in np.random.default_rng(0).permutation(len(corpus))[:sentences]]
-    held = len(corpus) // 10
-    counts = collections.Counter(token.word for sentence in corpus[held:] for token in sentence)
-    ids = {word: i for i, word in enumerate((w for w, n in counts.items() if n > 1), 2)}
-    classes = {tag: i for i, tag in enumerate(sorted({t.pos for s in corpus for t in s}))}
-    words = [np.array([ids.get(t.word, 1) for t in s], "int32") for s in corpus]
-    tags = [np.array([classes[t.pos] for t in s], "int32") for s in corpus]
-    sizes = len(ids) + 2, len(classes), batch_size, units, transformer
-    return Task(words[held:], tags[held:], words[:held], *sizes), tags[:held]
+def _batches(task: Task, with_lengths: bool) -> kv.data.Batches:
+    options = {"batch_size": task.batch_size, "with_lengths": with_lengths, "seed": 0}
+    return kv.data.Batches(task.words, task.labels, **options)
 
 
-class Places(keras.Layer):
-    """Adds a learned vector for each place of a row that is padded on the right."""
+def _random_batches(task: Task, with_lengths: bool) -> Any:
+    """What `tf.data` makes of a tagger's rows: each batch is as wide as its longest."""
+    import tensorflow as tf
 
-    def build(self, shape: Any) -> None:
-        self.supports_masking = True
-        self.table = self.add_weight(shape=(512, shape[-1]), initializer="uniform")
+    def arrange(x: Any, y: Any) -> Any:
+        # Keras' recurrent layers may drop the mask, so weights keep padding out of the loss.
+        return ((x, tf.shape(x)[0]), y) if with_lengths else (x, y, tf.ones_like(y, "float32"))
 
-    def call(self, x: Any) -> Any:
-        return x + self.table[: keras.ops.shape(x)[1]]
-
-
-def keras_tagger(task: Task, layers: Any, loss: Any, jit: bool) -> keras.Sequential:
-    model = keras.Sequential([kv.layers.SequenceMask()] if layers is kv.layers else [])
-    model.add(layers.Embedding(task.vocabulary, task.units, mask_zero=layers is keras.layers))
-    head = keras.layers.Dense(task.classes)
-    if task.transformer:
-        rest = [Places(), TransformerBlock(task.units), TransformerBlock(task.units), head]
-        rest = [kv.layers.SkipPadding(keras.Sequential(rest))] if layers is kv.layers else rest
-    else:
-        rest = [layers.Bidirectional(layers.LSTM(task.units, return_sequences=True)), head]
-    for layer in rest:
-        model.add(layer)
-    model.compile(keras.optimizers.Adam(1e-3 if task.transformer else 3e-3), loss, jit_compile=jit)
-    return model
+    ragged = tuple(tf.ragged.constant(rows, "int32") for rows in (task.words, task.labels))
+    rows = tf.data.Dataset.from_tensor_slices(ragged).map(arrange).cache()
+    options = tf.data.Options()
+    options.autotune.enabled = False  # As for `Batches`, so that no contender idles.
+    batches = rows.shuffle(len(task.words)).padded_batch(task.batch_size)
+    return batches.prefetch(2).with_options(options)
 
 
-def timed_fit(model: keras.Model, batches: Any) -> float:
-    """The seconds until the last step ends.
+def _pytorch(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
+    """The BiLSTM tagger, on packed rows."""
+    import torch
+    from torch.nn.utils import rnn
 
-    `fit` may then idle for as long again: tf.data's autotuner sometimes sleeps through
-    the end of its iterator, whatever the model.
-    """
-    ends = []
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
-    )
-    start = time.perf_counter()
-    model.fit(batches, shuffle=False, callbacks=[clock], verbose=0)
-    return ends[-1] - start
-
-
-def ours(task: Task, jit: bool) -> Trainer:
-    loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model = keras_tagger(task, kv.layers, loss, jit)
-    batches = kv.data.Batches(task.words, task.tags, batch_size=task.batch_size)
-    return Trainer(lambda: timed_fit(model, batches), lambda x, n: model((x, n)))
-
-
-def ours_on_random_batches(task: Task) -> Trainer:
-    """With the batches of Keras' `padded_batch`, each as wide as its longest row."""
-    loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model = keras_tagger(task, kv.layers, loss, False)
-    examples = shuffled(task, lambda x, y: ((x, tf.shape(x)[0]), y))
-    batches = examples.padded_batch(task.batch_size).prefetch(2)
-    return Trainer(lambda: timed_fit(model, batches), lambda x, n: model((x, n)))
-
-
-def shuffled(task: Task, arrange: Callable[..., Any]) -> tf.data.Dataset:
-    ragged = tuple(tf.ragged.constant(rows, "int32") for rows in (task.words, task.tags))
-    return tf.data.Dataset.from_tensor_slices(ragged).map(arrange).cache().shuffle(len(task.words))
-
-
-def stock(task: Task, bucketed: bool, jit: bool) -> Trainer:
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model = keras_tagger(task, keras.layers, loss, jit)
-    # Keras' recurrent layers may drop the mask, so weights keep padding out of the loss.
-    examples = shuffled(task, lambda x, y: (x, y, tf.ones_like(y, "float32")))
-    if bucketed:  # With our own boundaries, which are the best that four buckets can have
-        limits = [width + 1 for _, width in kv.data.Batches(task.words).shapes]
-        batches = examples.bucket_by_sequence_length(
-            lambda x, *_: tf.shape(x)[0],
-            limits,
-            [task.batch_size] * (len(limits) + 1),
-            pad_to_bucket_boundary=jit,
-        )
-    else:
-        batches = examples.padded_batch(task.batch_size)
-    batches = batches.prefetch(2)
-    return Trainer(lambda: timed_fit(model, batches), lambda x, _: model(x))
-
-
-def pytorch(task: Task) -> Trainer:
+    torch.manual_seed(0)
     torch.set_flush_denormal(True)  # As TensorFlow does. Adam's moments of rare words decay.
     embed = torch.nn.Embedding(task.vocabulary, task.units)
     torch.nn.init.uniform_(embed.weight, -0.05, 0.05)  # As in Keras
@@ -144,14 +69,13 @@ def pytorch(task: Task) -> Trainer:
     optimizer = torch.optim.Adam(
         torch.nn.ModuleList([embed, lstm, head]).parameters(), 3e-3, fused=True
     )
-    pairs = [
-        torch.tensor(np.stack(pair, 1)).long() for pair in zip(task.words, task.tags, strict=True)
-    ]
+    pairs = [torch.tensor(np.stack(p, 1)).long() for p in zip(task.words, task.labels, strict=True)]
 
     def logits(packed: rnn.PackedSequence, words: torch.Tensor) -> torch.Tensor:
         return head(lstm(packed._replace(data=embed(words)))[0].data)
 
-    def epoch() -> None:
+    for _ in range(epochs):
+        begin()
         for chosen in torch.randperm(len(pairs)).split(task.batch_size):
             packed = rnn.pack_sequence([pairs[i] for i in chosen.tolist()], enforce_sorted=False)
             words, tags = packed.data.unbind(1)
@@ -164,75 +88,67 @@ def pytorch(task: Task) -> Trainer:
         packed = rnn.pack_padded_sequence(torch.tensor(x), torch.tensor(lengths), True, False)
         return rnn.pad_packed_sequence(packed._replace(data=logits(packed, packed.data)), True)[0]
 
-    return Trainer(lambda: seconds(epoch)[0], scores)
+    return scores
 
 
-CONTENDERS = {
-    "Ours": lambda task: ours(task, jit=False),
-    "Ours, all XLA": lambda task: ours(task, jit=True),
-    "Keras, `padded_batch`": lambda task: stock(task, bucketed=False, jit=False),
-    "Keras, `bucket_by_sequence_length`": lambda task: stock(task, bucketed=True, jit=False),
-    "Keras, the same under XLA": lambda task: stock(task, bucketed=True, jit=True),
-    "PyTorch, packed": pytorch,
-}
-TRANSFORMERS = {
-    "Ours, `padded_batch`": ours_on_random_batches,
-    "Ours, `Batches`": CONTENDERS["Ours"],
-    **{name: make for name, make in CONTENDERS.items() if name.startswith("Keras, `")},
-}
+def _contenders(task: Task) -> dict[str, Trainer]:
+    """The first is the one that the others are compared with."""
+    found = {"Keras": _keras(False), "Ours": _keras(True)}
+    if task.name != "classifier" and keras.backend.backend() == "tensorflow":
+        found["Keras, `padded_batch`"] = _keras(False, bucketed=False)
+        if task.name == "BiLSTM tagger":
+            found["PyTorch, packed"] = _pytorch
+        else:
+            found["Ours, `padded_batch`"] = _keras(True, bucketed=False)
+    return found
 
 
-_worker: dict[str, Any] = {}  # Each contender has a process, with its own threads and heap.
-
-
-def _prepare(name: str, task: Task) -> None:
+def _run(task: Task, name: str, epochs: int) -> tuple[np.ndarray, float]:
+    """The seconds of each epoch, and the accuracy on the held-out rows."""
     keras.utils.set_random_seed(0)
-    torch.manual_seed(0)
-    _worker["trainer"] = (TRANSFORMERS if task.transformer else CONTENDERS)[name](task)
+    start, marks = time.perf_counter(), []
+    scores = _contenders(task)[name](task, epochs, lambda: marks.append(time.perf_counter()))
+    seconds = np.diff([start, *marks[1:], time.perf_counter()])
+
+    x, lengths = kv.pad(task.test_words)
+    guesses = np.asarray(scores(x, lengths)).argmax(-1)
+    if guesses.ndim == 2:
+        guesses = kv.unpad(guesses, lengths)
+    return seconds, float(np.mean(np.hstack(guesses) == np.hstack(task.test_labels)))
 
 
-def _time_epoch() -> float:
-    return _worker["trainer"].epoch()
+def measure(task: Task, only: list[str], epochs: int, repeats: int) -> None:
+    names = [name for name in _contenders(task) if not only or name in only]
+    runs: dict[str, list[tuple[np.ndarray, float]]] = {name: [] for name in names}
+    for name in names * repeats:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            runs[name].append(process.submit(_run, task, name, epochs).result())
 
+    def figures(name: str) -> np.ndarray:
+        seconds = np.array([each for each, _ in runs[name]])
+        return np.array([*map(np.median, (seconds[:, 0], seconds[:, 1:], seconds.sum(1)))])
 
-def _guess(words: Rows) -> np.ndarray:
-    x, lengths = kv.pad(words)
-    scores = np.asarray(_worker["trainer"].scores(x, lengths))
-    return np.concatenate(kv.unpad(scores.argmax(-1), lengths))
+    for name in names:
+        pairs = zip(figures(name), figures(names[0]), strict=True)
+        cells = (f"{own:.2f} ({own / stock:.2f})" for own, stock in pairs)
+        row(task.name, name, *cells, f"{runs[name][0][1]:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--sentences", type=int)
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--units", type=int, default=128)
-    parser.add_argument("--transformer", action="store_true")
-    parser.add_argument("--only", nargs="*", default=[""], help="parts of contenders' names")
-    options = parser.parse_args()
-    task, answers = load(options.sentences, options.batch_size, options.units, options.transformer)
-    contenders = TRANSFORMERS if task.transformer else CONTENDERS
-    names = [name for name in contenders if any(part in name for part in options.only)]
-    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
-    for ready in [workers[name].submit(_prepare, name, task) for name in names]:
-        ready.result()
-    times, rng = collections.defaultdict(list), np.random.default_rng(0)
-    for _ in range(options.epochs):
-        for name in rng.permutation(names):
-            times[name].append(workers[name].submit(_time_epoch).result())
-
-    table("Contender", "First epoch, s", "Later epochs, s", "Over ours", "Held-out accuracy")
-    for name in names:
-        first, *later = times[name]
-        guesses = workers[name].submit(_guess, task.test_words).result()
-        workers[name].shutdown()
-        row(
-            name,
-            f"{first:.1f}",
-            f"{np.median(later):.1f} ({min(later):.1f} to {max(later):.1f})",
-            f"{np.median(later) / np.median(times[names[0]][1:]):.2f}",
-            f"{np.mean(guesses == np.concatenate(answers)):.1%}",
-        )
+    parser.add_argument("--tasks", nargs="+", default=tasks.NAMES, choices=tasks.NAMES)
+    parser.add_argument("--only", nargs="+", default=[], help="names of contenders")
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=1)
+    for size in ("--rows", "--batch-size", "--units"):
+        parser.add_argument(size, type=int)
+    args = parser.parse_args()
+    print(f"On {keras.backend.backend()}, in seconds and (over the first contender's)")
+    whole = f"{args.epochs} epochs"
+    table("Task", "Contender", "First epoch", "A later epoch", whole, "Held-out accuracy")
+    for name in args.tasks:
+        task = tasks.load(name, args.rows, args.batch_size, args.units)
+        measure(task, args.only, args.epochs, args.repeats)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.fused import passes, schedule
+from keras_varlen._engine.fused import schedule
 
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),

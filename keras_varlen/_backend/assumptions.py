@@ -37,6 +37,10 @@ ASSUMPTIONS = {
     ),
     "class_weight": ("tell class weights from sample weights", "models.model:Model.fit"),
     "epoch": ("follow the epochs of `fit`", "models.model:Model.fit"),
+    "_distributed_dataset": (
+        "keep `fit` from idling between epochs",
+        "backend.tensorflow.trainer:TFEpochIterator._get_iterator",
+    ),
     "on_epoch_begin": (
         "follow the epochs of `fit`",
         "trainers.epoch_iterator:EpochIterator._enumerate_iterator",

@@ -11,6 +11,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from keras_varlen._backend import NAME
 from keras_varlen._backend.assumptions import relies_on
 
 _METHODS = ("fit", "evaluate", "predict")
@@ -39,6 +40,29 @@ class Feed:
         batches, at_once = self.iterator.data_adapter.num_batches, self.iterator.steps_per_execution
         steps = math.ceil((self.iterator.steps_per_epoch or batches) / at_once) * at_once
         return math.ceil(batches / steps)
+
+    @property
+    def is_dealt_out(self) -> bool:
+        """Whether Keras gives each process of a distribution other batches of the data set."""
+        return getattr(self.iterator.data_adapter, "_num_data_shards", 1) > 1
+
+    def stop_autotuning(self) -> None:
+        """Turns off the autotuner of the `tf.data` pipeline that Keras reads the data set through.
+
+        It has nothing to tune there. It sleeps for ever longer periods, and closing an iterator
+        waits for it to wake, which can take as long as the epoch did.
+        """
+        if NAME != "tensorflow" or hasattr(self.iterator, "_varlen_is_untuned"):
+            return
+        import tensorflow as tf
+
+        relies_on("_distributed_dataset")
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        dataset = self.iterator.data_adapter.get_tf_dataset().with_options(options)
+        strategy = self.iterator._distribute_strategy
+        self.iterator._distributed_dataset = strategy.experimental_distribute_dataset(dataset)
+        self.iterator._varlen_is_untuned = True
 
     def start_pass(self, keep_order: bool) -> None:
         """Makes Keras read each batch once, and with `keep_order` by ascending index."""

@@ -55,6 +55,10 @@ def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
 staged = jax.jit
 
 
+def traced_once(function: Callable[..., Any], free: Nest) -> Callable[..., Any]:
+    return jax.jit(function)
+
+
 def with_gradient(
     primal: Callable[..., Nest],
     forward: Callable[..., tuple[Nest, Nest]],
@@ -103,8 +107,13 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
     return lax.fori_loop(0, count, body, carry)
 
 
-def barrier(x: Tensor) -> Tensor:
-    return lax.optimization_barrier(x)
+def unrolled(
+    body: Callable[[Nest, Nest], tuple[Nest, Nest]], carry: Nest, inputs: Nest, reverse: bool
+) -> tuple[Nest, Nest]:
+    return lax.scan(body, carry, inputs, reverse=reverse, unroll=True)
+
+
+barrier = lax.optimization_barrier
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -140,15 +149,3 @@ def load(blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tenso
 
 def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
     return blocks
-
-
-def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
-    return jnp.zeros((rows, shape[1]), dtype)
-
-
-def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
-    return add_to_rows(sink, rows, block)
-
-
-def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
-    return sink

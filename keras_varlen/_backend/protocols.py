@@ -213,6 +213,12 @@ class Xla(Protocol):
     def staged(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Makes eager calls of `function` run as a graph, with few traces."""
 
+    def traced_once(self, function: Callable[..., Any], free: Nest, /) -> Callable[..., Any]:
+        """Like `staged`, but outside XLA one trace serves all callers and batch sizes.
+
+        `free` says how many leading axes of each argument may vary, or of each of its fields.
+        """
+
     def with_gradient(
         self,
         primal: Callable[..., Nest],
@@ -234,8 +240,18 @@ class Xla(Protocol):
     def repeat(self, count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest, /) -> Nest:
         """Runs `carry = body(i, carry)` for `i` in `range(count)`, with no gradient."""
 
-    def barrier(self, x: Tensor, /) -> Tensor:
-        """`x`, as a value of which XLA's optimiser knows nothing. XLA only."""
+    def unrolled(
+        self,
+        body: Callable[[Nest, Nest], tuple[Nest, Nest]],
+        carry: Nest,
+        inputs: Nest,
+        reverse: bool,
+        /,
+    ) -> tuple[Nest, Nest]:
+        """Runs `carry, result = body(carry, input)` over axis 0, as code without a loop."""
+
+    def barrier(self, values: Nest, /) -> Nest:
+        """The same tensors, as values of which XLA's optimiser knows nothing. XLA only."""
 
     def take_rows(self, x: Tensor, rows: Tensor, /) -> Tensor:
         """`x[rows]`. Under XLA, and only there, -1 is allowed and gives some row."""
@@ -263,17 +279,6 @@ class Xla(Protocol):
 
     def load_all(self, blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str, /) -> Tensor:
         """The first `count` blocks of a `new_store`, stacked. Under XLA the rest follow."""
-
-    def new_sink(self, count: Size, shape: Sequence[Size], rows: Size, dtype: str, /) -> Any:
-        """Collects up to `count` blocks, whose rows add up into an array of `rows` rows."""
-
-    def put(self, sink: Any, index: Tensor, rows: Tensor, block: Tensor, /) -> Any:
-        """Adds block `index`, whose rows are `rows`, to a `new_sink`, and returns the sink."""
-
-    def drain(
-        self, sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str, /
-    ) -> Tensor:
-        """The array, once the first `count` blocks were put. `rows` lists each block's."""
 
 
 class Vendor(Protocol):

@@ -41,9 +41,14 @@ def by_device(on_cpu: Callable[[], Nest], on_gpu: Callable[[], Nest]) -> Nest:
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _always_graph(_function(function, jit_compile=True))
+
+
+def _function(function: Callable[..., Any], jit_compile: bool | None) -> Any:
     # TensorFlow counts the traces of all closures of one code object together, and would warn.
-    own = functools.update_wrapper(functools.partial(function), function)
-    return _always_graph(tf.function(own, jit_compile=True, autograph=False))
+    own = functools.update_wrapper(functools.partial(lambda *args: function(*args)), function)
+    del own.__wrapped__
+    return tf.function(own, jit_compile=jit_compile, autograph=False)
 
 
 def program(compiled: Any, *args: Nest) -> str:
@@ -80,6 +85,27 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: (graph if tf.executing_eagerly() else function)(*args)
 
 
+def traced_once(function: Callable[..., Any], free: Nest) -> Callable[..., Any]:
+    graph = _function(function, jit_compile=None)
+
+    def specs(axes: int, part: Nest) -> Nest:
+        def spec(x: Tensor) -> tf.TensorSpec:
+            sizes = [None if axis < axes else n for axis, n in enumerate(x.shape)]
+            return tf.TensorSpec(sizes, x.dtype)
+
+        return tf.nest.map_structure(spec, part)
+
+    def each(axes: Nest, part: Nest) -> Nest:
+        return specs(axes, part) if isinstance(axes, int) else type(part)(*map(each, axes, part))
+
+    def call(*args: Nest) -> Nest:
+        if shapes_are_static():
+            return function(*args)
+        return graph.get_concrete_function(*map(each, free, args))(*args)
+
+    return call
+
+
 def with_gradient(
     primal: Callable[..., Nest],
     forward: Callable[..., tuple[Nest, Nest]],
@@ -97,7 +123,7 @@ def with_gradient(
 
         def gradient(*d_flat: Tensor) -> list[Tensor]:
             pairs = zip(d_flat, tree.flatten(result), strict=True)
-            dense = [tf.zeros_like(y) if d is None else tf.convert_to_tensor(d) for d, y in pairs]
+            dense = [tf.zeros_like(y) if d is None else tf.ensure_shape(d, y.shape) for d, y in pairs]
             with record.stop_recording():
                 kept = saved if recording else forward(*args)[1]
                 gradients = backward(*args, kept, tree.pack_sequence_as(result, dense))
@@ -182,8 +208,20 @@ def repeat(count: Size, body: Callable[[Tensor, Nest], Nest], carry: Nest) -> Ne
     )[1]
 
 
-def barrier(x: Tensor) -> Tensor:
-    return xla.optimization_barrier(x)[0]
+def unrolled(
+    body: Callable[[Nest, Nest], tuple[Nest, Nest]], carry: Nest, inputs: Nest, reverse: bool
+) -> tuple[Nest, Nest]:
+    step, order = _always_graph(_function(body, jit_compile=None)), -1 if reverse else 1
+    results, shapes = [], tf.nest.map_structure(lambda x: x.shape, carry)
+    for flat in list(zip(*map(tf.unstack, tf.nest.flatten(inputs)), strict=True))[::order]:
+        carry, result = step(carry, tf.nest.pack_sequence_as(inputs, flat))
+        tf.nest.map_structure(lambda x, shape: x.set_shape(shape), carry, shapes)
+        results.append(result)
+    return carry, tf.nest.map_structure(lambda *steps: tf.stack(steps), *results[::order])
+
+
+def barrier(values: Nest) -> Nest:
+    return tf.nest.pack_sequence_as(values, xla.optimization_barrier(*tf.nest.flatten(values)))
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -195,7 +233,7 @@ def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
 
 
 def add_to_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    return tf.tensor_scatter_nd_add(x, rows[:, None], values)
+    return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), values)
 
 
 def take_block(x: Tensor, index: Tensor) -> Tensor:
@@ -239,21 +277,3 @@ def load_all(blocks: Any, count: Tensor, shape: Sequence[Size], dtype: str) -> T
     return tf.raw_ops.TensorListGather(
         input_handle=blocks, indices=tf.range(count), element_shape=shape, element_dtype=dtype
     )
-
-
-def new_sink(count: Size, shape: Sequence[Size], rows: Size, dtype: str) -> Any:
-    if shapes_are_static():
-        return tf.zeros((rows, shape[1]), dtype)
-    # Outside XLA an update in a loop would copy the whole array each time.
-    return new_store(count, shape, dtype)
-
-
-def put(sink: Any, index: Tensor, rows: Tensor, block: Tensor) -> Any:
-    return store(sink, index, block) if sink.dtype == tf.variant else add_to_rows(sink, rows, block)
-
-
-def drain(sink: Any, rows: Tensor, count: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
-    if sink.dtype != tf.variant:
-        return sink
-    blocks = load_all(sink, count, [tf.shape(rows)[1], shape[1]], dtype)
-    return tf.scatter_nd(rows[:count, :, None], blocks, shape)

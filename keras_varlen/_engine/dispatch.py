@@ -59,6 +59,14 @@ def run(request: Request) -> tuple[Nest, Nest]:
     return loop.run(request)  # Only the choice is wanted, and the loop compiles nothing.
 
 
+def run_both(first: Request, second: Request) -> list[tuple[Nest, Nest]]:
+    """Runs two requests that have the same inputs and mask, which the fused engine may join."""
+    requests = first, second
+    if in_symbolic_scope() or is_listening() or any(_choose(r).engine != "fused" for r in requests):
+        return list(map(run, requests))
+    return fused.run_both(*requests)
+
+
 def takes_empty_axes(request: Request) -> bool:
     """Whether the request's engine runs a batch of no rows or no steps by itself.
 

@@ -16,7 +16,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced
 from keras_varlen._engine import constants as _constants
-from keras_varlen._engine import dispatch, loop, protocol
+from keras_varlen._engine import dispatch, keras_cells, loop, protocol
 from keras_varlen._engine.protocol import Step
 from keras_varlen._engine.request import Options, Request
 
@@ -122,6 +122,12 @@ class Stepper:
             new_states.append(new_state)
         return inputs, new_states
 
+    def beside(
+        self, other: Self, cells: Sequence[Any], inputs: Nest, states: Sequence[Nest]
+    ) -> list[tuple[Nest, Nest]]:
+        """Runs two cells on the same inputs: the first on this runner, the second on `other`."""
+        return [run(c, inputs, s) for run, c, s in zip((self, other), cells, states, strict=True)]
+
     def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         """Runs a step function, which may use the variables of `owner`."""
         return self._recur(lambda _: step, None, owner, inputs, state)
@@ -208,10 +214,24 @@ class Unroller(Stepper):
     ) -> tuple[Nest, Nest]:
         return dispatch.run(self._request(step_with, constants, owner, inputs, state))
 
+    def beside(
+        self, other: Self, cells: Sequence[Any], inputs: Nest, states: Sequence[Nest]
+    ) -> list[tuple[Nest, Nest]]:
+        requests = [
+            run._plain_request(cell, inputs, state)
+            for run, cell, state in zip((self, other), cells, states, strict=True)
+        ]
+        if cells[0] is cells[1] or any(map(keras_cells.obstacle, requests)):
+            return super().beside(other, cells, inputs, states)
+        with protocol.fresh_dropout(cells[0]), protocol.fresh_dropout(cells[1]):
+            return dispatch.run_both(*requests)
+
     def takes_empty_axes(self, cell: Any, inputs: Nest, state: Nest) -> bool:
         """Whether the engine for `cell` runs a batch of no rows or no steps by itself."""
-        request = self._request(lambda _: self._step(cell), None, cell, inputs, state)
-        return dispatch.takes_empty_axes(request)
+        return dispatch.takes_empty_axes(self._plain_request(cell, inputs, state))
+
+    def _plain_request(self, cell: Any, inputs: Nest, state: Nest) -> Request:
+        return self._request(lambda _: self._step(cell), None, cell, inputs, state)
 
     def _request(
         self,

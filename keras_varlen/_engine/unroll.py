@@ -1,13 +1,13 @@
 """`kv.unroll`: checks its arguments, and hands the cell to a runner."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
 from keras_varlen._backend import call_context_training, get_mask, native, set_mask
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, to_tensor
@@ -82,16 +82,9 @@ def unroll(
         mask = None if mask is None else _swap(to_tensor(mask))
     mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
 
-    outputs, state = run(
-        cell,
-        inputs,
-        mask,
-        initial_state,
-        reverse=reverse,
-        training=call_context_training() if training is None else training,
-        engine=engine,
-        constants=constants,
-    )
+    direction = Direction(cell, initial_state, reverse, engine)
+    training = call_context_training() if training is None else training
+    [(outputs, state)] = run([direction], inputs, mask, training, constants)
     if time_major:
         return tree.map_structure(_swap, outputs), state
     for y in tree.flatten(outputs):
@@ -112,54 +105,80 @@ def check_inputs(inputs: Nest) -> None:
         )
 
 
+class Direction(NamedTuple):
+    """A cell, and how it reads the inputs. Without `sequences`, only the last output is wanted."""
+
+    cell: keras.Layer
+    initial_state: Nest
+    reverse: bool
+    engine: str
+    sequences: bool = True
+    use_cudnn: bool | None = None
+
+
 def run(
-    cell: keras.Layer,
+    directions: Sequence[Direction],
     inputs: Nest,
     mask: Tensor | None,
-    initial_state: Nest,
-    *,
-    reverse: bool,
     training: bool | None,
-    engine: str,
-    sequences: bool = True,
-    use_cudnn: bool | None = None,
     constants: Nest = None,
-) -> tuple[Nest, Nest]:
-    """`unroll` on checked, batch-major tensors. Without `sequences`, the last output."""
-    check_choice("engine", engine, dispatch.CHOICES)
+) -> list[tuple[Nest, Nest]]:
+    """`unroll` on checked, batch-major tensors, in one direction or in two."""
     first = tree.flatten(inputs)[0]
     batch, time = ops.shape(first)[:2]
-    if constants is not None:
-        constants = _constants.for_rows(prepare_constants(cell, constants), batch)
-    protocol.build(cell, protocol.step_shape(protocol.shapes(inputs)))
-    state = protocol.initial_state(cell, batch)
-    if initial_state is not None:
-        state = protocol.conform(initial_state, state, "`initial_state`")
+    cells = [each.cell for each in directions]
+    for each in directions:
+        check_choice("engine", each.engine, dispatch.CHOICES)
+        if constants is not None:
+            constants = _constants.for_rows(prepare_constants(each.cell, constants), batch)
+        protocol.build(each.cell, protocol.step_shape(protocol.shapes(inputs)))
+    states = [_start(each, batch) for each in directions]
     is_prefix = mask is None or masking.prefix_lengths(mask) is not None
     padding: Padding = "right" if is_prefix else "anywhere"
     if mask is None:
         mask = masking.full_mask(first)
         padding = "none" if masking.never_empty(mask) is mask else padding
 
-    options = Options(mask=mask, padding=padding, engine=engine, use_cudnn=use_cudnn, root=cell)
-    runner = Unroller(
-        reverse=reverse, training=bool(training), sequences=sequences, options=options
-    )
-    if runner.takes_empty_axes(cell, inputs, state):
-        return runner(cell, inputs, state)
+    def runner(each: Direction) -> Unroller:
+        options = Options(
+            mask=mask, padding=padding, engine=each.engine, use_cudnn=each.use_cudnn, root=each.cell
+        )
+        return Unroller(
+            reverse=each.reverse,
+            training=bool(training),
+            sequences=each.sequences,
+            constants=constants,
+            options=options,
+        )
+
+    def results() -> list[tuple[Nest, Nest]]:
+        one, *other = map(runner, directions)
+        return one.beside(*other, cells, inputs, states) if other else [one(*cells, inputs, *states)]
+
+    pairs = zip(directions, states, strict=True)
+    if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):
+        return results()
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
     inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
-    state = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), state)
+    states = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), states)
     if constants is not None:
         constants = _constants.for_loop(constants, mask)
-    runner = replace(runner, constants=constants, options=replace(options, mask=mask))
-    outputs, state = runner(cell, inputs, state)
-    kept = (batch, time) if sequences else (batch,)
-    return (
-        tree.map_structure(lambda y: masking.crop(y, kept), outputs),
-        tree.map_structure(lambda s: masking.crop(s, (batch,)), state),
-    )
+    return [
+        (_cropped(outputs, (batch, time) if each.sequences else (batch,)), _cropped(state, (batch,)))
+        for each, (outputs, state) in zip(directions, results(), strict=True)
+    ]
+
+
+def _start(direction: Direction, batch: Size) -> Nest:
+    state = protocol.initial_state(direction.cell, batch)
+    if direction.initial_state is None:
+        return state
+    return protocol.conform(direction.initial_state, state, "`initial_state`")
+
+
+def _cropped(nest: Nest, sizes: tuple[Size, ...]) -> Nest:
+    return tree.map_structure(lambda x: masking.crop(x, sizes), nest)
 
 
 def _swap(x: Tensor) -> Tensor:

@@ -157,8 +157,10 @@ class BidirectionalCell(Cell):
         )
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        forward, forward_state = run(self.forward_cell, inputs, state[0])
-        backward, backward_state = run.reversed()(self.backward_cell, inputs, state[1])
+        cells = self.forward_cell, self.backward_cell
+        (forward, forward_state), (backward, backward_state) = run.beside(
+            run.reversed(), cells, inputs, state
+        )
         return _join(forward, backward), (forward_state, backward_state)
 
     def get_config(self) -> dict[str, Any]:

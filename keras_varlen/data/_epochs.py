@@ -25,6 +25,14 @@ class Epochs(keras.utils.PyDataset):
         """Starts a pass. `fit` calls this, and a loop of your own need not."""
         if (feed := feeding.find(self)) is None:
             return
+        if feed.is_dealt_out:
+            raise ValueError(
+                "This distribution gives each process other batches, whose widths differ, so the "
+                "processes would wait for each other for ever. Create it with "
+                "`auto_shard_dataset=False`, and give `Batches` a `seed`, `num_shards` and this "
+                "process's `shard_index`."
+            )
+        feed.stop_autotuning()
         if feed.method != "predict" and heap.may_tune():
             self._waiting_thread = threading.get_ident()
         if feed.is_between_passes:

@@ -156,9 +156,8 @@ class Decoder(SequenceLayer):
             mask = masking.full_mask(tokens)
         state = self._start(ops.shape(tokens)[0], memory, memory_length, initial_state)
         vectors = self.embedding(self._previous(tokens, mask), training=training)
-        outputs, _ = unroll.run(
-            self.cell, vectors, mask, state, reverse=False, training=training, engine="auto"
-        )
+        direction = unroll.Direction(self.cell, state, reverse=False, engine="auto")
+        [(outputs, _)] = unroll.run([direction], vectors, mask, training)
         outputs, alignments = outputs if self._has_alignments else (outputs, None)
         logits = masking.fill(self.head(with_mask(outputs, mask), training=training), mask)
         return with_mask((logits, alignments) if return_alignments else logits, mask)

@@ -15,7 +15,7 @@ from keras_varlen.layers._recurrent import (
     RecurrentLayer,
     layer_spec,
     reset_rows,
-    run_layer,
+    run_layers,
 )
 
 _KNOWN_CALLS = [
@@ -98,10 +98,7 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         layers = self._directions()
-        results = [
-            run_layer(layer, sequences, mask, state, training, constants)
-            for layer, state in zip(layers, self._split(initial_state), strict=True)
-        ]
+        results = run_layers(layers, sequences, mask, self._split(initial_state), training, constants)
         for layer, (outputs, state) in zip(layers, results, strict=True):
             self._regularize(layer, outputs, mask if self.return_sequences else None)
             if self.return_state:

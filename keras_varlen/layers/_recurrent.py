@@ -1,5 +1,6 @@
 """Keras' recurrent layers, with their arguments and weights, on this package's engines."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -19,45 +20,49 @@ from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
-def engine_options(layer: keras.layers.RNN) -> dict[str, Any]:
-    """The arguments of `unroll.run` with which any `keras.layers.RNN` picks its engine."""
+def direction_of(layer: keras.layers.RNN, initial_state: Nest) -> unroll.Direction:
+    """How any `keras.layers.RNN` reads its input, and picks its engine."""
     use_cudnn = None
     if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
         use_cudnn = bool(layer.use_cudnn) and not layer.unroll
-    return {"engine": getattr(layer, "engine", "auto"), "use_cudnn": use_cudnn}
+    engine = getattr(layer, "engine", "auto")
+    return unroll.Direction(
+        layer.cell, initial_state, layer.go_backwards, engine, layer.return_sequences, use_cudnn
+    )
 
 
-def run_layer(
-    layer: keras.layers.RNN,
+def run_layers(
+    layers: Sequence[keras.layers.RNN],
     sequences: Nest,
     mask: Tensor | None,
-    initial_state: Nest,
+    initial_states: Sequence[Nest],
     training: bool | None,
     constants: Nest = None,
-) -> tuple[Nest, list[Nest]]:
-    """Runs any `keras.layers.RNN`. Outputs stay aligned with the input."""
-    if layer.stateful:
-        rows = tree.flatten(layer.states)[0].shape[0]
-        received = tree.flatten(sequences)[0].shape[0]
-        if received not in (None, rows):
-            raise ValueError(
-                f"Stateful layer {layer.name!r} holds the state of {rows} rows, but the "
-                f"batch has {received}. Fill it up with rows of length 0."
-            )
-        if initial_state is None:
-            # A copy, because torch would assign over what autograd still needs.
-            initial_state = [ops.copy(v.value) for v in tree.flatten(layer.states)]
-    outputs, state = unroll.run(
-        layer.cell,
-        sequences,
-        mask,
-        initial_state,
-        reverse=layer.go_backwards,
-        training=training,
-        **engine_options(layer),
-        sequences=layer.return_sequences,
-        constants=constants,
-    )
+) -> list[tuple[Nest, list[Nest]]]:
+    """Runs one or two `keras.layers.RNN`s of any kind. Outputs stay aligned with the input."""
+    directions = [
+        direction_of(layer, _starting_state(layer, sequences, given))
+        for layer, given in zip(layers, initial_states, strict=True)
+    ]
+    results = unroll.run(directions, sequences, mask, training, constants)
+    return [_finish(layer, *each) for layer, each in zip(layers, results, strict=True)]
+
+
+def _starting_state(layer: keras.layers.RNN, sequences: Nest, given: Nest) -> Nest:
+    if not layer.stateful:
+        return given
+    rows = tree.flatten(layer.states)[0].shape[0]
+    received = tree.flatten(sequences)[0].shape[0]
+    if received not in (None, rows):
+        raise ValueError(
+            f"Stateful layer {layer.name!r} holds the state of {rows} rows, but the "
+            f"batch has {received}. Fill it up with rows of length 0."
+        )
+    # A copy, because torch would assign over what autograd still needs.
+    return [ops.copy(v.value) for v in tree.flatten(layer.states)] if given is None else given
+
+
+def _finish(layer: keras.layers.RNN, outputs: Nest, state: Nest) -> tuple[Nest, list[Nest]]:
     if layer.stateful:
         for variable, value in zip(tree.flatten(layer.states), tree.flatten(state), strict=True):
             variable.assign(ops.cast(value, variable.dtype))
@@ -76,7 +81,7 @@ def reset_rows(layer: keras.layers.RNN, rows: Any) -> None:
 
 
 def layer_spec(layer: keras.layers.RNN, sequences_shape: Nest) -> tuple[Nest, list[Nest]]:
-    """`KerasTensor`s that describe the results of `run_layer`."""
+    """`KerasTensor`s that describe the results of `run_layers`."""
     first = tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0]
     lead = first.shape[: 2 if layer.return_sequences else 1]
     step = protocol.output_spec(layer.cell, protocol.step_shape(sequences_shape))
@@ -235,7 +240,7 @@ class OneWayLayer(RecurrentLayer):
                 "`keras.layers.Bidirectional` would misalign the outputs of "
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
-        outputs, state = run_layer(self, sequences, mask, initial_state, training, constants)
+        [(outputs, state)] = run_layers([self], sequences, mask, [initial_state], training, constants)
         if self.return_sequences:
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)

@@ -1,32 +1,18 @@
 """Reads one of Keras' three cells as equations, weights and dropout masks."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import layers, ops
 
-from keras_varlen._backend.types import Tensor
 from keras_varlen._engine import keras_cells
 from keras_varlen._engine.fused import equations
-from keras_varlen._engine.fused.equations import Tensors
+from keras_varlen._engine.fused.kernels import Form
+from keras_varlen._engine.fused.slots import Operands
 from keras_varlen._engine.request import Request
 
 
-class Inputs(NamedTuple):
-    """The arguments of a pass that have a gradient."""
-
-    x: Tensor  # (batch, time, features)
-    state: Tensors
-    kernels: Tensors  # The input's, then the parts of the recurrent one
-    bias: Tensors
-
-
-class Constants(NamedTuple):
-    mask: Tensor  # (batch, time)
-    dropout: tuple[Tensors, ...]  # The masks of each kernel
-
-
-def read(request: Request) -> tuple[equations.Equations, Inputs, Constants]:
+def read(request: Request) -> tuple[Form, Operands]:
     cell, (x, state) = request.cell, keras_cells.operands(request)
     rules = _equations(cell)
     # The range of gates that each part of the recurrent kernel feeds
@@ -37,10 +23,11 @@ def read(request: Request) -> tuple[equations.Equations, Inputs, Constants]:
     bias = [keras_cells.read(cell, cell.bias)] if cell.use_bias else []
     if bias and cell.bias.ndim == 2:
         bias = ops.unstack(bias[0])
-    inputs = Inputs(x, state, (keras_cells.read(cell, cell.kernel), *recurrent), tuple(bias))
+    variables = keras_cells.read(cell, cell.kernel), *recurrent, *bias
     masks, recurrent_masks = keras_cells.dropout_masks(request, x, state[0])
     dropout = masks, *(recurrent_masks[a:b] for a, b in parts)
-    return rules, inputs, Constants(request.mask, dropout)
+    form = Form(rules, tuple(map(len, dropout)), len(bias), request.sequences)
+    return form, Operands((x,), state, tuple(itertools.chain(*dropout)), variables)
 
 
 def _equations(cell: Any) -> equations.Equations:

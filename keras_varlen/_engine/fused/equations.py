@@ -14,8 +14,8 @@ from keras import ops
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.fused.projection import Projection, Transposed
+from keras_varlen._engine.fused.slots import Tensors
 
-Tensors = tuple[Tensor, ...]
 Linear = Projection | Transposed
 
 
@@ -26,6 +26,7 @@ class Equations:
     activation: Callable[[Tensor], Tensor]
     recurrent_activation: Callable[[Tensor], Tensor]
 
+    states: ClassVar[int] = 1
     gate_sizes: ClassVar[tuple[int, ...]] = (1,)  # Of each tensor from `gates`, in units
     recurrent_sizes: ClassVar[tuple[int, ...]] = (1,)  # Of each part of the recurrent kernel
 
@@ -62,11 +63,12 @@ class SimpleRNN(Equations):
 
 
 class LSTM(Equations):
+    states = 2
     gate_sizes = recurrent_sizes = (4,)
 
     def update(self, gates: Tensors, state: Tensors) -> Tensors:
         sigma, tanh = self.recurrent_activation, self.activation
-        admit, forget, candidate, emit = ops.split(gates[0], 4, axis=1)
+        admit, forget, candidate, emit = ops.split(gates[0], 4, axis=-1)
         c = sigma(forget) * state[1] + sigma(admit) * tanh(candidate)
         return sigma(emit) * tanh(c), c
 
@@ -78,8 +80,8 @@ class GRUResetAfter(Equations):
     recurrent_sizes = (3,)
 
     def gates(self, x: Tensor, h: Tensor, recurrent: Sequence[Linear], bias: Tensors) -> Tensors:
-        x_gates, x_new = ops.split(x, [2 * h.shape[1]], axis=1)
-        h_gates, h_new = ops.split(sum(bias, recurrent[0](h)), [2 * h.shape[1]], axis=1)
+        x_gates, x_new = ops.split(x, [2 * h.shape[-1]], axis=-1)
+        h_gates, h_new = ops.split(sum(bias, recurrent[0](h)), [2 * h.shape[-1]], axis=-1)
         return x_gates + h_gates, x_new, h_new
 
     def update(self, gates: Tensors, state: Tensors) -> Tensors:
@@ -87,7 +89,7 @@ class GRUResetAfter(Equations):
         # Both gates are activated as one tensor. Otherwise XLA fuses the reset gate into code
         # that it fails to vectorise.
         both = self.recurrent_activation(ops.reshape(both, (-1, x_new.shape[1])))
-        keep, reset = ops.split(ops.reshape(both, (-1, 2 * x_new.shape[1])), 2, axis=1)
+        keep, reset = ops.split(ops.reshape(both, (-1, 2 * x_new.shape[1])), 2, axis=-1)
         return (keep * state[0] + (1 - keep) * self.activation(x_new + reset * h_new),)
 
     def backward(
@@ -97,10 +99,10 @@ class GRUResetAfter(Equations):
         return d_gates, transposed[0](d_product)
 
     def input_gradient(self, d_gates: Tensors) -> Tensor:
-        return ops.concatenate(d_gates[:2], axis=1)
+        return ops.concatenate(d_gates[:2], axis=-1)
 
     def products(self, gates: Tensors, d_gates: Tensors, h: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [(h, ops.concatenate(d_gates[::2], axis=1))]
+        return [(h, ops.concatenate(d_gates[::2], axis=-1))]
 
 
 class GRUResetBefore(Equations):
@@ -110,8 +112,8 @@ class GRUResetBefore(Equations):
     recurrent_sizes = (2, 1)
 
     def gates(self, x: Tensor, h: Tensor, recurrent: Sequence[Linear], bias: Tensors) -> Tensors:
-        x_keep, x_reset, x_new = ops.split(x, 3, axis=1)
-        h_keep, h_reset = ops.split(recurrent[0](h), 2, axis=1)
+        x_keep, x_reset, x_new = ops.split(x, 3, axis=-1)
+        h_keep, h_reset = ops.split(recurrent[0](h), 2, axis=-1)
         reset = x_reset + h_reset
         return x_keep + h_keep, reset, x_new + recurrent[1](self._reset(reset, h))
 
@@ -124,15 +126,15 @@ class GRUResetBefore(Equations):
     ) -> tuple[Tensors, Tensor]:
         d_keep, _, d_new = d_gates
         d_reset, d_h = xla.vjp(self._reset, (gates[1], h), transposed[1](d_new))
-        d_h += transposed[0](ops.concatenate([d_keep, d_reset], axis=1))
+        d_h += transposed[0](ops.concatenate([d_keep, d_reset], axis=-1))
         return (d_keep, d_reset, d_new), d_h
 
     def input_gradient(self, d_gates: Tensors) -> Tensor:
-        return ops.concatenate(d_gates, axis=1)
+        return ops.concatenate(d_gates, axis=-1)
 
     def products(self, gates: Tensors, d_gates: Tensors, h: Tensor) -> list[tuple[Tensor, Tensor]]:
         return [
-            (h, ops.concatenate(d_gates[:2], axis=1)),
+            (h, ops.concatenate(d_gates[:2], axis=-1)),
             (self._reset(gates[1], h), d_gates[2]),
         ]
 

@@ -1,149 +1,130 @@
-"""The compiled kernels for Keras' three cells, each of which serves one chunk.
+"""The passes of Keras' three cells over one chunk.
 
-Only the recurrent matmul runs step by step. Every other matmul covers the whole
-chunk, in a kernel of its own that can run beside another chunk's steps.
+Only the recurrent matmul runs step by step. Every other matmul covers the whole chunk.
 
 Idle slots compute on zeros or on copies of valid steps. Their outputs and gradients
 are zeroed, and their states dropped.
 """
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+import functools
+from typing import NamedTuple, TypeVar
 
-from keras import ops, tree
+from keras import ops
 
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.sums import add_to
-from keras_varlen._engine.fused.equations import Equations, Tensors
-from keras_varlen._engine.fused.projection import Projection, Transposed
-from keras_varlen._engine.fused.stepping import Chunk, RowMajorSlots, Slots, run_steps
+from keras_varlen._engine.fused.equations import Equations
+from keras_varlen._engine.fused.projection import Projection, Transposed, by_direction
+from keras_varlen._engine.fused.recurrence import ChunkGradient, Layout, Recurrence
+from keras_varlen._engine.fused.slots import Operands, Slots, Tensors, sized
 
-Saving = Literal["nothing", "states", "gates"]
 _P = TypeVar("_P", Projection, Transposed)
 
 
-class Weights(NamedTuple):
-    input: Projection
-    recurrent: tuple[Projection, ...]
-    bias: Tensors  # Empty, the input's bias, or the input's bias and the recurrent one
+class Form(NamedTuple):
+    """All that shapes a cell's traced code, but for its sizes.
 
-
-@dataclass(frozen=True)
-class Kernels:
-    """The options that shape the compiled code."""
+    The operands' `variables` are the input's kernel, the parts of the recurrent one, and the
+    biases. Their `rows` are the dropout masks of each kernel in turn.
+    """
 
     equations: Equations
-    features: int
-    units: int
-    narrow: bool
+    masks: tuple[int, ...]  # The number of dropout masks of each kernel
+    biases: int  # None, the input's, or that and the recurrent one
     sequences: bool
 
-    def project(self, weights: Weights, row: Tensor, x: Tensor) -> Tensor:
-        """The input's product, for an `x` of shape `(slots, features)`."""
-        return _for(self._whole(row), weights.input)(x)
+
+class Kernels(Recurrence):
+    def __init__(self, form: Form, layout: Layout) -> None:
+        self._form, self._rules = form, form.equations
+        state, variables = range(self._rules.states), range(len(form.masks) + form.biases)
+        super().__init__(layout, Operands((0,), tuple(state), (), tuple(variables)))
+        self._ahead = {
+            saves: layout.scan(name, functools.partial(self._step, saves), False)
+            for saves, name in ((False, "infer"), (True, "forward"))
+        }
+        self._back = layout.scan("backward", self._step_back, True)
+
+    def saved_like(self, state: Tensors) -> Tensors:
+        """A slot saves its previous state, and then its gates."""
+        sizes = (1,) * len(state) + self._rules.gate_sizes
+        return tuple(sized(n * state[0].shape[1], state[0].dtype) for n in sizes)
 
     def forward(
-        self, saving: Saving, weights: Weights, chunk: Chunk, projected: Tensor, table: Tensors
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        """Returns the new table, the slots' outputs if wanted, and what was saved.
-
-        That is each slot's previous state, followed by its gates.
-        """
-
-        def step(lanes: Slots, projected: Nest, state: Tensors) -> tuple[Tensors, Tensors]:
-            gates = self._gates(weights, lanes, projected, state[0])
-            new_state = self.equations.update(gates, state)
-            outputs = (lanes.or_zero(new_state[0]),) if self.sequences else ()
-            return new_state, (*outputs, *self.saved(saving, state, gates))
-
-        sizes = (self.units,) * self.sequences + self.saved_sizes(saving, table)
-        specs = [(size, projected.dtype) for size in sizes]
-        table, written, _ = run_steps(step, chunk, projected, table, specs, narrow=self.narrow)
-        return table, written[: self.sequences], written[self.sequences :]
-
-    def recompute(self, weights: Weights, row: Tensor, x: Tensor, h: Tensor) -> Tensors:
-        """The gates of all slots at once, from their saved states."""
-        return self._gates(weights, self._whole(row), self.project(weights, row, x), h)
-
-    def backward(
-        self,
-        transposed: tuple[Transposed, ...],
-        chunk: Chunk,
-        saved: tuple[Tensors, Tensors],
-        d_outputs: Tensors,
-        d_table: Tensors,
+        self, saves: bool, chunk: Slots, operands: Operands, like: Tensors
     ) -> tuple[Tensors, Tensors]:
-        """From the slots' states and gates, the gradients of the earlier table and the gates."""
+        (first, *recurrent), bias = self._weights(operands)
+        lanes = ops.shape(chunk.busy)[1]
+        bias = tuple(b if len(b.shape) == 1 else _for_each_lane(b, lanes) for b in bias)
+        like = (*like, *(self.saved_like(operands.state) if saves else ()))
+        projected = _for(chunk, first)(operands.x[0])
+        return self._ahead[saves]((recurrent, bias), chunk, projected, operands.state, like, ())[:2]
 
-        def local(inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
-            (state, gates), d_outputs = inputs
-            d_new = (sum(d_outputs, d_new[0]), *d_new[1:])
-            return xla.vjp(self.equations.update, (gates, state), d_new)
+    def backward(self, operands: Operands) -> ChunkGradient:
+        rules, (projections, bias) = self._rules, self._weights(operands)
+        first, *recurrent = (p.transposed() for p in projections)
 
-        def step(lanes: Slots, copies: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
-            (state, gates), _ = copies[0]
-            d_gates, d_state = local(copies[0], d_new)
-            if len(copies) > 1:
-                d_gates, d_state = tuple(map(xla.barrier, d_gates)), local(copies[1], d_new)[1]
-            d_gates, d_h = self.equations.backward(
-                gates, d_gates, state[0], [_for(lanes, t) for t in transposed]
-            )
-            return (d_state[0] + d_h, *d_state[1:]), tuple(map(lanes.or_zero, d_gates))
+        def gradient(
+            chunk: Slots, x: Tensors, saved: Tensors, d_outputs: Tensors, d_table: Tensors
+        ) -> Operands:
+            state, gates = saved[: rules.states], saved[rules.states :]
+            like, inputs = self.saved_like(d_table)[rules.states :], (state, gates, d_outputs)
+            d_table, d_gates, _ = self._back(recurrent, chunk, inputs, d_table, like, ())
+            d_projected = rules.input_gradient(d_gates)
+            products = [(x[0], d_projected), *rules.products(gates, d_gates, state[0])]
+            d_kernels = [
+                _for(chunk, p).kernel_gradient(*pair)
+                for p, pair in zip(projections, products, strict=True)
+            ]
+            d_biases = [_bias_gradient(d, b) for (_, d), b in zip(products, bias, strict=False)]
+            d_x = _for(chunk, first)(d_projected)
+            return Operands((d_x,), d_table, (), (*d_kernels, *d_biases))
 
-        specs = [(gate.shape[1], gate.dtype) for gate in saved[1]]
-        copies = [(saved, d_outputs)]
-        if not self.narrow and len(d_table) > 1:
-            # An LSTM's gates and state share the gradient of `c`, for which an accelerator would
-            # launch a kernel. So each is computed from a copy that XLA cannot see through.
-            copies.append(tree.map_structure(xla.barrier, copies[0]))
-        return run_steps(step, chunk, copies, d_table, specs, narrow=self.narrow, reverse=True)[:2]
+        return gradient
 
-    def input_gradient(self, transposed: Transposed, row: Tensor, d_gates: Tensors) -> Tensor:
-        return _for(self._whole(row), transposed)(self.equations.input_gradient(d_gates))
-
-    def weight_gradients(
-        self,
-        weights: Weights,
-        row: Tensor,
-        x: Tensor,
-        saved: tuple[Tensors, Tensors],
-        d_gates: Tensors,
-        totals: Tensors,
-    ) -> Tensors:
-        """Adds to `totals`, which lists the kernels, the input's first, and then the biases."""
-        whole, (state, gates) = self._whole(row), saved
-        products = [
-            (x, self.equations.input_gradient(d_gates)),
-            *self.equations.products(gates, d_gates, state[0]),
+    def _weights(self, operands: Operands) -> tuple[list[Projection], Tensors]:
+        masks, counts = iter(operands.rows), self._form.masks
+        projections = [
+            Projection(kernel, tuple(next(masks) for _ in range(count)))
+            for kernel, count in zip(operands.variables, counts, strict=False)
         ]
-        projections = [_for(whole, p) for p in (weights.input, *weights.recurrent)]
-        d_kernels = [
-            p.kernel_gradient(*pair) for p, pair in zip(projections, products, strict=True)
-        ]
-        d_biases = [ops.sum(d, axis=0) for _, d in products[: len(weights.bias)]]
-        return add_to(totals, (*d_kernels, *d_biases))
+        return projections, operands.variables[len(counts) :]
 
-    @staticmethod
-    def saved(saving: Saving, state: Tensors, gates: Tensors) -> Tensors:
-        return {"nothing": (), "states": state, "gates": (*state, *gates)}[saving]
-
-    def saved_sizes(self, saving: Saving, state: Tensors) -> tuple[int, ...]:
-        units = state[0].shape[1]
-        gates = tuple(size * units for size in self.equations.gate_sizes)
-        return self.saved(saving, (units,) * len(state), gates)
-
-    def _whole(self, row: Tensor) -> Slots:
-        """All slots of a chunk at once."""
-        return Slots(row) if self.narrow else RowMajorSlots(row)
-
-    def _gates(self, weights: Weights, lanes: Slots, projected: Tensor, h: Tensor) -> Tensors:
+    def _step(
+        self, saves: bool, shared: Nest, lanes: Slots, projected: Tensor, state: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        recurrent, bias = [_for(lanes, p) for p in shared[0]], shared[1]
         # Added here, the bias costs no pass of its own over the chunk.
-        projected = sum(weights.bias[:1], projected)
-        recurrent = [_for(lanes, p) for p in weights.recurrent]
-        return self.equations.gates(projected, h, recurrent, weights.bias[1:])
+        gates = self._rules.gates(sum(bias[:1], projected), state[0], recurrent, bias[1:])
+        new, _ = lanes.settle(self._rules.update(gates, state), state)
+        results = (*new[: self._form.sequences], *((*state, *gates) if saves else ()))
+        return new, tuple(map(lanes.or_zero, results)), ()
+
+    def _step_back(
+        self, transposed: Nest, lanes: Slots, inputs: Nest, d_new: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        state, gates, d_outputs = inputs
+        d_results = sum(d_outputs, d_new[0]), *d_new[1:]
+        d_gates, d_state = xla.vjp(self._rules.update, (gates, state), d_results)
+        d_state, d_gates = lanes.settle(d_state, d_new, *d_gates)
+        d_gates, d_h = self._rules.backward(
+            gates, d_gates, state[0], [_for(lanes, t) for t in transposed]
+        )
+        return (d_state[0] + d_h, *d_state[1:]), d_gates, ()
 
 
 def _for(slots: Slots, projection: _P) -> _P:
     """The projection with the dropout masks of these slots."""
     return projection._replace(masks=tuple(map(slots.read, projection.masks)))
+
+
+def _for_each_lane(biases: Tensor, lanes: Tensor) -> Tensor:
+    directions, size = biases.shape
+    spread = ops.broadcast_to(ops.expand_dims(biases, 1), (directions, lanes // directions, size))
+    return ops.reshape(spread, (lanes, size))
+
+
+def _bias_gradient(d_product: Tensor, bias: Tensor) -> Tensor:
+    if len(bias.shape) == 1:
+        return ops.sum(d_product, axis=(0, 1))
+    return ops.sum(by_direction(d_product, bias), axis=(0, 2))

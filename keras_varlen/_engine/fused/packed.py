@@ -9,8 +9,8 @@ from keras_varlen._backend import dynamic
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine import keras_cells
 from keras_varlen._engine.fused import cells
-from keras_varlen._engine.fused.equations import Tensors
 from keras_varlen._engine.fused.projection import Projection
+from keras_varlen._engine.fused.slots import Tensors
 from keras_varlen._engine.packing import Packing
 from keras_varlen._engine.prefix import Prefix
 from keras_varlen._engine.request import Request
@@ -24,7 +24,8 @@ def obstacle(request: Request) -> str | None:
 
 
 def run(request: Request) -> tuple[Nest, Nest]:
-    rules, (x, start, (kernel, *recurrent), bias), _ = cells.read(request)
+    (rules, kernels, *_), ((x,), start, _, variables) = cells.read(request)
+    (kernel, *recurrent), bias = variables[: len(kernels)], variables[len(kernels) :]
     prefix = Prefix.of(request.mask, request.padding != "anywhere", request.reverse)
     packing = Packing(prefix, ops.shape(x)[1])
 

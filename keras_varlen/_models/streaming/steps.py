@@ -11,7 +11,7 @@ from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_floats
 from keras_varlen._engine import protocol, unroll
-from keras_varlen.layers._recurrent import engine_options, state_entries
+from keras_varlen.layers._recurrent import direction_of, state_entries
 
 
 class Result(NamedTuple):
@@ -97,16 +97,8 @@ class Recurrent(Step):
 
     def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
         layer, (cell_state, last) = self.operation, state
-        outputs, cell_state = unroll.run(
-            layer.cell,
-            args[0],
-            mask,
-            cell_state,
-            reverse=False,
-            training=False,
-            sequences=layer.return_sequences,
-            constants=kwargs.get("constants"),
-            **engine_options(layer),
+        [(outputs, cell_state)] = unroll.run(
+            [direction_of(layer, cell_state)], args[0], mask, False, kwargs.get("constants")
         )
         outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
         if not layer.return_sequences:

@@ -1,1 +1,1 @@
-"""Any cell on the fused schedule. `passes.py` explains how its gradient is taken."""
+"""Any cell on the fused engine. `kernels.py` explains how its gradient is taken."""

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 from keras import ops, tree
 
-from keras_varlen._backend import session_cache, target
+from keras_varlen._backend import session_cache, target, xla
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
-from keras_varlen._core.values import dtype_of, is_float, pick, replaced
+from keras_varlen._core.values import dtype_of, is_float, replaced
 from keras_varlen._engine import loop
-from keras_varlen._engine.fused import schedule
-from keras_varlen._engine.fused.any_cell import passes, probe
+from keras_varlen._engine.fused import placement
+from keras_varlen._engine.fused.any_cell import probe
 from keras_varlen._engine.fused.any_cell.kernels import Kernels
-from keras_varlen._engine.fused.any_cell.step import Operands, PureStep
+from keras_varlen._engine.fused.any_cell.step import PureStep
+from keras_varlen._engine.fused.recurrence import Fixed, Layout
+from keras_varlen._engine.fused.slots import Operands, sized
 from keras_varlen._engine.request import Request
 
 
@@ -32,11 +34,9 @@ def obstacle(request: Request) -> str | None:
 def run(request: Request) -> tuple[Nest, Nest]:
     (kernels, operands, seeds), (batch, time) = request.notes[__name__], ops.shape(request.mask)
     examples = tree.flatten(request.example)
-    like = tuple(ops.zeros((0, math.prod(ops.shape(y)[1:])), y.dtype) for y in examples)
+    like = tuple(sized(math.prod(ops.shape(y)[1:]), y.dtype) for y in examples)
     reference = None if kernels.is_noisy else _on_the_loop(kernels, request)
-    function = passes.build(kernels, request.reverse, reference)
-    floats = Operands(*map(pick, operands, kernels.floats))
-    outputs, state = function(floats, passes.Fixed(operands, request.mask, like))
+    outputs, state = kernels(Fixed(operands, placement.batch_of(request), like), reference)
     pure.advance(seeds)
 
     pairs = zip(outputs, examples, strict=True)
@@ -59,8 +59,8 @@ def _caution(request: Request) -> str | None:
         return None
     if not request.is_traced:
         return "in an eager call, only Keras' three cells are worth compiling"
-    if not schedule.should_narrow(*ops.shape(request.mask)):
-        return "for other cells than Keras' three, it was measured only on one CPU device"
+    if xla.may_shard():
+        return "its gradient would gather the rows of all devices"
     return None
 
 
@@ -84,10 +84,8 @@ def _examine(request: Request) -> _Ready | str:
     if request.engine == "auto" and examined.trace.convolves:
         return "XLA's convolutions are slow inside a loop"
     floats, seeds = step.differentiable(operands), examined.effects.seeds
-    found = _kernels(
-        _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds))
-    )
-    return found if isinstance(found, str) else _Ready(found, operands, seeds)
+    key = _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds))
+    return _refusal(key) or _Ready(_kernels(key, placement.layout_for(request.mask)), operands, seeds)
 
 
 @dataclass(frozen=True)
@@ -106,22 +104,25 @@ class _Key:
 
 
 @session_cache(64)
-def _kernels(key: _Key) -> Kernels | str:
-    return probe.measure(key.step, key.specs, key.is_noisy) or Kernels(
-        key.step, key.floats, key.is_noisy
-    )
+def _refusal(key: _Key) -> str | None:
+    return probe.measure(key.step, key.specs, key.is_noisy)
+
+
+@session_cache(64)
+def _kernels(key: _Key, layout: Layout) -> Kernels:
+    return Kernels(key.step, key.floats, key.is_noisy, layout)
 
 
 def _on_the_loop(kernels: Kernels, request: Request) -> Any:
     """What the passes compute, but on the loop engine, which has derivatives of any order."""
 
-    def function(floats: Operands, fixed: passes.Fixed) -> Nest:
+    def function(floats: Operands, fixed: Fixed) -> Nest:
         x, state, rows, variables = map(replaced, fixed.operands, kernels.floats, floats)
 
         def step_with(rows: Nest) -> Any:
             return lambda x, state: kernels.step(Operands(x, state, rows or (), variables), 0)[:2]
 
-        changes = {"inputs": x, "state": state, "constants": rows or None, "mask": fixed.mask}
+        changes = {"inputs": x, "state": state, "constants": rows or None, "mask": fixed.batch.mask}
         return loop.run(replace(request, **changes, step_with=step_with, sequences=True, root=None))
 
     return function

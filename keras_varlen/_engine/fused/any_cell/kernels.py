@@ -1,124 +1,149 @@
-"""The compiled kernels for any cell, each of which serves one chunk."""
+"""The passes of any step function over one chunk.
 
-from collections.abc import Callable, Sequence
+Autodiff through a loop would make a gradient of every weight at every step. Here the
+backward pass has two phases for each chunk. The first steps back through it, and
+differentiates only for the state. That gives every slot the gradient of its results. The
+second calls the step once on all slots as one batch, and takes the gradients of the
+weights, the constants and the inputs from that, in a few large matmuls.
+"""
 
-from keras import ops
+import functools
+from collections.abc import Callable
+
+from keras import ops, tree
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.sums import add_to
+from keras_varlen._backend.types import Nest
+from keras_varlen._core import masking
+from keras_varlen._core.sums import cast_like, new_totals
 from keras_varlen._core.values import is_float, pick, replaced
-from keras_varlen._engine.fused.any_cell.step import Operands, PureStep
-from keras_varlen._engine.fused.equations import Tensors
-from keras_varlen._engine.fused.stepping import Chunk, Slots, run_steps
+from keras_varlen._engine.fused.recurrence import ChunkGradient, Layout, Recurrence
+from keras_varlen._engine.fused.rows import Rows
+from keras_varlen._engine.fused.slots import Operands, Slots, Tensors, sized
 
 
-def _specs(tensors: Sequence[Tensor]) -> list[Nest]:
-    return [(ops.shape(x)[1], x.dtype) for x in tensors]
+def _like(tensors: Tensors) -> Tensors:
+    return tuple(sized(ops.shape(x)[-1], x.dtype) for x in tensors)
 
 
-class Kernels:
-    """The compiled functions that run one chunk of a cell's steps, forward and backward.
-
-    In their `operands`, `x` has an entry for each slot of the chunk, and `rows` has one for
-    each row of the state table. `state` is that table in the forward kernels, and the saved
-    states of the slots in the others.
+class Kernels(Recurrence):
+    """Runs a pure step function that treats each row on its own.
 
     Args:
-        step: The cell's step, as a pure function.
+        step: `step(operands, turn)` returns the outputs and the next state, and perhaps more.
         floats: The indices of the operands that have a gradient.
         is_noisy: Whether a step draws random numbers, which no call on all slots could repeat.
+        layout: Where the steps are computed.
     """
 
-    def __init__(self, step: PureStep, floats: Operands, is_noisy: bool) -> None:
-        self.step, self.floats, self.is_noisy = step, floats, is_noisy
-        self.infer = self._compiled("infer", lambda *args: self._forward(False, *args))
-        self.forward = self._compiled("forward", lambda *args: self._forward(True, *args))
-        self.backward = self._compiled("backward", lambda *args: self._backward(*args))
-        self.gradients = self._compiled("gradients", lambda *args: self._gradients(*args))
+    def __init__(
+        self, step: Callable[..., Nest], floats: Operands, is_noisy: bool, layout: Layout
+    ) -> None:
+        super().__init__(layout, floats)
+        self.step, self.is_noisy = step, is_noisy
+        # With the whole batch as one chunk, a copy of an attended memory for each slot is too big.
+        self._in_one_phase = is_noisy or (isinstance(layout, Rows) and bool(floats.rows))
+        self._ahead = {
+            saves: layout.scan(name, functools.partial(self._step, saves), False)
+            for saves, name in ((False, "any_infer"), (True, "any_forward"))
+        }
+        back = self._step_back_for_all if self._in_one_phase else self._step_back_for_state
+        self._back = layout.scan("any_backward", back, True)
+        self._all_slots = xla.jit(self._second_phase) if isinstance(layout, Rows) is False and __import__("os").environ.get("JIT2") else self._second_phase
 
-    @staticmethod
-    def _compiled(name: str, kernel: Callable[..., Nest]) -> Callable[..., Nest]:
-        kernel.__name__ = kernel.__qualname__ = f"fused_any_{name}"
-        return xla.jit(kernel)
+    def saved_like(self, state: Tensors) -> Tensors:
+        """A slot saves its previous state."""
+        return _like(state)
 
-    def _forward(
-        self, saves: bool, operands: Operands, chunk: Chunk, like: Tensors
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        """The new table, and the slots' outputs and previous states. `like` has their sizes."""
-
-        def step(lanes: Slots, x: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-            given = Operands(x, state, tuple(map(lanes.read, operands.rows)), operands.variables)
-            outputs, new_state, _ = self.step(given, lanes.steps_left)
-            return new_state, (*map(lanes.or_zero, outputs), *(state if saves else ()))
-
-        specs = _specs([*like, *(operands.state if saves else ())])
-        table, written, _ = run_steps(step, chunk, operands.x, operands.state, specs)
-        return table, written[: len(like)], written[len(like) :]
-
-    def _backward(
-        self,
-        operands: Operands,
-        chunk: Chunk,
-        d_outputs: Tensors,
-        d_table: Tensors,
-        totals: Tensors,
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        """Steps back through a chunk.
-
-        Returns the gradient of the table before the chunk, the gradient of each slot's new
-        state, and `totals` unchanged. For a noisy cell, the last two are instead the gradients
-        of the inputs and the updated totals.
-        """
-
-        def quiet(lanes: Slots, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors]:
-            x, state, d_outputs = inputs
-            wanted = Operands((), self.floats.state, (), ())
-            found = self._vjp(operands._replace(x=x, state=state), lanes, wanted, d_outputs, d_new)
-            return found.state, tuple(map(lanes.or_zero, d_new))
-
-        def noisy(lanes: Slots, inputs: Nest, d_new: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-            x, state, d_outputs = inputs
-            found = self._all_gradients(
-                operands._replace(x=x, state=state), lanes, d_outputs, d_new
-            )
-            return found.state, found.x, (*found.rows, *found.variables)
-
-        inputs = operands.x, operands.state, d_outputs
-        if self.is_noisy:
-            specs = _specs(pick(operands.x, self.floats.x))
-            return run_steps(noisy, chunk, inputs, d_table, specs, reverse=True, totals=totals)
-        return *run_steps(quiet, chunk, inputs, d_table, _specs(d_table), reverse=True)[:2], totals
-
-    def _gradients(
-        self, operands: Operands, row: Tensor, d_outputs: Tensors, d_new: Tensors, totals: Tensors
+    def forward(
+        self, saves: bool, chunk: Slots, operands: Operands, like: Tensors
     ) -> tuple[Tensors, Tensors]:
-        """From one call on all slots, the inputs' gradients and the new totals."""
-        found = self._all_gradients(operands, Slots(row, steps_left=0), d_outputs, d_new)
-        return found.x, add_to(totals, (*found.rows, *found.variables))
+        shared, like = _shared(operands), (*like, *(_like(operands.state) if saves else ()))
+        return self._ahead[saves](shared, chunk, operands.x, operands.state, like, ())[:2]
+
+    def backward(self, operands: Operands) -> ChunkGradient:
+        shared = _shared(operands)
+        _, _, rows, variables = map(pick, operands, self.floats)
+
+        def gradient(
+            chunk: Slots, x: Tensors, state: Tensors, d_outputs: Tensors, d_table: Tensors
+        ) -> Operands:
+            inputs = x, state, d_outputs
+            if self._in_one_phase:
+                like, totals = _like(pick(x, self.floats.x)), new_totals((*rows, *variables))
+                d_table, d_x, totals = self._back(shared, chunk, inputs, d_table, like, totals)
+                totals = cast_like(totals, (*rows, *variables))
+                return Operands(d_x, d_table, totals[: len(rows)], totals[len(rows) :])
+            d_table, d_new, _ = self._back(shared, chunk, inputs, d_table, _like(d_table), ())
+            return self._all_slots(shared, chunk, inputs, d_new)._replace(state=d_table)
+
+        return gradient
+
+    def _step(
+        self, saves: bool, shared: Operands, lanes: Slots, x: Tensors, state: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        given = shared._replace(x=x, state=state, rows=tuple(map(lanes.read, shared.rows)))
+        outputs, new, *_ = self.step(given, lanes.steps_left)
+        new, outputs = lanes.settle(new, state, *outputs)
+        return new, (*outputs, *(state if saves else ())), ()
+
+    def _step_back_for_state(
+        self, shared: Operands, lanes: Slots, inputs: Nest, d_new: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        found = self._vjp(shared, lanes, Operands((), self.floats.state, (), ()), inputs, d_new)
+        return lanes.settle(found.state, d_new)[0], d_new, ()
+
+    def _step_back_for_all(
+        self, shared: Operands, lanes: Slots, inputs: Nest, d_new: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        found = self._all_gradients(shared, lanes, inputs, d_new)
+        return *lanes.settle(found.state, d_new, *found.x), (*found.rows, *found.variables)
+
+    def _second_phase(
+        self, shared: Operands, chunk: Slots, inputs: Nest, d_new: Tensors
+    ) -> Operands:
+        steps, lanes = ops.shape(chunk.busy)
+        row = chunk.row
+        if row is None:
+            row = ops.broadcast_to(ops.arange(lanes, dtype="int32"), (steps, lanes))
+        busy, row, inputs, d_new = tree.map_structure(
+            lambda x: ops.reshape(x, (steps * lanes, *ops.shape(x)[2:])),
+            (chunk.busy, row, inputs, d_new),
+        )
+        found = self._all_gradients(shared, Slots(busy, row, 0), inputs, d_new)
+        d_x = (masking.fill(d, busy) for d in found.x)
+        return found._replace(x=tuple(ops.reshape(d, (steps, lanes, ops.shape(d)[1])) for d in d_x))
 
     def _all_gradients(
-        self, operands: Operands, slots: Slots, d_outputs: Tensors, d_new: Tensors
+        self, shared: Operands, slots: Slots, inputs: Nest, d_new: Tensors
     ) -> Operands:
         # Idle slots copy a busy one, lest a value that the cell cannot take give `0 * NaN`.
-        own = ops.arange(ops.shape(slots.row)[0], dtype="int32")
-        source = ops.where(slots.row >= 0, own, ops.cast(ops.argmax(slots.row), "int32"))
-        x, state = (tuple(xla.take_rows(t, source) for t in part) for part in operands[:2])
-        copies = Slots(xla.take_rows(slots.row, source), steps_left=slots.steps_left)
-        cotangents = (tuple(map(slots.or_zero, part)) for part in (d_outputs, d_new))
-        found = self._vjp(operands._replace(x=x, state=state), copies, self.floats, *cotangents)
-        return found._replace(x=tuple(map(slots.or_zero, found.x)))
+        own = ops.arange(ops.shape(slots.busy)[0], dtype="int32")
+        source = ops.where(slots.busy, own, ops.cast(ops.argmax(slots.busy), "int32"))
+        row = source if slots.row is None else xla.take_rows(slots.row, source)
+        x, state = tree.map_structure(lambda t: xla.take_rows(t, source), inputs[:2])
+        d_outputs, d_new = tree.map_structure(slots.or_zero, (inputs[2], d_new))
+        found = self._vjp(shared, slots._replace(row=row), self.floats, (x, state, d_outputs), d_new)
+        # Where no slot is busy, there was none to copy.
+        sums = tree.map_structure(lambda d: masking.fill(d, ops.any(slots.busy)), found[2:])
+        return Operands(*found[:2], *sums)
 
     def _vjp(
-        self, operands: Operands, slots: Slots, wanted: Operands, d_outputs: Tensors, d_new: Tensors
+        self, shared: Operands, slots: Slots, wanted: Operands, inputs: Nest, d_new: Tensors
     ) -> Operands:
         """The gradients of the operands whose indices are `wanted`."""
+        x, state, d_outputs = inputs
+        operands = shared._replace(x=x, state=state)
 
         def float_results(*chosen: Tensors) -> tuple[Tensors, Tensors]:
             given = Operands(*map(replaced, operands, wanted, chosen))
             given = given._replace(rows=tuple(map(slots.read, given.rows)))
-            outputs, state, _ = self.step(given, slots.steps_left)
+            outputs, state, *_ = self.step(given, slots.steps_left)
             return tuple(y for y in outputs if is_float(y.dtype)), pick(state, self.floats.state)
 
         chosen = tuple(map(pick, operands, wanted))
         return Operands(*xla.vjp(float_results, chosen, (d_outputs, d_new)))
+
+
+def _shared(operands: Operands) -> Operands:
+    return operands._replace(x=(), state=())

@@ -11,7 +11,8 @@ from keras_varlen._backend.protocols import Trace
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.values import allowing_for_rounding, dtype_of, host, is_float, to_tensor
-from keras_varlen._engine.fused.any_cell.step import Operands, PureStep
+from keras_varlen._engine.fused.any_cell.step import PureStep
+from keras_varlen._engine.fused.slots import Operands
 
 _ROWS, _UNKNOWN_SIZE = 3, 5
 

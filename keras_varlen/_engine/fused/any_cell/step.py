@@ -13,17 +13,8 @@ from keras_varlen._backend import DropoutRNNCell, get_mask, native, set_mask, su
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.values import is_float
-from keras_varlen._engine.fused.equations import Tensors
+from keras_varlen._engine.fused.slots import Operands, Tensors
 from keras_varlen._engine.request import Request
-
-
-class Operands(NamedTuple):
-    """All that a step reads. The steps of inputs, and states, are flattened to one axis."""
-
-    x: Tensors  # (batch, time, features) or, for some slots, (slots, features)
-    state: Tensors
-    rows: Tensors  # Values for each row: constants, their Keras masks, and dropout masks
-    variables: Tensors
 
 
 class PureStep:

@@ -1,0 +1,148 @@
+"""The accelerator's layout: each row has its own lane, which idles while the row is padded.
+
+The whole batch is one chunk, so every matmul but the recurrent one is a single launch. It starts
+at the first step that is valid in any row, and ends with the last. Its steps run in *groups*,
+each of which is straight-line code that XLA can replay as one CUDA graph. The host is asked only
+whether another group follows.
+
+The batch axis is never merged with an axis before it, so a sharded batch stays sharded.
+"""
+
+from dataclasses import dataclass
+
+from keras import ops, tree
+
+from keras_varlen._backend import xla
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.sums import add_to
+from keras_varlen._engine.fused import slots
+from keras_varlen._engine.fused.recurrence import Recurrence
+from keras_varlen._engine.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+
+_GROUP = 16
+# Outside XLA each size of group is a compile, so the short chunks of a stream have few sizes.
+_SHORT_GROUPS = (1, 4)
+
+
+@dataclass(frozen=True)
+class Rows:
+    group: int  # The number of steps in a group
+
+    @classmethod
+    def for_width(cls, time: Size) -> "Rows":
+        """The layout for an accelerator and a batch of that width."""
+        if not isinstance(time, int):
+            return cls(_GROUP)
+        if xla.shapes_are_static():  # Each shape is a compile anyway, so the groups fit the width.
+            return cls((time - 1) // ((time - 1) // _GROUP + 1) + 1)
+        return cls(min([n for n in _SHORT_GROUPS if n >= time] + [_GROUP]))
+
+    def scan(self, name: str, step: Step, reverse: bool) -> Scan:
+        def kernel(shared: Nest, inputs: Nest, table: Tensors, totals: Tensors) -> Nest:
+            def body(carry: Nest, inputs: Nest) -> Nest:
+                (table, totals), (busy, steps_left, x) = carry, inputs
+                table, results, terms = step(shared, Slots(busy, None, steps_left), x, table)
+                return (table, add_to(totals, terms)), results
+
+            return xla.unrolled(body, (table, totals), inputs, reverse)
+
+        kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
+        compiled = xla.jit(kernel)
+
+        def scan(
+            shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
+        ) -> tuple[Tensors, Tensors, Tensors]:
+            steps, lanes = ops.shape(chunk.busy)
+            room, count = steps // self.group, self._groups(chunk.steps_left)
+            shapes = [(self.group, lanes, ops.shape(y)[1]) for y in like]
+            groups = tree.map_structure(
+                lambda x: ops.reshape(x, (room, self.group, *ops.shape(x)[1:])),
+                (chunk.busy, chunk.steps_left - ops.arange(steps, dtype="int32"), inputs),
+            )
+
+            def body(done: Tensor, carry: Nest) -> Nest:
+                index, (sums, stores) = count - 1 - done if reverse else done, carry
+                own = tree.map_structure(lambda x: xla.take_block(x, index), groups)
+                sums, results = compiled(shared, own, *sums)
+                pairs = zip(stores, results, strict=True)
+                return sums, tuple(xla.store(store, index, y) for store, y in pairs)
+
+            dtypes = [y.dtype for y in like]
+            empty = tuple(xla.new_store(room, *each) for each in zip(shapes, dtypes, strict=True))
+            (table, totals), stores = xla.repeat(count, body, ((table, totals), empty))
+            results = tuple(
+                ops.reshape(xla.load_all(store, count, shape, dtype), (steps, *shape[1:]))
+                for store, shape, dtype in zip(stores, shapes, dtypes, strict=True)
+            )
+            return table, results, totals
+
+        return scan
+
+    def forward(
+        self, cell: Recurrence, saves: bool, operands: Operands, batch: Batch, like: Tensors
+    ) -> tuple[Tensors, Tensors, Nest]:
+        span = _Span(self, batch)
+        given = operands._replace(x=tuple(map(span.take, operands.x)))
+        table, results = cell.forward(saves, span.chunk, given, like)
+        outputs = (ops.concatenate(span.put(y)) for y in results[: len(like)])
+        return tuple(outputs), table, results[len(like) :]
+
+    def backward(
+        self,
+        cell: Recurrence,
+        operands: Operands,
+        batch: Batch,
+        kept: Nest,
+        d_outputs: Tensors,
+        d_table: Tensors,
+    ) -> Operands:
+        span = _Span(self, batch)
+        x = tuple(map(span.take, operands.x))
+        d_chunk = tuple(span.take(*ops.split(d, span.directions)) for d in d_outputs)
+        found = cell.backward(operands)(span.chunk, x, kept, d_chunk, d_table)
+        return found._replace(x=tuple(sum(rest, d) for d, *rest in map(span.put, found.x)))
+
+    def _groups(self, steps: Size) -> Size:
+        return (steps + self.group - 1) // self.group
+
+
+class _Span:
+    """Moves values between a padded batch and the chunk, in which each direction has its lanes."""
+
+    def __init__(self, layout: Rows, batch: Batch) -> None:
+        self._mask, (self._size, time) = batch.mask, ops.shape(batch.mask)
+        self.directions, self._lanes = batch.reverse.shape[0], slots.table_rows(batch)
+        used, step = ops.any(batch.mask, axis=0), ops.arange(time, dtype="int32")
+        last = ops.max(ops.where(used, step, 0))
+        first = ops.min(ops.where(used, step, last))
+        count = last - first + 1
+        steps = layout._groups(time if xla.shapes_are_static() else count) * layout.group
+
+        turn, reverse = ops.arange(steps, dtype="int32"), ops.expand_dims(batch.reverse, 1)
+        self._source = ops.clip(ops.where(reverse, last - turn, first + turn), first, last)
+        self._place = ops.clip(ops.where(reverse, last - step, step - first), 0, count - 1)
+        busy = self._gather([batch.mask]) & ops.expand_dims(turn < count, 1)
+        self.chunk = Slots(busy, None, count)
+
+    def take(self, *parts: Tensor) -> Tensor:
+        """`(steps, lanes, size)`, from a batch for each direction or one for both."""
+        return self.chunk.or_zero(self._gather(list(parts)))
+
+    def put(self, values: Tensor) -> list[Tensor]:
+        """A padded batch for each direction."""
+
+        def padded(own: Tensor, place: Tensor) -> Tensor:
+            own = masking.crop(ops.swapaxes(xla.take_rows(own, place), 0, 1), (self._size,))
+            return masking.fill(own, self._mask)
+
+        parts = ops.split(values, self.directions, axis=1)
+        return list(map(padded, parts, ops.unstack(self._place, self.directions)))
+
+    def _gather(self, parts: list[Tensor]) -> Tensor:
+        def lanes(x: Tensor, source: Tensor) -> Tensor:
+            x = xla.take_rows(ops.swapaxes(x, 0, 1), source)
+            return x if xla.shapes_are_static() else masking.extend(x, self._lanes - self._size)
+
+        sources = ops.unstack(self._source, self.directions)
+        return ops.concatenate(list(map(lanes, parts * self.directions, sources)), axis=1)
