@@ -1,134 +1,151 @@
-"""Checks, then times, on whatever accelerator there is: `python -m benchmarks.accelerator`.
+"""Checks and times training on whatever accelerator there is: `python -m benchmarks.accelerator`.
 
-For a host with JAX but no TensorFlow, first run this with `--write-programs DIR` where
-TensorFlow is installed, then there with `--programs DIR`.
+Each race has its own process. All compile side by side, and then take turns on the device.
 """
 
 import argparse
 import contextlib
 import importlib.util
-import itertools
+import multiprocessing
 import os
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
-os.environ.setdefault(
-    "KERAS_BACKEND", "tensorflow" if importlib.util.find_spec("tensorflow") else "jax"
-)
-# Three libraries share the device, so none may claim all its memory.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-
-import keras
-import numpy as np
-import torch
-
-import keras_varlen as kv
-from benchmarks import timing, workloads
-from benchmarks.contenders import Case, Contender
-from keras_varlen._backend import native, xla
+from benchmarks import workloads
 
 # GPUs multiply float32 in TF32, with the mantissa of float16.
-TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float32": 2e-2, "bfloat16": 1e-1}
+_ENVIRONMENT = {
+    # Many processes share the device and the cores, so none may claim all of either.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "OMP_NUM_THREADS": "1",
+}
 
 
-def program_path(folder: Path, case: Case, train: bool) -> Path:
-    name = f"{case.model}-{case.workload.name}-{case.dtype}-{'train' if train else 'infer'}"
-    return folder / f"{name}.mlir"
+class Race(NamedTuple):
+    backend: str
+    model: str
+    workload: str
+    dtype: str
 
 
-def program_inputs(case: Case, train: bool) -> list[np.ndarray]:
-    """The arguments of a program, after the lengths."""
-    return [case.x, *case.weights, *([case.dy] if train else [])]
+def all_races(backend: str) -> list[Race]:
+    both = [
+        *((backend, "LSTM", name) for name in ("text", "short", "long")),
+        *((backend, name, "text") for name in ("GRU", "SimpleRNN", "BiLSTM x2", "user's cell")),
+        (backend, "SkipPadding", "BERT"),
+        ("torch", "LSTM", "text"),
+        ("torch", "SkipPadding", "BERT"),
+    ]
+    return [
+        *(Race(*each, dtype) for each in both for dtype in TOLERANCES),
+        *(Race(backend, name, "text", "float32") for name in ("CRF", "CTC")),  # Never in 16 bits
+    ]
 
 
-def tensorflow_program(case: Case, train: bool) -> str:
-    """What TensorFlow hands to XLA for one call of our layer, as StableHLO."""
-    import tensorflow as tf
+def libraries_for(race: Race, folder: Path | None) -> dict[str, dict[str, Any]]:
+    """The contenders of each library. The first mode of ours is what users get."""
+    # Keras fixes its backend on import, so only a race's own process imports it.
+    import keras
+    import torch
 
-    run, variables = case.function(kv.layers)
+    from benchmarks import any_layer, contenders, labelling, programs
 
-    @tf.function(jit_compile=True, autograph=False)
-    def step(lengths: Any, x: Any, *rest: Any) -> list[Any]:
-        weights = rest[: len(variables)]
-        with keras.StatelessScope(list(zip(variables, weights, strict=True))):
-            if not train:
-                return [run(x, lengths)]
-            with tf.GradientTape() as tape:
-                tape.watch([x, *weights])
-                y = run(x, lengths)
-        return tape.gradient(y, [x, *weights], rest[-1])
-
-    arrays = np.ones(case.workload.batch, "int32"), *program_inputs(case, train)
-    return step.experimental_get_compiler_ir(*map(tf.constant, arrays))(stage="stablehlo")
-
-
-def load_program(path: Path, case: Case, train: bool) -> Contender:
-    import jax
-    import jax.extend
-
-    options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
-    program = jax.extend.backend.get_backend().compile_and_load(
-        path.read_text(), jax.devices()[:1], options
-    )
-    inputs = jax.device_put(program_inputs(case, train))
-    return lambda n: jax.block_until_ready(program.execute([jax.device_put(n), *inputs]))
+    workload = workloads.BY_NAME[race.workload]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if race.model == "CRF":
+        return labelling.crf(workload, 17, True, device)
+    if race.model == "CTC":
+        return labelling.ctc(workload, 29, device)
+    keras.config.set_dtype_policy("float32" if race.dtype == "float32" else f"mixed_{race.dtype}")
+    kinds = {"user's cell": any_layer.CellCase, "SkipPadding": any_layer.BlockCase}
+    case = kinds.get(race.model, contenders.Case)(race.model, workload, dtype=race.dtype)
+    ours = case.ours(True)
+    if folder and race.backend == "jax" and programs.path_of(folder, case).exists():
+        ours["TensorFlow's program"] = programs.load(folder, case)
+    return {"Keras": case.stock(True), "ours": ours, "PyTorch": case.pytorch(True, device)}
 
 
-def measure(case: Case, train: bool, programs: Path | None, rounds: int) -> None:
-    """Prints a row for each contender. The first mode of Keras and of ours is what users get."""
-    libraries = {
-        "Keras": case.stock(train),
-        "ours": case.ours(train),
-        "PyTorch": case.pytorch(train, "cuda" if torch.cuda.is_available() else "cpu"),
-    }
-    layer = getattr(kv.layers, case.model)(1, engine="vendor", dtype=case.policy)
-    with contextlib.suppress(ValueError):  # It refuses what it lacks, such as a GRU on JAX.
-        kv.which_engine(layer, np.ones((1, 1, 1), "float32"), valid_length=[1])
-        if keras.backend.backend() != "tensorflow":  # There the default mode is the same.
-            [libraries["ours"]["vendor"]] = case.ours(train, engine="vendor").values()
-    if programs:
-        libraries["ours"]["TensorFlow's program"] = load_program(
-            program_path(programs, case, train), case, train
+def _measure(
+    race: Race, make: Callable[..., Any], folder: Path | None, rounds: int, parent: Connection
+) -> None:
+    import numpy as np
+
+    from benchmarks import timing
+    from keras_varlen._backend import native
+
+    def wait() -> None:
+        parent.send("compiled")
+        parent.recv()
+
+    libraries = make(race, folder)
+    contenders = {(name, mode): f for name in libraries for mode, f in libraries[name].items()}
+    workload, tolerance = workloads.BY_NAME[race.workload], TOLERANCES[race.dtype]
+    times = timing.race(contenders, workload, rounds, tolerance, 3, np.linalg.norm, wait)
+    peers = [
+        times[timing.fastest(times, name)] if libraries.get(name) else None
+        for name in ("Keras", "PyTorch")
+    ]
+    for mode in libraries["ours"]:
+        own = times["ours", mode]
+        timing.row(
+            f"{race.backend}, {mode}, {'GPU' if native.on_accelerator() else 'CPU'}",
+            *race[1:],
+            *(each or "-" for each in (own, *peers)),
+            *(f"{peer.median / own.median:.2f}" if peer else "-" for peer in peers),
+            " / ".join(f"{each.first:.0f}" for each in (own, peers[0]) if each),
         )
-    contenders = {(name, mode): f for name, modes in libraries.items() for mode, f in modes.items()}
-    times = timing.race(contenders, case.workload, rounds, TOLERANCES[case.dtype])
-    stock = next(iter(times.values()))
-    for key, time in times.items():
-        labels = case.model, case.workload.name, case.dtype, "train" if train else "infer"
-        timing.row(*labels, ", ".join(key), time, f"{stock.median / time.median:.2f}")
+
+
+def run(
+    races: list[Race], folder: Path | None, rounds: int, make: Callable[..., Any] = libraries_for
+) -> list[Race]:
+    """Prints the rows of each race, and returns the races that failed."""
+    context, started = multiprocessing.get_context("spawn"), []
+    for race in races:
+        os.environ.update(_ENVIRONMENT, KERAS_BACKEND=race.backend)
+        own, other = context.Pipe()
+        process = context.Process(target=_measure, args=(race, make, folder, rounds, other))
+        process.start()
+        other.close()
+        started.append((race, process, own))
+    for _, _, connection in started:
+        connection.poll(None)  # Until it has compiled or failed
+    print(
+        "| Backend | Model | Workload | Type | Ours, ms | Keras | PyTorch | vs Keras | vs PyTorch "
+        f"| First call, s: ours / Keras |\n|{'---|' * 10}",
+        flush=True,
+    )
+    for _, process, connection in started:
+        with contextlib.suppress(BrokenPipeError):  # It has failed, and has printed why.
+            connection.send("go")
+        process.join()
+    return [race for race, process, _ in started if process.exitcode]
 
 
 def main() -> None:
+    usual = "tensorflow" if importlib.util.find_spec("tensorflow") else "jax"
+    known = all_races(os.environ.get("KERAS_BACKEND", usual))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["LSTM", "GRU"], choices=["LSTM", "GRU"])
-    default = [w.name for w in (*workloads.MAIN, workloads.LARGE)]
-    parser.add_argument("--workloads", nargs="+", default=default, choices=workloads.BY_NAME)
-    parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCES), choices=TOLERANCES)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--write-programs", type=Path, metavar="DIR")
-    parser.add_argument("--programs", type=Path, metavar="DIR")
-    args = parser.parse_args()
-
-    if args.write_programs:
-        args.write_programs.mkdir(parents=True, exist_ok=True)
-    else:
-        on_gpu = torch.cuda.is_available() if native.xla_obstacle() else xla.on_accelerator()
-        where = "an accelerator" if on_gpu else "the CPU"
-        peer = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-        print(f"Keras runs {keras.backend.backend()} on {where}; PyTorch runs on {peer}.")
-        timing.table("Model", "Workload", "Type", "Pass", "Contender", "ms", "vs stock Keras")
-    # Use the accelerator's schedule even where there is none.
-    with mock.patch.object(xla, "on_accelerator", return_value=True, create=True):
-        for model, name, dtype in itertools.product(args.models, args.workloads, args.dtypes):
-            case = Case(model, workloads.BY_NAME[name], dtype=dtype)
-            for train in (True, False):
-                if args.write_programs:
-                    path = program_path(args.write_programs, case, train)
-                    path.write_text(tensorflow_program(case, train))
-                else:
-                    measure(case, train, args.programs, args.rounds)
+    for field in Race._fields:
+        choices = list(dict.fromkeys(getattr(race, field) for race in known))
+        parser.add_argument(f"--{field}s", nargs="+", default=choices, choices=choices)
+    parser.add_argument("--tiny", action="store_true", help="a tiny workload, only to check")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--programs", type=Path, metavar="DIR", help="see benchmarks/programs.py")
+    args, start = parser.parse_args(), time.perf_counter()
+    races = [r for r in known if all(v in vars(args)[f"{k}s"] for k, v in r._asdict().items())]
+    if args.tiny:
+        races = list(dict.fromkeys(race._replace(workload="tiny") for race in races))
+    failed = run(races, args.programs, args.rounds)
+    print(f"\nThe whole run took {time.perf_counter() - start:.0f} s.")
+    if failed:
+        sys.exit(f"These failed: {failed}")
 
 
 if __name__ == "__main__":

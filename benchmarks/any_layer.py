@@ -10,7 +10,7 @@ from keras import ops
 
 import keras_varlen as kv
 from benchmarks import models, timing, workloads
-from benchmarks.contenders import Case, Contender
+from benchmarks.contenders import Case, Contender, finished
 
 
 class CellCase(Case):
@@ -46,18 +46,23 @@ class BlockCase(Case):
         """In inference its encoder skips padding too, with nested tensors."""
         import torch
 
-        layer = self._torch_module()
+        layer = self._torch_module().to(device)
         modules = {"masked": layer} | (
             {} if train else {"nested": torch.nn.TransformerEncoder(layer, 1)}
         )
-        x, dy = torch.tensor(self.x, requires_grad=train), torch.tensor(self.dy)
+        x = torch.tensor(self.x, device=device, requires_grad=train)
+        dy, is_mixed = torch.tensor(self.dy, device=device), self.dtype != "float32"
 
         def mode(module: Any) -> Contender:
             def run(lengths: np.ndarray) -> list[Any]:
-                padding = torch.arange(x.shape[1]) >= torch.tensor(lengths)[:, None]
-                with torch.set_grad_enabled(train):
+                padding = (torch.arange(x.shape[1]) >= torch.tensor(lengths)[:, None]).to(device)
+                with (
+                    torch.set_grad_enabled(train),
+                    torch.autocast(device, torch.bfloat16, is_mixed),
+                ):
                     y = module(x, src_key_padding_mask=padding).masked_fill(padding[..., None], 0)
-                return list(torch.autograd.grad(y, [x, *module.parameters()], dy)) if train else [y]
+                sources = [x, *module.parameters()]
+                return finished(torch.autograd.grad(y, sources, dy) if train else [y])
 
             module.train(train)
             return run
@@ -70,7 +75,7 @@ class BlockCase(Case):
         units = self.workload.units
         module = torch.nn.TransformerEncoderLayer(
             units,
-            models.HEADS,
+            models.heads(units),
             models.EXPANSION * units,
             0.0,
             layer_norm_eps=models.EPSILON,

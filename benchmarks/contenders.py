@@ -4,7 +4,8 @@ Each contender maps lengths to results: the outputs in inference, and in trainin
 gradients of the input and of every weight, the input's first.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,11 +94,14 @@ class Case:
         import tensorflow as tf
 
         def mode(jit: bool) -> Contender:
-            run, variables = self.function(module, **options, use_cudnn=False if jit else "auto")
+            has_cudnn = jit and self.model != "SimpleRNN"
+            run, variables = self.function(
+                module, **options | ({"use_cudnn": False} if has_cudnn else {})
+            )
             graph = tf.function(
                 tensorflow_step(run, variables, train), jit_compile=jit, autograph=False
             )
-            return lambda lengths: _finished(graph(x, tf.constant(lengths), dy))
+            return lambda lengths: finished(graph(x, tf.constant(lengths), dy))
 
         return {"plain": mode(False), "XLA": mode(True)}
 
@@ -130,9 +134,7 @@ class Case:
                     results = [forward(torch.tensor(lengths, dtype=torch.int64))]
                 if train:
                     results = torch.autograd.grad(results, [x, *module.parameters()], dy)
-                if device != "cpu":
-                    torch.cuda.synchronize()
-                return list(results)
+                return finished(results)
 
             return run
 
@@ -147,7 +149,9 @@ class Case:
         if self.model == "BiLSTM x2":
             module = torch.nn.LSTM(features, units, 2, batch_first=True, bidirectional=True)
         else:
-            module = getattr(torch.nn, self.model)(features, units, batch_first=True)
+            module = getattr(torch.nn, self.model.removeprefix("Simple"))(
+                features, units, batch_first=True
+            )
         values = []
         for kernel, recurrent, bias in zip(*[iter(self.weights)] * 3, strict=True):
             parts = [kernel.T, recurrent.T, *(bias if bias.ndim == 2 else (bias, 0 * bias))]
@@ -175,12 +179,16 @@ def tensorflow_step(run: Any, variables: list[keras.Variable], train: bool) -> C
     return step
 
 
-def _finished(results: list[Any]) -> list[Any]:
-    if "CPU" not in results[0].device:
-        import tensorflow as tf
-
-        tf.test.experimental.sync_devices()
-    return results
+def finished(results: Sequence[Any]) -> list[Any]:
+    """The tensors of any library, once its device has computed them."""
+    first = results[0]
+    if hasattr(first, "block_until_ready"):
+        return [each.block_until_ready() for each in results]
+    if getattr(first, "is_cuda", False):
+        sys.modules["torch"].cuda.synchronize()
+    elif "GPU" in str(first.device):
+        sys.modules["tensorflow"].test.experimental.sync_devices()
+    return list(results)
 
 
 def _on_torch(run: Any, variables: list[keras.Variable], x: Any, dy: Any, train: bool) -> Contender:
@@ -191,10 +199,7 @@ def _on_torch(run: Any, variables: list[keras.Variable], x: Any, dy: Any, train:
     def step(lengths: np.ndarray) -> list[Any]:
         with torch.set_grad_enabled(train):
             y = run(sources[0], ops.convert_to_tensor(lengths))
-        results = torch.autograd.grad(y, sources, dy) if train else [y]
-        if y.is_cuda:
-            torch.cuda.synchronize()
-        return list(results)
+        return finished(torch.autograd.grad(y, sources, dy) if train else [y])
 
     return step
 
@@ -211,4 +216,4 @@ def _on_jax(run: Any, variables: list[keras.Variable], x: Any, dy: Any, train: b
         return jax.vjp(pure, inputs)[1](dy)[0] if train else [pure(inputs)]
 
     inputs = [x, *(v.value for v in variables)]
-    return lambda lengths: jax.block_until_ready(step(inputs, lengths, dy))
+    return lambda lengths: finished(step(inputs, lengths, dy))

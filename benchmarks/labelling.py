@@ -12,7 +12,7 @@ from keras import ops
 
 import keras_varlen as kv
 from benchmarks import timing, workloads
-from benchmarks.contenders import Contender
+from benchmarks.contenders import Contender, finished
 from keras_varlen._backend import native, xla
 
 Function = Callable[[Any, Any], Any]  # Of the scores and the lengths
@@ -29,7 +29,7 @@ def modes(function: Function, x: np.ndarray, variables: list[Any] | None) -> dic
 
     def timed(compiled: Callable[..., list[Any]]) -> Contender:
         tensor = ops.array(x)
-        return lambda n: list(map(ops.convert_to_numpy, compiled(tensor, ops.array(n))))
+        return lambda n: finished(compiled(tensor, ops.array(n)))
 
     if keras.backend.backend() == "torch":
         return {"plain": timed(torch.no_grad()(step) if variables is None else step)}
@@ -38,29 +38,36 @@ def modes(function: Function, x: np.ndarray, variables: list[Any] | None) -> dic
     return {"plain": timed(xla.staged(step)), "XLA": timed(xla.jit(step))}
 
 
-def crf(workload: workloads.Workload, count: int, train: bool) -> dict[str, dict[str, Contender]]:
+def crf(
+    workload: workloads.Workload, count: int, train: bool, device: str = "cpu"
+) -> dict[str, dict[str, Contender]]:
     rng, shape = np.random.default_rng(0), workload.shape[:2]
     x, tags = rng.standard_normal((*shape, count), "float32"), rng.integers(count, size=shape)
     layer, peer = (
         kv.layers.CRF(count, output_mode="tags", use_kernel=False),
-        torchcrf.CRF(count, True),
+        torchcrf.CRF(count, True).to(device),
     )
     layer.build(x.shape)
     weights = peer.transitions, peer.start_transitions, peer.end_transitions
     for weight in weights:
         torch.nn.init.normal_(weight)
-    layer.set_weights([weight.detach().numpy() for weight in weights])
+    layer.set_weights([weight.detach().cpu().numpy() for weight in weights])
     loss, labels = kv.losses.CRF("sum"), ops.array(tags, "int32")
-    scores, peer_labels = torch.tensor(x, requires_grad=train), torch.tensor(tags)
+    scores, peer_labels = (
+        torch.tensor(x, device=device, requires_grad=train),
+        torch.tensor(tags, device=device),
+    )
 
     def ours(x: Any, lengths: Any) -> Any:
         y = layer(x, valid_length=lengths)
         return loss(labels, y) if train else y
 
     def theirs(lengths: np.ndarray) -> list[Any]:
-        mask = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
+        mask = (torch.arange(shape[1]) < torch.tensor(lengths)[:, None]).to(device)
         if train:
-            return list(torch.autograd.grad(-peer(scores, peer_labels, mask), [scores, *weights]))
+            return finished(
+                torch.autograd.grad(-peer(scores, peer_labels, mask), [scores, *weights])
+            )
         with torch.no_grad():
             return [
                 np.array([row + [0] * (shape[1] - len(row)) for row in peer.decode(scores, mask)])
@@ -69,12 +76,17 @@ def crf(workload: workloads.Workload, count: int, train: bool) -> dict[str, dict
     return {"ours": modes(ours, x, layer.weights if train else None), "PyTorch": {"": theirs}}
 
 
-def ctc(workload: workloads.Workload, count: int) -> dict[str, dict[str, Contender]]:
+def ctc(
+    workload: workloads.Workload, count: int, device: str = "cpu"
+) -> dict[str, dict[str, Contender]]:
     """Each label has a token for every four steps of its row."""
     rng, (batch, width, _) = np.random.default_rng(0), workload.shape
     x = rng.standard_normal((batch, width, count), "float32")
     labels = rng.integers(1, count, (batch, width // 4)).astype("int32")
-    loss, logits = kv.losses.CTC(reduction="sum"), torch.tensor(x, requires_grad=True)
+    loss, logits = (
+        kv.losses.CTC(reduction="sum"),
+        torch.tensor(x, device=device, requires_grad=True),
+    )
 
     def ours(x: Any, lengths: Any) -> Any:
         return loss((ops.array(labels), lengths // 4), kv.layers.SequenceMask()(x, lengths))
@@ -83,9 +95,9 @@ def ctc(workload: workloads.Workload, count: int) -> dict[str, dict[str, Contend
         return ops.sum(ops.ctc_loss(ops.array(labels), x, lengths // 4, lengths))
 
     def theirs(lengths: np.ndarray) -> list[Any]:
-        given = map(torch.tensor, (labels, lengths, lengths // 4))
+        given = torch.tensor(labels, device=device), *map(torch.tensor, (lengths, lengths // 4))
         log_p = logits.log_softmax(2).transpose(0, 1)
-        return list(
+        return finished(
             torch.autograd.grad(torch.nn.functional.ctc_loss(log_p, *given, 0, "sum"), logits)
         )
 

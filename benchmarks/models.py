@@ -5,7 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-HEADS, EXPANSION, EPSILON = 4, 4, 1e-5
+EXPANSION, EPSILON = 4, 1e-5
+
+
+def heads(units: int) -> int:
+    return max(units // 64, 4)
 
 
 class TransformerBlock(keras.Layer):
@@ -14,7 +18,7 @@ class TransformerBlock(keras.Layer):
     def __init__(self, units: int) -> None:
         super().__init__()
         self.supports_masking = True
-        self.attention = keras.layers.MultiHeadAttention(HEADS, units // HEADS)
+        self.attention = keras.layers.MultiHeadAttention(heads(units), units // heads(units))
         self.wide = keras.layers.Dense(EXPANSION * units, "relu")
         self.narrow = keras.layers.Dense(units)
         self.norms = [keras.layers.LayerNormalization(epsilon=EPSILON) for _ in "ab"]

@@ -42,10 +42,12 @@ def race(
     tolerance: float | None = 1e-3,
     warm_up: int = 0,
     size: Callable[[np.ndarray], float] = lambda x: np.abs(x).max(),
+    wait: Callable[[], None] = lambda: None,
 ) -> dict[Key, Timing]:
     """Each round draws new lengths, and runs every contender on them in a new order.
 
     Before that, ours get `warm_up` calls on other lengths, as the first steps of training are.
+    `wait` returns once the machine is free for the rounds.
     """
     rng = np.random.default_rng(0)
     lengths, first, reference = workload.lengths(rng), {}, None
@@ -64,6 +66,7 @@ def race(
     spare = np.random.default_rng(1)
     for key in [key for key in keys if key[0] == "ours"] * warm_up:
         contenders[key](workload.lengths(spare))
+    wait()
     for _ in range(rounds):
         lengths = workload.lengths(rng)
         for index in rng.permutation(len(keys)):
@@ -80,7 +83,7 @@ def race(
 
 
 def _host(x: Any) -> np.ndarray:
-    return x.detach().float().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
+    return x.detach().float().cpu().numpy() if hasattr(x, "detach") else np.asarray(x, "float32")
 
 
 def fastest(timings: dict[Key, Timing], library: str) -> Key:

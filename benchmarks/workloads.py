@@ -47,8 +47,9 @@ OTHER = [
     Workload("32 units, batch 1", 1, 64, 32, 32, 64, 0),
 ]
 LARGE = Workload("large", 256, 128, 1024, 1024, 24, 0.7)
+BERT = Workload("BERT", 64, 512, 768, 768, 110, 0.7)
 ONE_ROW = Workload("one row", 1, 100, 40, 96, 100, 0)
-TINY = Workload("tiny", 4, 20, 3, 5, 6, 0.7)
+TINY = Workload("tiny", 4, 6, 8, 8, 3, 0.7)
 # For a Transformer block, whose features are its units
 BLOCKS = [
     MAIN[0],
@@ -57,4 +58,4 @@ BLOCKS = [
     Workload("short", 256, 24, 128, 128, 7, 0.3),
     Workload("uniform", 48, 100, 192, 192, 50, None),
 ]
-BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, ONE_ROW, TINY)}
+BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, BERT, ONE_ROW, TINY)}

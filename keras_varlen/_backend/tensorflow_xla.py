@@ -123,7 +123,9 @@ def with_gradient(
 
         def gradient(*d_flat: Tensor) -> list[Tensor]:
             pairs = zip(d_flat, tree.flatten(result), strict=True)
-            dense = [tf.zeros_like(y) if d is None else tf.ensure_shape(d, y.shape) for d, y in pairs]
+            dense = [
+                tf.zeros_like(y) if d is None else tf.ensure_shape(d, y.shape) for d, y in pairs
+            ]
             with record.stop_recording():
                 kept = saved if recording else forward(*args)[1]
                 gradients = backward(*args, kept, tree.pack_sequence_as(result, dense))

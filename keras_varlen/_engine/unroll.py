@@ -153,7 +153,9 @@ def run(
 
     def results() -> list[tuple[Nest, Nest]]:
         one, *other = map(runner, directions)
-        return one.beside(*other, cells, inputs, states) if other else [one(*cells, inputs, *states)]
+        return (
+            one.beside(*other, cells, inputs, states) if other else [one(*cells, inputs, *states)]
+        )
 
     pairs = zip(directions, states, strict=True)
     if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):
@@ -165,7 +167,10 @@ def run(
     if constants is not None:
         constants = _constants.for_loop(constants, mask)
     return [
-        (_cropped(outputs, (batch, time) if each.sequences else (batch,)), _cropped(state, (batch,)))
+        (
+            _cropped(outputs, (batch, time) if each.sequences else (batch,)),
+            _cropped(state, (batch,)),
+        )
         for each, (outputs, state) in zip(directions, results(), strict=True)
     ]
 

@@ -98,7 +98,9 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         layers = self._directions()
-        results = run_layers(layers, sequences, mask, self._split(initial_state), training, constants)
+        results = run_layers(
+            layers, sequences, mask, self._split(initial_state), training, constants
+        )
         for layer, (outputs, state) in zip(layers, results, strict=True):
             self._regularize(layer, outputs, mask if self.return_sequences else None)
             if self.return_state:

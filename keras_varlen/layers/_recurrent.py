@@ -240,7 +240,9 @@ class OneWayLayer(RecurrentLayer):
                 "`keras.layers.Bidirectional` would misalign the outputs of "
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
-        [(outputs, state)] = run_layers([self], sequences, mask, [initial_state], training, constants)
+        [(outputs, state)] = run_layers(
+            [self], sequences, mask, [initial_state], training, constants
+        )
         if self.return_sequences:
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)

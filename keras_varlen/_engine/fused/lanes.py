@@ -25,32 +25,23 @@ class Lanes:
         def kernel(
             shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
         ) -> tuple[Tensors, Tensors, Tensors]:
-            size = ops.shape(chunk.row); NP = __import__('os').environ.get('NP')
+            size = ops.shape(chunk.row)
             count = ops.minimum(size[0], chunk.steps_left)
 
-            def at(done: Tensor) -> Tensor:
-                return ops.maximum(count - 1 - done, 0) if reverse else done
-
-            def read(t: Tensor) -> Nest:
-                return tree.map_structure(lambda x: xla.take_block(x, t), (chunk.row, inputs))
-
             def body(done: Tensor, carry: Nest) -> Nest:
-                (row, x), table, written, totals = carry
-                if NP: row, x = read(at(done))
-                lanes = Slots(row >= 0, row, chunk.steps_left - at(done))
+                (table, written, totals), t = carry, count - 1 - done if reverse else done
+                row, x = tree.map_structure(lambda x: xla.take_block(x, t), (chunk.row, inputs))
+                lanes = Slots(row >= 0, row, chunk.steps_left - t)
                 state, results, terms = step(shared, lanes, x, tuple(map(lanes.read, table)))
                 pairs = zip(written, results, strict=True)
                 return (
-                    # A step that sliced its own inputs would be compiled to scalar code.
-                    carry[0] if NP else read(at(done + 1)),
                     tuple(xla.set_rows(old, row, s) for old, s in zip(table, state, strict=True)),
-                    tuple(xla.set_block(buffer, at(done), y) for buffer, y in pairs),
+                    tuple(xla.set_block(buffer, t, y) for buffer, y in pairs),
                     add_to(totals, terms),
                 )
 
             empty = tuple(ops.zeros((*size, ops.shape(y)[1]), y.dtype) for y in like)
-            start = read(at(ops.zeros((), "int32"))), table, empty, totals
-            return xla.repeat(count, body, start)[1:]
+            return xla.repeat(count, body, (table, empty, totals))
 
         kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
         return xla.jit(kernel)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
 
 
@@ -29,9 +30,11 @@ class Projection(NamedTuple):
         """From all slots of a chunk."""
 
         def gradient(x: Tensor, d: Tensor) -> Tensor:
-            if len(self.kernel.shape) == 2:
-                return ops.matmul(ops.transpose(_flat(x)), _flat(d))
-            return ops.einsum("tdlf,tdlg->dfg", *(by_direction(y, self.kernel) for y in (x, d)))
+            if len(self.kernel.shape) == 3:
+                return ops.einsum("tdlf,tdlg->dfg", *(by_direction(y, self.kernel) for y in (x, d)))
+            if xla.may_shard():
+                return ops.einsum("tlf,tlg->fg", x, d)
+            return ops.matmul(ops.transpose(_flat(x)), _flat(d))
 
         return _join(list(map(gradient, self._dropped(x), self._by_mask(d_product))))
 
@@ -69,13 +72,14 @@ def by_direction(x: Tensor, weight: Tensor) -> Tensor:
     return ops.reshape(x, (*steps, weight.shape[0], lanes // weight.shape[0], size))
 
 
-def _flat(x):
+def _flat(x: Tensor) -> Tensor:
+    """The slots of a chunk along one axis, which a CPU multiplies fastest."""
     return ops.reshape(x, (-1, x.shape[-1]))
 
 
 def _product(x: Tensor, kernel: Tensor) -> Tensor:
     if len(kernel.shape) == 2:
-        if len(x.shape) == 2:
+        if len(x.shape) == 2 or xla.may_shard():  # Flat slots could not stay sharded.
             return ops.matmul(x, kernel)
         return ops.reshape(ops.matmul(_flat(x), kernel), (*ops.shape(x)[:2], kernel.shape[1]))
     steps = "t" * (len(x.shape) - 2)

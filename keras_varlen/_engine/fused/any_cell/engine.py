@@ -85,7 +85,9 @@ def _examine(request: Request) -> _Ready | str:
         return "XLA's convolutions are slow inside a loop"
     floats, seeds = step.differentiable(operands), examined.effects.seeds
     key = _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds))
-    return _refusal(key) or _Ready(_kernels(key, placement.layout_for(request.mask)), operands, seeds)
+    return _refusal(key) or _Ready(
+        _kernels(key, placement.layout_for(request.mask)), operands, seeds
+    )
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,6 @@ class Kernels(Recurrence):
         }
         back = self._step_back_for_all if self._in_one_phase else self._step_back_for_state
         self._back = layout.scan("any_backward", back, True)
-        self._all_slots = xla.jit(self._second_phase) if isinstance(layout, Rows) is False and __import__("os").environ.get("JIT2") else self._second_phase
 
     def saved_like(self, state: Tensors) -> Tensors:
         """A slot saves its previous state."""
@@ -75,7 +74,7 @@ class Kernels(Recurrence):
                 totals = cast_like(totals, (*rows, *variables))
                 return Operands(d_x, d_table, totals[: len(rows)], totals[len(rows) :])
             d_table, d_new, _ = self._back(shared, chunk, inputs, d_table, _like(d_table), ())
-            return self._all_slots(shared, chunk, inputs, d_new)._replace(state=d_table)
+            return self._second_phase(shared, chunk, inputs, d_new)._replace(state=d_table)
 
         return gradient
 
@@ -123,7 +122,9 @@ class Kernels(Recurrence):
         row = source if slots.row is None else xla.take_rows(slots.row, source)
         x, state = tree.map_structure(lambda t: xla.take_rows(t, source), inputs[:2])
         d_outputs, d_new = tree.map_structure(slots.or_zero, (inputs[2], d_new))
-        found = self._vjp(shared, slots._replace(row=row), self.floats, (x, state, d_outputs), d_new)
+        found = self._vjp(
+            shared, slots._replace(row=row), self.floats, (x, state, d_outputs), d_new
+        )
         # Where no slot is busy, there was none to copy.
         sums = tree.map_structure(lambda d: masking.fill(d, ops.any(slots.busy)), found[2:])
         return Operands(*found[:2], *sums)
