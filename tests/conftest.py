@@ -25,6 +25,13 @@ if keras.backend.backend() == "jax":
         jax.jit(abs)(1)
         os.environ["XLA_FLAGS"] = flags
 
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    # Two devices let `MirroredStrategy` run in this process.
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
 gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 
 
@@ -33,11 +40,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if wanted := config.getoption("--versions"):
-        import tensorflow as tf
-
-        if wanted != (found := f"{tf.__version__},{keras.__version__}"):
-            raise pytest.UsageError(f"Found the versions {found}.")
+    wanted = config.getoption("--versions")
+    if wanted and wanted != (found := f"{tf.__version__},{keras.__version__}"):
+        raise pytest.UsageError(f"Found the versions {found}.")
 
 
 def pytest_collection_modifyitems(config, items):

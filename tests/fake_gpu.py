@@ -9,7 +9,10 @@ from unittest import mock
 
 import keras
 
+from keras_varlen._engine.fused import rows
+
 RUBBISH = 777.0
+GROUP = 3  # Short groups of steps compile sooner, and give a short row several.
 
 
 @contextlib.contextmanager
@@ -18,7 +21,7 @@ def fake_gpu():
     calls = []
     patches = {"tensorflow": _on_tensorflow, "jax": _on_jax}[keras.backend.backend()](calls)
     with contextlib.ExitStack() as stack:
-        for owner, name, value in patches:
+        for owner, name, value in (*patches, (rows, "_GROUP", GROUP)):
             stack.enter_context(mock.patch.object(owner, name, value))
         yield calls
 

@@ -9,7 +9,7 @@ from keras.layers import Dense, GRUCell, LSTMCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.fused import schedule
+from keras_varlen._engine.fused import rows, schedule
 
 # Two lanes serve these rows, one of which is cut in two. With `ONE_ROW` there is one lane.
 MASK = np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 0], [0, 0, 1, 1, 0], [1, 1, 1, 0, 0]], bool)
@@ -56,7 +56,7 @@ def with_gradients(function, inputs, cell):
 
 def by_hand(step, inputs, state, reverse=False):
     """Unrolls `step(row, inputs, state)` on each row's valid steps."""
-    rows = []
+    found = []
     for row, valid in enumerate(MASK):
         own, outputs = tree.map_structure(lambda s, row=row: s[row : row + 1], state), {}
         for t in np.flatnonzero(valid)[:: -1 if reverse else 1].tolist():
@@ -64,16 +64,19 @@ def by_hand(step, inputs, state, reverse=False):
             outputs[t], own = step(row, x, own)
             blank = tree.map_structure(ops.zeros_like, outputs[t])
         steps = [outputs.get(t, blank) for t in range(len(valid))]
-        rows.append((tree.map_structure(lambda *y: ops.stack(y, 1), *steps), own))
-    return tree.map_structure(lambda *parts: ops.concatenate(parts), *rows)
+        found.append((tree.map_structure(lambda *y: ops.stack(y, 1), *steps), own))
+    return tree.map_structure(lambda *parts: ops.concatenate(parts), *found)
 
 
 @pytest.mark.fused
 @pytest.mark.oldest
 @pytest.mark.slow
-def test_nested_inputs_unequal_states_and_constants(monkeypatch):
-    monkeypatch.setattr(schedule, "_MAX_CHUNK_STEPS", 1)  # Several chunks
-    monkeypatch.setattr(schedule, "_SHORT_ROW", 1)
+@pytest.mark.parametrize("on_accelerator", [False, True])
+def test_nested_inputs_unequal_states_and_constants(on_accelerator, monkeypatch):
+    monkeypatch.setattr(schedule, "_CHUNK_STEPS", (2, 2))  # Several chunks
+    monkeypatch.setattr(schedule, "_FEW_LANES", 2)
+    monkeypatch.setattr(rows, "_GROUP", 2)
+    monkeypatch.setattr(native, "on_accelerator", lambda: on_accelerator)
     cell, ids = Uneven(), ops.convert_to_tensor(np.where(MASK, np.arange(5) % 3, 99))
     cell.build(None)
     randomize(cell)
@@ -236,16 +239,16 @@ def test_a_tensor_that_a_cell_holds_keeps_its_gradient():
 @pytest.mark.slow
 def test_mixed_precision_in_fit(policy):
     policy("mixed_bfloat16")
-    rows = [np.full((n, 2), n / 4, "float32") for n in (1, 3)]
+    data = [np.full((n, 2), n / 4, "float32") for n in (1, 3)]
 
     def train(engine):
         cell = kv.cells.VariationalDropoutCell(LSTMCell(2), recurrent_dropout=0.2, seed=0)
         model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.RNN(cell, engine=engine)])
-        model(kv.pad(rows))
+        model(kv.pad(data))
         randomize(model)
         model.compile(keras.optimizers.SGD(1.0), "mse")
         before = model.get_weights()
-        model.train_on_batch(kv.pad(rows, np.nan), np.ones((2, 2)))
+        model.train_on_batch(kv.pad(data, np.nan), np.ones((2, 2)))
         return [after - start for after, start in zip(model.get_weights(), before, strict=True)]
 
     for actual, expected in zip(train("auto"), train("loop"), strict=True):

@@ -202,32 +202,6 @@ def test_a_plain_fit_on_a_gpu_compiles_nothing_and_refuses_bad_lengths(gpu, monk
         model.train_on_batch((np.ones((2, 2, 3)), np.array([1, 3])), np.ones((2, 2)))
 
 
-@pytest.mark.tensorflow
-def test_without_cudnn_a_plain_compile_on_a_gpu_is_xla_and_clamps_bad_lengths(gpu):
-    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.SequenceLast()])
-    model.compile()
-    assert model.jit_compile
-    x = np.arange(4.0).reshape(2, 2, 1)
-    assert_close(model.predict_on_batch((x, np.array([1, 3]))), [[0], [3]])
-
-
-@pytest.mark.tensorflow
-@pytest.mark.parametrize("first", [[kv.layers.Pad], []])
-def test_ragged_input_after_a_plain_compile_on_a_gpu(first, gpu):
-    import tensorflow as tf
-
-    stock = keras.layers.SimpleRNN(2)
-    model = keras.Sequential([*(kind() for kind in first), kv.layers.SimpleRNN(2)])
-    model.compile(keras.optimizers.SGD(0.0), "mse")
-    assert model.jit_compile == (not first)
-    rows = sequences([3, 1, 2])
-    ragged = tf.ragged.constant(rows, ragged_rank=1)
-    loss = model.fit(ragged, np.zeros((3, 2)), verbose=0).history["loss"][0]
-    stock.build((None, None, 3))
-    stock.set_weights(model.get_weights())
-    assert loss == pytest.approx(np.mean([stock(row[None]) ** 2 for row in rows]), 1e-5)
-
-
 class Coarse(keras.Layer):
     """Rounds as TF32 does, but only in wide batches, as if they took another kernel."""
 
@@ -290,7 +264,9 @@ def test_clear_session_frees_a_discarded_model(monkeypatch):
 @pytest.mark.portable
 @pytest.mark.oldest
 def test_keras_still_has_the_private_names_that_we_rely_on():
-    assert all(assumptions.relies_on(name) is None for name in assumptions.ASSUMPTIONS)
+    for name, (_, user) in assumptions.ASSUMPTIONS.items():
+        if BACKEND == "tensorflow" or "tensorflow" not in user:
+            assert assumptions.relies_on(name) is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,10 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.fused import schedule
+from keras_varlen._engine.fused import engine as fused_engine
+from keras_varlen._engine.fused import placement, rows, schedule
+from keras_varlen._engine.fused.kernels import Kernels
+from keras_varlen._engine.fused.slots import Operands
 
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),
@@ -85,10 +88,10 @@ def masks(draw, batch, time):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Makes a small batch span many chunks."""
-    monkeypatch.setattr(schedule, "_CHUNK_VALUES", 1)
-    monkeypatch.setattr(schedule, "_MIN_CHUNK_SLOTS", 32)
-    monkeypatch.setattr(passes, "_staged", functools.cache(passes._staged.__wrapped__))
+    """Makes a small batch span many chunks, on few lanes."""
+    monkeypatch.setattr(schedule, "_CHUNK_STEPS", (2, 2))
+    monkeypatch.setattr(schedule, "_FEW_LANES", 1)
+    monkeypatch.setattr(fused_engine, "_kernels", functools.cache(Kernels))
 
 
 @pytest.mark.slow
@@ -109,30 +112,46 @@ def test_equals_rows_alone(name, small_chunks):
     run()
 
 
+def planned(mask, reverse=False, lanes=None, units=256, full=0):
+    """The schedule of an LSTM, on its own choice of lanes unless given."""
+    batch = placement.batch(ops.convert_to_tensor(mask), [reverse], full)
+    state, kernel = ops.zeros((len(mask), units)), ops.zeros((units, 4 * units))
+    operands = Operands((), (state, state), (), (kernel, kernel))
+
+    def plan(lanes):
+        return host(schedule.plan(batch, operands, lanes))
+
+    return plan(lanes) if lanes else schedule.with_lanes(plan, batch, operands, True)
+
+
 @settings(seeded, max_examples=200)
-@given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans())
-def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse):
-    batch, time = mask.shape
-    rows, slots = schedule.chunk_shape(batch, 4096)
-    plan = host(schedule.plan(ops.convert_to_tensor(mask), reverse, rows, slots))
-    source = plan.source.reshape(-1, plan.lanes)
-    assert plan.lanes == schedule.lane_counts(rows)[plan.choice]
+@given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.integers(1, 40))
+def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, lanes):
+    time, plan = mask.shape[1], planned(mask, reverse, lanes)
+    source = plan.source.reshape(-1, lanes)
     assert (source[plan.steps :] == -1).all()
     assert (plan.source[plan.chunks :] == -1).all()
     assert (source >= 0).sum() == mask.sum()
+    np.testing.assert_array_equal(source.ravel()[plan.slot[mask]], np.flatnonzero(mask))
     for row, valid in enumerate(mask):
         step, lane = np.nonzero(source // time == row)
         assert (np.diff(step) > 0).all()
-        assert plan.choice > 0 or (lane == row).all()
         expected = np.flatnonzero(valid)[:: -1 if reverse else 1]
         np.testing.assert_array_equal(source[step, lane] % time, expected)
 
 
-def test_work_follows_the_real_steps():
-    lengths = np.array([100] + [20] * 63)
-    mask = ops.convert_to_tensor(np.arange(400) < lengths[:, None])
-    plan = host(schedule.plan(mask, False, 64, 256))
-    assert plan.lanes * plan.steps < 1.25 * lengths.sum()
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("others", [2, 20, 100])
+def test_work_follows_the_real_steps(others):
+    lengths = np.array([100] + [others] * 63)
+    plan = planned(np.arange(400) < lengths[:, None])
+    assert plan.source.shape[2] * plan.steps < (1.8 if others == 2 else 1.25) * lengths.sum()
+
+
+@pytest.mark.tensorflow
+def test_a_short_batch_takes_the_lanes_of_a_full_one():
+    shapes = {planned(np.ones((n, 9), bool), units=32, full=48).source.shape[1:] for n in (1, 47)}
+    assert shapes == {planned(np.ones((48, 9), bool), units=32).source.shape[1:]}
 
 
 LENGTHS = np.array([9, 1, 0, 4, 2, 2, 1])
@@ -198,18 +217,19 @@ def test_mixed_precision_is_close_to_float32(name, significant_bits):
         assert np.abs(actual - expected).max() <= bound * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru"])
-@pytest.mark.fused
+@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.fused), "gru"])
 def test_accelerator_schedule(name, monkeypatch):
-    monkeypatch.setattr(xla, "on_accelerator", lambda: True)
-    mask = np.random.default_rng(0).random((3, 37)) < [[0.95], [0], [0.3]]
+    monkeypatch.setattr(native, "on_accelerator", lambda: True)
+    mask = np.random.default_rng(0).random((3, 21)) < [[0.95], [0], [0.3]]
+    mask[:, :2] = False  # No row starts at the first step.
     compare(built(CELLS[name]()), mask, reverse=name == "lstm")
 
 
 @pytest.mark.slow
 @pytest.mark.fused
 def test_accelerator_schedule_with_dropout_under_xla(monkeypatch):
-    monkeypatch.setattr(xla, "on_accelerator", lambda: True)
+    monkeypatch.setattr(native, "on_accelerator", lambda: True)
+    monkeypatch.setattr(rows, "_GROUP", 3)
     x, lengths = kv.pad(sequences([19, 0, 7], features=2), np.nan)
 
     def run(engine):
@@ -225,17 +245,18 @@ def test_accelerator_schedule_with_dropout_under_xla(monkeypatch):
 
 
 @pytest.mark.tensorflow
-def test_accelerator_chunks_have_few_shapes_and_suit_short_input():
-    shapes = {(b, t): schedule.row_chunk_shape(b, t) for b in range(33, 65) for t in range(1, 99)}
-    assert set(shapes.values()) == {(64, 1), (64, 4), (64, 16)}
-    assert [shapes[40, time][1] for time in (1, 3, 50)] == [1, 4, 16]
+def test_accelerator_groups_have_few_sizes_and_suit_short_input():
+    sizes = {time: rows.Rows.for_width(time).group for time in range(1, 99)}
+    assert set(sizes.values()) == {1, 4, 16}
+    assert [sizes[time] for time in (1, 3, 50)] == [1, 4, 16]
 
 
 @pytest.mark.slow
-@pytest.mark.fused
-@pytest.mark.parametrize("name", ["lstm", "gru-reset-before"])
-def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):
-    """There the backward pass computes the gates again."""
+@pytest.mark.parametrize(
+    "name", [pytest.param("lstm", marks=pytest.mark.fused), "gru-reset-before"]
+)
+def test_compiled_as_one_program_for_all_lengths(name, small_chunks):
+    """There inference chooses between two numbers of lanes, and training has one."""
     cell, rng = built(CELLS[name]()), np.random.default_rng(0)
     x = rng.normal(size=(16, 20, 2)).astype("float32")
 
@@ -244,13 +265,11 @@ def test_compiled_as_one_program_with_every_number_of_lanes(name, small_chunks):
             def call(x, state):
                 return kv.unroll(cell, x, mask=mask, initial_state=state, engine=engine)
 
-            return results_and_gradients(call, cell, x)
+            return call(x, None), results_and_gradients(call, cell, x)
 
         return xla.jit(run)
 
-    fused, loop, choices = compiled("fused"), compiled("loop"), set()
-    for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13]):
+    fused, loop = compiled("fused"), compiled("loop")
+    for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13], [0] * 16):
         mask = ops.convert_to_tensor(rng.permuted(np.arange(20) < np.c_[lengths], axis=1))
-        choices.add(int(schedule.plan(mask, False, 16, 32).choice))
         assert_close(fused(mask), loop(mask), 1e-4)
-    assert choices == {0, 1, 2, 3}

@@ -118,30 +118,26 @@ def report():
     dumps = pathlib.Path(sys.argv[1]).glob("*before_optimizations.txt")
     print(dict(collections.Counter(re.search("fused_[a-z]+", d.name)[0] for d in dumps)))
 
-def train(rows, width):
-    lengths = np.random.default_rng(width).integers(0, width + 1, rows)
-    model.train_on_batch((np.ones((rows, width, 2), "float32"), lengths), np.ones((rows, 2)))
-
-model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.LSTM(2)])
+rng = np.random.default_rng(0)
+rows = [np.ones((n, 2), "float32") for n in rng.integers(1, 60, 48 * 6 + 5)]
+model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.Bidirectional(kv.layers.LSTM(2))])
 model.compile("sgd", "mse")
-for width in range(1, 513):
-    train(8, width)
+for seed in range(2):
+    model.fit(kv.data.Batches(rows, np.ones((len(rows), 4)), batch_size=48, seed=seed), verbose=0)
 report()
-for width in (5, 100, 300):
-    train(3, width)
+for width in range(1, 513):
+    lengths = rng.integers(0, width + 1, 48)
+    model.train_on_batch((np.ones((48, width, 2), "float32"), lengths), np.ones((48, 4)))
 report()
 """
 
 
 @pytest.mark.slow
-def test_a_plain_compile_uses_xla_once_for_all_widths_and_lengths(tmp_path):
+def test_a_plain_compile_uses_xla_once_for_all_widths_directions_and_batch_sizes(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=fused"
     output = run_python("-c", TRAINING, tmp_path, env={**os.environ, "XLA_FLAGS": flags})
-    all_widths, with_odd_batch = map(ast.literal_eval, output.splitlines())
-    # Nothing here needs the input's gradient, so its kernel must not even be compiled.
-    kernels = [f"fused_{name}" for name in ("project", "forward", "backward", "weight")]
-    assert all_widths == dict.fromkeys(kernels, 1)
-    assert with_odd_batch == dict.fromkeys(kernels, 2)
+    after_fit, after_all_widths = map(ast.literal_eval, output.splitlines())
+    assert after_fit == after_all_widths == {"fused_forward": 1, "fused_backward": 1}
 
 
 EPOCHS = """

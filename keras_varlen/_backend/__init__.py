@@ -55,6 +55,9 @@ HAS_EXACT_CTC = NAME == "torch"
 XLA_BRANCHES_TO_LOOPS = NAME == "jax"
 """Whether XLA compiles the gradient of a loop inside `ops.cond`. On TensorFlow it fails to."""
 
+LOOPS_WAIT_FOR_HOST = NAME == "tensorflow"
+"""Whether, on an accelerator, a loop under autodiff copies values to the host at each step."""
+
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
 dynamic = cast(Dynamic, native)  # Only where not `native.shapes_are_static()`
 # Only where there is no `native.xla_obstacle()`

@@ -13,7 +13,6 @@ from jax import lax
 from keras.src.backend.common import AutocastScope
 
 from keras_varlen._backend.assumptions import gone
-from keras_varlen._backend.jax_xla import on_accelerator as on_accelerator
 from keras_varlen._backend.jax_xla import shapes_are_static as shapes_are_static
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
@@ -26,6 +25,10 @@ LOSES_METRIC_MASKS = True
 
 def xla_obstacle() -> str | None:
     return None
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 def rounds_matmuls() -> bool:

@@ -18,10 +18,6 @@ def shapes_are_static() -> bool:
     return True
 
 
-def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
-
-
 def may_shard() -> bool:
     return jax.device_count() > 1
 

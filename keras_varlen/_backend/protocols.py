@@ -43,7 +43,7 @@ class Primitives(Protocol):
         """Whether XLA will compile the calling code. If not, the module implements `Dynamic`."""
 
     def on_accelerator(self) -> bool:
-        """Whether the calling code will run on a device other than the CPU."""
+        """Whether the calling code will run here, on a device other than the CPU."""
 
     def rounds_matmuls(self) -> bool:
         """Whether float32 products may keep only 10 bits of their operands, as in TF32."""
@@ -191,9 +191,6 @@ class Xla(Protocol):
 
     def shapes_are_static(self) -> bool:
         """Whether XLA will compile the calling code, fixing the size of every buffer."""
-
-    def on_accelerator(self) -> bool:
-        """Whether compiled code will run on a device other than the CPU."""
 
     def may_shard(self) -> bool:
         """Whether compiled code may be handed a batch that is split over devices."""

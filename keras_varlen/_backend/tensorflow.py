@@ -12,7 +12,6 @@ from keras.src.backend.common import AutocastScope
 
 from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
-from keras_varlen._backend.tensorflow_xla import on_accelerator as on_accelerator
 from keras_varlen._backend.tensorflow_xla import set_block, staged
 from keras_varlen._backend.tensorflow_xla import shapes_are_static as shapes_are_static
 from keras_varlen._backend.types import Nest, Size, Tensor
@@ -29,6 +28,12 @@ def xla_obstacle() -> str | None:
         bool(tf.config.get_visible_devices("GPU")) and not tf.test.is_built_with_gpu_support()
     )
     return "this device has no XLA" if is_plugin else None
+
+
+def on_accelerator() -> bool:
+    if target.runtime() not in (None, "loop"):  # An artefact must not depend on who wrote it.
+        return False
+    return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
 
 
 def rounds_matmuls() -> bool:

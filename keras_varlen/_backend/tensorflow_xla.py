@@ -28,10 +28,6 @@ def shapes_are_static() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
-def on_accelerator() -> bool:
-    return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
-
-
 def may_shard() -> bool:
     return False  # A strategy splits the batch before any layer sees it.
 

@@ -1,14 +1,18 @@
 """What Keras' training loop and losses keep to themselves."""
 
 import inspect
+import traceback
+import warnings
+from types import FrameType
 from typing import Any
 
 import keras
 
+from keras_varlen._backend import native
 from keras_varlen._backend.assumptions import relies_on
 
 _TRAINS = ("fit", "train_on_batch")
-_SCORES = ("evaluate", "test_on_batch")
+_OTHERS = ("evaluate", "test_on_batch", "predict", "predict_on_batch")
 
 
 def weights_come_from_class_weight() -> bool:
@@ -18,13 +22,36 @@ def weights_come_from_class_weight() -> bool:
     arguments of its own call tell the two apart.
     """
     relies_on("class_weight")
-    frame = inspect.currentframe()
-    while frame is not None:
-        name = frame.f_code.co_name
-        if name in _TRAINS + _SCORES and frame.f_globals["__name__"].startswith("keras.src."):
-            return name in _TRAINS and bool(frame.f_locals.get("class_weight"))
-        frame = frame.f_back
-    return False
+    call = _running_call()
+    return bool(call and call.f_code.co_name in _TRAINS and call.f_locals.get("class_weight"))
+
+
+def leave_xla_for_ragged() -> None:
+    """Turns XLA off, from the next batch on, for the model whose step is being traced.
+
+    On an accelerator Keras turns it on before it has seen a batch. A ragged tensor has another
+    size in each batch, so each would be a compile.
+    """
+    call = _running_call() if native.on_accelerator() and native.shapes_are_static() else None
+    if call is None or not (model := call.f_locals["self"]).jit_compile:
+        return
+    warnings.warn(
+        f"XLA would compile each batch of ragged tensors anew, so model {model.name!r} goes on "
+        "with `jit_compile=False`. To keep XLA, pad the batches, as `kv.data.Batches` does.",
+        stacklevel=2,
+    )
+    model.jit_compile = False
+    for make in (model.make_train_function, model.make_test_function, model.make_predict_function):
+        make(force=True)
+
+
+def _running_call() -> FrameType | None:
+    """The frame of the innermost `fit`, `evaluate`, `predict` or one of their forms for a batch."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_keras = frame.f_globals.get("__name__", "").startswith("keras.src.")
+        if is_keras and frame.f_code.co_name in _TRAINS + _OTHERS:
+            return frame
+    return None
 
 
 def loss_axis(loss: keras.losses.Loss) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import native, training
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -22,7 +22,8 @@ def read(y_true: Any, batch: Size) -> tuple[Tensor, Tensor]:
     """The labels `(batch, width)` as given, and which entries their lengths or signs allow."""
     lengths = None
     if native.is_ragged(y_true):
-        y_true, lengths = y_true.to_tensor(), y_true.row_lengths()
+        training.leave_xla_for_ragged()
+        y_true, lengths = native.to_dense(y_true), y_true.row_lengths()
     elif has_lengths(y_true):
         y_true, lengths = y_true
     labels = to_tensor(y_true)

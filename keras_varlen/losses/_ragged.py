@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import native, training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
@@ -16,6 +16,7 @@ def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:
     """`values` as a tensor. Those of a ragged one go to the valid steps, wherever they lie."""
     if not native.is_ragged(values):
         return to_tensor(values)
+    training.leave_xla_for_ragged()
     valid = ops.cast(mask, "int32")
     flat, splits = values.values, values.row_splits
     if len(mask.shape) > 2:
@@ -33,7 +34,7 @@ def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:
         same = _misplaced(values.values, valid) == 0
         valid = _checked(valid, same, name, "other inner lengths than the predictions.")
     if native.is_ragged(flat):  # `tf.ragged.constant` makes the axes of features ragged too.
-        flat = flat.to_tensor()
+        flat = native.to_dense(flat)
     return _place(flat, valid)
 
 

@@ -140,18 +140,18 @@ def _viterbi(
     best = scores + messages.maxima(scores, transitions, front.lengths)
     score = ops.sum(masking.fill(native.peak(best)[..., 0], masking.prefix_mask(mask)), axis=1)
 
-    # The way back finds each predecessor anew, which is cheaper than an argmax for every tag.
-    # It starts from an extra tag, to which any may lead.
+    # The way back starts from an extra tag, to which any may lead.
     arriving = masking.extend(ops.transpose(transitions), 1, axis=0)
-
-    def step(best: Tensor, following: Tensor) -> Tensor:
-        previous = native.argmax(best + native.gather_rows(arriving, following[:, 0]))
-        return native.expand_dims(previous, 1)
-
     start = ops.zeros_like(ops.expand_dims(front.lengths, 1)) + count
     last_first = Prefix.of(masking.prefix_mask(mask), True, True).to_front(best)
-    path = accumulate(step, last_first, front.lengths, start)[..., 0]
+    path = accumulate(_step_back, last_first, front.lengths, start, shared=(arriving,))[..., 0]
     score = logspace.infinite(score)
     # A row without a best path has a NaN or is wholly forbidden, and must not look right.
     path = masking.fill(back.to_places(path), ops.abs(score) < math.inf, -1)
     return masking.fill(path, mask), score
+
+
+def _step_back(best: Tensor, following: Tensor, arriving: Tensor) -> Tensor:
+    """Finds the predecessor anew, which is cheaper than to keep an argmax for every tag."""
+    previous = native.argmax(best + native.gather_rows(arriving, following[:, 0]))
+    return native.expand_dims(previous, 1)

@@ -4,8 +4,6 @@ Each step subtracts its maximum before it passes a message on, so long rows lose
 The scores are `(batch, time, tags)`, finite, and padded on the right.
 """
 
-from collections.abc import Callable
-
 import keras
 from keras import ops
 
@@ -24,9 +22,7 @@ _SAFE_LOG_SUM, _LEAST_SUM = -60, 1e-35
 
 def maxima(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
     """The score of the best way."""
-    return masking.previous(
-        _by_pairs(scores, transitions, lengths, lambda z: native.peak(z)[..., 0])
-    )
+    return masking.previous(_by_pairs(_best_pair, scores, transitions, lengths))
 
 
 def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
@@ -34,47 +30,56 @@ def totals(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
 
     A matmul of exponentials is several times as fast as an exponential for each pair of tags.
     It is exact unless all ways to some tag underflow, so a batch in which they do takes the pairs.
-    Where the graph cannot make that choice, or where matmuls are rounded, all batches take them.
+    Where the graph cannot make that choice, where matmuls are rounded, and in the fused engine's
+    kernels, all batches take them.
     """
 
     def by_pairs() -> Tensor:
-        return _by_pairs(scores, transitions, lengths, logspace.total)
+        return _by_pairs(_all_pairs, scores, transitions, lengths)
 
     can_choose = XLA_BRANCHES_TO_LOOPS or not native.shapes_are_static()
-    if target.runtime() or not can_choose or native.rounds_matmuls():
+    if target.runtime() or not can_choose or native.rounds_matmuls() or recursion.is_fused():
         return masking.previous(by_pairs())
     offsets = native.peak(ops.transpose(transitions))[:, 0]
-    factors = ops.exp(transitions - offsets)
-
-    def step(score: Tensor, message: Tensor) -> Tensor:
-        here = score + message
-        sums = native.exp(here - native.peak(here)) @ factors + _LEAST_SUM
-        # The second derivative of a plain logarithm, 1 / sums**2, would overflow.
-        scale = native.stop_gradient(sums)
-        return native.log(sums / scale) + (native.log(scale) + offsets)
-
-    found = _run(step, scores, lengths, _MANY_FOR_PRODUCTS)
+    shared = ops.exp(transitions - offsets), offsets
+    found = _run(_product, scores, lengths, shared, _MANY_FOR_PRODUCTS)
     padding = ~masking.first_steps(lengths, ops.shape(scores)[1])
     is_exact = ops.all(ops.all(found - offsets > _SAFE_LOG_SUM, axis=2) | padding)
     return masking.previous(ops.cond(is_exact, lambda: found, by_pairs))
 
 
-def _by_pairs(
-    scores: Tensor, transitions: Tensor, lengths: Tensor, combine: Callable[[Tensor], Tensor]
-) -> Tensor:
-    arriving = ops.transpose(transitions)  # (next, previous)
+def _product(score: Tensor, message: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
+    here = score + message
+    sums = native.exp(here - native.peak(here)) @ factors + _LEAST_SUM
+    # The second derivative of a plain logarithm, 1 / sums**2, would overflow.
+    scale = native.stop_gradient(sums)
+    return native.log(sums / scale) + (native.log(scale) + offsets)
 
-    def step(score: Tensor, message: Tensor) -> Tensor:
-        here = score + message
-        return combine(native.expand_dims(here - native.peak(here), 1) + arriving)
 
+def _pairs(score: Tensor, message: Tensor, arriving: Tensor) -> Tensor:
+    """`(batch, next, previous)`, as `arriving` is `(next, previous)`."""
+    here = score + message
+    return native.expand_dims(here - native.peak(here), 1) + arriving
+
+
+def _best_pair(*operands: Tensor) -> Tensor:
+    return native.peak(_pairs(*operands))[..., 0]
+
+
+def _all_pairs(*operands: Tensor) -> Tensor:
+    return logspace.total(_pairs(*operands))
+
+
+def _by_pairs(step: recursion.Step, scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
     if XLA_BRANCHES_TO_LOOPS:
         # XLA allocates what a branch saves for its gradient even if the branch is not taken.
         step = keras.remat(step)
-    return _run(step, scores, lengths, _MANY_FOR_PAIRS)
+    return _run(step, scores, lengths, (ops.transpose(transitions),), _MANY_FOR_PAIRS)
 
 
-def _run(step: recursion.Step, scores: Tensor, lengths: Tensor, many: int) -> Tensor:
+def _run(
+    step: recursion.Step, scores: Tensor, lengths: Tensor, shared: tuple[Tensor, ...], many: int
+) -> Tensor:
     """The message that each step passes on."""
-    start = ops.zeros_like(scores[:, 0])
-    return recursion.accumulate(step, scores, lengths, start, shrink=scores.shape[2] >= many)
+    start, shrink = ops.zeros_like(scores[:, 0]), scores.shape[2] >= many
+    return recursion.accumulate(step, scores, lengths, start, shared=shared, shrink=shrink)

@@ -35,7 +35,7 @@ class _Fixed(NamedTuple):
 
     tensors: tuple[Tensor, ...]  # The operands, with their steps folded, then the variables
     order: Tensor  # The rows, widest tile first
-    turns: Tensor  # The number of tiles of each shape
+    turns: list[Tensor]  # The number of tiles of each shape
     lengths: list[Tensor]
     positions: list[Tensor]
 
@@ -72,7 +72,7 @@ def _shapes(job: Job) -> list[_Shape]:
     return [_Shape(ops.minimum(area // sum(widths), job.batch), widths) for widths in ladder]
 
 
-def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """The order of the rows, and each shape's number of tiles, which shorter rows fill up."""
 
     def fits(shape: _Shape) -> Tensor:
@@ -84,7 +84,14 @@ def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, Tensor]:
         left = ops.maximum(ops.sum(ops.cast(narrowest <= index, "int32")) - done, 0)
         turns.append((left + shape.rows - 1) // shape.rows)
         done += turns[-1] * shape.rows
-    return ops.cast(ops.argsort(narrowest), "int32"), ops.stack(turns)
+    order, batch = ops.cast(ops.argsort(narrowest), "int32"), ops.shape(narrowest)[0]
+    if isinstance(shapes[0].rows, int):
+        return order, turns
+    # Only XLA will know whether the widest tile holds the batch. If so, the turns are constants,
+    # so it removes the loops, and then finds that the backward pass repeats the forward one.
+    is_whole = shapes[0].rows == batch
+    turns = [ops.where(is_whole, int(index == 0), n) for index, n in enumerate(turns)]
+    return ops.where(is_whole, ops.arange(batch, dtype="int32"), order), turns
 
 
 class _Tile:

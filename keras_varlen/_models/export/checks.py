@@ -1,5 +1,6 @@
 """Compares a loaded artefact with its model."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 
@@ -43,7 +44,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
             widths = batch.widths(service.signature).values()
             engine = "loop" if max(widths, default=0) <= EAGER_STEPS + 5 else None
             try:
-                with target.running_on(engine):
+                with _on_the_cpu(engine):
                     calls = _calls(service, probe, batch)
             except _REFUSALS as error:
                 refusals.append(error)
@@ -66,7 +67,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
                             + (_TIES if y.array.dtype.kind in "iu" else "")
                         )
                 if call.whole_rows and not leak:
-                    with target.running_on(engine):
+                    with _on_the_cpu(engine):
                         leak = _against_rows_alone(service, probe, call, actual, tolerance)
     if len(refusals) == len(probes):
         raise ValueError("The model itself does not run on `examples`.") from refusals[0]
@@ -78,6 +79,13 @@ def compare(service: Service, run: Runner, format: str) -> None:
             PaddingWarning,
             stacklevel=3,
         )
+
+
+@contextlib.contextmanager
+def _on_the_cpu(runtime: str | None) -> Iterator[None]:
+    """A CPU refuses an index out of range, as an artefact does. A GPU would read zeros."""
+    with tf.device("CPU"), target.running_on(runtime):
+        yield
 
 
 def _calls(service: Service, probe: Examples, batch: Batch) -> list[Call]:

@@ -1,0 +1,231 @@
+"""Training on the accelerator's code paths, under a faked GPU, against the CPU's."""
+
+import contextlib
+import functools
+
+import keras
+import numpy as np
+import pytest
+from fake_gpu import GROUP, fake_gpu
+from helpers import BACKEND, NormalizingCell, assert_close, randomize, sequences
+from keras.layers import Dense, GRUCell, LSTMCell
+
+import keras_varlen as kv
+from keras_varlen import layers
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+    from host_waits import loops_outside_xla, step_loops, waits
+
+ROWS = sequences([7, 2, 1, 0, 7, 3, 6, 1, 5, 2])  # Two widths, and a short batch
+TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
+LABELS = [tags[::2] % 2 + 1 for tags in TAGS]
+STEPS = {"return_sequences": True}
+
+
+def block():
+    return layers.SkipPadding(keras.Sequential([layers.Conv1D(3, 2, padding="same"), Dense(3)]))
+
+
+# Each takes the options with which a layer would call cuDNN, or would not.
+MODELS = {
+    "LSTM": lambda **cudnn: layers.LSTM(3, **STEPS, **cudnn),
+    "GRU": lambda **cudnn: layers.GRU(3, go_backwards=True, **STEPS, **cudnn),
+    "Bidirectional": lambda **cudnn: layers.Bidirectional(layers.GRU(3, **STEPS, **cudnn)),
+    "SimpleRNN": lambda **_: layers.SimpleRNN(3, **STEPS),
+    "ConvLSTM": lambda **_: keras.Sequential(
+        [
+            layers.KeepMask(keras.layers.Reshape((-1, 3, 1))),
+            layers.ConvLSTM1D(1, 2, **STEPS),
+            layers.KeepMask(keras.layers.Reshape((-1, 2))),
+        ]
+    ),
+    "stack": lambda **_: layers.RNN([GRUCell(3), LSTMCell(3)], **STEPS),
+    "user's cell": lambda **_: layers.RNN(NormalizingCell(), **STEPS),
+    "SkipPadding": lambda **_: block(),
+    "CRF": lambda **_: layers.CRF(3),
+    "CTC": lambda **_: Dense(3),
+}
+HAVE_CUDNN = ["LSTM", "GRU", "Bidirectional"]
+
+
+def compiled(name, jit_compile="auto", **cudnn):
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
+    y = MODELS[name](**cudnn)(layers.SequenceMask()(*inputs))
+    losses = {"CRF": kv.losses.CRF(), "CTC": kv.losses.CTC()}
+    model = keras.Model(inputs, y if name in losses else Dense(3)(y))
+    randomize(model)
+    loss = losses.get(name, kv.losses.Masked("mse"))
+    model.compile(keras.optimizers.SGD(0.2), loss, jit_compile=jit_compile)
+    return model
+
+
+def fit(model, name):
+    """The loss after each batch, and the weights that training leaves."""
+    targets, losses = {"CRF": TAGS, "CTC": LABELS}.get(name, ROWS), []
+    options = {"batch_size": 4, "max_shapes": 2, "shuffle": False, "num_shards": 2}
+    batches = kv.data.Batches(ROWS, targets, per_step=name != "CTC", **options)
+    shapes = {batch[0][0].shape[:2] for batch in batches}
+    assert all(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))
+    note = keras.callbacks.LambdaCallback(on_batch_end=lambda _, logs: losses.append(logs["loss"]))
+    model.fit(batches, shuffle=False, callbacks=[note], verbose=0)
+    return np.array(losses), model.get_weights()
+
+
+@functools.cache
+def on_the_cpu(name):
+    return fit(compiled(name), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.fused if name in ("Bidirectional", "CRF") else ())
+        for name in MODELS
+    ],
+)
+def test_fit_gives_the_cpus_losses(name):
+    expected = on_the_cpu(name)
+    with fake_gpu() as cudnn_calls:
+        plain = compiled(name)
+        assert_close(fit(plain, name), expected, 1e-4)
+        if BACKEND == "jax":  # Everything runs under XLA there.
+            return
+        assert bool(cudnn_calls) == (name in HAVE_CUDNN) == (not plain.jit_compile)
+        # Without cuDNN, the plain model has just been the one with XLA.
+        for jit_compile in (False, True) if name in HAVE_CUDNN else (False,):
+            model = compiled(name, jit_compile, use_cudnn=False)
+            assert_close(fit(model, name), expected, 1e-4)
+            assert model.jit_compile == jit_compile
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("name", MODELS)
+def test_two_replicas_give_the_cpus_weights(name):
+    losses, weights = on_the_cpu(name)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with fake_gpu():
+        with strategy.scope():
+            model = compiled(name, use_cudnn="auto" if name == "LSTM" else False)
+        assert not model.jit_compile
+        assert_close(fit(model, name), (losses, weights), 1e-4)
+
+
+def traced_step(model, targets, jit_compile):
+    x = tf.TensorSpec([None, None, 3]), tf.TensorSpec([None], "int32")
+    y = tf.TensorSpec([None, None, *targets[0].shape[1:]], targets[0].dtype)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = model.loss(y, model(x, training=True))
+        decoded = kv.decoding.viterbi(x[0], tf.eye(3), x[1]) if targets is TAGS else ()
+        return tape.gradient(loss, model.trainable_weights), decoded
+
+    return tf.function(step, jit_compile=jit_compile, autograph=False).get_concrete_function(x, y)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("name", ["Bidirectional", "stack", "user's cell", "CRF", "CTC"])
+def test_no_step_waits_for_the_host(name, jit_compile):
+    with fake_gpu():
+        model = compiled(name, use_cudnn=False)
+        graph = traced_step(model, {"CRF": TAGS, "CTC": LABELS}.get(name, ROWS), jit_compile).graph
+    # Forward and backward for each cell, whose two directions share a loop. The CRF has two more
+    # for its marginals, and two to decode.
+    assert step_loops(graph) == [GROUP] * {"stack": 4, "CRF": 6}.get(name, 2)
+    assert jit_compile or not any(map(waits, loops_outside_xla(graph)))
+
+
+@pytest.mark.tensorflow
+def test_a_loop_under_autodiff_does_wait():
+    graph = traced_step(compiled("CTC"), LABELS, False).graph
+    assert step_loops(graph) == [1, 1]
+    assert all(map(waits, loops_outside_xla(graph)))
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("name", ["CRF", "CTC"])
+def test_a_gradient_penalty_equals_the_cpus(name):
+    x, lengths = map(tf.constant, kv.pad(ROWS[:3]))
+    y = tf.constant(kv.pad({"CRF": TAGS, "CTC": LABELS}[name][:3], 0)[0])
+
+    def second_derivative():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = model.loss(y, model((x, lengths)))
+            penalty = tf.linalg.global_norm(inner.gradient(loss, model.trainable_weights))
+        return outer.gradient(penalty, model.trainable_weights)
+
+    model = compiled(name)
+    expected = tf.function(second_derivative, autograph=False)()
+    with fake_gpu():
+        assert_close(tf.function(second_derivative, autograph=False)(), expected, 1e-4)
+
+
+@pytest.mark.tensorflow
+def test_decoding_equals_the_cpus():
+    x, lengths = kv.pad(ROWS, np.nan)
+
+    def decode():
+        return kv.decoding.viterbi(x, ROWS[5], lengths)
+
+    expected = decode()
+    with fake_gpu():
+        assert_close(tf.function(decode, autograph=False)(), expected)
+
+
+@pytest.mark.tensorflow
+def test_without_cudnn_a_plain_compile_is_xla_and_clamps_bad_lengths():
+    with fake_gpu():
+        model = keras.Sequential([layers.SequenceMask(), layers.SequenceLast()])
+        model.compile()
+        assert model.jit_compile
+        x = np.arange(4.0).reshape(2, 2, 1)
+        assert_close(model.predict_on_batch((x, np.array([1, 3]))), [[0], [3]])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("pads", [True, False])
+def test_ragged_input_after_a_plain_compile(pads):
+    stock, rows = keras.layers.SimpleRNN(2), sequences([3, 1, 2])
+    with fake_gpu(), contextlib.nullcontext() if pads else pytest.warns(match="goes on with"):
+        model = keras.Sequential([*([layers.Pad()] if pads else []), layers.SimpleRNN(2)])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        assert model.jit_compile == (not pads)
+        ragged = tf.ragged.constant(rows, ragged_rank=1)
+        loss = model.fit(ragged, np.zeros((3, 2)), verbose=0).history["loss"][0]
+    assert not model.jit_compile
+    stock.build((None, None, 3))
+    stock.set_weights(model.get_weights())
+    assert loss == pytest.approx(np.mean([stock(row[None]) ** 2 for row in rows]), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("name", ["CTC", "Masked"])
+def test_ragged_labels_after_a_plain_compile_take_xla_for_one_batch(name):
+    loss = kv.losses.CTC() if name == "CTC" else kv.losses.Masked("sparse_categorical_crossentropy")
+    labels = tf.ragged.constant(LABELS if name == "CTC" else TAGS)
+    data = tf.data.Dataset.from_tensor_slices((kv.pad(ROWS), labels)).batch(2)
+
+    def train():
+        model = keras.Sequential([layers.SequenceMask(), layers.Conv1D(3, 1, activation="softmax")])
+        model(kv.pad(ROWS))
+        randomize(model)
+        model.compile("sgd", loss)
+        under_xla = []
+        note = keras.callbacks.LambdaCallback(
+            on_batch_begin=lambda *_: under_xla.append(model.jit_compile)
+        )
+        history = model.fit(data, shuffle=False, callbacks=[note], verbose=0).history
+        return under_xla, (np.array(history["loss"]), model.get_weights())
+
+    expected = train()[1]
+    with fake_gpu(), pytest.warns(match="goes on with `jit_compile=False`"):
+        under_xla, found = train()
+    assert under_xla == [True, False, False, False, False]
+    assert_close(found, expected)
