@@ -1,5 +1,6 @@
 """Small cells, data and references that the tests share."""
 
+import functools
 import subprocess
 import sys
 from typing import NamedTuple
@@ -49,6 +50,13 @@ def randomize(layer, scale=0.5):
     rng = np.random.default_rng(1)
     for weight in layer.trainable_weights:
         weight.assign(rng.normal(size=weight.shape).astype("float32") * scale)
+
+
+@functools.cache  # The collective operations of two strategies would take each other's keys.
+def two_replicas():
+    import tensorflow as tf
+
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def run_python(*args, **kwargs):

@@ -7,17 +7,18 @@ import keras
 import numpy as np
 import pytest
 from fake_gpu import GROUP, fake_gpu
-from helpers import BACKEND, NormalizingCell, assert_close, randomize, sequences
+from helpers import BACKEND, NormalizingCell, assert_close, randomize, sequences, two_replicas
 from keras.layers import Dense, GRUCell, LSTMCell
 
 import keras_varlen as kv
 from keras_varlen import layers
+from keras_varlen._backend import target
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
     from host_waits import loops_outside_xla, step_loops, waits
 
-ROWS = sequences([7, 2, 1, 0, 7, 3, 6, 1, 5, 2])  # Two widths, and a short batch
+ROWS = sequences([7, 2, 1, 0, 7, 3, 6, 1, 5, 2])
 TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
 LABELS = [tags[::2] % 2 + 1 for tags in TAGS]
 STEPS = {"return_sequences": True}
@@ -27,19 +28,18 @@ def block():
     return layers.SkipPadding(keras.Sequential([layers.Conv1D(3, 2, padding="same"), Dense(3)]))
 
 
+def conv_lstm(x):
+    y = layers.ConvLSTM1D(1, 2, **STEPS)(layers.KeepMask(keras.layers.Reshape((-1, 3, 1)))(x))
+    return layers.KeepMask(keras.layers.Reshape((-1, 2)))(y)
+
+
 # Each takes the options with which a layer would call cuDNN, or would not.
 MODELS = {
     "LSTM": lambda **cudnn: layers.LSTM(3, **STEPS, **cudnn),
     "GRU": lambda **cudnn: layers.GRU(3, go_backwards=True, **STEPS, **cudnn),
     "Bidirectional": lambda **cudnn: layers.Bidirectional(layers.GRU(3, **STEPS, **cudnn)),
     "SimpleRNN": lambda **_: layers.SimpleRNN(3, **STEPS),
-    "ConvLSTM": lambda **_: keras.Sequential(
-        [
-            layers.KeepMask(keras.layers.Reshape((-1, 3, 1))),
-            layers.ConvLSTM1D(1, 2, **STEPS),
-            layers.KeepMask(keras.layers.Reshape((-1, 2))),
-        ]
-    ),
+    "ConvLSTM": lambda **_: conv_lstm,
     "stack": lambda **_: layers.RNN([GRUCell(3), LSTMCell(3)], **STEPS),
     "user's cell": lambda **_: layers.RNN(NormalizingCell(), **STEPS),
     "SkipPadding": lambda **_: block(),
@@ -64,10 +64,12 @@ def compiled(name, jit_compile="auto", **cudnn):
 def fit(model, name):
     """The loss after each batch, and the weights that training leaves."""
     targets, losses = {"CRF": TAGS, "CTC": LABELS}.get(name, ROWS), []
+    # Each shape is a trace. Only the stack meets a second width before the short batch comes.
+    count, shapes = (10, 3) if name == "stack" else (6, 2)
     options = {"batch_size": 4, "max_shapes": 2, "shuffle": False, "num_shards": 2}
-    batches = kv.data.Batches(ROWS, targets, per_step=name != "CTC", **options)
-    shapes = {batch[0][0].shape[:2] for batch in batches}
-    assert all(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))
+    batches = kv.data.Batches(ROWS[:count], targets[:count], per_step=name != "CTC", **options)
+    sizes = {batch[0][0].shape[:2] for batch in batches}
+    assert (len(sizes), *map(len, map(set, zip(*sizes, strict=True)))) == (shapes, 2, 2)
     note = keras.callbacks.LambdaCallback(on_batch_end=lambda _, logs: losses.append(logs["loss"]))
     model.fit(batches, shuffle=False, callbacks=[note], verbose=0)
     return np.array(losses), model.get_weights()
@@ -75,7 +77,10 @@ def fit(model, name):
 
 @functools.cache
 def on_the_cpu(name):
-    return fit(compiled(name), name)
+    model = compiled(name, False)
+    model.run_eagerly = BACKEND != "jax"
+    with target.running_on("loop"):
+        return fit(model, name)
 
 
 @pytest.mark.slow
@@ -106,9 +111,8 @@ def test_fit_gives_the_cpus_losses(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_two_replicas_give_the_cpus_weights(name):
     losses, weights = on_the_cpu(name)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with fake_gpu():
-        with strategy.scope():
+        with two_replicas().scope():
             model = compiled(name, use_cudnn="auto" if name == "LSTM" else False)
         assert not model.jit_compile
         assert_close(fit(model, name), (losses, weights), 1e-4)
@@ -219,7 +223,7 @@ def test_ragged_labels_after_a_plain_compile_take_xla_for_one_batch(name):
         model.compile("sgd", loss)
         under_xla = []
         note = keras.callbacks.LambdaCallback(
-            on_batch_begin=lambda *_: under_xla.append(model.jit_compile)
+            on_batch_begin=lambda batch, logs: under_xla.append(model.jit_compile)
         )
         history = model.fit(data, shuffle=False, callbacks=[note], verbose=0).history
         return under_xla, (np.array(history["loss"]), model.get_weights())

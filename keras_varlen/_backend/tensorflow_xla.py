@@ -148,6 +148,7 @@ def _attach(
         return tf.custom_gradient(lambda *_: (results, gradient))(*sources)
     graph, count = tf.compat.v1.get_default_graph(), len(results)
 
+    @tf.autograph.experimental.do_not_convert  # A SavedModel would spend a second on it.
     def padded(*d_all: Tensor) -> list[Tensor | None]:
         return [*[None] * count, *gradient(*d_all[:count])]
 

@@ -25,6 +25,8 @@ from keras_varlen._models.export.services import DEFAULT, Call, NeedsXla, Servic
 
 # What a model raises for a batch that it cannot take, such as one with too long a row
 _REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError
+# The model runs about ten times. Beyond this width, a compile is quicker than the eager loop.
+_EAGER_WIDTH = 20
 _TIES = (
     " Rounding can also settle a near tie in an argmax or a search either way, above all in a "
     "model that is hardly trained. Then pass other `examples`, or `verify=False`."
@@ -39,10 +41,11 @@ def compare(service: Service, run: Runner, format: str) -> None:
     """
     tolerance, refusals, leak = tolerance_of(service.model), [], None
     probes = list(_probes(service.examples))
+    widest = max(max(b.widths(service.signature).values(), default=0) for _, b in probes)
+    engine = "loop" if widest <= _EAGER_WIDTH else None
     with keeping_state(service.model):
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
-            engine = "loop" if max(widths, default=0) <= EAGER_STEPS + 5 else None
             try:
                 with _on_the_cpu(engine):
                     calls = _calls(service, probe, batch)

@@ -160,7 +160,8 @@ class ModelService(Service):
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
         lengths = [batch.lengths[level] for level in self.signature.levels]
-        yield Call("serve", [*batch.x, *lengths], self._expected(probe, batch), whole_rows=True)
+        expected = self._expected(probe, batch)
+        yield Call("serve", [*batch.x, *lengths], expected, whole_rows=True)
         if "serve_ragged" in self.endpoints:
             valid = {level: batch.mask(level, self.signature) for level in self.signature.levels}
             pairs = zip(batch.x, self.signature.data, strict=True)
@@ -170,7 +171,9 @@ class ModelService(Service):
                 for level, own in zip(self.signature.levels, lengths, strict=True)
             ]
             tight = probe.batch(range(len(probe)))
-            yield Call("serve_ragged", [*flat, *counts], self._expected(probe, tight))
+            if tight.widths(self.signature) != batch.widths(self.signature):
+                expected = self._expected(probe, tight)
+            yield Call("serve_ragged", [*flat, *counts], expected)
 
     def _expected(self, probe: Examples, batch: Batch) -> dict[str, Value]:
         outputs = call_directly(self.model, probe, range(len(probe)), batch.widths(self.signature))
