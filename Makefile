@@ -16,8 +16,8 @@ quick: lint
 
 test: lint docs $(OLDEST)
 	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=jax $(PYTEST) -m "portable or fused"
-	KERAS_BACKEND=torch $(PYTEST) -m portable
+	KERAS_BACKEND=jax $(PYTEST) -m "portable or jax"
+	KERAS_BACKEND=torch $(PYTEST) -m "portable or torch"
 	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) \
 		$(PYTEST) tests -m oldest --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
 

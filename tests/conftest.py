@@ -11,8 +11,15 @@ os.environ.setdefault(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
 
+import hypothesis
 import keras
 import pytest
+
+# Every property draws the same examples in each run, however busy the machine is.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=["too_slow"]
+)
+hypothesis.settings.load_profile("seeded")
 
 if keras.backend.backend() == "jax":
     import jax

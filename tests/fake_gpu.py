@@ -16,12 +16,12 @@ GROUP = 3  # Short groups of steps compile sooner, and give a short row several.
 
 
 @contextlib.contextmanager
-def fake_gpu():
+def fake_gpu(group=GROUP):
     """Yields a list that gains an entry for each call, or trace, of cuDNN."""
     calls = []
     patches = {"tensorflow": _on_tensorflow, "jax": _on_jax}[keras.backend.backend()](calls)
     with contextlib.ExitStack() as stack:
-        for owner, name, value in (*patches, (rows, "_GROUP", GROUP)):
+        for owner, name, value in (*patches, (rows, "_GROUP", group or rows._GROUP)):
             stack.enter_context(mock.patch.object(owner, name, value))
         yield calls
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import pytest
 from keras import ops, tree
 
 from keras_varlen.ops import get_mask
@@ -57,6 +58,14 @@ def two_replicas():
     import tensorflow as tf
 
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def marked(cases, **chosen):
+    """The cases of a test, of which only some have the marker that each keyword names."""
+    return [
+        pytest.param(case, marks=[getattr(pytest.mark, m) for m in chosen if case in chosen[m]])
+        for case in cases
+    ]
 
 
 def run_python(*args, **kwargs):

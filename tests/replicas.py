@@ -1,11 +1,14 @@
 """Run as a script: trains in the way that its argument names, and saves the weights' changes."""
 
+import json
+import os
 import re
 import sys
 
 import keras
 import numpy as np
-from helpers import sequences
+import pytest
+from helpers import BACKEND, sequences
 
 import keras_varlen as kv
 
@@ -26,7 +29,7 @@ def make_model():
     keras.utils.set_random_seed(0)
     inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
     # On JAX a sharded array stands for the whole batch, and Keras refuses the flag.
-    normalize = kv.layers.BatchNormalization(synchronized=WAY != "data_parallel")
+    normalize = kv.layers.BatchNormalization(synchronized=BACKEND != "jax")
     x = normalize(kv.layers.SequenceMask()(*inputs))
     steps, state = kv.layers.GRU(2, return_sequences=True, return_state=True)(x)
     steps = kv.layers.SimpleRNN(2, return_sequences=True, engine="loop")(steps)
@@ -85,6 +88,18 @@ elif WAY == "data_parallel":
     model, before = make_model()
     fit(model, batches(num_shards=2))
     assert_work_is_split()
+elif WAY == "processes":
+    import jax
+
+    config = json.loads(os.environ["TF_CONFIG"])
+    first, index = config["cluster"]["worker"][0], config["task"]["index"]
+    jax.distributed.initialize(first, 2, index, coordinator_bind_address=first)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    with pytest.raises(ValueError, match="auto_shard_dataset=False"):
+        fit(make_model()[0], batches(num_shards=2))
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    model, before = make_model()
+    fit(model, batches(num_shards=2, shard_index=index))
 elif WAY == "mirrored":
     import tensorflow as tf
 
@@ -118,5 +133,7 @@ exact = [
     for end in ("token_loss", "span_f1", "error_rate")
 ]
 assert all(exact)
-summaries = kv.predict(model, ROWS, batch_size=4, max_shapes=1, verbose=0)[1]
-np.save(RESULT, np.concatenate([*map(np.ravel, changes), exact, summaries[:, 0]]))
+found = [*map(np.ravel, changes), exact]
+if WAY != "processes":  # There each process has only its own rows of a result.
+    found.append(kv.predict(model, ROWS, batch_size=4, max_shapes=1, verbose=0)[1][:, 0])
+np.save(RESULT, np.concatenate(found))

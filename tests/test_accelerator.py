@@ -2,12 +2,21 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 from fake_gpu import GROUP, fake_gpu
-from helpers import BACKEND, NormalizingCell, assert_close, randomize, sequences, two_replicas
+from helpers import (
+    BACKEND,
+    NormalizingCell,
+    assert_close,
+    marked,
+    randomize,
+    sequences,
+    two_replicas,
+)
 from keras.layers import Dense, GRUCell, LSTMCell
 
 import keras_varlen as kv
@@ -17,6 +26,7 @@ from keras_varlen._backend import target
 if BACKEND == "tensorflow":
     import tensorflow as tf
     from host_waits import loops_outside_xla, step_loops, waits
+    from tensorflow.python.eager import context
 
 ROWS = sequences([7, 2, 1, 0, 7, 3, 6, 1, 5, 2])
 TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
@@ -84,13 +94,7 @@ def on_the_cpu(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.fused if name in ("Bidirectional", "CRF") else ())
-        for name in MODELS
-    ],
-)
+@pytest.mark.parametrize("name", marked(MODELS, jax=["Bidirectional"]))
 def test_fit_gives_the_cpus_losses(name):
     expected = on_the_cpu(name)
     with fake_gpu() as cudnn_calls:
@@ -233,3 +237,66 @@ def test_ragged_labels_after_a_plain_compile_take_xla_for_one_batch(name):
         under_xla, found = train()
     assert under_xla == [True, False, False, False, False]
     assert_close(found, expected)
+
+
+@pytest.mark.tensorflow
+def test_skip_padding_is_one_plain_call_under_xla_when_a_tile_holds_the_batch():
+    layer = layers.SkipPadding(keras.Sequential([Dense(5, "tanh"), Dense(3, "tanh")]))
+    x, lengths = map(tf.constant, kv.pad(ROWS))
+    layer(x, valid_length=lengths)
+
+    def step(x, lengths):
+        with tf.GradientTape() as tape:
+            y = layer(x, valid_length=lengths)
+        return y, tape.gradient(y, layer.trainable_weights)
+
+    def program(signature):
+        graph = tf.function(step, signature, autograph=False, jit_compile=True)
+        text = graph.experimental_get_compiler_ir(x, lengths)(stage="optimized_hlo")
+        return graph(x, lengths), [text.count(f" {name}(") for name in ("while", "dot")]
+
+    with fake_gpu():
+        found, counts = program([tf.TensorSpec([None, None, 3]), tf.TensorSpec([None], "int32")])
+    assert_close(found, step(x, lengths))
+    assert counts == [0, 5]  # Two products forward, two for the weights, and one between them
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_an_artefact_does_not_depend_on_the_host_that_wrote_it(tmp_path):
+    inner = [block(), layers.Bidirectional(layers.SimpleRNN(2))]
+    model = keras.Sequential([layers.SequenceMask(), *inner])
+    model(kv.pad(ROWS))
+
+    def operations(path):
+        kv.export(model, path, examples=ROWS, verify=False)
+        graph = tf.saved_model.load(path).serve.concrete_functions[0].graph.as_graph_def()
+        nodes = [node for function in graph.library.function for node in function.node_def]
+        return sorted((node.op, node.attr["value"].SerializeToString()) for node in nodes)
+
+    expected = operations(tmp_path / "cpu")
+    with fake_gpu(group=None):
+        assert operations(tmp_path / "gpu") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("format", ["onnx", "litert"])
+def test_a_table_of_positions_exports_where_a_gather_out_of_range_gives_zero(format, tmp_path):
+    class Places(keras.Layer):
+        def build(self, shape):
+            self.supports_masking, self.table = True, self.add_weight(shape=(7, 3))
+
+        def call(self, x):
+            return x + tf.gather(self.table.value, tf.range(tf.shape(x)[1]))
+
+    def as_on_a_gpu(table, rows, *args, **kwargs):
+        if tf.executing_eagerly() and "CPU" not in context.context().device_name:
+            table = tf.concat([table, tf.zeros_like(table)], 0) if table.shape == (7, 3) else table
+        return gather(table, rows, *args, **kwargs)
+
+    model, gather = keras.Sequential([layers.SequenceMask(), Places()]), tf.gather
+    with mock.patch.object(tf, "gather", as_on_a_gpu):
+        assert model(kv.pad(sequences([9]))).shape == (1, 9, 3)
+        kv.export(model, tmp_path / "model", examples=ROWS[:1], format=format)
+    assert (tmp_path / "model").exists()

@@ -68,7 +68,7 @@ def by_hand(step, inputs, state, reverse=False):
     return tree.map_structure(lambda *parts: ops.concatenate(parts), *found)
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.oldest
 @pytest.mark.slow
 @pytest.mark.parametrize("on_accelerator", [False, True])
@@ -130,7 +130,7 @@ class Decay(keras.Layer):
         return h, [h]
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.slow
 def test_the_gradient_sees_the_noise_of_the_forward_pass():
     cell, lengths = kv.cells.ZoneoutCell(Decay(), 1e-9, seed=1), np.array([4, 1, 2])
@@ -154,7 +154,7 @@ def test_the_gradient_sees_the_noise_of_the_forward_pass():
         assert (call()[0] != y).any()
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.slow
 def test_auto_compiles_a_users_cell_in_a_graph_and_keeps_its_second_derivative():
     cell = kv.cells.ZoneoutCell(keras.layers.SimpleRNNCell(1, kernel_initializer="ones"), 0.5, 0.5)
@@ -204,7 +204,7 @@ class Custom(keras.Layer):
         return h, [h]
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -223,7 +223,7 @@ def test_a_cell_that_must_stay_on_the_loop_says_why(change, reason):
     assert [c.engine for c in kv.which_engine(kv.unroll, layer.cell, x, training=True)] == ["loop"]
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 def test_a_tensor_that_a_cell_holds_keeps_its_gradient():
     cell = Custom(None)
 
@@ -235,7 +235,7 @@ def test_a_tensor_that_a_cell_holds_keeps_its_gradient():
     assert_close(gradient(ops.ones(())), 2 * 2 * (1 + 2))
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.slow
 def test_mixed_precision_in_fit(policy):
     policy("mixed_bfloat16")

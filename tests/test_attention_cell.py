@@ -11,7 +11,6 @@ import keras_varlen as kv
 from keras_varlen._backend import native
 from keras_varlen.cells import AttentionCell, StackedCell
 
-pytestmark = pytest.mark.portable
 INPUTS, MEMORY = sequences([4, 2, 0, 3]), sequences([2, 5, 1, 0], features=6, seed=1)
 
 
@@ -35,6 +34,7 @@ def by_hand(cell, x, memory):
 
 @pytest.mark.parametrize("score", ["dot", "additive"])
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.torch
 def test_outputs_and_alignments(score, side):
     cell = AttentionCell(SimpleRNNCell(5), 4, score=score, return_alignments=True)
     memory, n = kv.pad(MEMORY, np.nan, side=side)
@@ -52,6 +52,7 @@ def test_outputs_and_alignments(score, side):
     assert_close(results, expected)
 
 
+@pytest.mark.portable
 def test_gradients_are_those_of_the_rows_alone():
     cell = AttentionCell(StackedCell([LSTMCell(3), kv.cells.DropoutCell(0.5)]), score="additive")
 

@@ -10,7 +10,6 @@ from helpers import assert_close, sequences
 import keras_varlen as kv
 from keras_varlen.data import Batches
 
-pytestmark = pytest.mark.portable
 LENGTHS = np.random.default_rng(0).integers(1, 12, 40)
 ROWS = sequences(LENGTHS)
 MEANS = np.stack([row.mean(axis=0) for row in ROWS])
@@ -24,6 +23,7 @@ def pooling(*head):
     return keras.Model(inputs, x)
 
 
+@pytest.mark.portable
 def test_a_perfect_classifier_scores_one():
     model = pooling(keras.layers.Softmax())
     model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
@@ -31,6 +31,7 @@ def test_a_perfect_classifier_scores_one():
 
 
 @pytest.mark.oldest
+@pytest.mark.portable
 def test_frozen_weights_score_the_same_on_every_call():
     labels, weights = np.arange(40) % 3, np.linspace(0.5, 2, 40)
     dense = keras.layers.Dense(3, "softmax")
@@ -77,6 +78,7 @@ def test_class_weights_of_steps():
     assert_close(loss(y, kv.layers.SequenceMask()(x), w), 10 * np.log(2))
 
 
+@pytest.mark.portable
 def test_a_functional_model_with_mask_zero():
     def make():
         keras.utils.set_random_seed(0)

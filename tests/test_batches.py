@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close, sequences
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_varlen as kv
 from keras_varlen.data import Batches
 
-pytestmark = pytest.mark.portable
 LENGTHS = [3, 1, 9, 4, 4, 0, 17, 2, 8, 3, 1]
 ROWS = sequences(LENGTHS)
 
@@ -22,7 +21,6 @@ def numbered(lengths):
     return [np.full(n, i + 1) for i, n in enumerate(lengths)]
 
 
-@settings(deadline=None)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=14), st.integers(1, 5))
 def test_the_widths_pad_least(lengths, shapes):
     def steps(widths):
@@ -35,7 +33,6 @@ def test_the_widths_pad_least(lengths, shapes):
     assert batches.padding_share == pytest.approx(1 - sum(lengths) / least)
 
 
-@settings(deadline=None)
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=30),
     st.sampled_from(
@@ -68,7 +65,6 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
         batches.on_epoch_end()
 
 
-@settings(deadline=None)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=14), st.integers(1, 4))
 def test_moving_up_pads_no_more_than_the_best_widths_for_sorted_batches(lengths, shapes):
     def steps(widths):
@@ -89,7 +85,6 @@ def test_shards_do_not_change_the_order():
     assert all(one.indices(i).tolist() == two.indices(i).tolist() for i in range(len(one)))
 
 
-@settings(deadline=None)
 @given(
     st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=30),
     st.sampled_from([{"batch_size": 6}, {"max_tokens": 40}, {"batch_size": 6, "max_tokens": 40}]),
@@ -187,7 +182,6 @@ def test_inputs_and_targets_with_their_own_lengths():
     assert (labels.tolist(), weight.tolist()) == ([[3, 0], [4, 4]], [1, 1])
 
 
-@settings(deadline=None)
 @given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=2, max_size=12), st.booleans())
 def test_the_first_two_items_show_every_axis_that_varies(lengths, fill):
     inputs = tuple(numbered(column) for column in zip(*lengths, strict=True))
@@ -244,6 +238,7 @@ def small_model(per_step, loss="mse", **options):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("kind", ["rows", "steps", "masked steps"])
+@pytest.mark.portable
 def test_empty_rows_change_neither_loss_nor_gradient(kind):
     rows, per_step = ROWS[:3], kind != "rows"
     targets = [row[:, :1] if per_step else row[0, :1] for row in rows]
@@ -257,6 +252,7 @@ def test_empty_rows_change_neither_loss_nor_gradient(kind):
 
 
 @pytest.mark.parametrize("name", ["ctc", "dice"])
+@pytest.mark.torch
 def test_masked_losses_for_each_row_do_not_see_empty_rows(name):
     rows = [np.abs(row) for row in sequences([6, 4])]
     targets, loss = (

@@ -15,7 +15,6 @@ from keras_varlen.cells import (
     ZoneoutCell,
 )
 
-pytestmark = pytest.mark.portable
 P = np.array([[[1], [2], [np.nan]]], "float32")
 ONES = np.ones((40, 8, 1), "float32")
 
@@ -47,6 +46,7 @@ def test_a_stack_is_a_container():
         StackedCell([keras.layers.LSTM(2)])
 
 
+@pytest.mark.torch
 def test_stepping_equals_unrolling():
     stack, [row] = steppable(), sequences([4])
     outputs, final = stack.unroll(row[None])
@@ -59,6 +59,7 @@ def test_stepping_equals_unrolling():
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_inside_a_stock_rnn():
     stack = steppable(dropout=0.2, recurrent_dropout=0.2)
     model = keras.Sequential([keras.Input((4, 3)), keras.layers.RNN(stack, return_sequences=True)])
@@ -68,6 +69,7 @@ def test_inside_a_stock_rnn():
     assert_close(model.predict(x, verbose=0), stack.unroll(x)[0])
 
 
+@pytest.mark.portable
 def test_dropout_varies_by_step_and_call_inside_a_stock_rnn():
     layer = keras.layers.RNN(StackedCell([SumCell(), DropoutCell(0.5)]), return_sequences=True)
     first, second = (host(layer(ONES, training=True)) == 0 for _ in range(2))
@@ -101,6 +103,7 @@ def test_reverse_and_bidirectional_are_aligned():
     assert_close(cell.unroll(P, [2], reverse=True)[0], [[[3, 11], [2, 23], [0, 0]]])
 
 
+@pytest.mark.portable
 def test_nested_inputs_outputs_and_states():
     inputs = {
         "a": np.ones((2, 3, 2), "float32"),
@@ -177,6 +180,7 @@ class InnerDropout(SumCell):
 
 
 @pytest.mark.parametrize("make", [lambda: DropoutCell(0.5), InnerDropout])
+@pytest.mark.portable
 def test_dropout_draws_for_each_step_and_call(make):
     cell = make()
     first, second = (host(kv.unroll(cell, ONES, training=True)[0]) for _ in range(2))
@@ -206,6 +210,7 @@ def test_training_comes_from_the_calling_layer():
         ("output_dropout", {(0, 0, 0), (2, 4, 6)}),
     ],
 )
+@pytest.mark.torch
 def test_variational_dropout_keeps_a_mask_for_each_row(rate, rows):
     cell = VariationalDropoutCell(BidirectionalCell(SumCell(), SumCell()), **{rate: 0.5})
     first, second = (host(cell.unroll(ONES[:, :3], training=True)[0]) for _ in range(2))
@@ -213,6 +218,7 @@ def test_variational_dropout_keeps_a_mask_for_each_row(rate, rows):
     assert (first != second).any()
 
 
+@pytest.mark.portable
 def test_zoneout_keeps_states_at_its_rate():
     cell = ZoneoutCell(SumCell(), 0.25)
     outputs, [total] = host(cell.unroll(np.ones((200, 20, 1), "float32"), training=True))
@@ -239,6 +245,7 @@ def test_bad_rates(rate):
     "wrap",
     [ResidualCell, lambda c: ZoneoutCell(c, 0.2), lambda c: VariationalDropoutCell(c, 0.1, 0.1)],
 )
+@pytest.mark.portable
 def test_a_wrapper_alone_inside_a_stock_rnn(wrap):
     cell, x = wrap(GRUCell(3, dropout=0.2)), np.stack(sequences([4, 4]))
     layer = keras.layers.RNN(cell, return_sequences=True, return_state=True)

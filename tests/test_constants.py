@@ -10,7 +10,6 @@ import keras_varlen as kv
 from keras_varlen import cells
 from keras_varlen._backend import native
 
-pytestmark = pytest.mark.portable
 X, LENGTHS = kv.pad(sequences([3, 0, 2], 2), np.nan)
 AGES = np.array([[0.5], [np.nan], [-1.0]], "float32")
 
@@ -118,6 +117,7 @@ def test_the_other_cells_of_a_stack_keep_their_engine():
     assert choices[0].engine == choices[2].engine == plain.engine
 
 
+@pytest.mark.portable
 def test_gradients_reach_the_constants_and_no_nan_spreads():
     def slopes(cell, constants):
         def total(constants):
@@ -137,6 +137,7 @@ def test_gradients_reach_the_constants_and_no_nan_spreads():
     assert tuple(y.shape) == (0, 3, 2)
 
 
+@pytest.mark.portable
 def test_a_constant_keeps_its_keras_mask():
     class MeanCell(keras.Layer):
         state_size = 1
@@ -209,6 +210,7 @@ def test_layers_build_keep_the_mask_and_load(name, tmp_path):
     assert_close(host(y)[mask_of(y)], np.concatenate(expected, axis=1))
 
 
+@pytest.mark.portable
 def test_fit_under_xla():
     model = functional(rnn(LazyCell()))
     expected = np.square(stock_rows(model.get_weights())).mean()

@@ -2,14 +2,12 @@
 
 import keras
 import pytest
-from helpers import ENGINES, NormalizingCell, register
+from helpers import ENGINES, NormalizingCell, marked, register
 from keras import ops
 from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen import cells, layers
-
-pytestmark = pytest.mark.portable
 
 
 @register
@@ -78,6 +76,8 @@ LAYERS = {
     "SkipPadding": lambda: layers.SkipPadding(layers.Conv1D(2, 3, 2, "same")),
     "KeepMask": lambda: layers.KeepMask(keras.layers.EinsumDense("btf,fg->btg", (None, 2))),
 }
+# These reach code that JAX has of its own, and stand for the layers that share it.
+ON_JAX = ["Pad", "GRU", "Conv1D", "MaxPooling1D", "BatchNormalization", "Embedding", "SkipPadding"]
 STEP_SHAPES = {name: (3, 2) for name in LAYERS if name.endswith("Pooling2D")}
 STEP_SHAPES |= dict.fromkeys(["Conv2D", "SeparableConv2D", "DepthwiseConv2D"], (3, 2))
 STEP_SHAPES |= {"Conv3D": (2, 2, 1), "MelSpectrogram": ()}
@@ -107,7 +107,8 @@ CELLS = {
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", marked(LAYERS, jax=ON_JAX))
+@pytest.mark.torch
 def test_layer(name):
     ids = {"step_shape": (), "vocabulary_size": 9} if name == "Embedding" else {}
     if name in STEP_SHAPES:
@@ -116,12 +117,14 @@ def test_layer(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", marked(CELLS, jax=["ZoneoutCell"]))
+@pytest.mark.torch
 def test_cell(name):
     kv.testing.assert_contract(CELLS[name]())
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.portable
 def test_keras_cell(engine):
     kv.testing.assert_contract(LSTMCell(3), engine=engine)
 

@@ -9,8 +9,6 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = pytest.mark.portable
-
 
 def keep(x, valid):
     return ops.where(valid, x, 0.0)
@@ -179,12 +177,14 @@ if BACKEND == "tensorflow":  # JAX cannot trace this fault at all.
 @pytest.mark.parametrize(
     ("point", "make", "words"), FAULTS, ids=[f"point {n}: {words}" for n, _, words in FAULTS]
 )
+@pytest.mark.torch
 def test_a_planted_fault_is_named(point, make, words):
     with pytest.raises(AssertionError, match=f"breaks point {point} of the contract: .*{words}"):
         kv.testing.assert_contract(make(), (1,))
 
 
 @pytest.mark.parametrize("statistics", ["centres by valid steps", "centres each row"])
+@pytest.mark.portable
 def test_right_statistics_pass(statistics):
     kv.testing.assert_contract(Stepwise(in_training=statistics), (1,))
 
@@ -194,6 +194,7 @@ def test_steps_of_any_rank_and_nan_as_the_padding_value(step_shape):
     kv.testing.assert_contract(layers.SequenceMask(np.nan), step_shape)
 
 
+@pytest.mark.portable
 def test_variables_are_left_as_they_were():
     layer = layers.KeepMask(keras.layers.Dropout(0.5))
     normalization = layers.BatchNormalization(moving_mean_initializer="ones")

@@ -13,10 +13,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._backend import native, set_mask, xla
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 MASKS = {
     "right": [[1, 1, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 1, 0]],
     "holes": [[1, 0, 1, 1], [0, 0, 0, 0], [0, 0, 0, 1], [0, 1, 0, 1]],
@@ -73,6 +70,7 @@ def masked(x, mask):
     [(MASKS["right"], 3), (MASKS["holes"], 3), ([[1, 0, 0], [0, 0, 0], [1, 1, 1], [0, 1, 1]], 25)],
     ids=["right", "holes", "many tags"],
 )
+@pytest.mark.torch
 def test_likelihood_gradients_and_viterbi(mask, count, jit):
     scores, tags, transitions, mask = case(mask, count)
 
@@ -101,6 +99,7 @@ def test_likelihood_gradients_and_viterbi(mask, count, jit):
 
 @pytest.mark.parametrize("scale", [1, 300])  # A product of exponentials would underflow at 300.
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.torch
 def test_the_layer_with_forbidden_transitions(name, scale):
     x, _, _, mask = case(MASKS[name], scale=scale)
     layer = kv.layers.CRF(3, forbidden=[*kv.decoding.bio_forbidden(BIO), (1, None)])
@@ -121,6 +120,7 @@ def test_the_layer_with_forbidden_transitions(name, scale):
 
 
 @pytest.mark.parametrize("jit", JIT)
+@pytest.mark.portable
 def test_the_gradient_where_products_would_underflow(jit):
     """The best path starts with a tag that is 200 behind, since the leader leads nowhere."""
     scores = np.array([[[200, 0, 1], [0, 300, 301], [1, 0, 2]]], "float32")
@@ -144,6 +144,7 @@ def test_the_gradient_where_products_would_underflow(jit):
 
 @pytest.mark.parametrize("jit", JIT)
 @pytest.mark.parametrize("lead", [5, 50, 70, 200])  # From 44 on, a sum's square underflows.
+@pytest.mark.torch
 def test_the_second_derivative_is_the_covariance_of_the_tags(lead, jit):
     scores = np.array([[[lead, 0, 1], [0, lead, lead + 1], [1, 0, 2]]], "float32")
     transitions, tags = np.zeros((3, 3), "float32"), np.array([[1, 2, 0]])
@@ -177,6 +178,7 @@ def test_the_contract_of_the_best_path(mode):
 
 
 @pytest.mark.parametrize("name", ["float32", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.torch
 def test_five_thousand_steps_stay_exact(name, policy):
     """Without transitions the steps are independent, so a softmax gives the answer."""
     policy(name)
@@ -200,6 +202,7 @@ def test_five_thousand_steps_stay_exact(name, policy):
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 1, 2)])
+@pytest.mark.torch
 def test_tiny_batches(shape):
     x, lengths = np.zeros(shape, "float32"), [shape[1]] * shape[0]
     found = kv.ops.crf_log_likelihood(x, np.zeros(shape[:2], "int32"), np.zeros((2, 2)), lengths)
@@ -207,6 +210,7 @@ def test_tiny_batches(shape):
     assert tuple(kv.decoding.viterbi(x, np.zeros((2, 2)), lengths).tokens.shape) == shape[:2]
 
 
+@pytest.mark.portable
 def test_a_row_without_a_path_does_not_look_right():
     layer = kv.layers.CRF(2, use_kernel=False, forbidden=[(0, 0), (0, 1), (1, 0), (1, 1)])
     x = np.array([[[0, 1], [0, 0]], [[0, 1], [0, 0]], [[np.nan, 0], [0, 0]]], "float32")
@@ -271,6 +275,7 @@ def test_rows_are_weighted_as_a_whole():
         loss(tags, y_pred, np.array([[1, 0], [0, 0], [1, 0]]))
 
 
+@pytest.mark.torch
 def test_bad_input_names_its_cause():
     x = np.zeros((2, 2, 3), "float32")
     y_pred = kv.layers.CRF(3, forbidden=[(0, 2)])(x, valid_length=[2, 2])

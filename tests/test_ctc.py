@@ -13,10 +13,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._backend import native, set_mask, xla
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 MASK = np.array([[1, 1, 1, 1, 1], [0, 0, 0, 0, 0], [0, 1, 0, 1, 1], [1, 0, 0, 0, 0]], bool)
 JIT = [False] if BACKEND == "torch" else [False, True]
 
@@ -77,6 +74,7 @@ def pytorch(logits, label, blank):
 
 @pytest.mark.parametrize("jit", JIT)
 @pytest.mark.parametrize("blank", [0, 1, -1])
+@pytest.mark.torch
 def test_the_loss_and_its_gradient(blank, jit):
     a, b = np.delete([0, 1, 2], blank)
     logits, labels = logits_for(MASK), [[a, a, b], [], [b, a], []]
@@ -101,6 +99,7 @@ def test_the_loss_and_its_gradient(blank, jit):
 
 
 @pytest.mark.parametrize("make", [kv.losses.CTC, lambda: kv.losses.Masked("ctc")])
+@pytest.mark.portable
 def test_a_long_label_under_confident_blanks(make):
     """TensorFlow's own loss gives about 707 here, half the right value."""
     rng = np.random.default_rng(0)
@@ -116,6 +115,7 @@ def test_a_long_label_under_confident_blanks(make):
     assert_close(slope[0], expected_slope, 2e-3)
 
 
+@pytest.mark.portable
 def test_a_label_that_is_too_long():
     lengths, labels = [3, 2], np.array([[1, 1], [2, 2]])
     logits = logits_for(np.ones((2, 3), bool))
@@ -167,6 +167,7 @@ def test_a_search_on_logits_that_lost_their_mask_warns():
 
 @pytest.mark.parametrize("jit", JIT)
 @pytest.mark.parametrize("blank", [0, -1])
+@pytest.mark.torch
 def test_greedy_and_an_exhaustive_beam(blank, jit):
     logits = logits_for(MASK)
 
@@ -191,6 +192,7 @@ def test_greedy_and_an_exhaustive_beam(blank, jit):
 
 
 @pytest.mark.parametrize(("width", "classes"), [(1, 4), (3, 3), (5, 2), (6, 7)])
+@pytest.mark.torch
 def test_a_narrow_beam(width, classes):
     """A prefix can leave the beam and return while its child stays, and must merge again."""
     rows = [2 * row for row in sequences([40, 7, 23, 31, 36, 12], classes)]
@@ -202,6 +204,7 @@ def test_a_narrow_beam(width, classes):
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2)])
+@pytest.mark.torch
 def test_empty_batches(shape):
     x = kv.layers.SequenceMask()(np.zeros(shape, "float32"), [0] * shape[0])
     assert mask_of(kv.decoding.ctc_greedy(x).tokens).shape == shape[:2]

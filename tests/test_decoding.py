@@ -13,7 +13,6 @@ import keras_varlen as kv
 from keras_varlen import cells, layers
 from keras_varlen.decoding import Decoder, beam_search, greedy
 
-pytestmark = pytest.mark.portable
 END, SIZE = 2, 3
 SOURCES = sequences([4, 1, 6, 0, 3], features=5)
 
@@ -33,6 +32,7 @@ def log_probabilities(decoder, hypotheses, source):
     return np.array([row.sum() for row in kv.unpad(chosen, n)])
 
 
+@pytest.mark.torch
 def test_teacher_forcing_feeds_the_start_and_then_each_token():
     embedding = layers.Embedding(10, 1, weights=[np.arange(10.0)[:, None]], padding_id=0)
     head = Dense(3, kernel_initializer="ones")
@@ -44,6 +44,7 @@ def test_teacher_forcing_feeds_the_start_and_then_each_token():
         assert tuple(decoder(np.ones(shape, "int32")).shape) == (*shape, 3)
 
 
+@pytest.mark.portable
 def test_greedy_takes_the_likeliest_token_and_equals_a_beam_of_one():
     decoder, (memory, n) = make_decoder(), kv.pad(SOURCES, np.nan)
     result = greedy(decoder, memory, n, max_length=5)
@@ -62,6 +63,7 @@ def test_greedy_takes_the_likeliest_token_and_equals_a_beam_of_one():
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.5])
+@pytest.mark.torch
 def test_a_wide_beam_equals_exhaustive_search(penalty):
     stack = cells.StackedCell([GRUCell(4), cells.ResidualCell(cells.AttentionCell(GRUCell(4)))])
     decoder = make_decoder(stack)
@@ -148,6 +150,7 @@ def test_alignments():
     assert_close(alignments[1, 0], [1, 0, 0, 0, 0, 0])
 
 
+@pytest.mark.torch
 def test_mixed_precision(policy):
     expected = host(greedy(make_decoder(), *kv.pad(SOURCES), max_length=1))
     policy("mixed_bfloat16")

@@ -112,7 +112,7 @@ def test_what_the_vendor_lacks_is_named(cell, reason, gpu):
         kv.unroll(cell(), X, LENGTHS, training=True, engine="vendor")
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 @pytest.mark.oldest
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ class Coarse(keras.Layer):
         return previous_mask
 
 
-@pytest.mark.fused
+@pytest.mark.jax
 def test_the_checks_allow_for_tf32_only_on_a_gpu():
     model = keras.Sequential([kv.layers.SequenceMask(), Coarse()])
     rows = [np.full((n, 1), 1 + 2**-11 - 2**-14, "float32") for n in (1, 1, 4)]
@@ -227,7 +227,7 @@ def test_the_checks_allow_for_tf32_only_on_a_gpu():
 
 
 @pytest.mark.slow
-@pytest.mark.fused
+@pytest.mark.jax
 def test_clear_session_frees_a_discarded_model(monkeypatch):
     """TensorFlow cannot free an XLA program, so there the next model must reuse the kernels."""
     kernels, traces, jit = [], [], xla.jit

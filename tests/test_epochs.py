@@ -11,8 +11,8 @@ from keras import ops
 
 from keras_varlen._backend import heap
 from keras_varlen.data import Batches
+from keras_varlen.layers import SequenceLast, SequenceMask
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 COUNT, SIZE = 60, 4  # More batches than Keras' queue holds
 
 
@@ -74,6 +74,8 @@ def shared():
     return SimpleNamespace(model=model, labels=labels, fit=fit)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_workers_bring_each_example_once_from_the_first_call():
     model, labels = compiled()
     model.fit(numbered(workers=2), epochs=2, verbose=0)
@@ -86,6 +88,8 @@ def test_workers_bring_each_example_once_from_the_first_call():
     assert labels.take() == orders(0)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_each_fit_goes_on_and_nothing_else_moves_the_order(shared):
     batches = numbered()
     assert shared.fit(batches, epochs=2, validation_data=batches) == orders(0, 1, 1, 2)
@@ -94,6 +98,8 @@ def test_each_fit_goes_on_and_nothing_else_moves_the_order(shared):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_initial_epoch_resumes_the_order(shared, workers):
     assert shared.fit(numbered(workers=workers), initial_epoch=2, epochs=4) == orders(2, 3)
 
@@ -105,6 +111,8 @@ def test_set_epoch_decides_the_next_order(shared):
         assert shared.fit(batches, initial_epoch=initial, epochs=initial + 2) == orders(7, 8)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_backup_and_restore_resumes_the_order(shared, tmp_path, monkeypatch):
     monkeypatch.setattr(shared.model, "_initial_epoch", None)  # The callback leaves it set.
 
@@ -120,6 +128,8 @@ def test_backup_and_restore_resumes_the_order(shared, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_fewer_steps_per_epoch_still_make_whole_passes(shared, workers):
     batches = numbered(workers=workers)
     assert shared.fit(batches, epochs=7, steps_per_epoch=5) == orders(0, 1, 2)[: 7 * 5 * SIZE]
@@ -137,6 +147,7 @@ def mallopt(monkeypatch):
     return calls
 
 
+@pytest.mark.portable
 def test_the_heap_is_tuned_only_while_tensorflow_feeds_fit_or_evaluate(shared, mallopt):
     batches = numbered()
     limits = {(-3, 32 * 2**20), (-1, 64 * 2**20)} if BACKEND == "tensorflow" else set()
@@ -165,3 +176,22 @@ def test_the_user_keeps_the_heap_alone(shared, mallopt, monkeypatch, name, value
     monkeypatch.setenv(name, value)
     assert len(shared.fit(numbered())) == COUNT
     assert not mallopt
+
+
+@pytest.mark.tensorflow
+@pytest.mark.oldest
+def test_no_autotuner_runs_whose_end_fit_would_wait_for(monkeypatch):
+    import tensorflow as tf
+
+    autotunes, iterate = [], tf.data.Dataset.__iter__
+
+    def noting(dataset):
+        autotunes.append(dataset.options().autotune.enabled)
+        return iterate(dataset)
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", noting)
+    model = keras.Sequential([SequenceMask(), SequenceLast(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    batches = Batches([np.ones((n, 1)) for n in (1, 2)], np.ones(2))
+    model.fit(batches, validation_data=batches, epochs=2, verbose=0)
+    assert autotunes == [False] * 4

@@ -303,7 +303,9 @@ def test_eight_threads_share_one_saved_model(tmp_path):
     kv.export(model, tmp_path / "model", examples=ROWS)
     row = sequences([120])[0]
     np.savez(tmp_path / "row.npz", x=row, y=alone(stock, [row])[0])
-    error, growth = map(float, run_python(Path(__file__).with_name("threads.py"), tmp_path).split())
+    # oneDNN keeps code for each shape in each thread, and chance decides which thread meets one.
+    script, plain = Path(__file__).with_name("threads.py"), {"TF_ENABLE_ONEDNN_OPTS": "0"}
+    error, growth = map(float, run_python(script, tmp_path, env=os.environ | plain).split())
     assert error < 1e-5
     assert growth < 20
 

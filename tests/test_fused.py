@@ -24,7 +24,6 @@ CELLS = {
     "gru-reset-before": lambda **kw: GRUCell(3, reset_after=False, **kw),
     "simple": lambda **kw: SimpleRNNCell(3, **kw),
 }
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def built(cell):
@@ -96,7 +95,7 @@ def small_chunks(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.fused) if n == "gru" else n for n in CELLS]
+    "name", [pytest.param(n, marks=pytest.mark.jax) if n == "gru" else n for n in CELLS]
 )
 def test_equals_rows_alone(name, small_chunks):
     cell = built(CELLS[name]())
@@ -104,7 +103,7 @@ def test_equals_rows_alone(name, small_chunks):
     if BACKEND == "jax":  # It compiles the whole pass for each shape, so its sample has one.
         examples, sizes = 3, (st.just(9), st.just(7))
 
-    @settings(seeded, max_examples=examples)
+    @settings(max_examples=examples)
     @given(masks(*sizes), st.booleans(), st.integers(0, 99))
     def run(mask, reverse, seed):
         compare(cell, mask, reverse, seed)
@@ -124,7 +123,7 @@ def planned(mask, reverse=False, lanes=None, units=256, full=0):
     return plan(lanes) if lanes else schedule.with_lanes(plan, batch, operands, True)
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.integers(1, 40))
 def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, lanes):
     time, plan = mask.shape[1], planned(mask, reverse, lanes)
@@ -175,7 +174,7 @@ def test_any_activation_and_no_bias(make):
     ("name", "rates"),
     [*((name, (0.3, 0.4)) for name in CELLS), ("lstm", (0.3, 0))],
 )
-@pytest.mark.fused
+@pytest.mark.jax
 def test_dropout_equals_that_of_the_stock_layer(name, rates):
     x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
 
@@ -195,7 +194,7 @@ def test_dropout_equals_that_of_the_stock_layer(name, rates):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "significant_bits"), [("float16", 11), ("bfloat16", 8)])
-@pytest.mark.fused
+@pytest.mark.jax
 def test_mixed_precision_is_close_to_float32(name, significant_bits):
     x = np.random.default_rng(0).normal(size=(7, 9, 2)).astype("float32")
 
@@ -217,7 +216,7 @@ def test_mixed_precision_is_close_to_float32(name, significant_bits):
         assert np.abs(actual - expected).max() <= bound * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.fused), "gru"])
+@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.jax), "gru"])
 def test_accelerator_schedule(name, monkeypatch):
     monkeypatch.setattr(native, "on_accelerator", lambda: True)
     mask = np.random.default_rng(0).random((3, 21)) < [[0.95], [0], [0.3]]
@@ -226,7 +225,7 @@ def test_accelerator_schedule(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.fused
+@pytest.mark.jax
 def test_accelerator_schedule_with_dropout_under_xla(monkeypatch):
     monkeypatch.setattr(native, "on_accelerator", lambda: True)
     monkeypatch.setattr(rows, "_GROUP", 3)
@@ -252,9 +251,7 @@ def test_accelerator_groups_have_few_sizes_and_suit_short_input():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param("lstm", marks=pytest.mark.fused), "gru-reset-before"]
-)
+@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.jax), "gru-reset-before"])
 def test_compiled_as_one_program_for_all_lengths(name, small_chunks):
     """There inference chooses between two numbers of lanes, and training has one."""
     cell, rng = built(CELLS[name]()), np.random.default_rng(0)

@@ -12,8 +12,6 @@ from keras import ops, tree
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
-
 
 def load(path):
     case = json.loads(path.read_text())
@@ -56,6 +54,7 @@ def test_all_cases_are_present():
 
 
 @cases("sequence_mask", "sequence_last", "sequence_reverse")
+@pytest.mark.portable
 def test_ops(case):
     options = {"time_major": case["params"]["axis"] == 0}
     if "value" in case["params"]:
@@ -112,6 +111,8 @@ def make_cell(spec, leaves):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @cases("unroll")
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_unroll(case, engine):
     leaves = {}
     cell = make_cell(case["params"]["cell"], leaves)

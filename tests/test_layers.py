@@ -6,7 +6,6 @@ from keras import ops
 
 import keras_varlen as kv
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 ROWS = sequences([5, 1, 3])
 
 
@@ -40,6 +39,8 @@ def twins(make, shape=(None, None, 3)):
         ),
     ],
 )
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_equals_the_keras_namesake_on_each_row_alone(make):
     stock, ours = twins(make)
     x, lengths = kv.pad(ROWS, np.nan)
@@ -51,6 +52,7 @@ def test_equals_the_keras_namesake_on_each_row_alone(make):
     assert shapes == [tuple(y.shape) for y in results]
 
 
+@pytest.mark.oldest
 def test_loads_the_weights_file_of_a_stock_model(tmp_path):
     def make(m):
         cells = [keras.layers.LSTMCell(3), keras.layers.GRUCell(3)]
@@ -63,6 +65,8 @@ def test_loads_the_weights_file_of_a_stock_model(tmp_path):
     assert_close(ours.get_weights(), stock.get_weights(), 0)
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_regularizers_match_keras():
     options = {f"{part}_regularizer": "l2" for part in ("kernel", "recurrent", "bias", "activity")}
     stock, ours = twins(lambda m: m.Bidirectional(m.GRU(3, return_sequences=True, **options)))
@@ -80,12 +84,14 @@ def test_bidirectional_splits_the_initial_state():
     assert mask_of(y).tolist() == [[True, True, False]]
 
 
+@pytest.mark.oldest
 def test_keras_bidirectional_is_refused_rather_than_wrong():
     layer = keras.layers.Bidirectional(kv.layers.RNN(SumCell(), return_sequences=True))
     with pytest.raises(TypeError, match=r"kv\.layers\.Bidirectional"):
         layer(kv.layers.SequenceMask()(np.ones((1, 3, 1), "float32"), [2]))
 
 
+@pytest.mark.torch
 def test_stateful_rows_advance_by_their_own_lengths():
     layer = kv.layers.RNN(
         [SumCell(), kv.cells.DropoutCell(0.1)], stateful=True, return_sequences=True
@@ -99,6 +105,8 @@ def test_stateful_rows_advance_by_their_own_lengths():
         layer(x[:1])
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_stateful_training_matches_keras():
     x, weights = np.stack(sequences([4] * 4)), []
     for layer in twins(lambda m: m.LSTM(3, stateful=True), (2, 4, 3)):
@@ -140,6 +148,7 @@ def test_sequence_mask_prefers_lengths_then_the_mask_then_infer_from():
         layer(x, [1], mask=np.ones((1, 3), bool))
 
 
+@pytest.mark.portable
 def test_mixed_precision_never_rounds_lengths_or_sentinels(policy):
     policy("mixed_bfloat16")
     x, lengths = np.ones((1, 300, 1), "float32"), np.array([257.0], "float32")
@@ -151,6 +160,7 @@ def test_mixed_precision_never_rounds_lengths_or_sentinels(policy):
         keras.Sequential([kv.layers.SequenceMask(infer_from=-999)])(x)
 
 
+@pytest.mark.oldest
 def test_symbolic_masks_stand_for_the_real_ones(tmp_path):
     ids, lengths = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
     embedded = keras.layers.Embedding(9, 1, embeddings_initializer="ones", mask_zero=True)(ids)

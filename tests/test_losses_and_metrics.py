@@ -12,10 +12,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 LENGTHS = np.array([5, 0, 2, 4])
 MASK = np.arange(5) < LENGTHS[:, None]
 ARGUMENTS = {
@@ -56,6 +53,7 @@ def tokens(x):
 
 
 @pytest.mark.parametrize("name", classes(keras.losses, keras.Loss, {"Loss", "CTC", "Circle"}))
+@pytest.mark.torch
 def test_loss(name):
     loss, (y_true, y_pred, weights) = getattr(keras.losses, name)(), data(name)
     ours = kv.losses.Masked.from_config(kv.losses.Masked(loss).get_config())
@@ -84,6 +82,7 @@ def test_reductions_and_row_weights(reduction):
     assert_close(actual if reduction else actual[MASK], expected)
 
 
+@pytest.mark.portable
 def test_ctc_takes_its_input_lengths_from_the_mask():
     _, logits, _ = data("")
     labels, loss = np.array([[1, 2], [0, 0], [2, 0], [1, 1]]), keras.losses.CTC()
@@ -109,6 +108,7 @@ def make_metric(name):
 @pytest.mark.parametrize(
     "name", classes(keras.metrics, keras.Metric, {"Metric", "Mean", "Sum", "MeanMetricWrapper"})
 )
+@pytest.mark.torch
 def test_metric(name):
     y_true, y_pred, _ = data(name)
     ours = kv.metrics.Masked.from_config(kv.metrics.Masked(make_metric(name)).get_config())
@@ -120,6 +120,7 @@ def test_metric(name):
 
 
 @pytest.mark.parametrize("jit", [False, True] if keras.backend.backend() != "torch" else [False])
+@pytest.mark.portable
 def test_in_fit_and_after_saving(jit, tmp_path):
     y_true, x, _ = data("Sparse")
     model = keras.Sequential([kv.layers.SequenceMask(), keras.layers.Dense(3, "softmax")])
@@ -187,6 +188,7 @@ class AddsPositions(keras.Layer):
     ],
     ids=["log_softmax", "positions", "cured"],
 )
+@pytest.mark.portable
 def test_a_model_that_drops_its_mask_warns_in_fit(ending, warns):
     y_true, x, _ = data("Sparse")
     inputs = keras.Input((5, 3)), keras.Input((), dtype="int32")

@@ -8,7 +8,6 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = pytest.mark.portable
 X = np.array([[1, 2, 3], [4, 5, 6]], "float32")
 
 
@@ -28,6 +27,7 @@ X = np.array([[1, 2, 3], [4, 5, 6]], "float32")
     ],
     ids=lambda lengths: type(lengths).__name__,
 )
+@pytest.mark.portable
 def test_all_forms_of_lengths_agree(lengths):
     assert_close(kv.ops.sequence_last(X, lengths), [2, 4])
     assert_close(kv.layers.SequenceLast()(X, lengths), [2, 4])
@@ -53,12 +53,14 @@ def test_all_forms_of_lengths_agree(lengths):
     ],
     ids=str,
 )
+@pytest.mark.portable
 def test_bad_lengths(lengths, message):
     for function in (kv.ops.sequence_mask, kv.layers.SequenceMask(), kv.unpad, kv.pack):
         with pytest.raises((ValueError, TypeError), match=f"valid_length.*{message}"):
             function(X, lengths)
 
 
+@pytest.mark.portable
 def test_padding_is_never_read():
     x = ops.convert_to_tensor([[1, 2, np.nan], [np.inf, np.nan, np.nan]], "float32")
     for op, expected, gradient in (
@@ -75,6 +77,7 @@ def test_padding_is_never_read():
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2)])
+@pytest.mark.portable
 def test_empty_axes(shape):
     x, lengths = np.ones(shape, "float32"), [0] * shape[0]
     assert tuple(kv.ops.sequence_mask(x, lengths).shape) == shape
@@ -89,10 +92,12 @@ def test_masks_and_lengths():
         kv.ops.length_to_mask([3], 2)
 
 
+@pytest.mark.portable
 def test_booleans():
     assert host(kv.ops.sequence_mask(X > 9, [1, 3], True)).tolist() == [[0, 1, 1], [0, 0, 0]]
 
 
+@pytest.mark.portable
 def test_64_bit_integers_are_exact_or_refused():
     x = np.array([[2**62 + 1, 5]])
     for function in (lambda x, n: kv.ops.sequence_mask(x, n, 1 - 2**62), kv.layers.Pad(1 - 2**62)):

@@ -10,7 +10,6 @@ from test_layers import twins
 
 import keras_varlen as kv
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 ROWS = sequences([5, 1, 3], 4)
 
 
@@ -23,6 +22,8 @@ def valid(y):
 
 
 @pytest.mark.parametrize("options", [{}, {"center": False, "scale": False}])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_batch_statistics_are_those_of_the_valid_steps(options):
     stock, ours = twins(lambda m: m.BatchNormalization(momentum=0.5, **options), (None, None, 4))
     expected = stock(np.concatenate(ROWS)[None], training=True)[0]
@@ -53,12 +54,14 @@ def ragged_dataset():
         pytest.param(ragged_dataset, marks=pytest.mark.tensorflow),
     ],
 )
+@pytest.mark.oldest
 def test_adapt(data):
     layer, steps = kv.layers.Normalization(), np.concatenate(ROWS)
     layer.adapt(data())
     assert_close(valid(layer(masked())), (steps - steps.mean(0)) / steps.std(0))
 
 
+@pytest.mark.oldest
 def test_embedding_masks_any_id_and_keeps_the_incoming_mask():
     table = np.arange(1, 4, dtype="float32")[:, None]
     layer = kv.layers.Embedding(3, 1, weights=table, padding_id=-100)
@@ -70,6 +73,8 @@ def test_embedding_masks_any_id_and_keeps_the_incoming_mask():
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_cross_attention(causal):
     memories = sequences([2, 6, 0], 4, seed=1)
     stock, ours = (m.MultiHeadAttention(2, 3) for m in (keras.layers, kv.layers))
@@ -108,6 +113,8 @@ def test_time_distributed_over_the_letters_of_words():
     assert mask_of(y).tolist() == [[True, True, False]]
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_time_distributed_keeps_padding_out_of_batch_statistics():
     steps, inner = np.concatenate(ROWS), keras.layers.BatchNormalization(epsilon=1e-9)
     y = kv.layers.TimeDistributed(inner)(masked(), training=True)

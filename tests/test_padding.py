@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
 from numpy.testing import assert_array_equal
@@ -112,7 +112,6 @@ def test_bad_input(rows, options, message):
 
 
 @pytest.mark.slow
-@settings(derandomize=True, database=None)
 @given(
     st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5), max_size=6),
     st.sampled_from(["left", "right"]),
@@ -215,7 +214,6 @@ def test_bad_input_of_two_levels(rows, options, message):
         kv.pad(rows, **{"depth": 2, **options})
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(
     st.lists(st.lists(st.lists(st.integers(-9, 9), max_size=3), max_size=3), max_size=3),
     st.sampled_from(["left", "right"]),

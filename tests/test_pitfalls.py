@@ -10,8 +10,6 @@ import keras_varlen as kv
 from keras_varlen._backend import native
 from keras_varlen.layers import RNN, SequenceMask
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
-
 
 def padded(*values, width=4):
     """One masked sequence with one feature."""
@@ -22,10 +20,12 @@ def mean(x):
     return host(keras.layers.GlobalAveragePooling1D()(x)).item()
 
 
+@pytest.mark.oldest
 def test_recurrent_layers_pass_the_mask_on():
     assert_close(RNN(SumCell())(RNN(SumCell(), return_sequences=True)(padded(1, 2))), 4)
 
 
+@pytest.mark.oldest
 def test_initial_state_keeps_masking_on():
     assert_close(RNN(SumCell(1))(padded(1, 2), initial_state=ops.zeros((1, 1))), 5)
 
@@ -44,6 +44,7 @@ def test_backwards_outputs_agree_with_their_mask():
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "SimpleRNN"])
+@pytest.mark.torch
 def test_nan_padding_leaves_gradients_finite(name, engine):
     x, mask = np.array([[[1], [2], [np.nan]]], "float32"), np.array([[True, True, False]])
     ours, stock = getattr(kv.layers, name)(2, engine=engine), getattr(keras.layers, name)(2)
@@ -63,6 +64,7 @@ def test_real_zeros_are_not_masked():
     assert mean(SequenceMask(infer_from=0)(np.array([[[3], [0], [3]]], "float32"))) == 2
 
 
+@pytest.mark.portable
 def test_a_sentinel_survives_mixed_precision(policy):
     policy("mixed_bfloat16")
     model = keras.Sequential(
@@ -125,6 +127,8 @@ def test_adapt():
         (lambda x, raw: keras.layers.Add()([x, raw]), "Add", 3),
     ],
 )
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_operators_and_merges_are_named_and_cured(function, culprit, expected):
     def model(between):
         raw, lengths = keras.Input((None, 1)), keras.Input((), dtype="int32")
@@ -148,12 +152,16 @@ def test_padded_labels(label):
     assert_close(loss(labels, probabilities), np.log(2))
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_metrics_ignore_padding():
     y_pred = SequenceMask(0.9)(np.full((1, 4, 1), 0.9, "float32"), [2])
     assert_close(kv.metrics.Masked("Precision")(np.array([[1, 1, 0, 0]]), y_pred), 1)
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_the_loss_as_a_metric_does_not_depend_on_batching(batch_size):
     model = keras.Sequential([SequenceMask()])
     model.compile(loss=kv.losses.Masked("mse"), metrics=[kv.metrics.Masked("mse")])

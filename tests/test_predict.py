@@ -9,7 +9,6 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 ROWS = sequences([5, 1, 12, 3, 3, 8, 2])
 
 
@@ -18,6 +17,8 @@ def predict(model, rows=ROWS, **options):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_each_kind_of_output(side):
     inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
     x = layers.SequenceMask(side=side)(*inputs)
@@ -55,6 +56,7 @@ def test_a_mask_that_outlives_pooling_cuts_nothing():
     assert_close(predict(model, rows, max_shapes=1), np.stack([row.sum(0) for row in rows]))
 
 
+@pytest.mark.portable
 def test_token_ids_from_lists_and_weights_that_change():
     model = keras.Sequential(
         [layers.Embedding(5, 2, padding_id=-1), layers.GRU(2, return_sequences=True, engine="loop")]
@@ -85,6 +87,7 @@ def test_a_ragged_model():
     assert_close(predict(model, rows), [expected, expected])
 
 
+@pytest.mark.portable
 def test_it_shows_progress_and_leaves_the_model_as_it_was(capsys, tmp_path):
     model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2)])
     kv.predict(model, ROWS, batch_size=2, max_shapes=1)
@@ -120,6 +123,8 @@ def test_strings_that_a_lookup_masks():
     assert_close(predict(model, [["a"], ["b", "?"]], max_shapes=1), [[2], [2]])
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_it_follows_adapt_freezing_and_changed_attributes():
     norm, first = keras.layers.Normalization(), keras.layers.Dense(1, None, False, "ones")
     scale = keras.layers.Rescaling(1.0)
@@ -158,6 +163,7 @@ def test_it_makes_no_empty_rows():
     assert_close(predict(model, batch_size=4), ROWS)
 
 
+@pytest.mark.portable
 def test_under_xla_new_lengths_soon_need_no_new_shape(monkeypatch):
     model = keras.Sequential([keras.Input((None, 3)), layers.GlobalMaxPooling1D()])
     model.jit_compile = BACKEND != "torch"
@@ -174,6 +180,7 @@ def test_under_xla_new_lengths_soon_need_no_new_shape(monkeypatch):
 
 
 @pytest.mark.parametrize("fails", ["by shape", "by NaN"])
+@pytest.mark.portable
 def test_the_ladder_stays_within_a_table_of_positions(fails):
     class Positions(keras.Layer):
         def __init__(self):

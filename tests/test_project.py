@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import keras
@@ -38,11 +39,12 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_convolutional_classifier_is_accurate_at_any_padding():
+def test_a_convolutional_classifier_is_accurate_at_any_padding(policy):
     from aeon.datasets import load_japanese_vowels
 
+    policy("float64")  # Training would amplify float32's rounding, which differs between CPUs.
     (train, labels), (test, answers) = (
-        ([u.T.astype("float32") for u in x], y.astype("int32") - 1)
+        ([u.T for u in x], y.astype("int32") - 1)
         for x, y in map(load_japanese_vowels, ("train", "test"))
     )
     model = keras.Sequential(
@@ -105,34 +107,43 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_epoch_benchmark():
-    options = ["--sentences", "60", "--units", "4", "--epochs", "2", "--only", "PyTorch", "padded"]
+    options = ["--tasks", "BiLSTM tagger", "--rows", "60", "--units", "4", "--epochs", "2"]
+    options += ["--only", "Ours", "PyTorch, packed"]
     output = run_python("-m", "benchmarks.epochs", *options, cwd=ROOT)
     assert len(re.findall(r"\| [\d.]+% \|", output)) == 2
 
 
 @pytest.mark.slow
-def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path):
-    options = [
-        "--workloads",
-        "tiny",
-        "--models",
-        "LSTM",
-        "--rounds",
-        "1",
-        "--dtypes",
-        "float32",
-        "bfloat16",
-    ]
-    run_python("-m", "benchmarks.accelerator", *options, "--write-programs", tmp_path, cwd=ROOT)
-    script = (
-        "import runpy, sys; sys.modules['tensorflow'] = None;"
-        "runpy.run_module('benchmarks.accelerator', run_name='__main__')"
-    )
+def test_the_accelerator_benchmark_on_a_host_without_tensorflow(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import contenders, programs, workloads
+
+    programs.write(tmp_path, contenders.Case("LSTM", workloads.TINY, dtype="bfloat16"))
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
     environment = {k: v for k, v in os.environ.items() if k != "KERAS_BACKEND"}
-    output = run_python("-c", script, *options, "--programs", tmp_path, cwd=ROOT, env=environment)
-    assert "runs jax" in output
-    assert output.count("±") == 4 * 5  # Two types and two passes
-    assert output.count("TensorFlow's program") == 4
+    options = ["--tiny", "--rounds", "1", "--models", "LSTM", "--dtypes", "bfloat16"]
+    output = run_python(
+        *("-m", "benchmarks.accelerator", *options, "--programs", tmp_path),
+        cwd=ROOT,
+        env=environment | {"PYTHONPATH": str(tmp_path)},
+    )  # It fails unless all libraries agree.
+    modes = ["jax, XLA", "jax, TensorFlow's program", "torch, plain"]
+    assert re.findall(r"^\| (.*), CPU \| LSTM .*±.*±.*±", output, re.M) == modes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["SimpleRNN", "user's cell", "SkipPadding"])
+def test_the_contenders_of_the_accelerator_benchmark_agree(model, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import accelerator, timing, workloads
+
+    libraries = accelerator.libraries_for(accelerator.Race("", model, "tiny", "float32"), None)
+    # The first mode of each library is the one that compiles least.
+    contenders = {(name, ""): f for name, modes in libraries.items() for f in [*modes.values()][:1]}
+    assert len(timing.race(contenders, workloads.TINY, 1)) >= 2
+    contenders["wrong", ""] = lambda lengths: [2 * y for y in contenders["ours", ""](lengths)]
+    with pytest.raises(AssertionError, match=r"'wrong'.* is off by"):
+        timing.race(contenders, workloads.TINY, 1)
 
 
 @pytest.mark.slow
@@ -155,15 +166,6 @@ def test_notebooks_run_and_hold_their_outputs(path, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_accelerator_benchmark_on_tensorflow():
-    options = ["--workloads", "tiny", "--models", "GRU", "--rounds", "1", "--dtypes", "float16"]
-    output = run_python("-m", "benchmarks.accelerator", *options, cwd=ROOT)
-    assert "runs tensorflow" in output
-    assert output.count("±") == 2 * 6
-    assert output.count("Keras, plain") == 2
-
-
-@pytest.mark.slow
 def test_the_transformer_benchmark(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks import any_layer, workloads
@@ -174,7 +176,8 @@ def test_the_transformer_benchmark(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_labelling_benchmark():
-    options = ["--workloads", "tiny", "--tags", "3", "--rounds", "1"]
-    output = run_python("-m", "benchmarks.labelling", *options, cwd=ROOT)
-    assert output.count("±") == 3 + 3 + 4  # It raises unless all libraries agree.
+def test_the_labelling_benchmark(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr(sys, "argv", ["", "--workloads", "tiny", "--tags", "3", "--rounds", "1"])
+    importlib.import_module("benchmarks.labelling").main()  # It raises unless all libraries agree.
+    assert capsys.readouterr().out.count("±") == 3 + 3 + 4

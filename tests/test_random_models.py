@@ -165,8 +165,6 @@ def test_random_models():
     @seed(0)
     @settings(
         max_examples=int(os.environ.get("RANDOM_MODELS", 8)),
-        deadline=None,
-        database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

@@ -13,10 +13,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._backend import native, set_mask
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 BATCHINGS = [[slice(None)], [slice(1), slice(1, 2), slice(2, 19), slice(19, None)]]
 
 
@@ -41,6 +38,7 @@ def scored(metric, batches):
 
 
 @pytest.mark.parametrize("parts", BATCHINGS, ids=["one batch", "four"])
+@pytest.mark.torch
 def test_the_error_rate_of_tokens(parts):
     labels, guesses = random_rows(0, 3, 0), random_rows(0, 3, 1)
     expected = pytest.approx(word_error_rate(labels, guesses))
@@ -107,6 +105,7 @@ def test_the_error_rate_leaves_out_the_rows_that_fill_a_batch(options, labels, p
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_error_rate_of_a_search_inside_fit():
     sources = random_rows(3, 6, 0, 16, 1)
     targets = [np.array([*row[:2], 2], "int32") for row in sources]
@@ -141,6 +140,7 @@ def test_the_error_rate_of_a_search_inside_fit():
     ],
     ids=["BIO", "BI", "BIOES"],
 )
+@pytest.mark.torch
 def test_span_f1(names, parts):
     rng, labels = np.random.default_rng(2), random_rows(0, len(names), 0)
     guesses = [
@@ -205,6 +205,7 @@ def test_a_function_with_one_value_a_row():
 
 
 @pytest.mark.parametrize("jit", [BACKEND != "torch"])
+@pytest.mark.portable
 def test_a_function_with_one_value_a_row_in_fit(jit, tmp_path):
     x, y = sequences([3, 1, 2, 5]), sequences([3, 1, 2, 5], seed=1)
     model = keras.Sequential([kv.layers.SequenceMask(), keras.layers.Dense(3)])

@@ -11,10 +11,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = [
-    pytest.mark.portable,
-    pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 ROWS, OTHERS = sequences([5, 1, 3]), sequences([2, 6, 3], seed=1)
 MEANS, OTHER_MEANS = (np.stack([row.mean(0) for row in rows]) for rows in (ROWS, OTHERS))
 AGES = np.array([30.0, 40, 50])
@@ -39,6 +36,7 @@ def with_scalar(name, nested=False):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(("name", "nested"), [("age", True), ("valence", False)])
+@pytest.mark.torch
 def test_a_feature_is_never_given_the_lengths(name, nested):
     model = with_scalar(name, nested)
     with pytest.raises(
@@ -80,6 +78,7 @@ class Sums(keras.Model):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("traceable", [True, False])
+@pytest.mark.portable
 def test_lengths_are_found_inside_a_subclassed_model(traceable):
     model, rows = Sums(traceable), [[[1.0], [2.0]], [[4.0]]]
     model((*kv.pad(rows, dtype="float32"), np.zeros((2, 1), "float32")))
@@ -155,6 +154,7 @@ def test_dict_inputs_from_a_table_or_a_tuple_in_keras_order():
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.torch
 def test_two_levels_in_and_out(side):
     x, outer, inner = (keras.Input(shape, dtype="int32") for shape in ((None, None), (), (None,)))
     letters = identity(9, layers.Embedding)(layers.SequenceMask(side=side)(x, (outer, inner)))

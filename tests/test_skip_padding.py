@@ -15,7 +15,6 @@ from keras_varlen import layers
 from keras_varlen._backend import native, set_mask, xla
 from keras_varlen._engine.skipping import Job, cost
 
-pytestmark = pytest.mark.portable
 LENGTHS, WIDTH = [3, 12, 0, 1, 7, 2, 9, 3, 4], 13
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
 
@@ -136,6 +135,7 @@ def compare(layer, columns, mode, call=lambda layer, *x, **kwargs: layer(*x, **k
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.portable
 def test_a_transformer_block(mode):
     _, [mask] = compare(Block(), [sequences(LENGTHS)], mode)
     assert (mask == scattered(sequences(LENGTHS))[1]).all()
@@ -143,6 +143,7 @@ def test_a_transformer_block(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.portable
 def test_strided_and_pooled_outputs_beside_a_value_for_each_row(mode):
     x, age = keras.Input((None, 3)), keras.Input((2,))
     y = layers.Conv1D(2, 3, 2, "same", activation="tanh")(x)
@@ -154,6 +155,7 @@ def test_strided_and_pooled_outputs_beside_a_value_for_each_row(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.torch
 def test_cross_attention_with_keywords(mode):
     columns = [sequences(LENGTHS), sequences([5, 2, 1, 12, 3, 8, 1, 3, 6], 4, 1)]
     attention = layers.MultiHeadAttention(1, 2)
@@ -170,6 +172,7 @@ def test_a_network_on_each_frame(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.torch
 def test_a_recurrent_layer_inside(mode):
     compare(layers.GRU(2, return_sequences=True, return_state=True), [sequences(LENGTHS)], mode)
 
@@ -208,6 +211,7 @@ class Counting(keras.Layer):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.portable
 def test_most_padding_is_skipped(mode):
     lengths = np.array([64, 3, 5, 30, 4, 6, 2, 8, 7, 12] * 2, "int32")
     skip = layers.SkipPadding(Counting())
@@ -218,6 +222,7 @@ def test_most_padding_is_skipped(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.portable
 def test_dropout_is_the_same_for_the_gradient_and_new_for_each_group_and_call(mode):
     skip, x = layers.SkipPadding(keras.layers.Dropout(0.5)), ops.ones((8, 16, 20))
     lengths = ops.convert_to_tensor([16] * 4 + [8] * 2 + [4] * 2)
@@ -246,6 +251,7 @@ def test_dropout_is_the_same_for_the_gradient_and_new_for_each_group_and_call(mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("jit", [mode == "xla" for mode in MODES])
+@pytest.mark.portable
 def test_fit_in_mixed_precision_learns_and_traces_once(jit, policy):
     policy("mixed_bfloat16")
     rows = sequences(np.random.default_rng(0).integers(1, 12, 64))
@@ -270,6 +276,7 @@ def test_fit_in_mixed_precision_learns_and_traces_once(jit, policy):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.portable
 def test_a_weight_that_the_layer_does_not_own_has_its_gradient(mode):
     owner = Dense(3)
     owner.build((None, 3))
@@ -288,6 +295,7 @@ def test_a_weight_that_the_layer_does_not_own_has_its_gradient(mode):
     assert_close(found, [np.tile(x.sum((0, 1))[:, None], 3)], 1e-4)
 
 
+@pytest.mark.torch
 def test_two_levels_and_empty_batches():
     documents = [[np.ones((2, 3)), np.ones((1, 3))], [np.ones((3, 3)) * 2]]
     x = layers.SequenceMask()(*kv.pad(documents, np.nan, depth=2, dtype="float32"))
@@ -322,6 +330,7 @@ def _fixed_width():
         (_fixed_width, "any number of rows and steps"),
     ],
 )
+@pytest.mark.torch
 def test_refusals_name_the_cause(make, message):
     with pytest.raises(ValueError, match=message):
         layers.SkipPadding(make())(

@@ -10,7 +10,6 @@ from keras.layers import Dense, GRUCell
 import keras_varlen as kv
 from keras_varlen import layers
 
-pytestmark = pytest.mark.portable
 ROWS = sequences([11, 6, 1])
 
 
@@ -102,6 +101,7 @@ def run_in_chunks(stream, rows, rng, width=4, padding=np.nan):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("make", [stock, strided, branching, subclassed])
+@pytest.mark.torch
 def test_any_split_equals_one_pass(make):
     model = make()
     stream = kv.stream(model)
@@ -140,6 +140,7 @@ def test_a_causal_convolution_before_a_stateful_lstm():
 
 
 @pytest.mark.parametrize("rows", [[0, 2], np.array([True, False, True])])
+@pytest.mark.portable
 def test_reset_starts_only_those_rows_again(rows):
     model, x = subclassed(), np.stack(sequences([4] * 3))
     stream = kv.stream(model)
@@ -151,6 +152,7 @@ def test_reset_starts_only_those_rows_again(rows):
 
 
 @pytest.mark.parametrize("make", [strided, branching])
+@pytest.mark.portable
 def test_empty_chunks_and_batches(make):
     stream = kv.stream(make())
     _, state = stream.step(np.stack(sequences([2, 2])), stream.initial_state(2))

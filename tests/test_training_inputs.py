@@ -10,10 +10,10 @@ import keras_varlen as kv
 from keras_varlen import layers
 from keras_varlen._backend import native
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
-
 
 @pytest.mark.parametrize("features", [(), (1,)])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_row_weights_in_evaluate(features):
     x, lengths = np.ones((2, 3, *features), "float32"), np.array([2, 1])
     model = keras.Sequential([layers.SequenceMask()])
@@ -36,6 +36,8 @@ def tagger():
     return model, (np.ones((2, 3, 1), "float32"), np.array([3, 1])), np.ones((2, 3), "int32")
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_class_weight_over_time_is_refused_and_row_weights_are_not():
     model, x, y = tagger()
     with pytest.raises(ValueError, match=r"Batches\(..., class_weight"):
@@ -58,6 +60,7 @@ def test_class_weight_that_keras_applies_to_steps_stays_right():
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(("depth", "side"), [(1, "left"), (2, "right")])
+@pytest.mark.oldest
 def test_ragged_labels(depth, side):
     import tensorflow as tf
 
@@ -98,6 +101,8 @@ MEANS = np.array([0, 10, 20, 30], "float32")
 
 @pytest.mark.parametrize("lengths", [(3, 5, 2), (4, 4)])
 @pytest.mark.parametrize("axis", [2, -2, (2, 3)])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_adapt_to_rows_of_three_axes(axis, lengths):
     layer = layers.Normalization(axis=axis)
     layer.adapt([np.ones((n, 4, 1)) * MEANS[:, None] for n in lengths])
@@ -129,6 +134,8 @@ def test_adapt_to_two_levels():
         assert_close(host(y)[mask_of(y)], (steps - steps.mean(0)) / steps.std(0))
 
 
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_the_mean_of_a_functional_model_under_remat():
     inputs = keras.Input((None, 1)), keras.Input((), dtype="int32")
     with keras.RematScope("full"):
@@ -148,6 +155,8 @@ SLOW_ON_JAX = {"strides": pytest.mark.tensorflow, "attention": pytest.mark.tenso
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=SLOW_ON_JAX.get(n, ())) for n in REMAT])
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_remat_changes_no_output_mask_or_gradient(name):
     x, lengths = kv.pad(sequences([3, 1], 1), np.nan)
 

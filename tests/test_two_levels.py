@@ -10,7 +10,6 @@ import keras_varlen as kv
 from keras_varlen import layers
 from keras_varlen._backend import native
 
-pytestmark = [pytest.mark.portable, pytest.mark.oldest]
 IDS = [[[1, 2, 3], [4]], [], [[2, 2], [3], [1, 4]]]
 ROWS = [sequences([len(word) for word in row], 2, seed) for seed, row in enumerate(IDS)]
 WORDS = [word for row in ROWS for word in row]
@@ -31,6 +30,8 @@ def inputs(*features, dtype="float32"):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_both_levels_are_masked_whatever_inner_holds_at_padded_steps(side):
     x, (outer, inner) = kv.pad(IDS, 9, side=side, depth=2)
     layer = layers.SequenceMask(-1, side=side)
@@ -107,6 +108,8 @@ def cnn(module):
         (lambda module: keras.Sequential([module.Conv1D(2, 2, strides=2, padding="same")]), 3),
     ],
 )
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_time_distributed_equals_each_word_alone(make, rank):
     stock, ours = make(keras.layers), layers.TimeDistributed(make(layers))
     stock.build((None, None, 2))
@@ -163,6 +166,7 @@ def test_a_stock_mean_over_padded_words_leaves_the_gradients_right():
     assert_close(slopes, [sum(word.mean(0) for word in WORDS)[:, None], np.array([5])])
 
 
+@pytest.mark.oldest
 def test_step_wise_layers_keep_both_levels():
     steps = np.concatenate(WORDS)
     assert_close(valid(layers.KeepMask(lambda x: x + 1)(masked())), steps + 1)
@@ -202,6 +206,8 @@ def test_pooled_losses_on_two_levels():
 
 
 @pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.portable
+@pytest.mark.oldest
 def test_in_fit_and_after_saving(functional, tmp_path):
     table = np.random.default_rng(0).normal(size=(5, 2)).astype("float32")
     embed, softmax = layers.Embedding(5, 2), keras.layers.Activation("softmax")

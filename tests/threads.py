@@ -1,9 +1,9 @@
 """Run as a script: calls one SavedModel from eight threads, with mixed shapes.
 
-Prints the largest error, and the megabytes by which 3,200 calls grew the process.
+Prints the largest error, and the megabytes by which 3,200 calls grew the heap in use.
 """
 
-import resource
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,12 +24,18 @@ def call(seed):
     return np.abs(y - np.where(valid, outputs[:width], 0)).max()
 
 
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def in_use():
+    """Unlike the resident memory, this does not depend on how the threads took turns."""
+    mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
+    mallinfo.restype = type(
+        "Info", (ctypes.Structure,), {"_fields_": [("n", ctypes.c_size_t * 10)]}
+    )
+    sizes = mallinfo().n
+    return (sizes[4] + sizes[7]) / 2**20  # In mapped blocks, and in the arenas
 
 
 with ThreadPoolExecutor(8) as pool:
     errors = list(pool.map(call, range(800)))  # These meet every kernel that is compiled.
-    before = peak()
+    before = in_use()
     errors += pool.map(call, range(800, 4000))
-print(np.max(errors), peak() - before)
+    print(np.max(errors), in_use() - before)

@@ -153,9 +153,9 @@ def run(
 
     def results() -> list[tuple[Nest, Nest]]:
         one, *other = map(runner, directions)
-        return (
-            one.beside(*other, cells, inputs, states) if other else [one(*cells, inputs, *states)]
-        )
+        if other:
+            return one.beside(other[0], cells, inputs, states)
+        return [one(cells[0], inputs, states[0])]
 
     pairs = zip(directions, states, strict=True)
     if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):

@@ -32,7 +32,9 @@ def batch_of(*directions: Request) -> Batch:
 
 
 def batch(mask: Tensor, reverse: list[bool], full: int = 0) -> Batch:
-    return Batch(mask, native.from_numpy(np.array(reverse)), native.from_numpy(np.int32(full)))
+    return Batch(
+        mask, native.from_numpy(np.array(reverse)), native.from_numpy(np.array(full, "int32"))
+    )
 
 
 def _full(request: Request) -> int:

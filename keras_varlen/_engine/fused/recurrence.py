@@ -22,11 +22,14 @@ ChunkGradient = Callable[[Slots, Tensors, Tensors, Tensors, Tensors], Operands]
 it, the gradients of the float operands."""
 
 # How many leading axes of each argument of a pass may change without a new trace
-_FREE = Operands(2, 1, 1, 0), Batch(2, 0, 0), 0
+_FREE = Operands._make((2, 1, 1, 0)), Batch(2, 0, 0), 0
 
 
 class Layout(Protocol):
     """Decides in which slot each valid step is computed. The tables have `table_rows`."""
+
+    def __hash__(self) -> int:
+        """Equal layouts share their kernels."""
 
     def scan(self, name: str, step: Step, reverse: bool, /) -> Scan:
         """The compiled loop of a step function."""
