@@ -76,7 +76,14 @@ def assert_work_is_split():
     assert f"f32[{rows // 2},20]" in text  # A step's gates
     assert not re.search(rf"= f32\[{rows},|all-gather|all-to-all|collective-permute", text)
     for shapes in re.findall(r"= (.*?) all-reduce(?:-start)?\(", text):
-        assert set(re.findall(r"\[(.*?)\]", shapes)) <= {"", "20", "3,20", "5,20", "20,3", "20,5"}
+        assert set(re.findall(r"\[(.*?)\]", shapes)) <= {
+            "",
+            "20",
+            "3,20",
+            "5,20",
+            "20,3",
+            "20,5",
+        }, shapes
 
 
 if WAY == "alone":

@@ -113,9 +113,9 @@ class _Span:
     def __init__(self, layout: Rows, batch: Batch) -> None:
         self._mask, (self._size, time) = batch.mask, ops.shape(batch.mask)
         self.directions, self._lanes = batch.reverse.shape[0], slots.table_rows(batch)
-        used, step = ops.any(batch.mask, axis=0), ops.arange(time, dtype="int32")
-        last = ops.max(ops.where(used, step, 0))
-        first = ops.min(ops.where(used, step, last))
+        step = ops.arange(time, dtype="int32")
+        last = ops.max(ops.where(batch.mask, step, 0))
+        first = ops.min(ops.where(batch.mask, step, last))
         count = last - first + 1
         steps = layout._groups(time if xla.shapes_are_static() else count) * layout.group
 

@@ -4,12 +4,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_varlen._backend import grappler
 from keras_varlen._models.export.endpoints import Endpoint, Runner, on_host
 from keras_varlen._models.export.services import Service
 
 
 def write(service: Service, path: str) -> None:
-    write_endpoints(service.model, service.endpoints, path)
+    with grappler.keeping_grouped_convolutions():
+        write_endpoints(service.model, service.endpoints, path)
 
 
 def write_endpoints(model: keras.Model, endpoints: dict[str, Endpoint], path: str) -> None:

@@ -13,7 +13,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._host.signature import numbered
 from keras_varlen._models import outputs as _outputs
-from keras_varlen._models.direct import Value, call_directly
+from keras_varlen._models.direct import Value, call_directly, stateful_layers
 from keras_varlen._models.examples import Batch, Examples
 from keras_varlen._models.export.endpoints import (
     Endpoint,
@@ -171,7 +171,8 @@ class ModelService(Service):
                 for level, own in zip(self.signature.levels, lengths, strict=True)
             ]
             tight = probe.batch(range(len(probe)))
-            if tight.widths(self.signature) != batch.widths(self.signature):
+            is_same = tight.widths(self.signature) == batch.widths(self.signature)
+            if not is_same or stateful_layers(self.model):  # Each call advances a state.
                 expected = self._expected(probe, tight)
             yield Call("serve_ragged", [*flat, *counts], expected)
 
