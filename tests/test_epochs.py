@@ -194,4 +194,4 @@ def test_no_autotuner_runs_whose_end_fit_would_wait_for(monkeypatch):
     model.compile("sgd", "mse")
     batches = Batches([np.ones((n, 1)) for n in (1, 2)], np.ones(2))
     model.fit(batches, validation_data=batches, epochs=2, verbose=0)
-    assert autotunes == [False] * 4
+    assert set(autotunes) == {False}

@@ -1,5 +1,6 @@
 """SavedModels, served by a process that cannot import Keras or this package."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -100,7 +101,9 @@ def test_a_default_export_from_a_gpu_runs_in_a_server_without_xla_and_on_a_cpu(s
     calls = [(paths[0], key, inputs) for key in ("serving_default", "serve")]
     calls.append((paths[1], "serving_default", inputs | state))
     (tmp_path / "calls").write_bytes(pickle.dumps(calls))
-    run_python("-c", DEFAULT_SERVER, tmp_path / "calls")
+    # The server has no oneDNN, which TensorFlow itself turns on for some CPUs.
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+    run_python("-c", DEFAULT_SERVER, tmp_path / "calls", env=environment)
     results = pickle.loads((tmp_path / "calls").read_bytes())
     for path in paths:
         assert_close(results[path, "serving_default"], expected)
