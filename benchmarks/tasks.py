@@ -73,7 +73,7 @@ class Places(keras.Layer):
         self.table = self.add_weight(shape=(512, shape[-1]), initializer="uniform")
 
     def call(self, x: Any) -> Any:
-        return x + self.table[: keras.ops.shape(x)[1]]
+        return x + keras.ops.take(self.table, keras.ops.arange(keras.ops.shape(x)[1]), axis=0)
 
 
 def model_for(task: Task, is_ours: bool) -> keras.Sequential:

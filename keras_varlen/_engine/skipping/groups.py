@@ -36,6 +36,9 @@ class _Plan(NamedTuple):
 
 
 def run(job: Job) -> list[Tensor]:
+    whole = job.batch * sum(job.widths)
+    if isinstance(whole, int) and whole <= 2 * job.overhead:  # A second group could not pay.
+        return job.whole()
     plan, values = _plan(job), job.values()
     widths = ops.unstack(plan.widths, len(job.widths), axis=1)
     slots = [_slots(plan, job.positions(axis), width) for axis, width in enumerate(widths)]

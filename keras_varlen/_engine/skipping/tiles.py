@@ -20,9 +20,11 @@ from keras_varlen._engine.skipping.anatomy import Place
 from keras_varlen._engine.skipping.job import Job, fold, unfold
 
 # Each width is compiled, forward and backward, so there are few. They are in 64ths of the time.
-_LADDER = (64, 38, 23, 14, 8)
+_LADDER = (64, 32, 18, 10)
 # The steps of a tile, in units of a call's overhead. Half of the last tile is idle, on average.
 _AREA = 4
+# Tiles are computed twice and are partly idle, so a batch of no more than these is one call.
+_FEW_TILES = 2
 
 
 class _Shape(NamedTuple):
@@ -63,12 +65,13 @@ def run(job: Job) -> list[Tensor]:
 def _shapes(job: Job) -> list[_Shape]:
     ladder = [tuple((time * rung + 63) // 64 for time in job.widths) for rung in _LADDER]
     area: Size = _AREA * job.overhead
-    if all(isinstance(n, int) for n in (job.batch, *job.widths)):
-        area = max(area, sum(job.widths))
-        return [
-            _Shape(min(area // sum(widths), job.batch), widths) for widths in dict.fromkeys(ladder)
-        ]
-    area = ops.maximum(area, sum(job.widths))
+    whole = job.batch * sum(job.widths)
+    if isinstance(whole, int):
+        area = whole if whole <= _FEW_TILES * area else max(area, sum(job.widths))
+        shapes = [_Shape(min(area // sum(w), job.batch), w) for w in dict.fromkeys(ladder)]
+        # Once a tile holds all rows, a narrower one would hardly pay for its compile.
+        return shapes[: 1 + sum(shape.rows < job.batch for shape in shapes)]
+    area = ops.where(whole <= _FEW_TILES * area, whole, ops.maximum(area, sum(job.widths)))
     return [_Shape(ops.minimum(area // sum(widths), job.batch), widths) for widths in ladder]
 
 
