@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import native
+from keras_varlen._backend import LossFunctionWrapper, native
 from keras_varlen._backend.assumptions import relies_on
 
 _TRAINS = ("fit", "train_on_batch")
@@ -56,7 +56,9 @@ def _running_call() -> FrameType | None:
 
 def loss_axis(loss: keras.losses.Loss) -> Any:
     """The `axis` that a loss reduces, if it has one. Keras 3.15 leaves some out of configs."""
-    return loss.get_config().get("axis", loss_options(loss).get("axis"))
+    # On any backend, the config of a wrapped function would spend seconds importing TensorFlow.
+    settings = vars(loss) if isinstance(loss, LossFunctionWrapper) else loss.get_config()
+    return settings.get("axis", loss_options(loss).get("axis"))
 
 
 def loss_options(loss: keras.losses.Loss) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Measures how a function's outputs follow from the steps of its inputs."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, set_mask, target
+from keras_varlen._backend import get_mask, native, set_mask, target, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.values import (
@@ -84,6 +85,7 @@ class _Run(NamedTuple):
     outputs: Nest
     values: list[np.ndarray]
     masks: list[np.ndarray | None]  # Of the steps
+    mask_ranks: list[int]
     effects: pure.Effects
 
 
@@ -101,14 +103,17 @@ class _Experiment:
         self._values = [
             to_tensor(drawn[id(v)]) if id(v) in drawn else native.read(v) for v in variables
         ]
+        self._effects: dict[bool, pure.Effects] = {}
+        # One compile for each shape is quicker than one for each operation.
+        stage = xla.jit if native.COMPILES_EAGER_OPS else lambda call: call
+        self._calls = {each: stage(functools.partial(self._call, each)) for each in (False, True)}
 
     def anatomy(self) -> Anatomy:
         axes, holed = self._finest_axes()
         padded, alone = (self._explained(axes, layout) for layout in ("right", "alone"))
         outputs = []
         for index, y in enumerate(tree.flatten(holed.outputs)):
-            place, mask = _place(index, axes, holed, alone), own_mask(y)
-            mask_rank = 2 if mask is None else len(mask.shape)
+            place, mask_rank = _place(index, axes, holed, alone), holed.mask_ranks[index]
             outputs.append(Output(place, dtype_of(y), 0 if place is None else mask_rank))
         if not holed.effects.seeds:  # Noise differs with the shape of a batch.
             dtypes = [x.dtype for x in self._specs] + [y.dtype for y in outputs]
@@ -154,12 +159,19 @@ class _Experiment:
             for spec, axis in zip(self._specs, axes, strict=True)
         ]
         with target.running_on("loop"):
-            outputs, effects = pure.call(
-                lambda: self._function(tensors, training), self._variables, self._values, 0
-            )
-        flat = tree.flatten(outputs)
-        masks = [None if m is None else host(masking.steps_of(m)) for m in map(own_mask, flat)]
-        return _Run(outputs, [host(ops.stop_gradient(y)) for y in flat], masks, effects)
+            outputs, masks = self._calls[training](self._values, tensors, [*map(get_mask, tensors)])
+        values = [host(ops.stop_gradient(y)) for y in tree.flatten(outputs)]
+        steps = [None if m is None else host(masking.steps_of(m)) for m in masks]
+        ranks = [2 if m is None else len(m.shape) for m in masks]
+        return _Run(outputs, values, steps, ranks, self._effects[training])
+
+    def _call(self, training: bool, values: Nest, tensors: Nest, masks: Nest) -> Nest:
+        for x, mask in zip(tensors, masks, strict=True):
+            set_mask(x, mask)
+        outputs, self._effects[training] = pure.call(
+            lambda: self._function(tensors, training), self._variables, values, 0
+        )
+        return outputs, list(map(own_mask, tree.flatten(outputs)))
 
 
 def _ways_to_share(specs: Sequence[Spec]) -> Iterator[tuple[int | None, ...]]:
