@@ -1,23 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q
+BOTH_CORES := -n 2 --dist worksteal
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 BENCH := $(BIN)/python -m benchmarks
 OLDEST_TENSORFLOW := 2.20.0
 OLDEST_KERAS := 3.13.2
 OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
 
-.PHONY: demo quick test lint docs notebooks bench bench-gpu bench-kernels
+.PHONY: demo quick test test-jax test-torch test-oldest lint docs notebooks bench bench-gpu bench-kernels
 
 demo: .venv/demo
 	$(BIN)/python docs/quickstart.py
 
 quick: lint
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "not slow"
+	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES) -m "not slow"
 
-test: lint docs $(OLDEST)
-	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=jax $(PYTEST) -m "portable or jax"
-	KERAS_BACKEND=torch $(PYTEST) -m "portable or torch"
+# Each rerun has one process, so that all its tests share their compiles.
+test: .venv/test
+	$(MAKE) --jobs=2 --output-sync lint docs $(OLDEST)
+	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES)
+	$(MAKE) --jobs=2 --output-sync test-jax test-oldest test-torch
+
+test-jax test-torch: test-%: .venv/test
+	KERAS_BACKEND=$* $(PYTEST) -m "portable or $*"
+
+test-oldest: .venv/test $(OLDEST)
 	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) \
 		$(PYTEST) tests -m oldest --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
 
@@ -34,22 +42,16 @@ notebooks: .venv/notebooks
 
 bench: export KERAS_BACKEND = tensorflow
 bench: .venv/bench
-	$(BENCH).epochs --transformer
-	$(BENCH).any_layer
 	$(BENCH).epochs
-	$(BENCH).layers --models LSTM GRU --chart docs/speed.png
-	$(BENCH).layers --models "BiLSTM x2" --workloads text short full
-	$(BENCH).layers --models LSTM --workloads "one row" other
-	$(BENCH).overhead
-	$(BENCH).serving --models LSTM
-	KERAS_BACKEND=jax $(BENCH).any_layer --passes train --workloads text long full
-	KERAS_BACKEND=jax $(BENCH).layers --models LSTM
-	KERAS_BACKEND=torch $(BENCH).layers --models LSTM
-	$(BENCH).labelling --rounds 15
-	KERAS_BACKEND=jax $(BENCH).labelling --models CRF --rounds 15
-	KERAS_BACKEND=torch $(BENCH).labelling --models CRF --rounds 15
-	$(BENCH).decoder
-	$(BENCH).scaling
+	KERAS_BACKEND=jax $(BENCH).epochs
+	$(BENCH).layers --models LSTM --chart docs/speed.png
+	$(BENCH).layers --models GRU "BiLSTM x2" --workloads text
+	$(BENCH).layers --models LSTM --workloads uniform "32 units" "one row"
+	KERAS_BACKEND=jax $(BENCH).layers --models LSTM --workloads text full
+	KERAS_BACKEND=torch $(BENCH).layers --models LSTM --workloads text full
+	$(BENCH).any_layer --workloads text full
+	$(BENCH).labelling --workloads text
+	$(BENCH).serving --models LSTM --workloads "one row" text
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator
@@ -62,9 +64,11 @@ $(BIN)/python:
 
 # Each file marks that the extra of its name is installed. seqeval builds only in isolation.
 .venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench .venv/cuda: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --use-pep517 --editable ".[$(@F)]"
-	touch $@
+	$(INSTALL) --use-pep517 --editable ".[$(@F)]"
+	touch $@ $(INCLUDED)
+
+.venv/test: INCLUDED := .venv/demo .venv/docs .venv/notebooks .venv/bench
 
 $(OLDEST): | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+	$(INSTALL) --no-deps --target $@ \
 		tensorflow==$(OLDEST_TENSORFLOW) keras==$(OLDEST_KERAS)

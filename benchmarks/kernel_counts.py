@@ -1,7 +1,7 @@
 """Counts the kernels that a step launches on an H100: `python -m benchmarks.kernel_counts`.
 
-It compiles an LSTM's gradient for that GPU with none present, and needs the `cuda` extra.
-Counts are not times. They show the launches of each step, and loops that wait for the host.
+It compiles a layer's gradient for that GPU with none present, and needs the `cuda` extra.
+Counts are not times. They show the launches of each step, and the waits for the host.
 """
 
 import importlib.util
@@ -73,31 +73,42 @@ def compile_gradient(layer: keras.Layer) -> str:
     return traced.lower().compile().as_text()
 
 
-def step_loops(program: str) -> list[tuple[int, bool]]:
-    """For each loop that holds no other: its launches, and whether it waits for the host."""
+def group_loops(program: str) -> list[tuple[int, int]]:
+    """For each outermost loop, its launches and its waits for the host in one turn."""
     blocks = (block.strip() for block in program.split("\n}"))
     bodies = {m[1]: b for b in blocks if (m := re.search(r"^%?([\w.\-]+) \(.*\{$", b, re.M))}
-    found = []
-    for loop in (line for line in program.splitlines() if " while(" in line):
-        body = bodies[re.search(r"body=%?([\w.\-]+)", loop)[1]]
-        if " while(" not in body:
-            launches = sum(body.count(f" {kind}(") for kind in ("fusion", "custom-call", "copy"))
-            found.append((launches, "known_trip_count" not in loop))
-    return found
+
+    def loops(text: str) -> list[tuple[str, int | None]]:
+        found = (line for line in text.splitlines() if " while(" in line)
+        return [
+            (
+                bodies[re.search(r"body=%?([\w.\-]+)", line)[1]],
+                int(m[1]) if (m := re.search(r'known_trip_count":\{"n":"(\d+)', line)) else None,
+            )
+            for line in found
+        ]
+
+    def launches(body: str) -> int:
+        own = sum(body.count(f" {kind}(") for kind in ("fusion", "custom-call", "copy"))
+        return own + sum(turns * launches(inner) for inner, turns in loops(body))
+
+    return [(launches(body), turns is None) for body, turns in loops(program.split("ENTRY")[1])]
 
 
 def main() -> None:
-    timing.table("Cell", "Layer", "Kernels a step: forward + backward", "Step loops that wait")
-    for kind in ("LSTM", "GRU"):
-        contenders = {
-            "Keras, masked": getattr(keras.layers, kind)(UNITS, return_sequences=True),
-            "Ours, fused": getattr(kv.layers, kind)(UNITS, return_sequences=True, engine="fused"),
-        }
-        for name, layer in contenders.items():
-            launches, waits = zip(*step_loops(compile_gradient(layer)), strict=True)
-            timing.row(
-                kind, name, f"{sum(launches)} = {' + '.join(map(str, launches))}", sum(waits)
-            )
+    headings = "Launches a step: forward + backward", "Waits in 16 steps", "Compile, s"
+    timing.table("Layer", "Contender", *headings)
+    compile_gradient(keras.layers.SimpleRNN(1))  # The first compile also loads the compiler.
+    for kind in ("LSTM", "GRU", "BiLSTM"):
+        for name, module in (("Keras", keras.layers), ("Ours", kv.layers)):
+            layer = getattr(module, kind.removeprefix("Bi"))(UNITS, return_sequences=True)
+            layer = module.Bidirectional(layer) if kind == "BiLSTM" else layer
+            seconds, program = timing.seconds(compile_gradient, layer)
+            launches, waits = zip(*group_loops(program), strict=True)
+            steps = 16 if module is kv.layers else 1  # In one turn
+            each = " + ".join(f"{n / steps:.2g}" for n in launches)
+            total = f"{sum(launches) / steps:.2g} = {each}"
+            timing.row(kind, name, total, sum(waits) * 16 // steps, f"{seconds:.1f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-import gc
 import os
+import runpy
+from pathlib import Path
 
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(STARTUP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(STARTUP)])
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so optimising their code takes longer than running it.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -35,11 +39,10 @@ if keras.backend.backend() == "jax":
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
 
+    tf.debugging.disable_traceback_filtering()  # It wraps every operation, and slows tracing.
     # Two devices let `MirroredStrategy` run in this process.
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-
-gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
 
 
 def pytest_addoption(parser):

@@ -12,7 +12,7 @@ import keras
 from keras_varlen._engine.fused import rows
 
 RUBBISH = 777.0
-GROUP = 3  # Short groups of steps compile sooner, and give a short row several.
+GROUP = 2  # Short groups of steps compile sooner, and give a short row several.
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Run as a script: trains in the way that its argument names, and saves the weights' changes."""
+"""The ways to train one model. As a script, it saves the results of the way that it is given."""
 
 import json
 import os
@@ -8,11 +8,10 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, sequences
+from helpers import BACKEND, sequences, two_replicas
 
 import keras_varlen as kv
 
-WAY, RESULT = sys.argv[1:]
 # Replicas get unequal numbers of steps, and in the short batch of real rows too.
 ROWS = sequences([7, 2, 1, 0, 9, 3, 8, 1, 6, 2, 3])
 TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
@@ -86,16 +85,30 @@ def assert_work_is_split():
         }, shapes
 
 
-if WAY == "alone":
+def alone():
     model, before = make_model()
+    model.run_eagerly = True
     fit(model, batches())
-elif WAY == "data_parallel":
+    return results(model, before)
+
+
+def mirrored():
+    with two_replicas().scope():
+        model, before = make_model()
+    fit(model, batches(num_shards=2, workers=2))
+    return results(model, before)
+
+
+def data_parallel():
     keras.distribution.set_distribution(keras.distribution.DataParallel())
     assert keras.distribution.distribution().num_model_replicas == 2
     model, before = make_model()
     fit(model, batches(num_shards=2))
     assert_work_is_split()
-elif WAY == "processes":
+    return results(model, before)
+
+
+def processes():
     import jax
 
     config = json.loads(os.environ["TF_CONFIG"])
@@ -107,15 +120,10 @@ elif WAY == "processes":
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
     model, before = make_model()
     fit(model, batches(num_shards=2, shard_index=index))
-elif WAY == "mirrored":
-    import tensorflow as tf
+    return results(model, before, predicts=False)  # A process has only its own rows of a result.
 
-    [cpu] = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        model, before = make_model()
-    fit(model, batches(num_shards=2, workers=2))
-elif WAY == "workers":
+
+def workers():
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -123,7 +131,7 @@ elif WAY == "workers":
         model, before = make_model()
     own = batches(num_shards=2, shard_index=strategy.cluster_resolver.task_id)
 
-    @tf.function(reduce_retracing=True)
+    @tf.function(reduce_retracing=True, autograph=False)
     def step(batch):
         return strategy.run(model.train_step, (batch,))
 
@@ -132,15 +140,24 @@ elif WAY == "workers":
         for batch in own:
             step(batch)
         own.on_epoch_end()
+    return results(model, before)
 
-metrics = model.get_metrics_result()
-changes = [after - start for after, start in zip(model.get_weights(), before, strict=True)]
-exact = [
-    next(value for name, value in metrics.items() if name.endswith(end))
-    for end in ("token_loss", "span_f1", "error_rate")
-]
-assert all(exact)
-found = [*map(np.ravel, changes), exact]
-if WAY != "processes":  # There each process has only its own rows of a result.
-    found.append(kv.predict(model, ROWS, batch_size=4, max_shapes=1, verbose=0)[1][:, 0])
-np.save(RESULT, np.concatenate(found))
+
+def results(model, before, predicts=True):
+    """The weights' changes, the exact metrics, and the predictions."""
+    metrics = model.get_metrics_result()
+    changes = [after - start for after, start in zip(model.get_weights(), before, strict=True)]
+    exact = [
+        next(value for name, value in metrics.items() if name.endswith(end))
+        for end in ("token_loss", "span_f1", "error_rate")
+    ]
+    assert all(exact)
+    found = [*map(np.ravel, changes), exact]
+    if predicts:
+        found.append(kv.predict(model, ROWS, batch_size=4, max_shapes=1, verbose=0)[1][:, 0])
+    return np.concatenate(found)
+
+
+if __name__ == "__main__":
+    way, path = sys.argv[1:]
+    np.save(path, globals()[way]())

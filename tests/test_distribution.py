@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import replicas
 from helpers import assert_close, run_python
 
 pytestmark = pytest.mark.tensorflow  # Each process names its own backend.
@@ -21,15 +22,15 @@ def train(way, path, **environment):
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    changes = train("alone", tmp_path_factory.mktemp("alone"))
+def expected():
+    changes = replicas.alone()
     assert np.median(np.abs(changes)) > 0.005
     return changes
 
 
 @pytest.mark.slow
-def test_mirrored_strategy(expected, tmp_path):
-    assert_close(train("mirrored", tmp_path), expected)
+def test_mirrored_strategy(expected):
+    assert_close(replicas.mirrored(), expected)
 
 
 @pytest.mark.slow

@@ -147,13 +147,7 @@ def test_the_contenders_of_the_accelerator_benchmark_agree(model, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=pytest.mark.oldest if path.name[0] == "1" else ())
-        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-    ],
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_hold_their_outputs(path, tmp_path):
     def kinds_of_output(path):
         cells = json.loads(path.read_text())["cells"]

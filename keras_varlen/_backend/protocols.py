@@ -243,7 +243,6 @@ class Xla(Protocol):
         carry: Nest,
         inputs: Nest,
         reverse: bool,
-        /,
     ) -> tuple[Nest, Nest]:
         """Runs `carry, result = body(carry, input)` over axis 0, as code without a loop."""
 

@@ -2,12 +2,13 @@
 
 The whole batch is one chunk, so every matmul but the recurrent one is a single launch. It starts
 at the first step that is valid in any row, and ends with the last. Its steps run in *groups*,
-each of which is straight-line code that XLA can replay as one CUDA graph. The host is asked only
-whether another group follows.
+whose number of steps XLA knows. The host is asked only whether another group follows.
 
 The batch axis is never merged with an axis before it, so a sharded batch stays sharded.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from keras import ops, tree
@@ -21,6 +22,8 @@ from keras_varlen._engine.fused.recurrence import Recurrence
 from keras_varlen._engine.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
 
 _GROUP = 16
+# Straight-line code needs no counter and no copies, but compiles slowly, so a group takes turns.
+_UNROLLED = 4
 # Outside XLA each size of group is a compile, so the short chunks of a stream have few sizes.
 _SHORT_GROUPS = (1, 4)
 
@@ -34,18 +37,24 @@ class Rows:
         """The layout for an accelerator and a batch of that width."""
         if not isinstance(time, int):
             return cls(_GROUP)
-        if xla.shapes_are_static():  # Each shape is a compile anyway, so the groups fit the width.
-            return cls((time - 1) // ((time - 1) // _GROUP + 1) + 1)
-        return cls(min([n for n in _SHORT_GROUPS if n >= time] + [_GROUP]))
+        if not xla.shapes_are_static():
+            return cls(min([n for n in _SHORT_GROUPS if n >= time] + [_GROUP]))
+        # Each shape is a compile anyway, so the groups fit the width.
+        group = _pieces(time, _pieces(time, _GROUP))
+        turns = _pieces(group, _UNROLLED)
+        return cls(turns * _pieces(group, turns))
 
     def scan(self, name: str, step: Step, reverse: bool) -> Scan:
-        def kernel(shared: Nest, inputs: Nest, table: Tensors, totals: Tensors) -> Nest:
+        def kernel(shared: Nest, like: Tensors, carry: Nest, inputs: Nest) -> Nest:
             def body(carry: Nest, inputs: Nest) -> Nest:
                 (table, totals), (busy, steps_left, x) = carry, inputs
                 table, results, terms = step(shared, Slots(busy, None, steps_left), x, table)
                 return (table, add_to(totals, terms)), results
 
-            return xla.unrolled(body, (table, totals), inputs, reverse)
+            straight = functools.partial(xla.unrolled, body, reverse=reverse)
+            if (turns := _pieces(self.group, _UNROLLED)) == 1:
+                return straight(carry, inputs)
+            return _in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
 
         kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
         compiled = xla.jit(kernel)
@@ -53,27 +62,15 @@ class Rows:
         def scan(
             shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
         ) -> tuple[Tensors, Tensors, Tensors]:
-            steps, lanes = ops.shape(chunk.busy)
-            room, count = steps // self.group, self._groups(chunk.steps_left)
-            shapes = [(self.group, lanes, ops.shape(y)[1]) for y in like]
-            groups = tree.map_structure(
-                lambda x: ops.reshape(x, (room, self.group, *ops.shape(x)[1:])),
-                (chunk.busy, chunk.steps_left - ops.arange(steps, dtype="int32"), inputs),
-            )
-
-            def body(done: Tensor, carry: Nest) -> Nest:
-                index, (sums, stores) = count - 1 - done if reverse else done, carry
-                own = tree.map_structure(lambda x: xla.take_block(x, index), groups)
-                sums, results = compiled(shared, own, *sums)
-                pairs = zip(stores, results, strict=True)
-                return sums, tuple(xla.store(store, index, y) for store, y in pairs)
-
-            dtypes = [y.dtype for y in like]
-            empty = tuple(xla.new_store(room, *each) for each in zip(shapes, dtypes, strict=True))
-            (table, totals), stores = xla.repeat(count, body, ((table, totals), empty))
-            results = tuple(
-                ops.reshape(xla.load_all(store, count, shape, dtype), (steps, *shape[1:]))
-                for store, shape, dtype in zip(stores, shapes, dtypes, strict=True)
+            steps_left = chunk.steps_left - ops.arange(ops.shape(chunk.busy)[0], dtype="int32")
+            (table, totals), results = _in_pieces(
+                functools.partial(compiled, shared, like),
+                (table, totals),
+                (chunk.busy, steps_left, inputs),
+                like,
+                self.group,
+                _pieces(chunk.steps_left, self.group),
+                reverse,
             )
             return table, results, totals
 
@@ -103,8 +100,35 @@ class Rows:
         found = cell.backward(operands)(span.chunk, x, kept, d_chunk, d_table)
         return found._replace(x=tuple(sum(rest, d) for d, *rest in map(span.put, found.x)))
 
-    def _groups(self, steps: Size) -> Size:
-        return (steps + self.group - 1) // self.group
+
+def _pieces(steps: Size, size: int) -> Size:
+    return (steps + size - 1) // size
+
+
+def _in_pieces(
+    run: Callable[[Nest, Nest], Nest],
+    carry: Nest,
+    inputs: Nest,
+    like: Tensors,
+    size: int,
+    count: Size,
+    reverse: bool,
+) -> tuple[Nest, Tensors]:
+    """Loops `carry, results = run(carry, piece)` over the first `count` pieces of `size` steps."""
+    steps, lanes = ops.shape(inputs[0])
+    room, blocks = steps // size, [((size, lanes, ops.shape(y)[1]), y.dtype) for y in like]
+    pieces = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
+
+    def body(done: Tensor, state: Nest) -> Nest:
+        index, (carry, stores) = count - 1 - done if reverse else done, state
+        carry, results = run(carry, tree.map_structure(lambda x: xla.take_block(x, index), pieces))
+        return carry, tuple(xla.store(s, index, y) for s, y in zip(stores, results, strict=True))
+
+    carry, stores = xla.repeat(count, body, (carry, tuple(xla.new_store(room, *b) for b in blocks)))
+    return carry, tuple(
+        ops.reshape(xla.load_all(store, count, shape, dtype), (steps, *shape[1:]))
+        for store, (shape, dtype) in zip(stores, blocks, strict=True)
+    )
 
 
 class _Span:
@@ -117,7 +141,7 @@ class _Span:
         last = ops.max(ops.where(batch.mask, step, 0))
         first = ops.min(ops.where(batch.mask, step, last))
         count = last - first + 1
-        steps = layout._groups(time if xla.shapes_are_static() else count) * layout.group
+        steps = _pieces(time if xla.shapes_are_static() else count, layout.group) * layout.group
 
         turn, reverse = ops.arange(steps, dtype="int32"), ops.expand_dims(batch.reverse, 1)
         self._source = ops.clip(ops.where(reverse, last - turn, first + turn), first, last)

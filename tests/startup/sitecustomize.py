@@ -1,0 +1,5 @@
+"""Runs at the start of each process that the tests start, and in `conftest.py`."""
+
+import gc
+
+gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, few of which are garbage.
