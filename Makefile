@@ -51,7 +51,8 @@ bench: .venv/bench
 	KERAS_BACKEND=torch $(BENCH).layers --models LSTM --workloads text full
 	$(BENCH).any_layer --workloads text full
 	$(BENCH).labelling --workloads text
-	$(BENCH).serving --models LSTM --workloads "one row" text
+	$(BENCH).serving --models LSTM --workloads text "one row"
+	$(BENCH).overhead
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator

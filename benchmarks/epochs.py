@@ -26,7 +26,7 @@ Trainer = Callable[[Task, int, Callable[[], None]], Scorer]  # It calls back as 
 def _keras(is_ours: bool, bucketed: bool = True) -> Trainer:
     def train(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
         model = tasks.model_for(task, is_ours)
-        batches = _batches(task, is_ours) if bucketed else _random_batches(task, is_ours)
+        batches = _batches(task, is_ours) if bucketed else _random_batches(task)
         clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: begin())
         model.fit(batches, epochs=epochs, shuffle=False, callbacks=[clock], verbose=0)
         return lambda x, lengths: model.predict_on_batch((x, lengths) if is_ours else x)
@@ -39,13 +39,13 @@ def _batches(task: Task, with_lengths: bool) -> kv.data.Batches:
     return kv.data.Batches(task.words, task.labels, **options)
 
 
-def _random_batches(task: Task, with_lengths: bool) -> Any:
+def _random_batches(task: Task) -> Any:
     """What `tf.data` makes of a tagger's rows: each batch is as wide as its longest."""
     import tensorflow as tf
 
     def arrange(x: Any, y: Any) -> Any:
         # Keras' recurrent layers may drop the mask, so weights keep padding out of the loss.
-        return ((x, tf.shape(x)[0]), y) if with_lengths else (x, y, tf.ones_like(y, "float32"))
+        return x, y, tf.ones_like(y, "float32")
 
     ragged = tuple(tf.ragged.constant(rows, "int32") for rows in (task.words, task.labels))
     rows = tf.data.Dataset.from_tensor_slices(ragged).map(arrange).cache()
@@ -94,12 +94,11 @@ def _pytorch(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
 def _contenders(task: Task) -> dict[str, Trainer]:
     """The first is the one that the others are compared with."""
     found = {"Keras": _keras(False), "Ours": _keras(True)}
-    if task.name != "classifier" and keras.backend.backend() == "tensorflow":
-        found["Keras, `padded_batch`"] = _keras(False, bucketed=False)
-        if task.name == "BiLSTM tagger":
-            found["PyTorch, packed"] = _pytorch
-        else:
-            found["Ours, `padded_batch`"] = _keras(True, bucketed=False)
+    if task.name == "BiLSTM tagger" and keras.backend.backend() == "tensorflow":
+        found |= {
+            "Keras, `padded_batch`": _keras(False, bucketed=False),
+            "PyTorch, packed": _pytorch,
+        }
     return found
 
 

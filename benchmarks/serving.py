@@ -67,6 +67,15 @@ def make_model(case: Case, source: object) -> keras.Model:
     return keras.Model((x, lengths), y)
 
 
+def export(case: Case, folder: Path) -> float:
+    """Writes the artefacts, and returns the seconds that our SavedModel took, with its check."""
+    model, examples = make_model(case, kv.layers), [case.x[0, :n] for n in (5, 20, 60)]
+    seconds, _ = timing.seconds(lambda: kv.export(model, folder / "ours", examples=examples))
+    kv.export(model, folder / "model.onnx", examples=examples, format="onnx")
+    make_model(case, keras.layers).export(folder / "stock", verbose=False)
+    return seconds
+
+
 def contenders(case: Case, folder: Path) -> dict[timing.Key, Contender]:
     def onnx(model: Path | bytes) -> Contender:
         options = onnxruntime.SessionOptions()
@@ -78,10 +87,7 @@ def contenders(case: Case, folder: Path) -> dict[timing.Key, Contender]:
     def signature(name: str) -> Contender:
         return lambda n: [ours.signatures[name](x=x, valid_length=tf.constant(n))["output_0"]]
 
-    model, examples, x = make_model(case, kv.layers), [case.x[0, :3]], tf.constant(case.x)
-    kv.export(model, folder / "model.onnx", examples=examples, format="onnx")
-    kv.export(model, folder / "ours", examples=examples)
-    make_model(case, keras.layers).export(folder / "stock", verbose=False)
+    x = tf.constant(case.x)
     ours, stock = (tf.saved_model.load(folder / name) for name in ("ours", "stock"))
     return {
         ("ONNX", "ours"): onnx(folder / "model.onnx"),
@@ -102,15 +108,19 @@ def main() -> None:
     timing.table(
         *("Model", "Workload", "ONNX, ms", "Bare operator", "Ours over bare"),
         *("`serving_default`, ms", "`serve`", "Stock export", "Stock over `serving_default`"),
+        "Export, s",
     )
     for model in args.models:
         for name in args.workloads:
             case = Case(model, workloads.BY_NAME[name])
             with tempfile.TemporaryDirectory() as folder:
+                seconds = export(case, Path(folder))
                 times = timing.race(contenders(case, Path(folder)), case.workload, args.rounds)
             onnx, bare, plain, fused, stock = times.values()
             ratios = [f"{a.median / b.median:.2f}" for a, b in ((onnx, bare), (stock, plain))]
-            timing.row(model, name, onnx, bare, ratios[0], plain, fused, stock, ratios[1])
+            timing.row(
+                model, name, onnx, bare, ratios[0], plain, fused, stock, ratios[1], f"{seconds:.1f}"
+            )
 
 
 if __name__ == "__main__":
