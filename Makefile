@@ -18,9 +18,8 @@ quick: lint
 
 # Each rerun has one process, so that all its tests share their compiles.
 test: .venv/test
-	$(MAKE) --jobs=2 --output-sync lint docs $(OLDEST)
+	$(MAKE) --jobs=2 --output-sync lint test-jax docs test-oldest test-torch
 	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES)
-	$(MAKE) --jobs=2 --output-sync test-jax test-oldest test-torch
 
 test-jax test-torch: test-%: .venv/test
 	KERAS_BACKEND=$* $(PYTEST) -m "portable or $*"

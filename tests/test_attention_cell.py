@@ -52,7 +52,7 @@ def test_outputs_and_alignments(score, side):
     assert_close(results, expected)
 
 
-@pytest.mark.portable
+@pytest.mark.torch
 def test_gradients_are_those_of_the_rows_alone():
     cell = AttentionCell(StackedCell([LSTMCell(3), kv.cells.DropoutCell(0.5)]), score="additive")
 

@@ -8,6 +8,7 @@ import pkgutil
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -106,11 +107,14 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_epoch_benchmark():
-    options = ["--tasks", "BiLSTM tagger", "--rows", "60", "--units", "4", "--epochs", "2"]
-    options += ["--only", "Ours", "PyTorch, packed"]
-    output = run_python("-m", "benchmarks.epochs", *options, cwd=ROOT)
-    assert len(re.findall(r"\| [\d.]+% \|", output)) == 2
+def test_the_epoch_benchmark(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import epochs, tasks
+
+    # A new process for each contender would only import the libraries again.
+    monkeypatch.setattr(epochs, "ProcessPoolExecutor", lambda count, _: ThreadPoolExecutor(count))
+    epochs.measure(tasks.load("BiLSTM tagger", 60, 8, 4), ["Ours", "PyTorch, packed"], 2, 1)
+    assert len(re.findall(r"\| [\d.]+% \|", capsys.readouterr().out)) == 2
 
 
 @pytest.mark.slow
