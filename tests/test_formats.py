@@ -116,6 +116,9 @@ def test_a_stream(format, tmp_path):
         assert_close(np.array(outputs), model(kv.pad([row]))[0])
     for name, value in reset(rows=np.array([False, True]), **state).items():
         assert_close(value, np.stack([state[name][0], first[name][1]]))
+    # A server that merges requests refuses `initial_state`, so the manual gives this in its place.
+    zeros = {name: np.zeros_like(value) for name, value in first.items()}
+    assert_close(dict(reset(rows=np.ones(2, bool), **zeros)), first)
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_a_sequential_model_is_diagnosed_and_converted(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
+@pytest.mark.torch
 @pytest.mark.oldest
 def test_a_functional_model_keeps_its_mask_source(tmp_path):
     model = tagger()
