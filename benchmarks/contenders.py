@@ -30,6 +30,7 @@ class Case:
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        keras.utils.set_random_seed(0)  # For the weights
         rng, (batch, width, _) = np.random.default_rng(0), self.workload.shape
         size = self.workload.units * (2 if self.model == "BiLSTM x2" else 1)
         self.x = rng.standard_normal(self.workload.shape, "float32")
@@ -94,9 +95,9 @@ class Case:
         import tensorflow as tf
 
         def mode(jit: bool) -> Contender:
-            has_cudnn = jit and self.model != "SimpleRNN"
+            avoids_cudnn = jit and self.model != "SimpleRNN"
             run, variables = self.function(
-                module, **options | ({"use_cudnn": False} if has_cudnn else {})
+                module, **options | ({"use_cudnn": False} if avoids_cudnn else {})
             )
             graph = tf.function(
                 tensorflow_step(run, variables, train), jit_compile=jit, autograph=False
