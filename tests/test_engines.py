@@ -241,8 +241,11 @@ def test_clear_session_frees_a_discarded_model(monkeypatch):
             traces.append(weakref.ref(getattr(sequences, "graph", self)))
             return super().call(sequences, mask=mask)
 
+    def activation(x):  # Kernels serve cells of any size, but no other test has this function.
+        return keras.ops.tanh(x)
+
     def train_and_discard():
-        model = keras.Sequential([kv.layers.SequenceMask(), Watched(11)])
+        model = keras.Sequential([kv.layers.SequenceMask(), Watched(11, activation)])
         model.compile("sgd", "mse")
         model.train_on_batch((X, LENGTHS), np.ones((3, 11)))
         assert any(trace() for trace in traces)
