@@ -8,7 +8,10 @@ OLDEST_TENSORFLOW := 2.20.0
 OLDEST_KERAS := 3.13.2
 OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
 
-.PHONY: demo quick test test-jax test-torch test-oldest lint docs notebooks bench bench-gpu bench-kernels
+# Without cached bytecode, each process that a test starts would spend 15 s compiling its imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo quick test test-tensorflow test-jax test-torch test-oldest lint docs notebooks bench bench-gpu bench-kernels
 
 demo: .venv/demo
 	$(BIN)/python docs/quickstart.py
@@ -16,11 +19,15 @@ demo: .venv/demo
 quick: lint
 	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES) -m "not slow"
 
-# Each rerun has one process, so that all its tests share their compiles.
-test: .venv/test
-	$(MAKE) --jobs=2 --output-sync lint test-jax docs test-oldest test-torch
+# The shorter jobs take turns beside the longest, so that no core idles.
+test: | $(BIN)/python
+	$(MAKE) --jobs=2 .venv/test $(OLDEST)
+	$(MAKE) --jobs=2 --output-sync test-tensorflow lint docs test-jax test-oldest test-torch
+
+test-tensorflow: .venv/test
 	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES)
 
+# Each rerun has one process, so that all its tests share their compiles.
 test-jax test-torch: test-%: .venv/test
 	KERAS_BACKEND=$* $(PYTEST) -m "portable or $*"
 

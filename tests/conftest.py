@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -59,6 +60,13 @@ def pytest_collection_modifyitems(config, items):
     """On another backend, leaves out the tests of what only TensorFlow has."""
     if keras.backend.backend() != "tensorflow":
         items[:] = [item for item in items if not item.get_closest_marker("tensorflow")]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze():
+    """TensorFlow keeps its graphs, and a collection that walks them all takes half a minute."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

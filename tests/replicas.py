@@ -12,7 +12,8 @@ from helpers import BACKEND, sequences, two_replicas
 
 import keras_varlen as kv
 
-# Replicas get unequal numbers of steps, and in the short batch of real rows too.
+# Replicas get unequal numbers of steps, and in the last batch of real rows too. One shape is one
+# trace: `test_accelerator.py` gives two replicas several.
 ROWS = sequences([7, 2, 1, 0, 9, 3, 8, 1, 6, 2, 3])
 TAGS = [(row > 0).sum(1) % 3 for row in ROWS]
 LABELS = [tags[::2] + 1 for tags in TAGS]
@@ -21,7 +22,7 @@ TARGETS = [row[:, :2] for row in ROWS], np.arange(len(ROWS)) % 2, TAGS, LABELS
 
 def batches(**options):
     options |= {"per_step": (True, False, True, False), "shuffle": False}
-    return kv.data.Batches(ROWS, TARGETS, batch_size=4, max_shapes=2, **options)
+    return kv.data.Batches(ROWS, TARGETS, batch_size=4, max_shapes=1, fill=True, **options)
 
 
 def make_model():

@@ -68,6 +68,8 @@ def compiled(name, jit_compile="auto", **cudnn):
     randomize(model)
     loss = losses.get(name, kv.losses.Masked("mse"))
     model.compile(keras.optimizers.SGD(0.2), loss, jit_compile=jit_compile)
+    if name != "stack":  # Else TensorFlow traces the first step twice, which one model shows.
+        model.optimizer.build(model.trainable_variables)
     return model
 
 

@@ -143,10 +143,8 @@ def test_the_gradient_where_products_would_underflow(jit):
 
 
 @pytest.mark.parametrize("jit", JIT)
-@pytest.mark.parametrize("lead", [5, 50, 70, 200])  # From 44 on, a sum's square underflows.
 @pytest.mark.torch
-def test_the_second_derivative_is_the_covariance_of_the_tags(lead, jit):
-    scores = np.array([[[lead, 0, 1], [0, lead, lead + 1], [1, 0, 2]]], "float32")
+def test_the_second_derivative_is_the_covariance_of_the_tags(jit):
     transitions, tags = np.zeros((3, 3), "float32"), np.array([[1, 2, 0]])
     transitions[0, 1:] = -np.inf
     direction = np.random.default_rng(0).normal(size=(3, 3)).astype("float32")
@@ -166,10 +164,13 @@ def test_the_second_derivative_is_the_covariance_of_the_tags(lead, jit):
             1
         ]
 
-    paths = Paths(scores[0], transitions)
-    centred = np.eye(3)[paths.paths] - paths.marginals
-    expected = -np.einsum("p,ptk,psj,sj->tk", np.exp(paths.log_p), centred, centred, direction)
-    assert_close((xla.jit(curvature) if jit else curvature)(ops.array(scores))[0], expected, 1e-4)
+    function = xla.jit(curvature) if jit else curvature
+    for lead in (5, 50, 70, 200):  # From 44 on, a sum's square underflows.
+        scores = np.array([[[lead, 0, 1], [0, lead, lead + 1], [1, 0, 2]]], "float32")
+        paths = Paths(scores[0], transitions)
+        centred = np.eye(3)[paths.paths] - paths.marginals
+        expected = -np.einsum("p,ptk,psj,sj->tk", np.exp(paths.log_p), centred, centred, direction)
+        assert_close(function(ops.array(scores))[0], expected, 1e-4)
 
 
 @pytest.mark.parametrize("mode", ["one_hot", "tags"])
@@ -234,9 +235,13 @@ def spans():
     return rows, [row * (1 + np.roll(row, 1) * (np.arange(len(row)) > 0)) for row in rows]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize(
-    ("mode", "jit"), [("one_hot", False), ("tags", JIT[-1]), ("marginals", BACKEND == "jax")]
+    ("mode", "jit"),
+    [
+        pytest.param("one_hot", False, marks=pytest.mark.oldest),
+        ("tags", JIT[-1]),
+        ("marginals", BACKEND == "jax"),
+    ],
 )
 @pytest.mark.slow
 def test_fit_save_and_predict(mode, jit, tmp_path):

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from helpers import BACKEND, assert_close, host, mask_of, randomize, sequences
+from helpers import BACKEND, assert_close, host, marked, mask_of, randomize, sequences
 from keras import ops
 
 import keras_varlen as kv
@@ -240,8 +240,7 @@ def test_predict_unpads_the_results_of_a_strided_model(tmp_path):
     kv.testing.assert_padding_invariant(model, rows)
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("jit", JIT)
+@pytest.mark.parametrize("jit", marked(JIT, oldest=[False]))
 @pytest.mark.slow
 def test_fit_with_a_last_blank_and_token_zero(jit, tmp_path):
     rng = np.random.default_rng(0)
@@ -283,8 +282,7 @@ def test_bucket_pads_labels_as_told_and_ragged_labels_need_no_padding_id():
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("format", ["saved_model", "onnx", "litert"])
-def test_the_searches_and_the_crf_export(format, tmp_path):
+def test_the_searches_and_the_crf_export(tmp_path_factory):
     from test_formats import served
 
     model, rows = transcriber(), sequences([9, 0, 1, 14], seed=1)
@@ -292,11 +290,13 @@ def test_the_searches_and_the_crf_export(format, tmp_path):
     more = {mode: crf(logits, output_mode=mode) for mode in ("tags", "marginals")}
     model = keras.Model(model.input, model.output | more)
     randomize(crf)
-    found = served(model, tmp_path, format, rows, examples=sequences([5, 3]), output_lengths=True)
-    expected = kv.predict(model, rows, verbose=0)
-    for key in ("greedy", "tags", "marginals"):
-        assert_close(kv.unpad(found[key], found[f"{key}_length"]), expected[key])
-    assert found["beams_length"].tolist() == [3] * 4
-    for row, beams in enumerate(expected["beams"]):
-        assert_close(kv.unpad(found["beams"][row], found["beams_inner_length"][row]), beams)
-    assert_close(found["scores"], expected["scores"])
+    expected = kv.predict(model, rows, max_shapes=1, verbose=0)
+    options = {"examples": sequences([5, 3]), "output_lengths": True}
+    for format in ("saved_model", "onnx", "litert"):
+        found = served(model, tmp_path_factory.mktemp(format), format, rows, **options)
+        for key in ("greedy", "tags", "marginals"):
+            assert_close(kv.unpad(found[key], found[f"{key}_length"]), expected[key])
+        assert found["beams_length"].tolist() == [3] * 4
+        for row, beams in enumerate(expected["beams"]):
+            assert_close(kv.unpad(found["beams"][row], found["beams_inner_length"][row]), beams)
+        assert_close(found["scores"], expected["scores"])

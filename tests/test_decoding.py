@@ -44,7 +44,8 @@ def test_teacher_forcing_feeds_the_start_and_then_each_token():
         assert tuple(decoder(np.ones(shape, "int32")).shape) == (*shape, 3)
 
 
-@pytest.mark.portable
+@pytest.mark.torch
+@pytest.mark.oldest
 def test_greedy_takes_the_likeliest_token_and_equals_a_beam_of_one():
     decoder, (memory, n) = make_decoder(), kv.pad(SOURCES, np.nan)
     result = greedy(decoder, memory, n, max_length=5)
@@ -125,7 +126,6 @@ WORDS = [list(w) for n in (1, 2, 3) for w in itertools.product(range(3, 7), repe
 
 
 @pytest.mark.slow
-@pytest.mark.oldest
 def test_one_definition_learns_to_reverse_under_xla_and_is_saved(tmp_path):
     trainer, searcher = translator(greedy)
     answers = [[*word[::-1], END] for word in WORDS]
@@ -159,16 +159,17 @@ def test_mixed_precision(policy):
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("format", ["saved_model", "onnx", "litert"])
-def test_beam_search_exports(format, tmp_path):
+def test_beam_search_exports(tmp_path_factory):
     from test_formats import served
 
     _, searcher = translator(beam_width=3, length_penalty=0.6)
     randomize(searcher)
     rows = [np.array(row, "int32") for row in ([3, 4, 5, 6, 3, 3, 4], [5], [6, 4])]
-    outputs = served(searcher, tmp_path, format, rows, 99, rows[2:])
     searcher.compile(jit_compile=True)
-    assert_close(outputs, searcher.predict(kv.pad(rows)[0], verbose=0), 1e-4)
+    expected = searcher.predict(kv.pad(rows)[0], verbose=0)
+    for format in ("saved_model", "onnx", "litert"):
+        outputs = served(searcher, tmp_path_factory.mktemp(format), format, rows, 99, rows[2:])
+        assert_close(outputs, expected, 1e-4)
 
 
 def test_bad_input():

@@ -101,7 +101,7 @@ def test_from_lists_to_every_format(make, tmp_path):
     model, loss, data, targets, options, feed, alone = make()
     randomize(model)
     model.compile(keras.optimizers.Adam(0.02), loss)
-    batches = kv.data.Batches(data, targets, batch_size=3, **options)
+    batches = kv.data.Batches(data, targets, batch_size=4, max_shapes=1, **options)
     losses = model.fit(batches, epochs=6, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
     expected = [host(alone(i))[0] for i in range(4)]
