@@ -9,7 +9,7 @@ import numpy as np
 
 import keras_varlen as kv
 from benchmarks import timing
-from keras_varlen._engine.fused.any_cell import engine as any_cell
+from keras_varlen._engine.recurrent.fused.any_cell import engine as any_cell
 
 STEPS, ROUNDS = 12, 3
 

@@ -1,15 +1,15 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
+from keras_varlen._convert.convert import convert
 from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._engine.dispatch import EngineChoice, which_engine
-from keras_varlen._engine.unroll import unroll
+from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
+from keras_varlen._engine.recurrent.unroll import unroll
+from keras_varlen._export.export import export
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
-from keras_varlen._models.converting.convert import convert
-from keras_varlen._models.export.export import export
-from keras_varlen._models.predict import predict
-from keras_varlen._models.streaming.stream import Stream, stream
+from keras_varlen._predict.predict import predict
+from keras_varlen._stream.stream import Stream, stream
 from keras_varlen.cells._from_torch import from_torch
 
 __version__ = "0.1.0"

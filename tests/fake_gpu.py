@@ -9,7 +9,7 @@ from unittest import mock
 
 import keras
 
-from keras_varlen._engine.fused import rows
+from keras_varlen._engine.recurrent.fused import rows
 
 RUBBISH = 777.0
 GROUP = 2  # Short groups of steps compile sooner, and give a short row several.

@@ -9,7 +9,7 @@ from keras.layers import Dense, GRUCell, LSTMCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.fused import rows, schedule
+from keras_varlen._engine.recurrent.fused import rows, schedule
 
 # Two lanes serve these rows, one of which is cut in two. With `ONE_ROW` there is one lane.
 MASK = np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 0], [0, 0, 1, 1, 0], [1, 1, 1, 0, 0]], bool)

@@ -11,7 +11,8 @@ from helpers import BACKEND, assert_close, host, mask_of, randomize, sequences
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._backend import native, set_mask, xla
+from keras_varlen._backend import native, xla
+from keras_varlen._keras import set_mask
 
 pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 MASKS = {

@@ -11,7 +11,8 @@ from helpers import BACKEND, assert_close, host, marked, mask_of, randomize, seq
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._backend import native, set_mask, xla
+from keras_varlen._backend import native, xla
+from keras_varlen._keras import set_mask
 
 pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 MASK = np.array([[1, 1, 1, 1, 1], [0, 0, 0, 0, 0], [0, 1, 0, 1, 1], [1, 0, 0, 0, 0]], bool)

@@ -13,7 +13,8 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 from test_fused import CELLS, built, compare, results_and_gradients
 
 import keras_varlen as kv
-from keras_varlen._backend import assumptions, xla
+from keras_varlen._backend import xla
+from keras_varlen._keras import assumptions
 
 X, LENGTHS = kv.pad(sequences([5, 0, 2], features=2), np.nan)
 GENERAL = "loop" if BACKEND == "torch" else "fused"  # For a cell that the vendor lacks

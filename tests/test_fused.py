@@ -13,10 +13,10 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.fused import engine as fused_engine
-from keras_varlen._engine.fused import placement, rows, schedule
-from keras_varlen._engine.fused.kernels import Kernels
-from keras_varlen._engine.fused.slots import Operands
+from keras_varlen._engine.recurrent.fused import engine as fused_engine
+from keras_varlen._engine.recurrent.fused import placement, rows, schedule
+from keras_varlen._engine.recurrent.fused.kernels import Kernels
+from keras_varlen._engine.recurrent.fused.slots import Operands
 
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),

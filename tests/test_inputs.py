@@ -225,7 +225,7 @@ def test_a_fault_in_the_feeding_is_found(tmp_path, monkeypatch):
     model = keras.Sequential(
         [keras.Input((None, 3)), stock.Masking(-1.0), layers.GlobalAveragePooling1D()]
     )
-    monkeypatch.setattr("keras_varlen._models.feeder.Feeder._present", lambda self, each, x, *_: x)
+    monkeypatch.setattr("keras_varlen._feeding.feeder.Feeder._present", lambda self, each, x, *_: x)
     with pytest.raises(ValueError, match="not written"):
         kv.export(model, tmp_path, examples=sequences([5, 2]))
 

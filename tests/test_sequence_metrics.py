@@ -11,7 +11,8 @@ from helpers import BACKEND, assert_close, host, register, sequences
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._backend import native, set_mask
+from keras_varlen._backend import native
+from keras_varlen._keras import set_mask
 
 pytestmark = pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 BATCHINGS = [[slice(None)], [slice(1), slice(1, 2), slice(2, 19), slice(19, None)]]

@@ -12,8 +12,9 @@ from keras.layers import Dense
 
 import keras_varlen as kv
 from keras_varlen import layers
-from keras_varlen._backend import native, set_mask, xla
-from keras_varlen._engine.skipping import Job, cost
+from keras_varlen._backend import native, xla
+from keras_varlen._engine.grouping import Job, cost
+from keras_varlen._keras import set_mask
 
 LENGTHS, WIDTH = [3, 12, 0, 1, 7, 2, 9, 3, 4], 13
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]

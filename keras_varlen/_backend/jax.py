@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from jax import lax
-from keras.src.backend.common import AutocastScope
 
-from keras_varlen._backend.assumptions import gone
 from keras_varlen._backend.jax_xla import shapes_are_static as shapes_are_static
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._keras import AutocastScope
+from keras_varlen._keras.assumptions import gone
 
 FREES_PROGRAMS = True
 CHANGES_IN_PLACE = False

@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from keras.src.backend.common import AutocastScope
 
 from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.tensorflow_xla import set_block, staged
 from keras_varlen._backend.tensorflow_xla import shapes_are_static as shapes_are_static
 from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._keras import AutocastScope
 
 FREES_PROGRAMS = False
 CHANGES_IN_PLACE = False

@@ -8,11 +8,10 @@ import keras
 import numpy as np
 import torch
 from keras import tree
-from keras.src.backend.common import AutocastScope
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._keras import AutocastScope, in_symbolic_scope
 
 FREES_PROGRAMS = True
 CHANGES_IN_PLACE = True

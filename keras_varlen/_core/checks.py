@@ -8,9 +8,10 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core.values import is_traced, to_numpy
+from keras_varlen._keras import in_symbolic_scope
 
 
 def checked_rows(x: Tensor, ok: Tensor, subject: str, *problem: Any) -> Tensor:

@@ -8,9 +8,10 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import get_tensor_attr, native, set_tensor_attr
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float, scalar
+from keras_varlen._keras import get_tensor_attr, set_tensor_attr
 
 
 def full_mask(x: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, to_numpy, to_tensor
 from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._keras import in_symbolic_scope
 
 Regularizer = Callable[[Tensor], Tensor]
 

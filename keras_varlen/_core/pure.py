@@ -10,9 +10,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import AutocastScope
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float
+from keras_varlen._keras import AutocastScope
 
 Result = TypeVar("Result")
 # Primes, so that the seeds of different calls and turns lie far apart

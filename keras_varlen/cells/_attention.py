@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, check_count, to_tensor
-from keras_varlen._engine import protocol
-from keras_varlen._engine.runners import Stepper, check_can_step
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._engine.recurrent.runners import Stepper, check_can_step
+from keras_varlen._keras import get_mask
 from keras_varlen.cells._base import WrapperCell
 
 

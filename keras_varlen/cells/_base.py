@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import DropoutRNNCell, sublayers
 from keras_varlen._backend.types import Nest, Size, Tensor
-from keras_varlen._engine import constants, protocol
-from keras_varlen._engine.runners import Composite
-from keras_varlen._engine.unroll import unroll
+from keras_varlen._engine.recurrent import constants, protocol
+from keras_varlen._engine.recurrent.runners import Composite
+from keras_varlen._engine.recurrent.unroll import unroll
+from keras_varlen._keras import DropoutRNNCell, sublayers
 
 
 class Cell(Composite, DropoutRNNCell):

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import native, relies_on
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import cast_floats, is_float
-from keras_varlen._engine.protocol import Step
-from keras_varlen._engine.runners import Stepper
+from keras_varlen._engine.recurrent.protocol import Step
+from keras_varlen._engine.recurrent.runners import Stepper
+from keras_varlen._keras import relies_on
 from keras_varlen.cells._base import Cell, WrapperCell
 
 

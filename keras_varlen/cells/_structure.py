@@ -7,8 +7,8 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Size
-from keras_varlen._engine import protocol
-from keras_varlen._engine.runners import Stepper
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._engine.recurrent.runners import Stepper
 from keras_varlen.cells._base import Cell, WrapperCell, state_size
 
 

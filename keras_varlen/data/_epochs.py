@@ -4,7 +4,8 @@ import threading
 
 import keras
 
-from keras_varlen._backend import feeding, heap
+from keras_varlen._backend import heap
+from keras_varlen._keras import feeding
 
 
 class Epochs(keras.utils.PyDataset):

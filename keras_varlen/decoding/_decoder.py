@@ -5,13 +5,14 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, sublayers
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_count, is_traced
-from keras_varlen._engine import protocol, unroll
-from keras_varlen._engine.runners import check_can_step
+from keras_varlen._engine.recurrent import protocol, unroll
+from keras_varlen._engine.recurrent.runners import check_can_step
+from keras_varlen._keras import get_mask, sublayers
 from keras_varlen.cells._attention import Attention, AttentionCell
 from keras_varlen.layers._base import SequenceLayer, with_mask
 

@@ -6,7 +6,6 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import get_mask
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import (
@@ -19,6 +18,7 @@ from keras_varlen._core.values import (
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.labelling import ctc, ctc_search
 from keras_varlen._engine.labelling.chain import Chain
+from keras_varlen._keras import get_mask
 from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.layers._base import SequenceLayer, with_mask
 

@@ -7,10 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import native
 from keras_varlen._core.lengths import is_two_levels
 from keras_varlen._core.values import to_numpy
 from keras_varlen._host.padding import unpad
+from keras_varlen._keras import get_mask
 
 
 def has_padding(x: Any) -> bool:

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, in_symbolic_scope, native, set_mask, training
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_traced, to_tensor
+from keras_varlen._keras import get_mask, in_symbolic_scope, set_mask, training
 from keras_varlen.layers import _inner, _remat
 
 

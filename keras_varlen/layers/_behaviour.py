@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, set_mask, target
+from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.pure import isolated, random_values
 from keras_varlen._core.values import (
@@ -21,6 +21,7 @@ from keras_varlen._core.values import (
     is_float,
     to_tensor,
 )
+from keras_varlen._keras import get_mask, set_mask
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 FILLERS = ("zero", "lowest", "highest", "one", "mean", "last")

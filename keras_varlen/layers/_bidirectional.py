@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import AVERAGES_PENALTIES
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._engine import protocol
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._keras import AVERAGES_PENALTIES
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._recurrent import (

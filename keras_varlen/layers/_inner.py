@@ -19,7 +19,15 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import (
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core import penalty as _penalty
+from keras_varlen._core.moments import masked_moments
+from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._keras import (
     AVERAGES_PENALTIES,
     CustomMoments,
     compute_output_spec,
@@ -28,14 +36,6 @@ from keras_varlen._backend import (
     in_symbolic_scope,
     sublayers,
 )
-from keras_varlen._backend.types import Nest, Size, Tensor
-from keras_varlen._core import lengths as _lengths
-from keras_varlen._core import masking
-from keras_varlen._core import penalty as _penalty
-from keras_varlen._core.moments import masked_moments
-from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
-from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._engine import protocol
 
 
 class _Scope(NamedTuple):

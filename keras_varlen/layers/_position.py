@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_count, is_traced, to_numpy
+from keras_varlen._keras import in_symbolic_scope
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 

@@ -6,15 +6,16 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import relies_on, vendors
+from keras_varlen._backend import vendors
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
-from keras_varlen._engine import constants as _constants
-from keras_varlen._engine import dispatch, protocol, unroll
-from keras_varlen._engine.runners import cell_that_looks_ahead, prepare_constants
+from keras_varlen._engine.recurrent import constants as _constants
+from keras_varlen._engine.recurrent import dispatch, protocol, unroll
+from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead, prepare_constants
+from keras_varlen._keras import relies_on
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask

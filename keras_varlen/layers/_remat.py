@@ -9,9 +9,10 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, set_mask, sublayers
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float, is_tensor
+from keras_varlen._keras import get_mask, set_mask, sublayers
 
 
 def can_repeat(layer: keras.Layer, arguments: Nest) -> bool:

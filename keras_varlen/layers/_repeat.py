@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import get_mask
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
+from keras_varlen._keras import get_mask
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import hooks, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -21,6 +21,7 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
+from keras_varlen._keras import hooks
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, in_symbolic_scope, native, sublayers
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking, pure
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._engine import skipping
-from keras_varlen._engine.skipping import anatomy, cost
-from keras_varlen._engine.skipping.anatomy import Anatomy, Spec, UnfitError
+from keras_varlen._engine import grouping
+from keras_varlen._engine.grouping import anatomy, cost
+from keras_varlen._engine.grouping.anatomy import Anatomy, Spec, UnfitError
+from keras_varlen._keras import get_mask, in_symbolic_scope, sublayers
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
 from keras_varlen.layers._quiet import quiet_about_masks
@@ -96,7 +97,7 @@ class SkipPadding(SequenceLayer):
             return call(tensors, training)
         found = self._anatomy(call, list(map(Spec.of, tensors, masks)))
         sizes = [ops.shape(mask)[:2] for mask in masks if mask is not None]
-        job = skipping.Job(
+        job = grouping.Job(
             lambda group: call(group, training),
             *_never_empty(tensors, masks),
             found,
@@ -105,7 +106,7 @@ class SkipPadding(SequenceLayer):
             self._check,
         )
         with _inner.regrouped(), quiet_about_masks():
-            outputs = job.finish(job.whole() if in_symbolic_scope() else skipping.run(job))
+            outputs = job.finish(job.whole() if in_symbolic_scope() else grouping.run(job))
         axes = [axis for axis in found.axes if axis is not None]
         times: dict[Any, Any] = {axis: time for axis, (_, time) in zip(axes, sizes, strict=True)}
         pairs = zip(tree.flatten(outputs), found.outputs, strict=True)

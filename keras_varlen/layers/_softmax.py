@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, map_predictions, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32
+from keras_varlen._keras import get_mask, map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 

@@ -7,10 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import get_mask, native, target
+from keras_varlen._backend import native, target
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, to_numpy
+from keras_varlen._keras import get_mask
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
 from keras_varlen.layers._window import WindowLayer, slide

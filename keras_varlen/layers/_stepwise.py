@@ -7,11 +7,12 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_varlen._backend import get_mask, keeping_losses, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._keras import get_mask, keeping_losses
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._behaviour import Probe, declared

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import keras
 from keras import ops
 
-from keras_varlen._backend import compute_output_spec, get_mask, sublayers
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
+from keras_varlen._keras import compute_output_spec, get_mask, sublayers
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
 

@@ -6,11 +6,12 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_varlen._backend import get_mask, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._engine.skipping.anatomy import Spec
+from keras_varlen._engine.grouping.anatomy import Spec
+from keras_varlen._keras import get_mask
 from keras_varlen.layers import _inner
 from keras_varlen.layers._quiet import quiet_about_masks
 

@@ -6,11 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, keep_mask_for_metrics, native, training
+from keras_varlen._backend import keep_mask_for_metrics, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import is_tensor, to_tensor
+from keras_varlen._keras import in_symbolic_scope, training
 from keras_varlen.losses import _targets
 from keras_varlen.losses._scoring import Scores
 from keras_varlen.losses._unmasked import UnmaskedWarning

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import has_logits
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows, checked_steps
 from keras_varlen._core.values import check_choice, check_integer
 from keras_varlen._engine.labelling import ctc
+from keras_varlen._keras import has_logits
 from keras_varlen.losses import _labels
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._scoring import Scores, filled_rows

@@ -4,12 +4,13 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import native, training
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_steps
 from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen._keras import training
 
 
 def has_lengths(y_true: Any) -> bool:

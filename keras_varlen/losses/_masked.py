@@ -4,11 +4,12 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend import in_symbolic_scope, keep_mask_for_metrics
+from keras_varlen._backend import keep_mask_for_metrics
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import to_tensor
 from keras_varlen._engine.labelling.chain import Chain
+from keras_varlen._keras import in_symbolic_scope
 from keras_varlen.losses import _scoring, _targets
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._ctc import CTC

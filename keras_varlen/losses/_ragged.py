@@ -4,12 +4,13 @@ from typing import Any
 
 from keras import ops
 
-from keras_varlen._backend import native, training
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.values import to_tensor
+from keras_varlen._keras import training
 
 
 def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import keras
 from keras import ops
 
-from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions, native, training
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions, training
 from keras_varlen.losses import _targets
 
 _OTHER_LABELS = "For labels that do not follow the steps, pass per_step=False."

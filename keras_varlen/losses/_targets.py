@@ -5,11 +5,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import LossFunctionWrapper, get_mask, map_predictions, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
+from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions
 from keras_varlen.losses._ragged import on_valid_steps
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)

@@ -2,9 +2,9 @@
 
 import warnings
 
-from keras_varlen._backend import in_symbolic_scope
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._keras import in_symbolic_scope
 
 
 class UnmaskedWarning:

@@ -5,9 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core.values import is_traced
+from keras_varlen._keras import in_symbolic_scope
 from keras_varlen.losses._unmasked import UnmaskedWarning
 
 

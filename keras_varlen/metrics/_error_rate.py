@@ -6,12 +6,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import get_mask, in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import check_choice, check_integer, is_float, to_tensor
 from keras_varlen._engine.labelling import ctc, ctc_search, edits
+from keras_varlen._keras import get_mask, in_symbolic_scope
 from keras_varlen.losses import _labels, _targets
 from keras_varlen.losses._base import row_weights
 from keras_varlen.metrics._base import Ratio, note_missing_mask

@@ -5,11 +5,11 @@ from typing import Any
 import keras
 
 from keras_varlen import _backend, losses
-from keras_varlen._backend import training as _training
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
 from keras_varlen._engine.labelling.chain import Chain
+from keras_varlen._keras import training as _training
 from keras_varlen.losses import _base, _scoring, _targets, _unmasked
 from keras_varlen.metrics._base import Ratio, note_missing_mask
 

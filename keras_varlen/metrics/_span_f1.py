@@ -7,12 +7,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import in_symbolic_scope, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_ids
 from keras_varlen._core.values import to_tensor
 from keras_varlen._host.tags import SpanTags
+from keras_varlen._keras import in_symbolic_scope
 from keras_varlen.losses import _targets
 from keras_varlen.losses._base import row_weights
 from keras_varlen.metrics._base import Ratio, note_missing_mask

@@ -15,11 +15,12 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, sublayers, xla
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Tensor
+from keras_varlen._checking.direct import keeping_state
 from keras_varlen._core.values import allowing_for_rounding, check_choice, host, to_tensor
-from keras_varlen._engine import protocol
-from keras_varlen._models.direct import keeping_state
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._keras import get_mask, sublayers
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.testing._samples import LENGTHS, MASKS, WIDTH, Batch, Samples

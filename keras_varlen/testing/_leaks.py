@@ -6,14 +6,15 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, sublayers
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
+from keras_varlen._checking.direct import Value
+from keras_varlen._checking.leaks import Finder
 from keras_varlen._core.values import allowing_for_rounding, host, to_tensor
-from keras_varlen._models.direct import Value
-from keras_varlen._models.examples import Batch
-from keras_varlen._models.inputs import ModelInputs
-from keras_varlen._models.leaks import Finder
-from keras_varlen._models.reading import read_examples
+from keras_varlen._feeding.examples import Batch
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._feeding.rules import read_examples
+from keras_varlen._keras import get_mask, sublayers
 from keras_varlen.testing._observe import observer, probe
 
 _TOLERANCE = 1e-4

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import get_mask, native, xla
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import host, is_float, to_tensor
+from keras_varlen._keras import get_mask
 
 
 class Observation(NamedTuple):

@@ -10,12 +10,13 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_varlen._backend import native, set_mask
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._checking.direct import keeping_state
 from keras_varlen._core.values import host
-from keras_varlen._engine import protocol
-from keras_varlen._engine.unroll import unroll
-from keras_varlen._models.direct import keeping_state
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._engine.recurrent.unroll import unroll
+from keras_varlen._keras import set_mask
 from keras_varlen.testing._observe import Observation, observer, probe
 from keras_varlen.testing._samples import Batch
 

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import get_tensor_attr, native, set_tensor_attr, staged
+from keras_varlen._backend import native, staged
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_ids, checked_rows
 from keras_varlen._core.lengths import with_sizes
+from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import sizes_agree, to_tensor
 from keras_varlen._engine.labelling import logspace, messages
-from keras_varlen._engine.prefix import Prefix
-from keras_varlen._engine.recursion import accumulate
+from keras_varlen._engine.labelling.recursion import accumulate
+from keras_varlen._keras import get_tensor_attr, set_tensor_attr
 
 
 class Chain(NamedTuple):

@@ -9,9 +9,8 @@ from keras import ops
 from keras_varlen._backend import HAS_EXACT_CTC, native, staged
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._engine import recursion
-from keras_varlen._engine.fused.slots import power_of_two
-from keras_varlen._engine.labelling import logspace
+from keras_varlen._engine.labelling import logspace, recursion
+from keras_varlen._engine.recurrent.fused.slots import power_of_two
 
 
 def blank_index(blank: int, logits: Tensor) -> int:

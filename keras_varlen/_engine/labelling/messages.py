@@ -10,8 +10,7 @@ from keras import ops
 from keras_varlen._backend import XLA_BRANCHES_TO_LOOPS, native, target
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._engine import recursion
-from keras_varlen._engine.labelling import logspace
+from keras_varlen._engine.labelling import logspace, recursion
 
 # From these numbers of tags on, a step's arithmetic costs more than leaving out the ended rows.
 _MANY_FOR_PAIRS, _MANY_FOR_PRODUCTS = 24, 128

@@ -1,0 +1,1 @@
+"""Compares a model on padded batches with its rows alone, and says what to change."""

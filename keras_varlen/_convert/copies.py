@@ -1,0 +1,110 @@
+"""Copies each layer once, with all that its config leaves out."""
+
+from typing import Any
+
+import keras
+
+from keras_varlen._convert import parts
+from keras_varlen._graph import kinds
+from keras_varlen._keras import copy_vocabulary, sublayers
+
+
+class Copies:
+    """A layer that several others hold, such as a shared cell, stays one layer."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
+        self._weights: dict[int, tuple[keras.Variable, parts.Weight]] = {}
+        self._containers: list[tuple[keras.Layer, keras.Layer]] = []
+
+    def layer(self, old: keras.Layer, keep_class: bool = False) -> keras.Layer:
+        """The copy, as its namesake in this package if it has one."""
+        if isinstance(old, keras.layers.Lambda):
+            return old  # It has no state, and a copy would lose its function's globals.
+        if id(old) not in self._layers:
+            kind = type(old) if keep_class else _CLASSES.get(type(old), type(old))
+            self._layers[id(old)] = old, self._from_config(old, kind)
+        return self._layers[id(old)][1]
+
+    def _from_config(self, old: keras.Layer, kind: type[keras.Layer]) -> keras.Layer:
+        # `Bidirectional` clones the layers that it is given, so it shares none.
+        held = (
+            {}
+            if isinstance(old, keras.layers.Bidirectional | keras.Model)
+            else {part.name: part for part in sublayers(old, recursive=False)[1:]}
+        )
+        copies = self
+
+        class Held:
+            """Stands in a config for the copy of a layer that `old` holds."""
+
+            @staticmethod
+            def from_config(config: dict[str, Any]) -> keras.Layer:
+                part = held[config["name"]]
+                return copies.layer(part, keep_class=not isinstance(part, keras.layers.Embedding))
+
+        def refer(value: Any) -> Any:
+            if any(value is part for part in held.values()):
+                return Held.from_config({"name": value.name})
+            if isinstance(value, list | tuple):
+                return type(value)(map(refer, value)) if type(value) in (list, tuple) else value
+            if not isinstance(value, dict):
+                return value
+            name = value["config"].get("name") if isinstance(value.get("config"), dict) else None
+            if name in held and value.get("class_name") == type(held[name]).__name__:
+                return {"class_name": "Held", "registered_name": "Held", "config": {"name": name}}
+            return {key: refer(part) for key, part in value.items()}
+
+        with keras.saving.custom_object_scope({"Held": Held}):
+            return kind.from_config(refer(old.get_config()))
+
+    def weight(self, old: keras.Variable) -> keras.Layer:
+        if id(old) not in self._weights:
+            new = parts.Weight(old.shape, old.regularizer, old.constraint, trainable=old.trainable)
+            self._weights[id(old)] = old, new
+        return self._weights[id(old)][1]
+
+    def container(self, old: keras.Layer, new: keras.Layer) -> keras.Layer:
+        """Notes a model or wrapper that was rebuilt from copies."""
+        self._containers.append((old, new))
+        return new
+
+    def finish(self) -> None:
+        """Gives the built copies their weights, vocabularies and frozen parts."""
+        pairs = [(old, new) for old, new in self._layers.values() if new.built or not old.built]
+        inner = [pair for old, new in pairs for pair in _parts(old, new)]
+        # Setting `trainable` reaches all that a layer holds, so the outer ones go first.
+        for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
+            new.trainable = old.trainable
+        for old, new in inner:
+            if hasattr(old, "use_cudnn"):  # Keras leaves it out of configs.
+                new.use_cudnn, new.supports_jit = old.use_cudnn, old.supports_jit
+            if (
+                hasattr(old, "set_vocabulary")
+                and len(sublayers(old)) == 1
+                and old.vocabulary_size() > new.vocabulary_size()
+            ):
+                copy_vocabulary(old, new)
+        variables = [
+            pair for old, new in pairs for pair in zip(old.weights, new.weights, strict=True)
+        ]
+        for source, copy in [
+            *variables,
+            *((old, new.value) for old, new in self._weights.values()),
+        ]:
+            copy.assign(keras.ops.convert_to_numpy(source))
+            copy.trainable = source.trainable
+        for _, new in inner:
+            if isinstance(new, keras.layers.Normalization):
+                new.finalize_state()
+
+
+_CLASSES = kinds.NAMESAKES | {
+    keras.layers.GroupQueryAttention: parts.GroupQueryAttention,
+    keras.layers.Masking: parts.Masking,
+}
+
+
+def _parts(old: keras.Layer, new: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:
+    mine, theirs = sublayers(old), sublayers(new)
+    return list(zip(mine, theirs, strict=True)) if len(mine) == len(theirs) else [(old, new)]

@@ -1,0 +1,29 @@
+"""Runs any padding-invariant function on groups of rows, each cropped to its own width.
+
+`anatomy.py` measures which inputs share an axis of time, and where the steps of each output
+belong. `job.py` calls the function on one group. `groups.py` picks groups of any shape, and
+`tiles.py` picks them from the few shapes that XLA has compiled.
+"""
+
+from keras import ops
+
+from keras_varlen._backend import native, target, xla
+from keras_varlen._backend.types import Tensor
+from keras_varlen._engine.grouping import groups, tiles
+from keras_varlen._engine.grouping.job import Job
+
+__all__ = ["Job", "run"]
+
+
+def run(job: Job) -> list[Tensor]:
+    """The job's results for the whole batch."""
+    # The package's own checks run on "loop", so that nothing is compiled.
+    if target.runtime() in ("onnx", "litert", "loop"):
+        return job.whole()
+    if not native.shapes_are_static():
+        return groups.run(job)
+    # JAX's symbolic sizes cannot be cut into tiles, and its eager calls would compile each one.
+    sizes = job.batch, *job.widths
+    known = all(isinstance(n, int) or ops.is_tensor(n) for n in sizes)
+    is_eager = native.COMPILES_EAGER_OPS and all(map(native.is_concrete, job.operands))
+    return tiles.run(job) if known and not is_eager and not xla.may_shard() else job.whole()

@@ -1,0 +1,144 @@
+"""One call of a function on a padded batch, in a form that runs on any group of its rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import masking, pure
+from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.values import dtype_of
+from keras_varlen._engine.grouping.anatomy import Anatomy, Place, own_mask
+from keras_varlen._keras import set_mask
+
+
+class Job:
+    """A call of a function, which can be repeated on any group of the batch's rows.
+
+    In a group, each row's valid steps come first, whatever its mask was.
+
+    Attributes:
+        operands: The tensors, followed by the masks that say more than their axis' lengths do.
+        axes: The time axis of each operand, or None for a value for each row.
+        places: The `Place` of each result. The results are the outputs, followed by the masks
+            of the outputs that have steps. Booleans travel as int32, which every scatter takes.
+        overhead: About how many steps could be computed in the time that a call takes to start.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[Tensor]], Nest],
+        tensors: Sequence[Tensor],
+        masks: Sequence[Tensor | None],
+        anatomy: Anatomy,
+        variables: Sequence[keras.Variable],
+        overhead: int,
+        check: Callable[[pure.Effects], None],
+    ) -> None:
+        self._function, self._anatomy, self._check = function, anatomy, check
+        self.variables, self.overhead = [*variables, *anatomy.borrowed], overhead
+        self._seeds: list[keras.Variable] = []
+        members = [
+            {id(m): m for m, own in zip(masks, anatomy.axes, strict=True) if own == axis}.values()
+            for axis in sorted(axis for axis in set(anatomy.axes) if axis is not None)
+        ]
+        self._valid = [reduce(ops.logical_or, map(_steps, each)) for each in members]
+        self._own_masks = [
+            index
+            for index, axis in enumerate(anatomy.axes)
+            if axis is not None and masks[index] is not self._valid[axis]
+        ]
+        self.operands = [*tensors, *(masks[index] for index in self._own_masks)]
+        self.axes = [*anatomy.axes, *(anatomy.axes[index] for index in self._own_masks)]
+        self.prefixes = [
+            Prefix.of(m, masking.prefix_lengths(m) is not None, False) for m in self._valid
+        ]
+        self.batch = ops.shape(self._valid[0])[0]
+        self.widths = [ops.shape(mask)[1] for mask in self._valid]
+        timed = [each for each in anatomy.outputs if each.place is not None]
+        self.places: list[Place] = [each.place for each in (*anatomy.outputs, *timed)]
+        self.dtypes = [_carried(each.dtype) for each in anatomy.outputs] + ["int32"] * len(timed)
+
+    def __call__(
+        self,
+        operands: Sequence[Tensor],
+        lengths: Sequence[Tensor],
+        values: Sequence[Tensor],
+        turn: Size,
+    ) -> list[Tensor]:
+        """The results for a group, zero at padding. `values` are those of the variables."""
+        count, valid = len(self._anatomy.axes), {}
+        for x, axis in zip(operands, self.axes, strict=True):
+            if axis is not None and axis not in valid:
+                valid[axis] = masking.first_steps(lengths[axis], ops.shape(x)[1])
+        own = dict(zip(self._own_masks, operands[count:], strict=True))
+        tensors = list(operands[:count])
+        for index, axis in enumerate(self._anatomy.axes):
+            if axis is not None:
+                mask = masking.fill(own[index], valid[axis]) if index in own else valid[axis]
+                tensors[index] = masking.fill(tensors[index], mask)
+                set_mask(tensors[index], mask)
+        outputs, effects = pure.call(lambda: self._function(tensors), self.variables, values, turn)
+        self._check(effects)
+        self._seeds = effects.seeds
+
+        results, masks = [], []
+        for y, output in zip(tree.flatten(outputs), self._anatomy.outputs, strict=True):
+            if output.place is not None:
+                mask = own_mask(y)
+                masks.append(valid[int(output.place)] if mask is None else mask)
+                y = masking.fill(y, masks[-1])
+            results.append(y)
+        return [ops.cast(y, _carried(dtype_of(y))) for y in (*results, *masks)]
+
+    def values(self) -> list[Tensor]:
+        return list(map(native.read, self.variables))
+
+    def positions(self, axis: int) -> Tensor:
+        """For each row's steps, valid ones first, `row * time + step`."""
+        source, time = self.prefixes[axis].source, self.widths[axis]
+        steps = ops.arange(time, dtype="int32") if source is None else source
+        return ops.expand_dims(ops.arange(self.batch, dtype="int32") * time, 1) + steps
+
+    def whole(self) -> list[Tensor]:
+        """The results from one call on all rows, at the padded width."""
+        pairs = zip(self.operands, self.axes, strict=True)
+        operands = [x if axis is None else self.prefixes[axis].to_front(x) for x, axis in pairs]
+        results = self(operands, [each.lengths for each in self.prefixes], self.values(), 0)
+        return [
+            masking.fill(self.prefixes[place].to_places(y), self._valid[place])
+            if isinstance(place, int) and self.prefixes[place].place is not None
+            else y
+            for y, place in zip(results, self.places, strict=True)
+        ]
+
+    def finish(self, results: Sequence[Tensor]) -> Nest:
+        """The function's outputs with their masks, from the results for the whole batch."""
+        pure.advance(self._seeds)
+        outputs, masks = [], iter(results[len(self._anatomy.outputs) :])
+        for y, output in zip(results, self._anatomy.outputs, strict=False):
+            outputs.append(ops.cast(y, output.dtype))
+            set_mask(outputs[-1], None if output.place is None else ops.cast(next(masks), "bool"))
+        return tree.pack_sequence_as(self._anatomy.structure, outputs)
+
+
+def fold(x: Tensor) -> Tensor:
+    """`(rows, steps, ...)` as `(rows * steps, ...)`."""
+    shape = ops.shape(x)
+    return ops.reshape(x, (math.prod(shape[:2]), *shape[2:]))
+
+
+def unfold(x: Tensor, rows: Size, steps: Size) -> Tensor:
+    return ops.reshape(x, (rows, steps, *ops.shape(x)[1:]))
+
+
+def _steps(mask: Tensor) -> Tensor:
+    return mask if len(mask.shape) == 2 else masking.steps_of(mask)
+
+
+def _carried(dtype: str) -> str:
+    return "int32" if dtype == "bool" else dtype

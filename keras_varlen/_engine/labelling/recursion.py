@@ -1,0 +1,106 @@
+"""The loop of a dynamic programme, such as a CRF's forward pass, which has no cell."""
+
+import functools
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_varlen._backend import LOOPS_WAIT_FOR_HOST, dynamic, native, target
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.values import is_float
+from keras_varlen._engine.recurrent.fused import placement
+from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
+from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
+from keras_varlen._engine.recurrent.fused.slots import Operands, Tensors, sized
+from keras_varlen._engine.recurrent.packing import Packing
+
+Step = Callable[..., Tensor]
+"""`step(x, state, *rows, *shared)` returns the next state. It reads only its arguments."""
+
+
+def is_dynamic() -> bool:
+    """Whether the calling code runs in this process, and its shapes may depend on values."""
+    return not (native.shapes_are_static() or target.runtime())
+
+
+def is_fused() -> bool:
+    """Whether the steps run in the fused engine's kernels, which never wait for the host."""
+    is_here = LOOPS_WAIT_FOR_HOST and not target.runtime()
+    return is_here and native.on_accelerator() and not native.xla_obstacle()
+
+
+def accumulate(
+    step: Step,
+    x: Tensor,
+    lengths: Tensor,
+    start: Tensor,
+    *,
+    rows: Tensors = (),
+    shared: Tensors = (),
+    shrink: bool = False,
+) -> Tensor:
+    """Runs `step` along `x` differentiably, and returns the state after each step.
+
+    `x` is `(batch, time, features)`, padded on the right with finite values, and neither axis is
+    empty. `start` is `(batch, size)`. What the result holds beyond a row's length is arbitrary.
+    `rows` are values for each row, which have no gradient, and `shared` are those for all rows.
+
+    Where shapes may vary, the loop ends with the longest row. With `shrink`, which takes no
+    `rows`, it also leaves out the rows that have ended. That pays if a step is costly.
+    """
+    (batch, time), operands = ops.shape(x)[:2], Operands((x,), (start,), rows, shared)
+    if is_fused():
+        states = _fused(step, operands, masking.first_steps(lengths, time))
+    elif not is_dynamic():
+        states = _every_row(step, operands)
+    elif shrink:
+        packing = Packing(Prefix(lengths, None, None), time)
+        packed, _ = dynamic.shrinking_scan(
+            lambda x, state: (step(x, *state, *shared),),
+            packing.pack(x),
+            packing.running,
+            (packing.sort(start),),
+        )
+        states = packing.unpack(packed)
+    else:
+        longest = ops.maximum(ops.max(lengths), 1)
+        states = _every_row(step, operands._replace(x=(x[:, :longest],)))
+        states = masking.extend(states, time - longest)
+    return ops.reshape(states, (batch, time, ops.shape(start)[1]))
+
+
+def _every_row(step: Step, operands: Operands) -> Tensor:
+    (x,), (start,), rows, shared = operands
+
+    def advance(state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        state = step(x, state, *rows, *shared)
+        return state, state
+
+    return ops.swapaxes(native.scan(advance, start, ops.swapaxes(x, 0, 1), start, [])[1], 0, 1)
+
+
+def _fused(step: Step, operands: Operands, mask: Tensor) -> Tensor:
+    def reference(floats: Operands, fixed: Fixed) -> Nest:
+        states = _every_row(step, floats._replace(rows=fixed.operands.rows))
+        return (masking.fill(states, mask),), (masking.take_last(states, mask),)
+
+    [start], kernels = (
+        operands.state,
+        _kernels(step, len(operands.variables), placement.layout_for(mask)),
+    )
+    fixed = Fixed(
+        operands, placement.batch(mask, [False]), (sized(ops.shape(start)[1], start.dtype),)
+    )
+    [states], _ = kernels(fixed, reference) if is_float(start.dtype) else kernels.infer(fixed)
+    return states
+
+
+@functools.cache
+def _kernels(step: Step, shared: int, layout: Layout) -> Kernels:
+    def as_cell(operands: Operands, turn: Tensor) -> tuple[Tensors, Tensors]:
+        state = step(*operands.x, *operands.state, *operands.rows, *operands.variables)
+        return (state,), (state,)
+
+    return Kernels(as_cell, Operands((0,), (0,), (), tuple(range(shared))), False, layout)

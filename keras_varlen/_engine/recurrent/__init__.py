@@ -1,0 +1,1 @@
+"""Runs a cell over the valid steps: `unroll`, the runners, and an engine for each runtime."""

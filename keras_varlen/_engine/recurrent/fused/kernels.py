@@ -1,0 +1,130 @@
+"""The passes of Keras' three cells over one chunk.
+
+Only the recurrent matmul runs step by step. Every other matmul covers the whole chunk.
+
+Idle slots compute on zeros or on copies of valid steps. Their outputs and gradients
+are zeroed, and their states dropped.
+"""
+
+import functools
+from typing import NamedTuple, TypeVar
+
+from keras import ops
+
+from keras_varlen._backend import xla
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._engine.recurrent.fused.equations import Equations
+from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed, by_direction
+from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
+from keras_varlen._engine.recurrent.fused.slots import Operands, Slots, Tensors, sized
+
+_P = TypeVar("_P", Projection, Transposed)
+
+
+class Form(NamedTuple):
+    """All that shapes a cell's traced code, but for its sizes.
+
+    The operands' `variables` are the input's kernel, the parts of the recurrent one, and the
+    biases. Their `rows` are the dropout masks of each kernel in turn.
+    """
+
+    equations: Equations
+    masks: tuple[int, ...]  # The number of dropout masks of each kernel
+    biases: int  # None, the input's, or that and the recurrent one
+    sequences: bool
+
+
+class Kernels(Recurrence):
+    def __init__(self, form: Form, layout: Layout) -> None:
+        self._form, self._rules = form, form.equations
+        state, variables = range(self._rules.states), range(len(form.masks) + form.biases)
+        super().__init__(layout, Operands((0,), tuple(state), (), tuple(variables)))
+        self._ahead = {
+            saves: layout.scan(name, functools.partial(self._step, saves), False)
+            for saves, name in ((False, "infer"), (True, "forward"))
+        }
+        self._back = layout.scan("backward", self._step_back, True)
+
+    def saved_like(self, state: Tensors) -> Tensors:
+        """A slot saves its previous state, and then its gates."""
+        sizes = (1,) * len(state) + self._rules.gate_sizes
+        return tuple(sized(n * state[0].shape[1], state[0].dtype) for n in sizes)
+
+    def forward(
+        self, saves: bool, chunk: Slots, operands: Operands, like: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        (first, *recurrent), bias = self._weights(operands)
+        lanes = ops.shape(chunk.busy)[1]
+        bias = tuple(b if len(b.shape) == 1 else _for_each_lane(b, lanes) for b in bias)
+        like = (*like, *(self.saved_like(operands.state) if saves else ()))
+        projected = _for(chunk, first)(operands.x[0])
+        return self._ahead[saves]((recurrent, bias), chunk, projected, operands.state, like, ())[:2]
+
+    def backward(self, operands: Operands) -> ChunkGradient:
+        rules, (projections, bias) = self._rules, self._weights(operands)
+        first, *recurrent = (p.transposed() for p in projections)
+
+        def gradient(
+            chunk: Slots, x: Tensors, saved: Tensors, d_outputs: Tensors, d_table: Tensors
+        ) -> Operands:
+            state, gates = saved[: rules.states], saved[rules.states :]
+            like, inputs = self.saved_like(d_table)[rules.states :], (state, gates, d_outputs)
+            d_table, d_gates, _ = self._back(recurrent, chunk, inputs, d_table, like, ())
+            d_projected = rules.input_gradient(d_gates)
+            products = [(x[0], d_projected), *rules.products(gates, d_gates, state[0])]
+            d_kernels = [
+                _for(chunk, p).kernel_gradient(*pair)
+                for p, pair in zip(projections, products, strict=True)
+            ]
+            d_biases = [_bias_gradient(d, b) for (_, d), b in zip(products, bias, strict=False)]
+            d_x = _for(chunk, first)(d_projected)
+            return Operands((d_x,), d_table, (), (*d_kernels, *d_biases))
+
+        return gradient
+
+    def _weights(self, operands: Operands) -> tuple[list[Projection], Tensors]:
+        masks, counts = iter(operands.rows), self._form.masks
+        projections = [
+            Projection(kernel, tuple(next(masks) for _ in range(count)))
+            for kernel, count in zip(operands.variables, counts, strict=False)
+        ]
+        return projections, operands.variables[len(counts) :]
+
+    def _step(
+        self, saves: bool, shared: Nest, lanes: Slots, projected: Tensor, state: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        recurrent, bias = [_for(lanes, p) for p in shared[0]], shared[1]
+        # Added here, the bias costs no pass of its own over the chunk.
+        gates = self._rules.gates(sum(bias[:1], projected), state[0], recurrent, bias[1:])
+        new, _ = lanes.settle(self._rules.update(gates, state), state)
+        results = (*new[: self._form.sequences], *((*state, *gates) if saves else ()))
+        return new, tuple(map(lanes.or_zero, results)), ()
+
+    def _step_back(
+        self, transposed: Nest, lanes: Slots, inputs: Nest, d_new: Tensors
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        state, gates, d_outputs = inputs
+        d_results = sum(d_outputs, d_new[0]), *d_new[1:]
+        d_gates, d_state = xla.vjp(self._rules.update, (gates, state), d_results)
+        d_state, d_gates = lanes.settle(d_state, d_new, *d_gates)
+        d_gates, d_h = self._rules.backward(
+            gates, d_gates, state[0], [_for(lanes, t) for t in transposed]
+        )
+        return (d_state[0] + d_h, *d_state[1:]), d_gates, ()
+
+
+def _for(slots: Slots, projection: _P) -> _P:
+    """The projection with the dropout masks of these slots."""
+    return projection._replace(masks=tuple(map(slots.read, projection.masks)))
+
+
+def _for_each_lane(biases: Tensor, lanes: Tensor) -> Tensor:
+    directions, size = biases.shape
+    spread = ops.broadcast_to(ops.expand_dims(biases, 1), (directions, lanes // directions, size))
+    return ops.reshape(spread, (lanes, size))
+
+
+def _bias_gradient(d_product: Tensor, bias: Tensor) -> Tensor:
+    if len(bias.shape) == 1:
+        return ops.sum(d_product, axis=(0, 1))
+    return ops.sum(by_direction(d_product, bias), axis=(0, 2))

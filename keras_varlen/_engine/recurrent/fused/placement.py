@@ -1,0 +1,50 @@
+"""Chooses the layout for a batch, and describes the batch to it."""
+
+import weakref
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_varlen._backend import native, target, xla
+from keras_varlen._backend.types import Tensor
+from keras_varlen._engine.recurrent.fused.lanes import Lanes
+from keras_varlen._engine.recurrent.fused.recurrence import Layout
+from keras_varlen._engine.recurrent.fused.rows import Rows
+from keras_varlen._engine.recurrent.fused.slots import Batch
+from keras_varlen._engine.recurrent.request import Request
+
+_full_batches: weakref.WeakKeyDictionary[keras.Layer, int] = weakref.WeakKeyDictionary()
+
+
+def layout_for(mask: Tensor) -> Layout:
+    """Shared lanes save a CPU's arithmetic. A lane for each row saves an accelerator's steps."""
+    sizes = ops.shape(mask)
+    if native.on_accelerator():
+        return Rows.for_width(sizes[1])
+    # JAX's symbolic sizes, met during export, cannot be rounded to powers of two.
+    known = all(isinstance(n, int) or ops.is_tensor(n) for n in sizes)
+    return Lanes() if known and not xla.may_shard() else Rows(1)
+
+
+def batch_of(*directions: Request) -> Batch:
+    return batch(directions[0].mask, [each.reverse for each in directions], _full(directions[0]))
+
+
+def batch(mask: Tensor, reverse: list[bool], full: int = 0) -> Batch:
+    return Batch(
+        mask, native.from_numpy(np.array(reverse)), native.from_numpy(np.array(full, "int32"))
+    )
+
+
+def _full(request: Request) -> int:
+    """The rows of a full batch in the training that this call belongs to, or 0.
+
+    Keras traces a training step for the size of its first batch. When a short batch comes,
+    it traces again for any size, and only the earlier trace can tell that this one is short.
+    """
+    if not (request.training and request.is_traced) or target.runtime():
+        return 0
+    if isinstance(size := request.mask.shape[0], int):
+        _full_batches[request.cell] = size
+    return _full_batches.get(request.cell, 0)

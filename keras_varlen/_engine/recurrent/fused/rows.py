@@ -1,0 +1,172 @@
+"""The accelerator's layout: each row has its own lane, which idles while the row is padded.
+
+The whole batch is one chunk, so every matmul but the recurrent one is a single launch. It starts
+at the first step that is valid in any row, and ends with the last. Its steps run in *groups*,
+whose number of steps XLA knows. The host is asked only whether another group follows.
+
+The batch axis is never merged with an axis before it, so a sharded batch stays sharded.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from keras import ops, tree
+
+from keras_varlen._backend import xla
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.sums import add_to
+from keras_varlen._engine.recurrent.fused import slots
+from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
+from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+
+_GROUP = 16
+# Straight-line code needs no counter and no copies, but compiles slowly, so a group takes turns.
+_UNROLLED = 4
+# Outside XLA each size of group is a compile, so the short chunks of a stream have few sizes.
+_SHORT_GROUPS = (1, 4)
+
+
+@dataclass(frozen=True)
+class Rows:
+    group: int  # The number of steps in a group
+
+    @classmethod
+    def for_width(cls, time: Size) -> "Rows":
+        """The layout for an accelerator and a batch of that width."""
+        if not isinstance(time, int):
+            return cls(_GROUP)
+        if not xla.shapes_are_static():
+            return cls(min([n for n in _SHORT_GROUPS if n >= time] + [_GROUP]))
+        # Each shape is a compile anyway, so the groups fit the width.
+        group = _pieces(time, _pieces(time, _GROUP))
+        turns = _pieces(group, _UNROLLED)
+        return cls(turns * _pieces(group, turns))
+
+    def scan(self, name: str, step: Step, reverse: bool) -> Scan:
+        def kernel(shared: Nest, like: Tensors, carry: Nest, inputs: Nest) -> Nest:
+            def body(carry: Nest, inputs: Nest) -> Nest:
+                (table, totals), (busy, steps_left, x) = carry, inputs
+                table, results, terms = step(shared, Slots(busy, None, steps_left), x, table)
+                return (table, add_to(totals, terms)), results
+
+            straight = functools.partial(xla.unrolled, body, reverse=reverse)
+            if (turns := _pieces(self.group, _UNROLLED)) == 1:
+                return straight(carry, inputs)
+            return _in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
+
+        kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
+        compiled = xla.jit(kernel)
+
+        def scan(
+            shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
+        ) -> tuple[Tensors, Tensors, Tensors]:
+            steps_left = chunk.steps_left - ops.arange(ops.shape(chunk.busy)[0], dtype="int32")
+            (table, totals), results = _in_pieces(
+                functools.partial(compiled, shared, like),
+                (table, totals),
+                (chunk.busy, steps_left, inputs),
+                like,
+                self.group,
+                _pieces(chunk.steps_left, self.group),
+                reverse,
+            )
+            return table, results, totals
+
+        return scan
+
+    def forward(
+        self, cell: Recurrence, saves: bool, operands: Operands, batch: Batch, like: Tensors
+    ) -> tuple[Tensors, Tensors, Nest]:
+        span = _Span(self, batch)
+        given = operands._replace(x=tuple(map(span.take, operands.x)))
+        table, results = cell.forward(saves, span.chunk, given, like)
+        outputs = (ops.concatenate(span.put(y)) for y in results[: len(like)])
+        return tuple(outputs), table, results[len(like) :]
+
+    def backward(
+        self,
+        cell: Recurrence,
+        operands: Operands,
+        batch: Batch,
+        kept: Nest,
+        d_outputs: Tensors,
+        d_table: Tensors,
+    ) -> Operands:
+        span = _Span(self, batch)
+        x = tuple(map(span.take, operands.x))
+        d_chunk = tuple(span.take(*ops.split(d, span.directions)) for d in d_outputs)
+        found = cell.backward(operands)(span.chunk, x, kept, d_chunk, d_table)
+        return found._replace(x=tuple(sum(rest, d) for d, *rest in map(span.put, found.x)))
+
+
+def _pieces(steps: Size, size: int) -> Size:
+    return (steps + size - 1) // size
+
+
+def _in_pieces(
+    run: Callable[[Nest, Nest], Nest],
+    carry: Nest,
+    inputs: Nest,
+    like: Tensors,
+    size: int,
+    count: Size,
+    reverse: bool,
+) -> tuple[Nest, Tensors]:
+    """Loops `carry, results = run(carry, piece)` over the first `count` pieces of `size` steps."""
+    steps, lanes = ops.shape(inputs[0])
+    room, blocks = steps // size, [((size, lanes, ops.shape(y)[1]), y.dtype) for y in like]
+    pieces = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
+
+    def body(done: Tensor, state: Nest) -> Nest:
+        index, (carry, stores) = count - 1 - done if reverse else done, state
+        carry, results = run(carry, tree.map_structure(lambda x: xla.take_block(x, index), pieces))
+        return carry, tuple(xla.store(s, index, y) for s, y in zip(stores, results, strict=True))
+
+    carry, stores = xla.repeat(count, body, (carry, tuple(xla.new_store(room, *b) for b in blocks)))
+    return carry, tuple(
+        ops.reshape(xla.load_all(store, count, shape, dtype), (steps, *shape[1:]))
+        for store, (shape, dtype) in zip(stores, blocks, strict=True)
+    )
+
+
+class _Span:
+    """Moves values between a padded batch and the chunk, in which each direction has its lanes."""
+
+    def __init__(self, layout: Rows, batch: Batch) -> None:
+        self._mask, (self._size, time) = batch.mask, ops.shape(batch.mask)
+        self.directions, self._lanes = batch.reverse.shape[0], slots.table_rows(batch)
+        step = ops.arange(time, dtype="int32")
+        last = ops.max(ops.where(batch.mask, step, 0))
+        first = ops.min(ops.where(batch.mask, step, last))
+        count = last - first + 1
+        steps = _pieces(time if xla.shapes_are_static() else count, layout.group) * layout.group
+
+        turn, reverse = ops.arange(steps, dtype="int32"), ops.expand_dims(batch.reverse, 1)
+        self._source = ops.clip(ops.where(reverse, last - turn, first + turn), first, last)
+        self._place = ops.clip(ops.where(reverse, last - step, step - first), 0, count - 1)
+        busy = self._gather([batch.mask]) & ops.expand_dims(turn < count, 1)
+        self.chunk = Slots(busy, None, count)
+
+    def take(self, *parts: Tensor) -> Tensor:
+        """`(steps, lanes, size)`, from a batch for each direction or one for both."""
+        return self.chunk.or_zero(self._gather(list(parts)))
+
+    def put(self, values: Tensor) -> list[Tensor]:
+        """A padded batch for each direction."""
+
+        def padded(own: Tensor, place: Tensor) -> Tensor:
+            own = masking.crop(ops.swapaxes(xla.take_rows(own, place), 0, 1), (self._size,))
+            return masking.fill(own, self._mask)
+
+        parts = ops.split(values, self.directions, axis=1)
+        return list(map(padded, parts, ops.unstack(self._place, self.directions)))
+
+    def _gather(self, parts: list[Tensor]) -> Tensor:
+        def lanes(x: Tensor, source: Tensor) -> Tensor:
+            x = xla.take_rows(ops.swapaxes(x, 0, 1), source)
+            return x if xla.shapes_are_static() else masking.extend(x, self._lanes - self._size)
+
+        sources = ops.unstack(self._source, self.directions)
+        return ops.concatenate(list(map(lanes, parts * self.directions, sources)), axis=1)

@@ -1,0 +1,191 @@
+"""`kv.unroll`: checks its arguments, and hands the cell to a runner."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._core.values import check_choice, to_tensor
+from keras_varlen._engine.recurrent import constants as _constants
+from keras_varlen._engine.recurrent import dispatch, protocol
+from keras_varlen._engine.recurrent.request import Options, Padding
+from keras_varlen._engine.recurrent.runners import Unroller, prepare_constants
+from keras_varlen._keras import call_context_training, get_mask, set_mask
+
+
+@native.no_autograph
+def unroll(
+    cell: keras.Layer,
+    inputs: Nest,
+    valid_length: Any = None,
+    *,
+    mask: Tensor | None = None,
+    initial_state: Nest = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    training: bool | None = None,
+    engine: str = "auto",
+    constants: Nest = None,
+) -> tuple[Nest, Nest]:
+    """Runs a recurrent cell over the valid steps of each row.
+
+    Args:
+        cell: Any Keras recurrent cell. This function builds it if necessary.
+        inputs: Tensors of shape `(batch, time, ...)`, in any nesting.
+        valid_length: Each row's number of valid steps, counted from the start.
+        mask: Instead of lengths, booleans that are true at valid steps, shaped like the first
+            two axes of `inputs`. With neither argument, the Keras mask of `inputs` applies.
+            Without such a mask, every step is valid.
+        initial_state: The state to start from, structured like the result of
+            `cell.get_initial_state`, which is the default.
+        reverse: Whether to read each row from its last valid step to its first. Outputs stay
+            aligned with the inputs.
+        time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
+        training: Whether dropout is on. The default is that of the calling layer.
+        engine: What runs the loop over time. `"fused"` is XLA code that skips padding, and
+            takes most cells. `"vendor"` is cuDNN's or PyTorch's LSTM and GRU. `"loop"` takes
+            any cell. `"auto"` picks an engine for each cell of a stack, and `kv.which_engine`
+            reports its choice.
+        constants: Tensors of shape `(batch, ...)`, in any nesting, that every step of a row
+            sees. Each cell whose `call` has a `constants` parameter receives them, also if it
+            is inside another cell.
+
+    Returns:
+        The pair `(outputs, state)`. The outputs are zero at padded steps and, unless
+        `time_major`, carry the Keras mask. The state is the one after each row's last valid
+        step.
+
+    Examples:
+        >>> x, valid_length = kv.pad([np.ones((3, 2)), np.ones((1, 2))], np.nan)
+        >>> outputs, (h, c) = kv.unroll(keras.layers.LSTMCell(4), x, valid_length)
+        >>> tuple(outputs.shape), tuple(h.shape)
+        ((2, 3, 4), (2, 4))
+    """
+    protocol.check_cell(cell)
+    for x in tree.flatten((inputs, valid_length, mask, initial_state, constants)):
+        if isinstance(x, keras.KerasTensor):
+            raise TypeError(
+                "`unroll` received a symbolic tensor, but a functional model is made of "
+                "layers. Use `kv.layers.RNN(cell, return_sequences=True)`."
+            )
+        if native.is_ragged(x):
+            raise TypeError("`inputs` is ragged. Pad it with `kv.pad` or `kv.layers.Pad`.")
+    attached = None if time_major else _lengths.one_mask(tree.map_structure(get_mask, inputs))
+    inputs = tree.map_structure(to_tensor, inputs)
+    check_inputs(inputs)
+    if time_major:
+        inputs = tree.map_structure(_swap, inputs)
+        mask = None if mask is None else _swap(to_tensor(mask))
+    mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
+
+    direction = Direction(cell, initial_state, reverse, engine)
+    training = call_context_training() if training is None else training
+    [(outputs, state)] = run([direction], inputs, mask, training, constants)
+    if time_major:
+        return tree.map_structure(_swap, outputs), state
+    for y in tree.flatten(outputs):
+        set_mask(y, mask)
+    return outputs, state
+
+
+def check_inputs(inputs: Nest) -> None:
+    """Requires tensors that share a batch axis and a time axis."""
+    flat = tree.flatten(inputs)
+    sizes = [{x.shape[axis] for x in flat if len(x.shape) > 1} - {None} for axis in (0, 1)]
+    if not flat or any(len(x.shape) < 2 for x in flat) or any(len(s) > 1 for s in sizes):
+        raise ValueError(
+            "The inputs must be arrays or tensors of shape (batch, time, ...) that agree "
+            f"in batch and time. Received shapes {protocol.shapes(inputs)}. Lists are "
+            "read as nested inputs, so pad sequences with `kv.pad`, and pass lengths as "
+            "`valid_length` or through `kv.layers.SequenceMask`."
+        )
+
+
+class Direction(NamedTuple):
+    """A cell, and how it reads the inputs. Without `sequences`, only the last output is wanted."""
+
+    cell: keras.Layer
+    initial_state: Nest
+    reverse: bool
+    engine: str
+    sequences: bool = True
+    use_cudnn: bool | None = None
+
+
+def run(
+    directions: Sequence[Direction],
+    inputs: Nest,
+    mask: Tensor | None,
+    training: bool | None,
+    constants: Nest = None,
+) -> list[tuple[Nest, Nest]]:
+    """`unroll` on checked, batch-major tensors, in one direction or in two."""
+    first = tree.flatten(inputs)[0]
+    batch, time = ops.shape(first)[:2]
+    cells = [each.cell for each in directions]
+    for each in directions:
+        check_choice("engine", each.engine, dispatch.CHOICES)
+        if constants is not None:
+            constants = _constants.for_rows(prepare_constants(each.cell, constants), batch)
+        protocol.build(each.cell, protocol.step_shape(protocol.shapes(inputs)))
+    states = [_start(each, batch) for each in directions]
+    is_prefix = mask is None or masking.prefix_lengths(mask) is not None
+    padding: Padding = "right" if is_prefix else "anywhere"
+    if mask is None:
+        mask = masking.full_mask(first)
+        padding = "none" if masking.never_empty(mask) is mask else padding
+
+    def runner(each: Direction) -> Unroller:
+        options = Options(
+            mask=mask, padding=padding, engine=each.engine, use_cudnn=each.use_cudnn, root=each.cell
+        )
+        return Unroller(
+            reverse=each.reverse,
+            training=bool(training),
+            sequences=each.sequences,
+            constants=constants,
+            options=options,
+        )
+
+    def results() -> list[tuple[Nest, Nest]]:
+        one, *other = map(runner, directions)
+        if other:
+            return one.beside(other[0], cells, inputs, states)
+        return [one(cells[0], inputs, states[0])]
+
+    pairs = zip(directions, states, strict=True)
+    if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):
+        return results()
+
+    # An axis that may be empty gets one masked entry, so that no engine need care.
+    inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
+    states = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), states)
+    if constants is not None:
+        constants = _constants.for_loop(constants, mask)
+    return [
+        (
+            _cropped(outputs, (batch, time) if each.sequences else (batch,)),
+            _cropped(state, (batch,)),
+        )
+        for each, (outputs, state) in zip(directions, results(), strict=True)
+    ]
+
+
+def _start(direction: Direction, batch: Size) -> Nest:
+    state = protocol.initial_state(direction.cell, batch)
+    if direction.initial_state is None:
+        return state
+    return protocol.conform(direction.initial_state, state, "`initial_state`")
+
+
+def _cropped(nest: Nest, sizes: tuple[Size, ...]) -> Nest:
+    return tree.map_structure(lambda x: masking.crop(x, sizes), nest)
+
+
+def _swap(x: Tensor) -> Tensor:
+    return ops.swapaxes(x, 0, 1)

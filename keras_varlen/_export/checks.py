@@ -1,0 +1,143 @@
+"""Compares a loaded artefact with its model."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from keras_varlen._backend import target
+from keras_varlen._checking.direct import (
+    EAGER_STEPS,
+    Value,
+    call_directly,
+    difference,
+    keeping_state,
+    stateful_layers,
+    tolerance_of,
+)
+from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._export.endpoints import Runner, named
+from keras_varlen._export.services import DEFAULT, Call, NeedsXla, Service
+from keras_varlen._feeding.examples import Batch, Examples
+from keras_varlen._host.signature import Axes
+
+# What a model raises for a batch that it cannot take, such as one with too long a row
+_REFUSALS = ValueError, IndexError, tf.errors.InvalidArgumentError
+# The model runs about ten times. Beyond this width, a compile is quicker than the eager loop.
+_EAGER_WIDTH = 20
+_TIES = (
+    " Rounding can also settle a near tie in an argmax or a search either way, above all in a "
+    "model that is hardly trained. Then pass other `examples`, or `verify=False`."
+)
+
+
+def compare(service: Service, run: Runner, format: str) -> None:
+    """Raises unless every endpoint gives what the model gives, at several sizes.
+
+    If the artefact is true to the model on a padded batch, but not to its rows alone,
+    the fault is the model's own, and this warns.
+    """
+    tolerance, refusals, leak = tolerance_of(service.model), [], None
+    probes = list(_probes(service.examples))
+    widest = max(max(b.widths(service.signature).values(), default=0) for _, b in probes)
+    engine = "loop" if widest <= _EAGER_WIDTH else None
+    with keeping_state(service.model):
+        for probe, batch in probes:
+            widths = batch.widths(service.signature).values()
+            try:
+                with _on_the_cpu(engine):
+                    calls = _calls(service, probe, batch)
+            except _REFUSALS as error:
+                refusals.append(error)
+                continue
+            size = " and ".join(f"{width} steps" for width in widths)
+            size = f"{len(probe)} rows of {size}" if size else f"{len(probe)} rows"
+            for call in calls:
+                problem = f"The {format} artefact was not written: on {size}, its {call.endpoint!r}"
+                try:
+                    actual = run(call.endpoint, service.endpoints[call.endpoint].feed(call.args))
+                except Exception as error:
+                    if call.endpoint == DEFAULT:
+                        raise NeedsXla(str(error)) from error
+                    raise ValueError(f"{problem} fails where the model runs. {error}") from error
+                for key, y in call.expected.items():
+                    if found := difference(actual[key], y.array, tolerance):
+                        raise ValueError(
+                            f"{problem} gives {key!r} {found}. Look in the model for "
+                            "Python code that depends on a size or on chance."
+                            + (_TIES if y.array.dtype.kind in "iu" else "")
+                        )
+                if call.whole_rows and not leak:
+                    with _on_the_cpu(engine):
+                        leak = _against_rows_alone(service, probe, call, actual, tolerance)
+    if len(refusals) == len(probes):
+        raise ValueError("The model itself does not run on `examples`.") from refusals[0]
+    if leak:
+        warnings.warn(
+            f"Padding changes the results of {service.model.name!r}, and so of its artefact: a "
+            f"padded batch gives {leak} on each row alone. "
+            "`kv.testing.assert_padding_invariant` finds the layer, and `kv.convert` mends most.",
+            PaddingWarning,
+            stacklevel=3,
+        )
+
+
+@contextlib.contextmanager
+def _on_the_cpu(runtime: str | None) -> Iterator[None]:
+    """A CPU refuses an index out of range, as an artefact does. A GPU would read zeros."""
+    with tf.device("CPU"), target.running_on(runtime):
+        yield
+
+
+def _calls(service: Service, probe: Examples, batch: Batch) -> list[Call]:
+    calls, main = list(service.calls(probe, batch)), next(iter(service.endpoints))
+    if DEFAULT not in service.endpoints:
+        return calls
+    # Each call of a stateful model advances it, so there the default has results of its own.
+    again = service.calls(probe, batch) if stateful_layers(service.model) else calls
+    twin = next(call for call in again if call.endpoint == main)
+    return [*calls, Call(DEFAULT, twin.args, twin.expected)]
+
+
+def _against_rows_alone(
+    service: Service, probe: Examples, call: Call, actual: dict[str, np.ndarray], tolerance: float
+) -> str | None:
+    """How the artefact's valid outputs differ from the model's on each row alone, if they do."""
+    if stateful_layers(service.model):
+        return None  # A stateful model's rows have no results of their own.
+    for row in probe.filled():
+        try:
+            alone = named(call_directly(service.model, probe, [row]))
+        except _REFUSALS:
+            continue
+        for key, y in alone.items():
+            array, mask = np.asarray(actual[key]), call.expected[key].mask
+            if array.shape[:1] == (len(probe),) and y.shape[:1] == (1,):
+                own = Value(array[row, None], None if mask is None else mask[row, None])
+                pair = own.beside([Value.of(y)], service.signature.pads_left)
+                if found := difference(*pair, tolerance, like=array):
+                    return f"{key!r} {found}"
+    return None
+
+
+def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
+    """Batches of several sizes, cut from the steps of the examples."""
+    outer = {a: n[n > 0] for a, n in examples.longest.items() if len(a) == 1}
+    for case, rows in enumerate((1, 3, 4, 3)):
+        lengths: dict[Axes, list[int]] = {}
+        for level, given in outer.items():
+            short, long = int(given.min()), int(given.max())
+            middle = min(long, max(short, EAGER_STEPS))
+            own = [
+                [short],
+                [short, middle, (short + middle) // 2],
+                [middle, 0, 1, middle],
+                [2, middle + 5, 3],
+            ][case]
+            # Axes that differ in the examples are longest in different rows.
+            turn = [np.array_equal(given, other) for other in outer.values()].index(True) % rows
+            lengths[level] = own[turn:] + own[:turn]
+        probe = examples.cut(rows, lengths)
+        yield probe, probe.repadded(range(rows), *((2, np.nan) if case == 2 else (0, 0)))

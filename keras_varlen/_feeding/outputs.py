@@ -1,0 +1,167 @@
+"""Which of a model's outputs are sequences, and where their valid steps lie."""
+
+import contextlib
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
+from keras_varlen._feeding.examples import Batch
+from keras_varlen._feeding.feeder import Feeder
+from keras_varlen._feeding.signature import ModelSignature
+from keras_varlen._host.signature import Axes
+from keras_varlen._keras import compute_output_spec, get_mask
+
+
+class Output(NamedTuple):
+    masked_axes: int  # How many axes after the batch's its mask covers
+    free_axes: dict[int, Axes | None]  # Its other axes of time, with the input's that each follows
+    lists_beams: bool = False  # Whether axis 1 lists alternatives, of which none is padding
+
+    @property
+    def is_sequence(self) -> bool:
+        return bool(self.masked_axes or self.free_axes)
+
+
+def run(feeder: Feeder, batch: Batch) -> tuple[Nest, dict[int, Tensor]]:
+    """The model's outputs, made dense, and the masks of those that have one, by flat index."""
+    outputs = feeder(batch, training=False)
+    flat, masks = tree.flatten(outputs), {}
+    two_levels = _has_two_levels(feeder.signature)
+    for index, y in enumerate(flat):
+        if native.is_ragged(y):
+            flat[index] = y.to_tensor()
+            masks[index] = _lengths.mask_from_lengths(y.row_lengths(), *ops.shape(flat[index])[:2])
+        elif (mask := get_mask(y)) is not None and len(mask.shape) > 1:
+            whole = (two_levels and len(mask.shape) == 3) or masking.lists_alternatives(mask)
+            masks[index] = mask if whole else masking.steps_of(mask)
+    return tree.pack_sequence_as(outputs, flat), masks
+
+
+def _has_two_levels(signature: ModelSignature) -> bool:
+    return any(len(level) == 2 for level in signature.levels)
+
+
+def describe(feeder: Feeder, batch: Batch) -> list[Output]:
+    """Traces the model at other widths too. One batch cannot tell, as sizes may coincide."""
+    levels, widths = feeder.signature.levels, batch.widths(feeder.signature)
+    base = _trace(feeder, batch, widths)
+    other = _resized(feeder, batch, levels) or base
+    described = []
+    for (shape, mask), (new_shape, new_mask) in zip(base, other, strict=True):
+        # A layer that pools may pass on a mask that no longer fits.
+        fits = mask == shape[: len(mask)] and new_mask == new_shape[: len(mask)]
+        masked = len(mask) if fits else 0
+        free = [axis for axis in _differing(shape, new_shape) if axis > masked]
+        lists_beams = masked == 2 and not _has_two_levels(feeder.signature)
+        described.append(Output(masked, dict.fromkeys(free), lists_beams))
+    for level in levels if any(output.free_axes for output in described) else ():
+        # If one axis cannot change alone, it has the width of the others.
+        alone = (len(levels) > 1 and _resized(feeder, batch, [level])) or other
+        for output, (shape, _), (new_shape, _) in zip(described, base, alone, strict=True):
+            moved = set(_differing(shape, new_shape)) & set(output.free_axes)
+            output.free_axes.update(dict.fromkeys(moved, level))
+    return described
+
+
+_Shapes = list[tuple[Shape, Shape]]  # Of each output and its mask, without the batch's axis
+
+
+def _differing(shape: Shape, other: Shape) -> list[int]:
+    pairs = enumerate(zip(shape, other, strict=False), 1)
+    return [axis for axis, (size, new_size) in pairs if size is None or size != new_size]
+
+
+def _resized(feeder: Feeder, batch: Batch, levels: list[Axes]) -> _Shapes | None:
+    """The shapes once those axes are wider, or narrower for a model that has a longest row."""
+    widths = batch.widths(feeder.signature)
+    for resize in (lambda n: 2 * n + 9, lambda n: (n + 1) // 2, lambda n: n + 1) if levels else ():
+        new = widths | {level: resize(widths[level]) for level in levels}
+        with contextlib.suppress(Exception):  # Each backend refuses a shape in its own way.
+            if new != widths:
+                return _trace(feeder, batch, new)
+    return None
+
+
+def _trace(feeder: Feeder, batch: Batch, widths: dict[Axes, int]) -> _Shapes:
+    signature, rows = feeder.signature, len(batch.x[0])
+    x = [
+        keras.KerasTensor(
+            (rows, *map(widths.get, each.levels), *part.shape[len(each.axes) + 1 :]), each.dtype
+        )
+        for part, each in zip(batch.x, signature.data, strict=True)
+    ]
+    lengths = [
+        keras.KerasTensor((rows,) if len(level) == 1 else (rows, widths[level[:1]]), "int32")
+        for level in signature.levels
+    ]
+    outputs, masks = compute_output_spec(
+        lambda *flat: run(feeder, signature_batch(signature, flat)), *x, *lengths
+    )
+    return [
+        (y.shape[1:], masks[index].shape[1:] if index in masks else ())
+        for index, y in enumerate(tree.flatten(outputs))
+    ]
+
+
+def signature_batch(signature: ModelSignature, flat: Nest) -> Batch:
+    """A batch from its inputs, followed by the lengths of each of the signature's levels."""
+    count = len(signature.data)
+    return Batch(list(flat[:count]), dict(zip(signature.levels, flat[count:], strict=True)))
+
+
+def unpadded(
+    y: np.ndarray, mask: np.ndarray | None, output: Output, batch: Batch, signature: ModelSignature
+) -> list[Nest]:
+    """Each row of one output, cut along its mask and its other axes of time."""
+    if y.shape[:1] != batch.x[0].shape[:1]:
+        raise ValueError(
+            f"An output of shape {y.shape} has no entry for each of {len(batch.x[0])} rows."
+        )
+    check_widths(y.shape, output, batch, signature)
+    left = signature.pads_left
+    rows: list[Nest] = []
+    for index, row in enumerate(y):
+        cuts = [slice(None)] * row.ndim
+        for axis, level in output.free_axes.items():
+            assert level is not None
+            width, length = y.shape[axis], int(batch.lengths[level][index].max(initial=0))
+            cuts[axis - 1] = (
+                slice(length) if signature.side(level) == "right" else slice(width - length, width)
+            )
+        row = np.array(row[tuple(cuts)] if cuts else row, y.dtype)
+        if not output.masked_axes or mask is None:
+            rows.append(row)
+        elif output.lists_beams:
+            rows.append([_cut(*beam, left) for beam in zip(row, mask[index], strict=True)])
+        else:
+            rows.append(_cut(row, mask[index], left))
+    return rows
+
+
+def check_widths(
+    shape: tuple[int, ...], output: Output, batch: Batch, signature: ModelSignature
+) -> None:
+    """Requires that an axis of time without a mask has the steps of an input."""
+    widths = batch.widths(signature)
+    if any(
+        level is None or shape[axis] != widths[level] for axis, level in output.free_axes.items()
+    ):
+        raise ValueError(
+            f"The model turns inputs of shapes {[x.shape for x in batch.x]} into an output of "
+            f"shape {shape}, with no mask to tell its padding. "
+            "`kv.testing.assert_padding_invariant` finds where the mask is lost."
+        )
+
+
+def _cut(row: np.ndarray, mask: np.ndarray, left: bool) -> Nest:
+    valid = np.flatnonzero(mask if mask.ndim == 1 else mask.any(axis=1))
+    steps = slice(valid[0] if left else 0, valid[-1] + 1) if len(valid) else slice(0)
+    if mask.ndim == 1:
+        return row[steps].copy()
+    return [_cut(step, inner, left) for step, inner in zip(row[steps], mask[steps], strict=True)]

@@ -1,0 +1,156 @@
+"""Reads the inside of a model or layer as a list of calls on symbolic tensors."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend.types import Nest
+from keras_varlen._core import lengths
+from keras_varlen._core.values import dtype_of
+from keras_varlen._keras import (
+    compute_output_spec,
+    forgetting_calls,
+    graph_calls,
+    outputs_of,
+    replacing_call,
+    sublayers,
+)
+
+_Call = TypeVar("_Call", bound=Any)
+
+
+class Node(NamedTuple):
+    """One call. Its `KerasTensor`s stand for values by their `id`."""
+
+    operation: Any  # None where a function of ours was given `x` and `valid_length`
+    args: Any
+    kwargs: dict[str, Any]
+    outputs: Nest
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return symbols((self.args, self.kwargs))
+
+
+class Graph(NamedTuple):
+    """`nodes`, in order, compute `outputs` from `inputs`, which follow `symbols(arguments)`."""
+
+    inputs: list[keras.KerasTensor]
+    nodes: list[Node]
+    outputs: Nest
+    complete: bool = True  # False if it lacks what happens between the calls of layers
+
+
+def symbols(nest: Nest) -> list[keras.KerasTensor]:
+    return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
+
+
+def on_new_inputs(nest: Nest) -> Nest:
+    """The same nest, with a new `keras.Input` in the place of each symbol."""
+
+    def renew(x: Any) -> Any:
+        symbolic = isinstance(x, keras.KerasTensor)
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype) if symbolic else x
+
+    return tree.map_structure(renew, nest)
+
+
+def graph_of(function: keras.Function) -> Graph:
+    nodes = [Node(*call) for call in graph_calls(function)]
+    return Graph(function.inputs, nodes, outputs_of(function))
+
+
+def needed_calls(calls: list[_Call], outputs: Nest) -> list[_Call]:
+    """The calls on which `outputs` depend, in order. Each call has `inputs` and `outputs`."""
+    needed, kept = set(map(id, symbols(outputs))), []
+    for call in reversed(calls):
+        if any(id(y) in needed for y in symbols(call.outputs)):
+            needed.update(map(id, call.inputs))
+            kept.append(call)
+    return kept[::-1]
+
+
+def is_container(operation: Any) -> bool:
+    """Whether an operation is a model, or a layer whose `call` a user wrote."""
+    if isinstance(operation, keras.Model | keras.layers.Lambda):
+        return True
+    if not isinstance(operation, keras.Layer):
+        return False
+    return not type(operation).call.__module__.startswith(("keras.", "keras_varlen."))
+
+
+def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | None:
+    """What a container does with these arguments, or None if that cannot be seen."""
+    if isinstance(layer, keras.Function):
+        return graph_of(layer)
+    if isinstance(layer, keras.Sequential) and hasattr(layer, "inputs"):
+        return graph_of(keras.Function(layer.inputs, layer.outputs))
+    with forgetting_calls(layer), keras.StatelessScope():
+        # A user's `call` may raise anything on tensors that have no values.
+        with contextlib.suppress(Exception):
+            return graph_of(_trace(layer, args, kwargs))
+        with contextlib.suppress(Exception):
+            return _record(layer, args, kwargs)
+    return None
+
+
+def _trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Function:
+    """Runs a layer's `call` on new symbols, one for each of `symbols((args, kwargs))`."""
+
+    args, kwargs = on_new_inputs((args, kwargs))
+    outputs = layer.call(*args, **kwargs, **_for_inference(layer, kwargs))
+    used = symbols((args, kwargs))
+    # Keras refuses a graph with an input that no output needs.
+    return keras.Function(used, [outputs, [ops.copy(x) for x in used]])
+
+
+def _for_inference(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any]:
+    takes = "training" in inspect.signature(layer.call).parameters and "training" not in kwargs
+    return {"training": False} if takes else {}
+
+
+def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
+    """Watches one call on backend tensors, which any `call` can take."""
+    seen: dict[int, tuple[Any, keras.KerasTensor]] = {}  # Holding a tensor keeps its id unique.
+    nodes: list[Node] = []
+    graphs: list[Graph] = []
+
+    def symbol(x: Any) -> Any:
+        if not ops.is_tensor(x):
+            return x
+        shape = [size if isinstance(size, int) else None for size in x.shape]
+        return seen.setdefault(id(x), (x, keras.KerasTensor(shape, dtype_of(x))))[1]
+
+    def note(operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> None:
+        nodes.append(Node(operation, *tree.map_structure(symbol, (args, kwargs, outputs))))
+
+    def watched(inner: keras.Layer, call: Any, /, *args: Any, **kwargs: Any) -> Nest:
+        outputs = call(*args, **kwargs)
+        note(inner, args, kwargs, outputs)
+        return outputs
+
+    def run(args: Any, kwargs: dict[str, Any]) -> Nest:
+        nodes.clear()  # Keras may trace more than once.
+        outputs = layer.call(*args, **kwargs, **_for_inference(layer, kwargs))
+        given, results = tree.map_structure(symbol, ((args, kwargs), outputs))
+        graphs.append(Graph(symbols(given), nodes, results, complete=False))
+        return outputs
+
+    parts = sublayers(layer, recursive=False)[1:]
+    with watching(parts, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
+        compute_output_spec(run, args, kwargs)
+    return graphs[-1]
+
+
+@contextlib.contextmanager
+def watching(operations: Iterable[Any], watched: Callable[..., Nest]) -> Iterator[None]:
+    """Within this, `watched(operation, its call, *args, **kwargs)` replaces each one's `call`."""
+    with contextlib.ExitStack() as stack:
+        for each in operations:
+            stack.enter_context(replacing_call(each, functools.partial(watched, each, each.call)))
+        yield

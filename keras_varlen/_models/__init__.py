@@ -1,1 +1,0 @@
-"""Whole models: reading, feeding, converting, streaming and exporting them."""

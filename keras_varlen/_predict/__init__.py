@@ -1,0 +1,1 @@
+"""`kv.predict`: plans batches, runs them, and gives back unpadded results."""

@@ -1,0 +1,154 @@
+"""The compiled function behind `kv.predict`, which a model keeps until the model changes."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._checking.direct import stateful_layers
+from keras_varlen._core.values import is_float, is_tensor
+from keras_varlen._feeding import outputs
+from keras_varlen._feeding.examples import Batch, Examples
+from keras_varlen._feeding.feeder import Feeder
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._feeding.signature import ModelSignature
+from keras_varlen._host.signature import Axes
+from keras_varlen._keras import compile_state, sublayers
+from keras_varlen._predict.ladder import Planned
+
+
+class Predictor:
+    """Runs a model on batches of one signature."""
+
+    def __init__(self, model: keras.Model, signature: ModelSignature) -> None:
+        self._feeder = Feeder(model, signature)
+        self._runner = _Runner(self._feeder)
+        self._descriptions: dict[str, list[outputs.Output]] = {}
+        self.checked = False  # Whether a padded row has been compared with itself alone
+        self._too_wide: set[tuple[int, ...]] = set()
+        self.compiles = bool(model.jit_compile) and not model.run_eagerly
+
+    def run(
+        self, examples: Examples, planned: Planned
+    ) -> tuple[Batch, Nest, dict[int, np.ndarray]]:
+        """The batch, the model's outputs for it, and their masks.
+
+        A model with a table of positions has a longest width, which shows only by an error
+        or by NaN. Where the planned width is beyond it, the batch is as wide as its rows.
+        """
+        widths = tuple(planned.widths.values())
+        tight = self._tight(examples, planned)
+        if tight != planned.widths and widths not in self._too_wide:
+            batch = examples.batch(*planned)
+            with contextlib.suppress(Exception):  # Any other cause raises again below.
+                results = self._call(batch)
+                if not _has_nan(results[0]):
+                    return batch, *results
+        batch = examples.batch(planned.indices, tight)
+        results = self._call(batch)
+        if tight != planned.widths and not _has_nan(results[0]):
+            self._too_wide.add(widths)
+        return batch, *results
+
+    def _tight(self, examples: Examples, planned: Planned) -> dict[Axes, int]:
+        """The planned widths, but none above what the longest of all examples needs."""
+        fixed = examples.signature.fixed_width
+        return {
+            level: fixed(level) or min(width, int(examples.longest[level].max(initial=1)))
+            for level, width in planned.widths.items()
+        }
+
+    def _call(self, batch: Batch) -> tuple[Nest, dict[int, np.ndarray]]:
+        x = [native.from_strings(part) if part.dtype == object else part for part in batch.x]
+        lengths = [batch.lengths[level] for level in self._feeder.signature.levels]
+        return self._runner.predict_on_batch((*x, *lengths))
+
+    def describe(self, batch: Batch) -> list[outputs.Output]:
+        pairs = zip(batch.x, self._feeder.signature.data, strict=True)
+        key = str([x.shape[len(each.axes) + 1 :] for x, each in pairs])
+        if key not in self._descriptions:
+            self._descriptions[key] = outputs.describe(self._feeder, batch)
+        return self._descriptions[key]
+
+
+def _has_nan(results: Nest) -> bool:
+    return any(is_float(y.dtype) and np.isnan(y).any() for y in tree.flatten(results))
+
+
+class _Runner(keras.Model):
+    """Lends Keras' own compiling and distribution to a feeder."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        super().__init__(name="predictor", autocast=False)
+        self.model, self.feeder = feeder.model, feeder
+        self.jit_compile, self.run_eagerly = self.model.jit_compile, self.model.run_eagerly
+        self.built = True
+
+    def call(self, inputs: Nest) -> tuple[Nest, dict[int, Tensor]]:
+        return outputs.run(self.feeder, outputs.signature_batch(self.feeder.signature, inputs))
+
+
+class Kept:
+    """What a model keeps between calls. Keras neither tracks nor saves it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.inputs = ModelInputs(model)
+        self.state: list[Any] = []
+        self._predictors: dict[tuple[Any, ...], Predictor] = {}
+
+    def predictor(self, signature: ModelSignature) -> Predictor:
+        key = tuple(map(repr, signature.inputs))  # A padding value of NaN is unequal to itself.
+        if key not in self._predictors:
+            self._predictors[key] = Predictor(self.inputs.model, signature)
+        return self._predictors[key]
+
+
+@contextlib.contextmanager
+def kept_with(model: keras.Model) -> Iterator[Kept]:
+    """What the model kept from its last call, unless the model has changed since."""
+    kept = vars(model).get("_kv_kept") if isinstance(model, keras.Model) else None
+    if kept is None or not _same(kept.state, _state(model)):
+        kept = Kept(model)
+        vars(model)["_kv_kept"] = kept
+    if stateful := stateful_layers(model):
+        raise ValueError(
+            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
+            "batching. Use `kv.stream`."
+        )
+    yield kept
+    kept.state = _state(model)  # Read afterwards, since a call may itself set attributes.
+
+
+def _state(model: keras.Model) -> list[Any]:
+    """All that a compiled function may have frozen: everything but the values of variables."""
+    state = [*compile_state(model), keras.distribution.distribution(), *model.variables]
+    state += [variable.trainable for variable in model.variables]
+    for layer in sublayers(model):
+        public = [value for name, value in vars(layer).items() if not name.startswith("_")]
+        state += [layer, layer.dtype_policy, layer.trainable]
+        state += filter(_is_constant, _leaves(public))
+    return state
+
+
+def _leaves(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _leaves(value)
+        else:
+            yield value
+
+
+def _is_constant(value: Any) -> bool:
+    """Numbers, arrays and lookup tables, such as `adapt` replaces."""
+    plain = isinstance(value, numbers.Number | str | np.ndarray)
+    return plain or is_tensor(value) or hasattr(type(value), "resource_handle")
+
+
+def _same(before: list[Any], now: list[Any]) -> bool:
+    return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
