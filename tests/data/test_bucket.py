@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close
-from test_batches import LENGTHS, ROWS, numbered, small_model
 
 import keras_varlen as kv
 from keras_varlen.data import Batches, bucket
+from tests.data.test_batches import LENGTHS, ROWS, numbered, small_model
 
 pytestmark = pytest.mark.tensorflow
 STEPS = tf.TensorSpec([None, 3])

@@ -12,9 +12,16 @@ import tensorflow as tf
 from fake_gpu import fake_gpu
 from helpers import alone, assert_close, run_python, sequences
 from tensorflow.compiler.tf2xla.python import xla
-from test_models import ROWS, Subclassed, convolutional, functional, rows_alone, sequential
 
 import keras_varlen as kv
+from tests.layers.test_models import (
+    ROWS,
+    Subclassed,
+    convolutional,
+    functional,
+    rows_alone,
+    sequential,
+)
 
 pytestmark = pytest.mark.tensorflow
 OTHER = sequences([2, 11, 0], seed=1)

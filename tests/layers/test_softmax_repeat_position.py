@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from helpers import BACKEND, alone, assert_close, host, mask_of, randomize, sequences
 from keras import ops
-from test_other_layers import ROWS, masked
 
 import keras_varlen as kv
 from keras_varlen import layers
+from tests.layers.test_normalization_attention import ROWS, masked
 
 
 def model_of(function, shape=(4,)):
@@ -124,7 +124,7 @@ def test_a_stateful_convolutional_lstm_with_dropout():
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_export_to_the_runtime_with_the_fewest_operations(tmp_path):
-    from test_formats import served
+    from tests.export.test_formats import served
 
     def network(x):
         x = layers.Softmax()(layers.Softmax(axis=1)(layers.PositionEmbedding(30)(x)))

@@ -7,10 +7,10 @@ import tensorflow as tf
 from helpers import assert_close, host, randomize, sequences
 from keras import layers as stock
 from keras import tree
-from test_formats import load
 
 import keras_varlen as kv
 from keras_varlen import layers
+from tests.export.test_formats import load
 
 pytestmark = [
     pytest.mark.tensorflow,

@@ -16,11 +16,11 @@ from helpers import (
 )
 from keras import layers as stock
 from keras import ops
-from test_more_layers import model_of
-from test_other_layers import ROWS, masked, valid
 
 import keras_varlen as kv
 from keras_varlen import layers
+from tests.layers.test_normalization_attention import ROWS, masked, valid
+from tests.layers.test_softmax_repeat_position import model_of
 
 DOCUMENTS = [sequences([2, 1], 4), sequences([3], 4, seed=1)]
 

@@ -6,9 +6,9 @@ import pytest
 from helpers import assert_close, host, register, sequences
 from keras import layers as stock
 from keras import ops
-from test_formats import load
 
 import keras_varlen as kv
+from tests.export.test_formats import load
 
 pytestmark = [
     pytest.mark.tensorflow,

@@ -10,11 +10,11 @@ import pytest
 from fake_gpu import fake_gpu
 from helpers import BACKEND, NormalizingCell, assert_close, host, sequences
 from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
-from test_fused import CELLS, built, compare, results_and_gradients
 
 import keras_varlen as kv
 from keras_varlen._backend import xla
 from keras_varlen._keras import assumptions
+from tests.engine.test_fused import CELLS, built, compare, results_and_gradients
 
 X, LENGTHS = kv.pad(sequences([5, 0, 2], features=2), np.nan)
 GENERAL = "loop" if BACKEND == "torch" else "fused"  # For a cell that the vendor lacks

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import pytest
 from helpers import alone, assert_close, host, mask_of, randomize, sequences
-from test_layers import twins
 
 import keras_varlen as kv
+from tests.layers.test_recurrent import twins
 
 ROWS = sequences([5, 1, 3], 4)
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from helpers import assert_close, host, mask_of
 from keras import ops
-from test_window_layers import MASK, at_once, check, masked
 
 import keras_varlen as kv
 from keras_varlen import layers
 from keras_varlen._backend import native
+from tests.layers.test_window_layers import MASK, at_once, check, masked
 
 LONG = np.repeat(MASK[[0, 1, 2, 5]], 3, axis=1)[:, 1:]
 # The rows differ in loudness, so that each has a floor of its own.

@@ -4,7 +4,6 @@ import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.tensorflow  # Each process names its own backend.
 
 
 def train(way, path, **environment):
-    script, result = Path(__file__).with_name("replicas.py"), path / "result.npy"
+    script, result = replicas.__file__, path / "result.npy"
     path.mkdir(exist_ok=True)
     run_python(script, way, result, env={**os.environ, **environment}, timeout=600)
     return np.load(result)

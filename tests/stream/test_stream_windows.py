@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from helpers import alone, assert_close, randomize, sequences
 from keras import layers as stock
-from test_stream import run_in_chunks
-from test_window_layers import stock_layer
 
 import keras_varlen as kv
 from keras_varlen import layers
+from tests.layers.test_window_layers import stock_layer
+from tests.stream.test_stream import run_in_chunks
 
 ROWS = sequences([23, 16], features=2)
 

@@ -13,11 +13,11 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from helpers import alone, assert_close, randomize, run_python, sequences
 from keras import ops
-from test_models import ROWS, convolutional, rows_alone, sequential
-from test_stream import strided
 
 import keras_varlen as kv
 from keras_varlen import layers
+from tests.layers.test_models import ROWS, convolutional, rows_alone, sequential
+from tests.stream.test_stream import strided
 
 pytestmark = pytest.mark.tensorflow
 OTHER = sequences([2, 11, 0, 23], seed=1)
