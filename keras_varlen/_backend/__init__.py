@@ -4,11 +4,9 @@
 asks which backend runs.
 """
 
-import contextlib
 import functools
 import importlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import keras

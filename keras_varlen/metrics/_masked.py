@@ -52,7 +52,7 @@ class Masked(keras.metrics.Metric):
         ops = keras.ops
         y_pred, mask = _targets.dense_predictions(y_true, y_pred)
         y_pred = y_pred if ops.is_tensor(y_pred) else _values.to_tensor(y_pred)
-        building = mask is None and _backend.in_symbolic_scope()
+        building = mask is None and _keras.in_symbolic_scope()
         if building:
             sample_weight = None  # Keras' symbolic build drops the mask, and wants no values.
         if mask is None and len(y_pred.shape) < 3:
@@ -173,7 +173,7 @@ class _RowMean(Ratio):
         self.loss = loss
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
-        if _backend.in_symbolic_scope():  # Keras' symbolic build drops the mask.
+        if _keras.in_symbolic_scope():  # Keras' symbolic build drops the mask.
             return
         y_pred, mask = _targets.dense_predictions(y_true, y_pred)
         y_pred = y_pred if _values.is_tensor(y_pred) else _values.to_tensor(y_pred)
@@ -219,7 +219,7 @@ class _LossMetric(keras.metrics.Metric):
             terms = [y_true * y_pred, (1 - y_true) * y_pred, y_true * (1 - y_pred)]
         else:
             values = self.loss.call(y_true, y_pred)
-            counts = _backend.get_mask(values)  # From `ignore_class`
+            counts = _keras.get_mask(values)  # From `ignore_class`
             counts = ops.ones_like(values) if counts is None else ops.cast(counts, self.dtype)
             terms = [values, counts]
         weights = ops.cast(1 if sample_weight is None else sample_weight, self.dtype)
