@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen import _backend
+from keras_varlen import _keras
 from keras_varlen._backend import native as _native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
@@ -101,7 +101,7 @@ def crf_log_likelihood(
     if _is_symbolic(scores, tags, transitions, valid_length):
         transitions = _values.graph_argument(transitions, "transitions")
         return _SequenceOp("crf_log_likelihood")(scores, tags, transitions, valid_length)
-    attached, scores = _backend.get_mask(scores), _values.to_tensor(scores)
+    attached, scores = _keras.get_mask(scores), _values.to_tensor(scores)
     _lengths.check_rank(scores, "scores")
     mask = _lengths.choose_mask(scores, valid_length, None, attached)
     return _Chain.of(scores, transitions, mask).log_likelihood(tags)
@@ -115,7 +115,7 @@ def get_mask(x: Tensor) -> Tensor | None:
         >>> keras.ops.convert_to_numpy(kv.ops.get_mask(x)).tolist()
         [[True, True, False]]
     """
-    return _backend.get_mask(x)
+    return _keras.get_mask(x)
 
 
 def length_to_mask(valid_length: Any, max_length: Size, *, side: str = "right") -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen import _backend, losses
+from keras_varlen import _backend, _keras, losses
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
