@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen import _keras
+from keras_varlen import _keras, _reading
 from keras_varlen._backend import native as _native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
@@ -47,6 +47,8 @@ def sequence_mask(
         return _SequenceOp("sequence_mask")(
             x, valid_length, padding_value=padding_value, time_major=time_major
         )
+    if _reading.is_reading() and valid_length is not None:
+        return _reading.stand_in(x, (x, valid_length), is_zeroed=not (padding_value or time_major))
     x, mask = _batch_major(x, valid_length, time_major)
     return _swap(_masking.fill(x, mask, padding_value), time_major)
 
@@ -60,6 +62,8 @@ def sequence_last(x: Tensor, valid_length: Any = None, *, time_major: bool = Fal
     """
     if _is_symbolic(x, valid_length):
         return _SequenceOp("sequence_last")(x, valid_length, time_major=time_major)
+    if _reading.is_reading() and valid_length is not None:
+        return _reading.stand_in(_swap(x, time_major)[:, 0], (x, valid_length))
     return _masking.take_last(*_batch_major(x, valid_length, time_major))
 
 
@@ -72,6 +76,8 @@ def sequence_reverse(x: Tensor, valid_length: Any = None, *, time_major: bool = 
     """
     if _is_symbolic(x, valid_length):
         return _SequenceOp("sequence_reverse")(x, valid_length, time_major=time_major)
+    if _reading.is_reading() and valid_length is not None:
+        return _reading.stand_in(x, (x, valid_length))
     x, mask = _batch_major(x, valid_length, time_major)
     step = keras.ops.arange(keras.ops.shape(x)[1], dtype="int32")
     source = keras.ops.where(mask, _masking.count(mask)[:, None] - 1 - step, step)
@@ -103,6 +109,10 @@ def crf_log_likelihood(
         return _SequenceOp("crf_log_likelihood")(scores, tags, transitions, valid_length)
     attached, scores = _keras.get_mask(scores), _values.to_tensor(scores)
     _lengths.check_rank(scores, "scores")
+    if _reading.is_reading():
+        is_told = valid_length is not None or attached is not None
+        like = _values.at_least_float32(scores[:, 0, 0])
+        return _reading.stand_in(like, (scores, tags, transitions, valid_length), is_told)
     mask = _lengths.choose_mask(scores, valid_length, None, attached)
     return _Chain.of(scores, transitions, mask).log_likelihood(tags)
 
@@ -129,6 +139,9 @@ def length_to_mask(valid_length: Any, max_length: Size, *, side: str = "right") 
         raise TypeError("`max_length` is required: it is the width of the mask.")
     if _is_symbolic(valid_length):
         return _SequenceOp("length_to_mask")(valid_length, max_length, side=side)
+    if _reading.is_reading() and side == "right":
+        like = keras.ops.zeros((valid_length.shape[0], max_length), "bool")
+        return _reading.stand_in(like, valid_length, is_zeroed=True)
     _lengths.report(None, valid_length)
     if _values.is_traced(max_length):
         max_length = keras.ops.cast(max_length, "int32")

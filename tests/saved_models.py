@@ -139,6 +139,19 @@ def skipping():
     return keras.Model(inputs, [y, layers.SkipPadding(stack)(y)])
 
 
+def exact():
+    inputs, x = start()
+    video = layers.KeepMask(keras.layers.Reshape((-1, 2, 1, 1)))(x)
+    for pool in (layers.MaxPooling3D, layers.AveragePooling3D):
+        video = pool(2, 1, "same")(video)
+    pooled = [layers.GlobalMaxPooling3D()(video), layers.GlobalAveragePooling3D()(video)]
+    steps = keras.Input((None, 2))
+    joined = keras.ops.concatenate([steps[:, -2:], steps], axis=1)
+    rules = kv.convert(keras.Model(steps, [keras.ops.var(joined, 1), keras.ops.median(steps, 1)]))
+    covered = kv.convert(keras.Model(steps, [keras.layers.Masking()(steps), steps[:, -1]]))
+    return keras.Model(inputs, [*pooled, *rules((x, inputs[1])), *covered(x)])
+
+
 def labelling():
     inputs, x = start()
     crf = layers.CRF(7, forbidden=[(None, 0), (1, 1), (0, None)])
@@ -183,7 +196,7 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in (*makers, labelling, tagger, transcriber):
+    for make in (*makers, exact, labelling, tagger, transcriber):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

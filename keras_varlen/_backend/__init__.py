@@ -31,7 +31,7 @@ LOOPS_WAIT_FOR_HOST = NAME == "tensorflow"
 """Whether, on an accelerator, a loop under autodiff copies values to the host at each step."""
 
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
-dynamic = cast(Dynamic, native)  # Only where not `native.shapes_are_static()`
+dynamic = cast(Dynamic, native)  # Only where sizes may vary, or values are concrete
 # Only where there is no `native.xla_obstacle()`
 xla = cast(Xla, None if NAME == "torch" else importlib.import_module(f"{__name__}.{NAME}_xla"))
 

@@ -131,6 +131,23 @@ def _check_tracers() -> None:
     jax.eval_shape(jax.grad(probe), 0.0)
 
 
+def map_pieces(
+    function: Callable[[Tensor, list[Tensor]], list[Tensor]],
+    packed: Sequence[Tensor],
+    sizes: Sequence[Tensor],
+    dtypes: Sequence[str],
+) -> list[Tensor]:
+    pieces = [
+        jnp.split(x, np.cumsum(n)[:-1]) for x, n in zip(packed, map(np.array, sizes), strict=True)
+    ]
+    results = [function(index, list(each)) for index, each in enumerate(zip(*pieces, strict=True))]
+    return [jnp.concatenate(each) for each in zip(*results, strict=True)]
+
+
+def scatter_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    return jnp.zeros((count, *values.shape[1:]), values.dtype).at[rows].set(values)
+
+
 def checked(x: Tensor, ok: Tensor, message: Callable[[], Sequence[Any]]) -> Tensor:
     return x
 

@@ -3,6 +3,7 @@
 `rows` has, for each call on a batch, the same call on each row alone.
 """
 
+import re
 from typing import Any
 
 import keras
@@ -11,8 +12,6 @@ from keras_varlen._checking.direct import Value
 from keras_varlen._checking.recording import Call
 from keras_varlen._graph import kinds
 from keras_varlen._keras import sublayers
-from keras_varlen.layers._base import SequenceLayer
-from keras_varlen.layers._behaviour import declared
 
 
 def for_last(calls: list[Call], rows: list[list[Call]]) -> str:
@@ -47,21 +46,10 @@ def counted_in_training(calls: list[Call], rows: list[list[Call]]) -> str | None
     return None
 
 
-def mixed_without_mask(calls: list[Call], rows: list[list[Call]]) -> str | None:
-    """Describes a layer of ours that reads all steps of a padded input which has no mask.
-
-    A maximum, for one, shows that in its values only for some data.
-    """
-    for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
-        reads_all = isinstance(call.operation, SequenceLayer) and declared(call.operation) in (
-            "reduction",
-            "global",
-        )
-        padded = any(each.input_shape[1:2] != call.input_shape[1:2] for each in same)
-        knows = call.input_masked or any(y.mask is not None for y in call.outputs)
-        if reads_all and padded and not knows:
-            return f"The {call} reads the padding. {for_last(calls[: index + 1], rows)}"
-    return None
+def for_reading(culprit: Any, calls: list[Call], rows: list[list[Call]]) -> str:
+    """What to change, where the values of the examples do not show a leak that the model has."""
+    found = [index for index, call in enumerate(calls) if call.operation is culprit]
+    return for_last(calls[: found[0] + 1], rows) if found else _remedy(culprit)
 
 
 def unmasked_output(calls: list[Call], rows: list[list[Call]]) -> str | None:
@@ -74,59 +62,53 @@ def unmasked_output(calls: list[Call], rows: list[list[Call]]) -> str | None:
     return f"An output has a time axis and no mask, so a loss would count its padding.{cause}"
 
 
-def repeated_to_width(model: keras.Model, calls: list[Call]) -> str | None:
+def repeated_to_width(model: keras.Model) -> str | None:
     """Describes a `RepeatVector` that stands for the rows' steps, as in an autoencoder."""
-    widths = {
-        x.shape[1] for x in getattr(model, "inputs", []) if len(x.shape) > 2 - ("int" in x.dtype)
-    }
-    masks = any(y.mask is not None for call in calls for y in call.outputs)
-    for call in calls:
-        repeats = isinstance(call.operation, keras.layers.RepeatVector)
-        if (
-            masks
-            and repeats
-            and call.operation.n in widths - {None}
-            and call.outputs[0].mask is None
-        ):
+    inputs = getattr(model, "inputs", [])
+    widths = {x.shape[1] for x in inputs if len(x.shape) > 2 - ("int" in x.dtype)} - {None}
+    for layer in sublayers(model):
+        if isinstance(layer, keras.layers.RepeatVector) and layer.n in widths:
             return (
-                f"The {call} repeats to the padded width, whatever a row's length. Use "
-                "`kv.layers.RepeatVector()(vector, like=sequence)`."
+                f"The layer {layer.name!r} (RepeatVector) repeats to the padded width, whatever a "
+                "row's length. Use `kv.layers.RepeatVector()(vector, like=sequence)`."
             )
     return None
 
 
 def for_losses(calls: list[Call]) -> str:
     found = [call for call in calls if isinstance(call.operation, keras.Layer)]
-    regularised = [
-        c for c in found if any(part.activity_regularizer for part in sublayers(c.operation))
-    ]
-    guilty = next(
-        iter(
-            regularised
-            or [call for call in found if call.operation.losses and kinds.is_users(call.operation)]
-        ),
-        calls[-1],
-    )
+    regularised = [c for c in found if any(p.activity_regularizer for p in sublayers(c.operation))]
+    guilty = next(iter(regularised or [call for call in found if call.adds_losses]), calls[-1])
     return (
         f"Look at {guilty}. An activity penalty counts valid steps inside `kv.layers.KeepMask`, "
         "and a loss that a layer adds itself has to use the mask."
     )
 
 
-def cannot_run_alone(steps: str, calls: list[Call], error: Exception) -> str:
-    guilty = next(
-        (call for call in calls if type(call.operation).__name__ in ("Flatten", "Reshape")), None
-    )
-    where = f" It fails in {calls[-1]}." if calls else f" {error}"
+def cannot_run_alone(model: keras.Model, steps: str, calls: list[Call], error: Exception) -> str:
+    where = f"It fails in {calls[-1]}." if calls else summary(error)
     return (
         f"The model cannot run a sequence of {steps} steps without padding, so its results "
-        f"depend on the padded width.{where} "
-        + (
-            f"Pool the steps in place of {guilty}."
-            if guilty
-            else "Look for a fixed size, or a stock window that is longer than the sequence."
-        )
+        f"depend on the padded width. {where} {_without_width(model)}"
     )
+
+
+def needs_width(model: keras.Model) -> str:
+    problem = "It runs at one width only, and its results depend on that padded width."
+    return f"{problem} {_without_width(model)}"
+
+
+def _without_width(model: keras.Model) -> str:
+    for layer in sublayers(model):
+        if isinstance(layer, keras.layers.Flatten | keras.layers.Reshape):
+            return f"Pool the steps in place of layer {layer.name!r} ({type(layer).__name__})."
+    return "Look for a fixed size, or a stock window that is longer than the sequence."
+
+
+def summary(error: Exception) -> str:
+    """An error's own words, without the frame that Keras puts round them."""
+    text = re.sub(r"\x1b\[\d+m|Exception encountered.*", "", str(error))
+    return " ".join(text.partition("Arguments received by")[0].split())
 
 
 def _where_lost(calls: list[Call], rows: list[list[Call]]) -> Call | None:

@@ -3,8 +3,7 @@
 Checks take their expected values from here, so this uses none of the feeder's code.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -13,12 +12,13 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.compare import difference
 from keras_varlen._core.values import allowing_for_rounding, host, is_float, to_tensor
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import get_mask, set_mask, sublayers
-from keras_varlen.layers._quiet import quiet_about_masks
+from keras_varlen._keras.hooks import quiet_about_masks
 
 EAGER_STEPS = 200
 """Up to this many steps, the eager loop is quicker than compiling the fused engine."""
@@ -54,10 +54,19 @@ class Value(NamedTuple):
             valid[(row, *part)] = True
         return valid
 
-    def beside(self, alone: Sequence["Value"], left: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The valid values of a batch, and those of its rows alone, end to end."""
-        expected = [own.array[own.valid([own], left)] for own in alone]
-        return self.array[self.valid(alone, left)], np.concatenate(expected)
+    def change(
+        self, alone: Sequence["Value"], left: bool, tolerance: float, like: np.ndarray | None = None
+    ) -> str | None:
+        """How the valid values of a batch differ from those of its rows alone, if they do."""
+        if self.array.shape[:1] != (len(alone),):
+            return None
+        valid = self.valid(alone, left)
+        wanted = np.concatenate([own.array[own.valid([own], left)] for own in alone])
+        if wanted.size != valid.sum():
+            return "in its number of steps"
+        actual, expected = (np.zeros(valid.shape, wanted.dtype) for _ in range(2))
+        actual[valid], expected[valid] = self.array[valid], wanted
+        return difference(actual, expected, tolerance, like)
 
 
 def call_directly(
@@ -113,45 +122,14 @@ def values(outputs: Nest) -> list[Value]:
 
 
 def tolerance_of(model: keras.Model) -> float:
-    """The share of the largest value by which two ways to compute a result may differ."""
+    """The share of its scale by which two ways to compute a result may differ."""
     return allowing_for_rounding(1e-3, [layer.compute_dtype for layer in sublayers(model)], 5e-2)
-
-
-def difference(
-    actual: np.ndarray, expected: np.ndarray, tolerance: float, like: np.ndarray | None = None
-) -> str | None:
-    """Describes a difference above `tolerance` times the largest value, also of `like`."""
-    actual = np.asarray(actual)
-    if actual.shape != expected.shape:
-        return f"the shape {actual.shape}, and the model {expected.shape}"
-    if not is_float(expected.dtype):
-        if expected.dtype == object:
-            actual, expected = (
-                np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, "O")(y)
-                for y in (actual, expected)
-            )
-        wrong = np.sum(actual != expected)
-        return f"{wrong} other values than the model" if wrong else None
-    # Runtimes differ in what they make of a NaN that the model itself lets in.
-    finite = np.isfinite(expected.astype("float64"))
-    actual, expected = actual[finite].astype("float64"), expected[finite].astype("float64")
-    error = np.abs(actual - expected).max(initial=0)
-    scale = np.abs(expected if like is None else like.astype("float64"))
-    if error <= tolerance * scale[np.isfinite(scale)].max(initial=1e-3):
-        return None
-    return f"values that are up to {error:.2g} from the model's"
 
 
 def stateful_layers(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
 
 
-@contextlib.contextmanager
-def keeping_state(layer: keras.Layer) -> Iterator[None]:
-    """Restores the moving statistics, seeds and recurrent states that calls within change."""
-    saved = [(v, ops.copy(v.value)) for v in layer.non_trainable_variables]
-    try:
-        yield
-    finally:
-        for variable, value in saved:
-            variable.assign(value)
+def keeping_state() -> keras.StatelessScope:
+    """Within this, calls leave moving statistics, seeds and recurrent states as they were."""
+    return keras.StatelessScope(collect_losses=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
 from keras_varlen._checking.direct import EAGER_STEPS, Value, keeping_state
 from keras_varlen._checking.recording import Call, recording
+from keras_varlen._checking.verdict import judge
+from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host, is_float
 from keras_varlen._feeding.examples import Batch, Examples
 from keras_varlen._feeding.feeder import Feeder
@@ -27,53 +28,55 @@ class Run(NamedTuple):
 
 
 class Finder:
-    """Looks for a leak: runs each example alone, and then all in batches of several widths.
+    """Looks for a leak: runs each example alone and in padded batches, and reads the model."""
 
-    If `model` is a converted copy, `original` is the model that it came from, whose declared
-    widths count.
-    """
-
-    def __init__(
-        self,
-        model: keras.Model,
-        examples: Examples,
-        tolerance: float,
-        original: keras.Model | None = None,
-    ) -> None:
+    def __init__(self, model: keras.Model, examples: Examples, tolerance: float) -> None:
         self.model, self.examples, self.tolerance = model, examples, tolerance
         self.feeder = Feeder(model, examples.signature, as_given=True)
         self.left, self.rows = examples.signature.pads_left, examples.filled()
         self.longest = max((int(n.max()) for n in examples.longest.values()), default=0)
         self.alone: list[Run] = []
-        self._original = original or model
+        self.verdict = judge(model, examples.signature, training=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        engine = "loop" if self.longest <= EAGER_STEPS or self._original is not self.model else None
-        with warnings.catch_warnings(), keeping_state(self.model), target.running_on(engine):
-            warnings.filterwarnings(
-                "ignore", message=".*(does not support masking|softmax over axis).*"
-            )
+        with keeping_state(), target.running_on("loop" if self.longest <= EAGER_STEPS else None):
             yield
 
     def find(self) -> str | None:
         """Describes the first leak, and what to do about it."""
+        if self.verdict.reading.is_fixed:  # No row runs alone, so the reading must do.
+            leak = self.verdict.leak
+            return (
+                leak and f"Padding can change the results: {leak}. {advice.needs_width(self.model)}"
+            )
         with self.running():
             for row in self.rows:
                 calls: list[Call] = []
+                batch = self.examples.batch([row])
                 try:
-                    self.alone.append(self._run(self.examples.batch([row]), calls))
+                    self.alone.append(self._run(batch, calls))
                 except Exception as error:
-                    return advice.cannot_run_alone(
-                        self._steps(self.examples.batch([row])), calls, error
-                    )
+                    return advice.cannot_run_alone(self.model, self._steps(batch), calls, error)
             if found := self._all_nan():
                 return found
             tight = self._run(self.examples.batch(self.rows))
             problems = (self._compare(self._run(batch), tight, batch) for batch in self.batches)
-            return next(filter(None, problems), None) or advice.repeated_to_width(
-                self._original, tight.calls
+            return next(filter(None, problems), None) or self._read(tight.calls)
+
+    def _read(self, calls: list[Call]) -> str | None:
+        """A leak that other data would show."""
+        leak, reading = self.verdict
+        if leak:
+            cure = (
+                advice.for_reading(reading.path[-1], calls, self._by_call()) if reading.path else ""
             )
+            return f"Padding can change the results, though not on these rows: {leak}. {cure}"
+        masks = any(y.mask is not None for call in calls for y in call.outputs)
+        return advice.repeated_to_width(self.model) if masks else None
+
+    def _by_call(self) -> list[list[Call]]:
+        return [list(same) for same in zip(*(own.calls for own in self.alone), strict=False)]
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
@@ -101,11 +104,9 @@ class Finder:
 
     def _run(self, batch: Batch, calls: list[Call] | None = None) -> Run:
         calls = [] if calls is None else calls
-        with recording(self.model, calls):
+        with keeping_state() as scope, recording(self.model, calls):
             self.call(batch)
-        return Run(
-            calls, np.array([host(ops.stop_gradient(ops.sum(loss))) for loss in self.model.losses])
-        )
+        return Run(calls, np.array([host(ops.stop_gradient(ops.sum(y))) for y in scope.losses]))
 
     def call(self, batch: Batch) -> Nest:
         return self.feeder(batch, training=False)
@@ -130,33 +131,26 @@ class Finder:
 
     def _compare(self, run: Run, tight: Run, batch: Batch) -> str | None:
         calls, case = run.calls, self.case(batch)
-        rows = [list(same) for same in zip(*(own.calls for own in self.alone), strict=False)]
+        rows = self._by_call()
         if self._change(_scored(calls), [_scored(own.calls) for own in self.alone]):
             for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
                 if change := self._change(call.outputs, [each.outputs for each in same]):
-                    size = f"by up to {change:.3g}" if change < np.inf else "to NaN, or in number"
-                    what = f"Padding changes the outputs of {call} {size}, {case}."
+                    what = f"Padding changes the outputs of {call} {change}, {case}."
                     return f"{what} {advice.for_last(calls[: index + 1], rows)}"
             return f"Padding changes the model's outputs, {case}."
-        if self.difference(run.losses, tight.losses):
+        if difference(run.losses, tight.losses, self.tolerance, like=np.ones(1)):
             return f"Padding changes `model.losses`, {case}. {advice.for_losses(calls)}"
-        searches = advice.counted_in_training, advice.mixed_without_mask, advice.unmasked_output
+        searches = advice.counted_in_training, advice.unmasked_output
         return next(filter(None, (search(calls, rows) for search in searches)), None)
 
-    def _change(self, batch: list[Value], alone: list[list[Value]]) -> float:
-        """The largest change in valid values, or 0 if it is within tolerance."""
-        worst = 0.0
-        for value, *rows in zip(batch, *alone, strict=False):
-            if value.array.dtype.kind not in "OSU" and value.array.shape[:1] == (len(rows),):
-                worst = max(worst, self.difference(*value.beside(rows, self.left)))
-        return worst
-
-    def difference(self, actual: np.ndarray, expected: np.ndarray) -> float:
-        if actual.shape != expected.shape or (np.isnan(actual) != np.isnan(expected)).any():
-            return np.inf
-        actual, expected = (np.nan_to_num(a.astype("float64")) for a in (actual, expected))
-        change = np.abs(actual - expected).max(initial=0)
-        return change if change > self.tolerance * np.abs(expected).max(initial=1) else 0.0
+    def _change(self, batch: list[Value], alone: list[list[Value]]) -> str | None:
+        """The first change in valid values that is beyond the tolerance."""
+        changes = (
+            value.change(rows, self.left, self.tolerance)
+            for value, *rows in zip(batch, *alone, strict=False)
+            if value.array.dtype.kind not in "OSU"
+        )
+        return next(filter(None, changes), None)
 
 
 def _scored(calls: list[Call]) -> list[Value]:

@@ -12,8 +12,7 @@ from keras_varlen._checking.direct import Value
 from keras_varlen._core.values import host, is_float
 from keras_varlen._engine.recurrent.protocol import is_cell
 from keras_varlen._graph import kinds
-from keras_varlen._graph.graph import watching
-from keras_varlen._keras import get_mask, sublayers
+from keras_varlen._keras import get_mask, hooks, pending_losses, sublayers
 
 
 class Call(NamedTuple):
@@ -23,6 +22,7 @@ class Call(NamedTuple):
     input_masked: bool  # Whether the call was given a mask, lengths or ragged rows
     rounded: list[Value]  # The call's float inputs, if it makes integers of them
     outputs: list[Value]
+    adds_losses: bool = False
 
     def __str__(self) -> str:
         kind = "layer" if isinstance(self.operation, keras.Layer) else "operation"
@@ -50,7 +50,7 @@ def _parts(operation: Any) -> Iterator[Any]:
 def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
     """Appends the calls made within to `calls`, in the order in which they return.
 
-    If one raises, it comes last.
+    If one raises, it comes last. The calls must be made inside `keeping_state`.
     """
     seen: list[tuple[Call, list[Any], list[Any]]] = []  # With its output tensors and their masks
     running: list[Call] = []  # After an error, the last is the call that raised it.
@@ -72,16 +72,18 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
         running.append(
             Call(operation, within, tuple(inputs[0].shape) if inputs else (), masked, [], [])
         )
+        losses = len(pending_losses())
         results = call(*args, **kwargs)
         note_masks()
         outputs, done = _dense(results), running.pop()
         if operation is not model and all("int" in str(y.dtype) for y in outputs):
             done.rounded.extend(_value(x, get_mask(x)) for x in inputs if is_float(x.dtype))
+        done = done._replace(adds_losses=len(pending_losses()) > losses)
         seen.append((done, outputs, [None] * len(outputs)))
         return results
 
     try:
-        with watching({id(part): part for part in _parts(model)}.values(), watched):
+        with hooks.watching(list({id(part): part for part in _parts(model)}.values()), watched):
             yield
     finally:
         note_masks()

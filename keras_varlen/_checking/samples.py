@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_varlen._core import samples
 from keras_varlen._core.values import is_float
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
@@ -35,10 +36,10 @@ def made_up(
             count = 1 if each.axes else 1 + 2 * row  # The words of a raw string
             texts = [" ".join(rng.choice(words, count)) for _ in range(int(np.prod(shape)))]
             return np.array(texts, object).reshape(shape)
+        choices = [n for n in range(1, min(ids, 9)) if n != each.padding_value] or [0]
         if each.holds == "ids" or not is_float(each.dtype):
-            choices = [n for n in range(1, min(ids, 9)) if n != each.padding_value] or [0]
-            return rng.choice(choices, shape).astype(each.dtype)
-        x = rng.normal(size=shape).astype(each.dtype)
+            return samples.values(rng, shape, "int64", choices).astype(each.dtype)
+        x = samples.values(rng, shape, each.dtype)
         return np.abs(x) + 0.1 if positive else x
 
     def example(each: ModelInput, row: int) -> Any:
@@ -68,18 +69,20 @@ def as_built(original: ModelInputs, signature: ModelSignature) -> ModelSignature
     return replace(signature, inputs=tuple(inputs))
 
 
-def rectangular(examples: Examples, row: int) -> Examples:
-    """One example without any padding: its inner sequences, if any, are made equally long."""
+def rectangular(examples: Examples) -> Examples:
+    """Examples that need no padding alone: the inner sequences of each are made equally long."""
 
     def even(steps: list[np.ndarray]) -> list[np.ndarray]:
-        longest = max(steps, key=len)
+        longest = max(steps, key=len, default=np.empty(0))
         return [
             np.concatenate([step, longest[len(step) :]]) if len(step) else longest for step in steps
         ]
 
-    rows = [column.rows[row] for column in examples.columns]
-    pairs = zip(rows, examples.columns, strict=True)
-    return examples.with_rows([[even(own) if column.depth == 2 else own] for own, column in pairs])
+    if all(column.depth == 1 for column in examples.columns):
+        return examples
+    return examples.with_rows(
+        [list(map(even, each.rows)) if each.depth == 2 else each.rows for each in examples.columns]
+    )
 
 
 def _length(signature: ModelSignature, level: tuple[str, ...], longest: int, row: int) -> int:

@@ -1,12 +1,17 @@
 """Copies each layer once, with all that its config leaves out."""
 
+import inspect
+import numbers
+import types
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_varlen._convert import parts
 from keras_varlen._graph import kinds
 from keras_varlen._keras import copy_vocabulary, sublayers
+from keras_varlen.layers._masking import Masking
 
 
 class Copies:
@@ -56,7 +61,7 @@ class Copies:
             return {key: refer(part) for key, part in value.items()}
 
         with keras.saving.custom_object_scope({"Held": Held}):
-            return kind.from_config(refer(old.get_config()))
+            return _made(kind, refer(old.get_config()), old)
 
     def weight(self, old: keras.Variable) -> keras.Layer:
         if id(old) not in self._weights:
@@ -77,6 +82,8 @@ class Copies:
         for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
             new.trainable = old.trainable
         for old, new in inner:
+            if kinds.is_users(old):
+                _copy_attributes(old, new)
             if hasattr(old, "use_cudnn"):  # Keras leaves it out of configs.
                 new.use_cudnn, new.supports_jit = old.use_cudnn, old.supports_jit
             if (
@@ -101,8 +108,38 @@ class Copies:
 
 _CLASSES = kinds.NAMESAKES | {
     keras.layers.GroupQueryAttention: parts.GroupQueryAttention,
-    keras.layers.Masking: parts.Masking,
+    keras.layers.Masking: Masking,
 }
+
+
+def _made(kind: type[keras.Layer], config: dict[str, Any], old: keras.Layer) -> keras.Layer:
+    """A layer from its config, also if its constructor does not pass Keras' keywords on."""
+    taken = inspect.signature(kind.__init__).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        return kind.from_config(config)
+    refused = {"name", "trainable", "dtype"} - set(taken)
+    new = kind.from_config({key: value for key, value in config.items() if key not in refused})
+    new.name, new.dtype_policy = old.name, old.dtype_policy
+    return new
+
+
+def _copy_attributes(old: keras.Layer, new: keras.Layer) -> None:
+    """Gives a user's layer the plain values that its config may leave out."""
+    keras_own = vars(keras.Layer(name="plain")).keys() | vars(keras.Model(name="plain")).keys()
+    for name, value in vars(old).items():
+        is_keras = name in keras_own or name.startswith(("_self_", "_keras", "_tracked"))
+        if not is_keras and _is_plain(value):
+            vars(new)[name] = value
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value cannot tie the copy to the original's layers or variables."""
+    if isinstance(value, dict | list | tuple | set):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, types.FunctionType):
+        return value.__closure__ is None
+    plain = isinstance(value, numbers.Number | str | bytes | np.ndarray | np.generic | None)
+    return plain or (keras.ops.is_tensor(value) and not getattr(value, "requires_grad", False))
 
 
 def _parts(old: keras.Layer, new: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:

@@ -1,45 +1,76 @@
 """Layers that only `kv.convert` makes. They are private, but saved models hold them."""
 
-import math
 from typing import Any
 
 import keras
 from keras import ops, tree
 
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import cast_floats, is_float
+from keras_varlen._core.prefix import Prefix
 from keras_varlen._keras import get_mask
-from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
+from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class Masking(SequenceLayer, keras.layers.Masking):
-    """`keras.layers.Masking` that knows NaN, tests before it casts, and keeps an earlier mask."""
+class Slice(SequenceLayer):
+    """`row[start:stop:step]` of each row's valid steps, for a positive `step`."""
 
-    time_behaviour = "stepwise"
+    time_behaviour = "global"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.autocast = False
+    def __init__(self, start: int, stop: int | None, step: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.start, self.stop, self.step, self.autocast = start, stop, step, False
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        is_nan = math.isnan(self.mask_value)
-        real = ops.any(~ops.isnan(inputs) if is_nan else ops.not_equal(inputs, self.mask_value), -1)
-        if mask is not None:
-            real = real & masking.to_rank(ops.cast(mask, "bool"), len(real.shape))
-        return with_mask(masking.fill(cast_floats(inputs, self.compute_dtype), real), real)
+        x, mask = self._masked_input(inputs, None, mask)
+        whole = x[:, self.start : self.stop : self.step]
+        if mask is None:
+            return whole
+        prefix, width = Prefix.forwards(masking.never_empty(mask)), ops.shape(whole)[1]
 
-    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(
-            inputs.shape, self.compute_dtype if is_float(inputs.dtype) else inputs.dtype
+        def place(index: int) -> Tensor:
+            n = prefix.lengths
+            return ops.maximum(n + index, 0) if index < 0 else ops.minimum(n, index)
+
+        first, end = place(self.start), prefix.lengths if self.stop is None else place(self.stop)
+        valid = masking.first_steps(
+            (ops.maximum(end - first, 0) + self.step - 1) // self.step, width
         )
+        steps = ops.expand_dims(first, 1) + self.step * ops.arange(width, dtype="int32")
+        y = native.take_steps(prefix.to_front(masking.never_empty(x)), masking.fill(steps, valid))
+        return with_mask(masking.fill(y, valid), valid)
 
-    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> None:
+    def compute_output_spec(self, inputs: Tensor, mask: Tensor | None = None) -> keras.KerasTensor:
+        rows, width, *rest = inputs.shape
+        width = width and len(range(width)[self.start : self.stop : self.step])
+        return keras.KerasTensor((rows, width, *rest), inputs.dtype)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Nest) -> None:
         return None  # `call` attaches it.
 
-    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
-        with_symbolic_mask(outputs, len(x.shape) - 1)
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Join(SequenceLayer, keras.layers.Concatenate):
+    """Puts each row's valid steps end to end. All steps of an input without a mask are valid."""
+
+    time_behaviour = "global"
+
+    def call(self, inputs: list[Tensor]) -> Tensor:
+        joined, masks = super().call(list(map(ops.copy, inputs))), list(map(get_mask, inputs))
+        if all(mask is None for mask in masks):
+            return joined
+        pairs = zip(inputs, masks, strict=True)
+        own = [
+            masking.full_mask(x) if mask is None else ops.cast(mask, "bool") for x, mask in pairs
+        ]
+        prefix = Prefix.forwards(ops.concatenate(own, axis=1))
+        valid = masking.first_steps(prefix.lengths, ops.shape(joined)[1])
+        return with_mask(masking.fill(prefix.to_front(joined), valid), valid)
+
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> None:
+        return None  # `call` attaches it.
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

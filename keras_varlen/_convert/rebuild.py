@@ -1,4 +1,10 @@
-"""Replays a model's calls on new symbols, each with a layer that honours the mask."""
+"""Replays a model's calls on new symbols, each in the first way that is exact under padding.
+
+1. A call that sees no mask, or that is ours or has a namesake, is copied.
+2. A model, or a user's layer with stock layers in it, is opened, and its calls are replayed.
+3. An operation that has one of the `rules` follows it.
+4. Anything else is read. It then runs as it is, on rows moved to the front, or in `Unpadded`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,48 +14,27 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
-from keras_varlen._convert import containers, shield
+from keras_varlen._convert import containers, rules
 from keras_varlen._convert.copies import Copies
-from keras_varlen._convert.inlining import inline
-from keras_varlen._convert.substitutes import slices_time, substitute_layer
-from keras_varlen._graph import behaviour, kinds
-from keras_varlen._graph.graph import Graph, Node, graph_of, is_container, symbols
-from keras_varlen._keras import get_mask, sublayers
-from keras_varlen.layers._base import SequenceLayer, with_symbolic_mask
-from keras_varlen.layers._behaviour import declared
+from keras_varlen._convert.regions import Readings, Region
+from keras_varlen._convert.shield import Shielded, has_own_mask
+from keras_varlen._convert.symbols import fresh, marked, one_or_all
+from keras_varlen._graph import kinds
+from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls, traced
+from keras_varlen._graph.opening import opened
+from keras_varlen._keras import sublayers
+from keras_varlen._reading import Reading, declared, origin
+from keras_varlen._reading.nodes import Node, history, mask_rank, node_of, symbols
+from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
+from keras_varlen.layers._stepwise import places_of
+
+Made = tuple[Any, Nest]
+"""What takes the place of a call, and its outputs."""
 
 
-def fresh(x: keras.KerasTensor, masked: bool = True) -> keras.KerasTensor:
-    """An input that stands for `x` in a nested model."""
-    new = keras.Input(batch_shape=x.shape, dtype=x.dtype, ragged=x.ragged)
-    if masked and mask_rank(x):
-        with_symbolic_mask(new, mask_rank(x))
-    return new
-
-
-def mask_rank(x: keras.KerasTensor) -> int:
-    return len(getattr(get_mask(x), "shape", ()))
-
-
-def one_or_all(tensors: list[Any]) -> Nest:
-    return tensors[0] if len(tensors) == 1 else tensors
-
-
-def without_attached_masks(node: Node) -> Node:
-    """The call without the mask keywords that Keras filled in from its tensors' masks.
-
-    When the call is replayed, the masks of the new tensors take their place.
-    """
-    attached = [get_mask(x) for x in node.inputs]
-
-    def is_filled_in(key: str, value: Any) -> bool:
-        masks = tree.flatten(value)
-        return key.endswith("mask") and all(
-            m is None or any(m is a for a in attached) for m in masks
-        )
-
-    return node._replace(kwargs={k: v for k, v in node.kwargs.items() if not is_filled_in(k, v)})
+class _EndsUnplaced(Exception):
+    """A nested model gives a tensor that no mask describes, so it must join a region outside."""
 
 
 class Rebuilder:
@@ -59,166 +44,216 @@ class Rebuilder:
         own_source: Whether the model makes its own masks, which may be on the left or have holes.
         merges_masks: Whether several inputs share an axis. A step that one of them masks then
             counts if another makes it valid.
-        keep: Stock classes that are not to be replaced by their namesakes.
+        may_need_width: Whether the inputs have lost a width that the original declares.
     """
 
-    def __init__(self, own_source: bool, merges_masks: bool, keep: tuple[type, ...]) -> None:
-        self.copies = Copies()
-        # The outputs of each layer of a `Sequential`, by the layer's `id`
-        self.chained: dict[int, Nest] = {}
-        self._own_source, self._merges_masks, self._keep = own_source, merges_masks, keep
-        # What the calls so far may have done to the positions of the valid steps
-        self._may_have_holes, self._may_have_moved = own_source, False
+    def __init__(self, own_source: bool, merges_masks: bool, may_need_width: bool) -> None:
+        self.copies, self._readings = Copies(), Readings()
+        self.chained: dict[int, Nest] = {}  # The outputs of each layer of a `Sequential`, by `id`
+        self.findings: list[str] = []  # Why each `Unpadded` is needed
+        self._own_source, self._merges_masks = own_source, merges_masks
+        self._may_need_width = may_need_width
+        self._has_moved = False  # Whether a call so far may have moved valid steps to the front
+        self._depth = 0
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
         values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
-        for operation, args, kwargs, outputs in map(without_attached_masks, graph.nodes):
-            args, kwargs = tree.map_structure(lambda x: values.get(id(x), x), (args, kwargs))
-            _, results = self.apply(operation, args, kwargs)
-            values.update(zip(map(id, tree.flatten(outputs)), tree.flatten(results), strict=False))
+        nodes = [node.without_attached_masks() for node in graph.nodes]
+        self._walk(needed_calls(nodes, graph.outputs), values, graph.outputs)
         return tree.map_structure(lambda y: values[id(y)], graph.outputs)
 
-    def chain(self, model: keras.Sequential, x: Nest) -> tuple[list[keras.Layer], Nest]:
-        copies = []
-        for layer in model.layers:
-            copy, x = self.apply(layer, (x,), {})
-            copies.append(copy)
-            self.chained[id(copy)] = x
-        return copies, x
+    def chain(self, chain: list[keras.Layer], x: Nest) -> tuple[list[keras.Layer], Nest]:
+        nodes: list[Node] = []
+        for layer in chain:
+            nodes.append(node_of(layer, (nodes[-1].outputs if nodes else x,), {}))
+        made = self._walk(nodes, {}, nodes[-1].outputs)
+        self.chained |= {id(new): outputs for new, outputs in made}
+        return [new for new, _ in made], made[-1][1]
 
-    def apply(self, old: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Nest]:
-        """Calls the replacement of a layer or operation, and returns it with its outputs."""
-        given = symbols((args, kwargs))
-        if type(old) is layers.KeepMask and len(args) == 1 and any(map(mask_rank, given)):
-            return self.apply(old.layer, args, {})  # The wrapped layer is judged afresh.
+    def unpadded(self, model: keras.Model, x: Nest) -> Made:
+        """The whole model in `Unpadded`, which is exact whatever it does."""
+        node = node_of(model, (x,), {})
+        inner, argument = self._inner(Region([node], node.outputs), False)
+        wrapper = layers.Unpadded(inner)
+        self.chained[id(wrapper)] = wrapper(argument)
+        return wrapper, self.chained[id(wrapper)]
+
+    def _walk(self, nodes: list[Node], values: dict[int, Any], outputs: Nest) -> list[Made]:
+        """Replays the calls, and adds their results to `values`."""
+        last_use = {id(x): index for index, node in enumerate(nodes) for x in node.inputs}
+        last_use |= {id(y): len(nodes) for y in symbols(outputs)}
+        made, region = [], Region()
+
+        def note(wanted: Nest, found: Made) -> None:
+            Node(None, (), {}, wanted).note(found[1], values)
+            made.append(found)
+
+        for index, source in enumerate(nodes):
+            if region.feeds(source) and self._is_attention_mask(region, source):
+                for node in region.nodes:  # Its padding meets only padded keys and queries.
+                    note(node.outputs, self._copied(node.on(values)))
+                region = Region()
+            node, needed = (
+                source.on(values),
+                {key for key, last in last_use.items() if last > index},
+            )
+            if not region.feeds(node):
+                alone = Region().with_call(node := _simplified(node), needed)
+                if found := self._replaced(node):
+                    note(node.outputs, found)
+                    continue
+                if self._readings.is_placed(alone):
+                    note(alone.outputs, self._wrapped(alone))
+                    continue
+            region = region.with_call(node, needed)
+            if len(region.nodes) > 1 and self._readings.is_placed(region):
+                note(region.outputs, self._wrapped(region))
+                region = Region()
+        if region.nodes:
+            if self._depth:
+                raise _EndsUnplaced
+            note(region.outputs, self._wrapped(region))
+        return made
+
+    def _is_attention_mask(self, region: Region, node: Node) -> bool:
+        only_masks = all(y.dtype == "bool" for y in symbols(region.outputs))
+        if not (only_masks and kinds.attends(node.operation)):
+            return False
+        reading = self._readings.of(region)
+        return not (reading.problem or reading.mixes or reading.lag)
+
+    def _replaced(self, node: Node) -> Made | None:
+        """The call's replacement, if that takes no reading."""
+        old, is_masked = node.operation, any(map(mask_rank, node.inputs))
         if isinstance(old, keras.Sequential | keras.Function) and isinstance(old, keras.Layer):
-            return self._nested(old, args[0] if args else kwargs["inputs"], kwargs)
+            return self._inside(lambda: self._nested(node))
         if isinstance(old, keras.layers.TimeDistributed):
-            new = self._time_distributed(old, given[0])
-            return new, new(*args, **kwargs)
-        masked = [x for x in given if mask_rank(x)]
-        timed = [bool(mask_rank(x)) or _beside(x, masked) for x in given]
-        if masked and (new := substitute_layer(old, args)) is not None:
-            return self.apply(new, args[:1], {})
-        if _is_opaque(old) and (inlined := self._inlined(old, args, kwargs, timed)):
-            return inlined
-        new = self._copy(old, given)
-        if isinstance(new, containers.NestedSequential):
-            return new, marked(new(*args), [2])
-        if masked and isinstance(new, keras.Layer):
-            self._note_places(new, args, kwargs)
-        if not masked and (shielded := self._own_mask(old, new, args, kwargs)) is not None:
-            return shielded, marked(shielded(*args), [2])
-        if not masked or isinstance(new, SequenceLayer) or _is_ours(new):
-            return new, self._call(new, args, kwargs)
-        return self._wrapped(old, new, args, kwargs, timed)
+            return self._inside(lambda: self._time_distributed(node))
+        if is_container(old) and declared(old) is None:
+            holds_stock = any(kinds.needs_replacing(part) for part in sublayers(old)[1:])
+            is_lambda = is_masked and isinstance(old, keras.layers.Lambda)
+            if (holds_stock or is_lambda) and (found := self._opened(node)):
+                return found
+        if not is_masked or self._is_ours(node):
+            moves = getattr(old, "go_backwards", False) or not _keeps_places(node)
+            self._has_moved |= is_masked and moves
+            return self._copied(node)
+        if function := rules.expansion(node):
+            return None, self.graph(traced(function, node.inputs, {}), node.inputs)
+        if rule := rules.filler(node):
+            region = Region([node], node.outputs)
+            inner, argument = self._inner(region, False)
+            return self._shared(region, Shielded(inner, [0], [rule[1]], rule[0]), argument)
+        return None
 
-    def _note_places(self, new: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
-        """Notes a layer after which two branches may hold the same steps in different places."""
-        moves = getattr(new, "go_backwards", False) or not kinds.keeps_steps(new, args, kwargs)
-        self._may_have_moved |= self._may_have_holes and moves and kinds.runs_along_time(new)
-        self._may_have_holes |= moves and isinstance(new, keras.layers.Concatenate)
+    def _is_ours(self, node: Node) -> bool:
+        old = node.operation
+        if isinstance(old, keras.Layer) and not isinstance(old, keras.layers.Lambda):
+            old = self._copy(old, node.inputs) if kinds.is_stock(old) else old
+        is_derived = origin(old) == "keras_varlen"
+        return is_derived or type(old).__module__.startswith("keras_varlen.")
+
+    def _wrapped(self, region: Region) -> Made:
+        """Reads a region, and runs it in the fastest way that is exact."""
+        reading, [node, *others] = self._readings.of(region), region.nodes
+        if not reading.runs_in_front:
+            may_open = (
+                not others and is_container(node.operation) and region.outputs is node.outputs
+            )
+            return (may_open and self._opened(node)) or self._unpadded(region, reading)
+        is_single = reading.is_stepwise and len(region.inputs) == 1
+        if is_single and not others and _keeps_mask(node.operation, reading):
+            return self._copied(node)
+        inner, argument = self._inner(region, reading.takes_mask)
+        if is_single and not reading.takes_mask and len(symbols(argument)) == 1:
+            wrapper = layers.KeepMask(inner)
+            wrapper.time_behaviour = "stepwise"  # This spares the wrapper a reading of its own.
+            return self._shared(region, wrapper, argument)
+        by_input = dict(zip(map(id, region.inputs), reading.numbered()[0], strict=True))
+        is_flat = max(map(mask_rank, region.inputs)) == 2
+        self._has_moved |= "front" in places_of(reading)
+        wrapper = Shielded(
+            inner,
+            [by_input[id(x)] for x in symbols(argument)],
+            places_of(reading),
+            None if reading.is_stepwise else "zero",
+            self._own_source and self._has_moved and is_flat and not self._merges_masks,
+            reading.takes_mask,
+        )
+        return self._shared(region, wrapper, argument)
+
+    def _unpadded(self, region: Region, reading: Reading) -> Made:
+        if reading.is_fixed or (self._may_need_width and not reading.outputs):
+            raise ValueError(f"A call takes only one width, and {reading.finding}.")
+        self.findings.append(reading.finding)
+        self._has_moved = True
+        inner, argument = self._inner(region, reading.takes_mask)
+        return self._shared(region, layers.Unpadded(inner), argument)
+
+    def _inner(self, region: Region, with_masks: bool) -> tuple[keras.Layer, Nest]:
+        """A copy of a region as one layer, and the argument that this takes."""
+        inputs = [fresh(x, with_masks) for x in region.inputs]
+        values = dict(zip(map(id, region.inputs), inputs, strict=True))
+        for node in region.nodes:
+            own = node.on(values)
+            is_holder = isinstance(node.operation, _HOLDERS)  # Those are copied part by part.
+            new, results = (is_holder and self._replaced(own)) or self._copied(own)
+            node.note(results, values)
+        if region.layer is not None:
+            return new, region.nodes[0].args[0]
+        outputs = tree.map_structure(lambda y: values[id(y)], region.outputs)
+        outputs = one_or_all(outputs) if isinstance(outputs, list) else outputs
+        name = f"{region.nodes[0].operation.name}_call"
+        model = containers.NestedFunctional(one_or_all(inputs), outputs, name)
+        return model, one_or_all(region.inputs)
+
+    def _shared(self, region: Region, wrapper: keras.Layer, argument: Nest) -> Made:
+        """Calls a wrapper. A layer that is called twice in the same way keeps one wrapper."""
+        if region.layer is not None:
+            wrapper.name = region.layer.name
+            wrapper = self._once(region.nodes[0], lambda: (wrapper, []))[0]
+        return wrapper, wrapper(argument)
+
+    def _copied(self, node: Node) -> Made:
+        """Calls the copy of an operation, whose weights, if it was given any, become layers."""
+        new, first = self._copy(node.operation, node.inputs), node.inputs[0]
+
+        def held(x: Any) -> Any:
+            return self.copies.weight(x)(first) if isinstance(x, keras.Variable) else x
+
+        args, kwargs = tree.map_structure(held, (node.args, node.kwargs))
+        outputs = new(*args, **kwargs)
+        return new, marked(outputs, [2]) if isinstance(
+            new, containers.NestedSequential
+        ) else outputs
 
     def _copy(self, old: Any, given: list[keras.KerasTensor]) -> Any:
         if not isinstance(old, keras.Layer):
             return type(old).from_config(old.get_config())
         keeps_vectors = self._merges_masks and getattr(old, "mask_zero", False)
         keeps_vectors = keeps_vectors and not any(x.ragged or mask_rank(x) for x in given)
-        keep_class = keeps_vectors or is_channels_first(old) or type(old) in self._keep
-        new = self.copies.layer(old, keep_class)
-        if (
-            not self._own_source
-            and kinds.takes(old) == "text"
-            and old.get_config()["output_mode"] == "int"
-        ):
+        new = self.copies.layer(old, keep_class=keeps_vectors or is_channels_first(old))
+        makes_ids = kinds.takes(old) == "text" and old.get_config()["output_mode"] == "int"
+        if makes_ids and not self._own_source:
             ids = layers.SequenceMask(infer_from=0)  # That id is reserved for padding.
             return containers.NestedSequential([new, ids], name=old.name)
         return new
 
-    def _own_mask(self, old: Any, new: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A wrapper for a user's layer that makes a mask, but counts places with the padding."""
-        one_input = len(args) == 1 and not kwargs and isinstance(args[0], keras.KerasTensor)
-        if not (_is_opaque(old) and one_input and len(args[0].shape) > 1):
+    def _inside(self, replay: Callable[[], Made]) -> Made | None:
+        self._depth, before = self._depth + 1, len(self.findings)
+        try:
+            return replay()
+        except _EndsUnplaced:
+            del self.findings[before:]
             return None
-        if not shield.makes_mask(old) or getattr(old.compute_mask(args[0], None), "ndim", 0) != 2:
-            return None
-        if behaviour.behaviour(old, args, kwargs, [True]) != "causal":
-            return None
-        wrapper = shield.Shielded(new, [True], [True], "zero", name=old.name)
-        return self._once(old, list(args), lambda: (wrapper, []))[0]
+        finally:
+            self._depth -= 1
 
-    def _call(self, new: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
-        """Calls an operation, whose weights, if it was given any, become layers."""
-        [first, *_] = symbols((args, kwargs))
-
-        def held(x: Any) -> Any:
-            return self.copies.weight(x)(first) if isinstance(x, keras.Variable) else x
-
-        args, kwargs = tree.map_structure(held, (args, kwargs))
-        return new(*args, **kwargs)
-
-    def _wrapped(
-        self, old: Any, new: Any, args: Any, kwargs: dict[str, Any], timed: list[bool]
-    ) -> tuple[Any, Nest]:
-        """Wraps a call on masked tensors as its behaviour needs, or leaves it to the proof."""
-        given, probe = symbols((args, kwargs)), behaviour.probe(old, args, kwargs, timed)
-        kind = behaviour.behaviour(old, args, kwargs, timed)
-        inputs = [fresh(x, False) for x in given]
-        is_layer = isinstance(old, keras.Layer)
-        penalised = is_layer and any(part.activity_regularizer for part in sublayers(old))
-        if is_layer and not penalised and not (kind == "stepwise" and len(given) > 1):
-            passes = kinds.is_stock(old) and kind == "stepwise" and len(given) == 1
-            # Without `supports_masking`, a mask survives only where a layer returns its input.
-            if old.supports_masking and (passes or probe.honours_masks()):
-                outputs = new(*args, **kwargs)
-                for y in symbols(outputs):
-                    if not mask_rank(y) and any(_beside(y, [x]) for x in given if mask_rank(x)):
-                        with_symbolic_mask(y, 2)  # The layer attaches the mask when it runs.
-                return new, outputs
-        if is_layer and len(args) == 1 and not kwargs:
-            inner, argument, outputs = new, args[0], new(*behaviour.substitute(args, inputs))
-        else:
-            outputs = self._call(new, *behaviour.substitute((args, kwargs), inputs))
-            inner = containers.NestedFunctional(inputs, outputs, f"{old.name}_call")
-            argument = given
-        flat, name = symbols(outputs), getattr(old, "name", None) if is_layer else None
-        found: tuple[str | None, list[bool]] | None = (
-            (None, [True] * len(flat)) if kind == "stepwise" else None
-        )
-        if kind != "stepwise" and all(mask_rank(x) in (0, 2) for x in given):
-            found = ("zero", [True] * len(flat)) if kind == "causal" else probe.neutral_filler()
-        # The probe's rows are short, so a slice such as `[:, :64]` would look step-wise.
-        if found is None or slices_time(old, args) or all(y.dtype == "bool" for y in flat):
-            return new, self._call(new, args, kwargs)
-        if found[0] is None and len(given) == 1:
-            wrapper = layers.KeepMask(inner, name=name)
-            wrapper.time_behaviour = "stepwise"  # This spares the wrapper its own measurement.
-        else:
-            aligns = (
-                self._may_have_moved and not self._merges_masks and max(map(mask_rank, given)) == 2
-            )
-            wrapper = shield.Shielded(inner, timed, found[1], found[0], aligns, name=name)
-        wrapper = self._once(old, given, lambda: (wrapper, []))[0] if inner is new else wrapper
-        return wrapper, wrapper(argument)
-
-    def _inlined(
-        self, old: Any, args: Any, kwargs: Any, timed: list[bool]
-    ) -> tuple[Any, Nest] | None:
-        """A nested model in the place of a user's layer, if that needs and allows it."""
-        given = symbols((args, kwargs))
-        holds_stock = any(kinds.needs_replacing(part) for part in sublayers(old)[1:])
-        if not any(timed) and not holds_stock:
-            return None
-        if any(timed) and not holds_stock and not isinstance(old, keras.layers.Lambda):
-            probe = behaviour.probe(old, args, kwargs, timed)
-            if declared(old) == "stepwise" or probe.honours_masks() or probe.neutral_filler():
-                return None
-        timed = [
-            t or (len(x.shape) > 1 and x.shape[1] is None)
-            for x, t in zip(given, timed, strict=True)
-        ]
-        if (graph := inline(old, args, kwargs, timed)) is None:
+    def _opened(self, node: Node) -> Made | None:
+        """A nested model in the place of a user's layer, if that allows it."""
+        old, given = node.operation, node.inputs
+        if _masks_by_value(node) or (graph := opened(node)) is None:
             return None
 
         def make() -> tuple[keras.Layer, list[int]]:
@@ -227,81 +262,98 @@ class Rebuilder:
             model = containers.NestedFunctional(one_or_all(inputs), outputs, old.name)
             return self.copies.container(old, model), list(map(mask_rank, symbols(outputs)))
 
-        new, ranks = self._once(old, given, make, kwargs)
-        return new, marked(new(one_or_all(given)), ranks)
+        def replay() -> Made:
+            new, ranks = self._once(node, make)
+            return new, marked(new(one_or_all(given)), ranks)
 
-    def _nested(self, old: keras.Model, x: Nest, kwargs: dict[str, Any]) -> tuple[Any, Nest]:
+        return self._inside(replay)
+
+    def _nested(self, node: Node) -> Made:
+        old, x = node.operation, node.args[0] if node.args else node.kwargs["inputs"]
+
         def make() -> tuple[keras.Layer, list[int]]:
             inputs = tree.map_structure(fresh, x)
             if isinstance(old, keras.Sequential):
-                copies, outputs = self.chain(old, inputs)
+                copies, outputs = self.chain(old.layers, inputs)
                 first = [] if tree.is_nested(x) else [fresh(x, False)]
                 new = containers.NestedSequential([*first, *copies], name=old.name)
             else:
                 by_name = isinstance(x, dict) and not isinstance(old.input, dict)
-                outputs = self.graph(
-                    graph_of(old), [inputs[s.name] for s in old.inputs] if by_name else inputs
-                )
-                outputs = (
-                    outputs[0]
-                    if isinstance(outputs, list | tuple) and len(outputs) == 1
-                    else outputs
-                )
+                given = [inputs[each.name] for each in old.inputs] if by_name else inputs
+                outputs = self.graph(graph_of(old), given)
+                outputs = one_or_all(outputs) if isinstance(outputs, list | tuple) else outputs
                 new = containers.NestedFunctional(inputs, outputs, old.name)
             return self.copies.container(old, new), list(map(mask_rank, symbols(outputs)))
 
-        new, ranks = self._once(old, symbols(x), make)
-        flags = {key: value for key, value in kwargs.items() if key == "training"}
+        new, ranks = self._once(node._replace(args=(x,), kwargs={}), make)
+        flags = {key: value for key, value in node.kwargs.items() if key == "training"}
         return new, marked(new(x, **flags), ranks)
 
-    def _time_distributed(self, old: keras.layers.TimeDistributed, x: keras.KerasTensor) -> Any:
+    def _time_distributed(self, node: Node) -> Made:
+        old, x = node.operation, node.inputs[0]
+
         def make() -> tuple[keras.Layer, list[int]]:
             step = keras.Input(x.shape[2:], dtype=x.dtype)
             if mask_rank(x) == 3:  # Its layer gets the inner sequences.
                 with_symbolic_mask(step, 2)
-            config = {**old.get_config(), "layer": self.apply(old.layer, (step,), {})[0]}
+            config = {**old.get_config(), "layer": self.chain([old.layer], step)[0][0]}
             return self.copies.container(old, layers.TimeDistributed(**config)), []
 
-        return self._once(old, [x], make)[0]
+        new = self._once(node._replace(args=(x,), kwargs={}), make)[0]
+        return new, new(*node.args, **node.kwargs)
 
     def _once(
-        self,
-        old: Any,
-        given: list[keras.KerasTensor],
-        make: Callable[[], tuple[keras.Layer, list[int]]],
-        kwargs: Any = (),
+        self, node: Node, make: Callable[[], tuple[keras.Layer, list[int]]]
     ) -> tuple[keras.Layer, list[int]]:
         """One replacement for all calls of a layer that are alike, with its outputs' mask ranks."""
-        constants = [x for x in tree.flatten(kwargs) if not isinstance(x, keras.KerasTensor)]
-        key = id(old), str([(x.shape[1:], x.dtype, mask_rank(x)) for x in given]), str(constants)
+        given = tree.flatten((node.args, node.kwargs))
+        forms = [(x.shape[1:], x.dtype, mask_rank(x)) if symbols(x) else x for x in given]
+        key = id(node.operation), str(forms)
         if key not in self._replacements:
-            earlier = sum(other[0] == id(old) for other in self._replacements)
+            earlier = sum(other[0] == key[0] for other in self._replacements)
             new, ranks = make()
             new.name = f"{new.name}_{earlier}" if earlier else new.name
-            self._replacements[key] = old, new, ranks  # Holding `old` keeps its id unique.
+            self._replacements[key] = node.operation, new, ranks  # Holding it keeps its id unique.
         return self._replacements[key][1:]
 
 
-def _is_ours(operation: Any) -> bool:
-    return type(operation).__module__.startswith("keras_varlen.")
+_HOLDERS = keras.Sequential, keras.Function, keras.layers.TimeDistributed
 
 
-def _is_opaque(operation: Any) -> bool:
-    return is_container(operation) and not isinstance(operation, SequenceLayer)
+def _simplified(node: Node) -> Node:
+    """The call without a `KeepMask`, whose layer is judged afresh, or by a rule's substitute."""
+    if not any(map(mask_rank, node.inputs)):
+        return node
+    if type(node.operation) is layers.KeepMask and len(node.args) == 1:
+        return _simplified(node._replace(operation=node.operation.layer, kwargs={}))
+    new = rules.substitute(node)
+    return node if new is None else node._replace(operation=new, args=node.args[:1], kwargs={})
 
 
-def _beside(x: keras.KerasTensor, masked: list[keras.KerasTensor]) -> bool:
-    """Whether an unmasked tensor has the steps of a masked one."""
-    if len(x.shape) < 2 or x.shape[1] == 1:
+def _keeps_places(node: Node) -> bool:
+    return not kinds.runs_along_time(node.operation) or kinds.keeps_steps(node)
+
+
+def _keeps_mask(old: Any, reading: Reading) -> bool:
+    """Whether a step-wise layer needs no wrapper."""
+    if not isinstance(old, keras.Layer) or not old.supports_masking:
         return False
-    return any(
-        x.shape[1] == m.shape[1] and (x.shape[1] is None or x.ndim >= max(m.ndim, 3))
-        for m in masked
+    counts_steps = any(
+        part.activity_regularizer or isinstance(part, keras.layers.BatchNormalization)
+        for part in sublayers(old)
     )
+    return not counts_steps and all(y.mask_rank == y.levels + 1 for y in reading.outputs)
 
 
-def marked(outputs: Nest, ranks: list[int]) -> Nest:
-    for y, rank in zip(symbols(outputs), ranks, strict=True):
-        if rank:
-            with_symbolic_mask(y, rank)
-    return outputs
+def _masks_by_value(node: Node) -> bool:
+    """Whether a user's `compute_mask` looks at the inputs, which a graph of `call` omits."""
+    old = node.operation
+    if not has_own_mask(old) or kinds.has_mask_source(old) or not node.args:
+        return False
+    inputs = tree.map_structure(lambda x: fresh(x) if symbols(x) else x, node.args[0])
+    masks = tree.map_structure(lambda x: keras.Input(batch_shape=x.shape[:2], dtype="bool"), inputs)
+    try:
+        calls = [each for y in symbols(old.compute_mask(inputs, masks)) for each in history(y)]
+    except Exception:  # It needs real tensors, so it may look at them.
+        return True
+    return any(x is y for each in calls for x in each.inputs for y in symbols(inputs))

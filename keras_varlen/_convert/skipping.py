@@ -10,18 +10,13 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert.containers import NestedFunctional, NestedSequential
-from keras_varlen._convert.rebuild import (
-    fresh,
-    marked,
-    mask_rank,
-    one_or_all,
-    without_attached_masks,
-)
+from keras_varlen._convert.symbols import fresh, marked, one_or_all
 from keras_varlen._engine.grouping import cost
-from keras_varlen._engine.grouping.anatomy import UnfitError
-from keras_varlen._graph.graph import Node, graph_of, needed_calls, symbols
+from keras_varlen._engine.grouping.job import UnfitError
+from keras_varlen._graph.graph import graph_of, needed_calls
 from keras_varlen._keras import sublayers
-from keras_varlen.layers._skip_padding import check_training
+from keras_varlen._reading.nodes import Node, inputs_of, mask_rank, symbols
+from keras_varlen.layers._skip_padding import skips
 
 # A run pays if a step costs this many multiplications, and this many for each value that
 # the wrapper must gather or scatter.
@@ -39,6 +34,7 @@ _LEFT_OUTSIDE = (
     layers.Pad,
     layers.SequenceMask,
     layers.SkipPadding,
+    layers.Unpadded,
 )
 
 
@@ -76,14 +72,14 @@ class Skipper:
             wrapper = layers.SkipPadding(parts[0] if len(parts) == 1 else NestedSequential(parts))
             with contextlib.suppress(UnfitError):
                 wrapper(tree.map_structure(fresh, x))
-                check_training(wrapper)
-                return [wrapper]
+                if skips(wrapper):
+                    return [wrapper]
         return [self._inside(node) for node in run]
 
     def graph(self, model: keras.Function, inputs: Nest) -> Nest:
         """The model's outputs for new inputs."""
         graph = graph_of(model)
-        nodes = needed_calls(list(map(without_attached_masks, graph.nodes)), graph.outputs)
+        nodes = needed_calls([each.without_attached_masks() for each in graph.nodes], graph.outputs)
         values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
         for run in _runs(nodes):
             others = [node for node in nodes if not any(node is own for own in run)]
@@ -95,8 +91,7 @@ class Skipper:
 
     def _wrap(self, run: list[Node], outputs: list[Any], values: dict[int, Any]) -> bool:
         """Calls a wrapper in the place of a run, if that pays and the wrapper takes it."""
-        made = {id(y) for node in run for y in symbols(node.outputs)}
-        inputs = list({id(x): x for node in run for x in node.inputs if id(x) not in made}.values())
+        inputs = inputs_of(run)
         if not _pays(run, inputs, outputs):
             return False
         if len(run) == 1:
@@ -114,8 +109,9 @@ class Skipper:
         results = dict(values)
         try:
             _replay([call], results)
-            check_training(call.operation)
         except UnfitError:
+            return False
+        if not skips(call.operation):
             return False
         values.update(results)
         if len(run) == 1:
@@ -209,7 +205,8 @@ def _parts(operation: Any) -> list[keras.Layer]:
 
 def _replay(nodes: list[Node], values: dict[int, Any]) -> None:
     """Adds the outputs of these calls to `values`, with the masks that the old outputs had."""
-    for operation, args, kwargs, outputs in nodes:
-        args, kwargs = tree.map_structure(lambda x: values.get(id(x), x), (args, kwargs))
-        results = marked(operation(*args, **kwargs), list(map(mask_rank, symbols(outputs))))
-        values.update(zip(map(id, symbols(outputs)), symbols(results), strict=True))
+    for node in nodes:
+        operation, args, kwargs, outputs = node.on(values)
+        node.note(
+            marked(operation(*args, **kwargs), list(map(mask_rank, symbols(outputs)))), values
+        )

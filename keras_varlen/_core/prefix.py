@@ -35,6 +35,10 @@ class Prefix(NamedTuple):
             return cls(lengths, masking.valid_descending(mask), place)
         return cls(lengths, masking.valid_first(mask), masking.rank(mask))
 
+    @classmethod
+    def forwards(cls, mask: Tensor) -> "Prefix":
+        return cls.of(mask, masking.prefix_lengths(mask) is not None, reverse=False)
+
     def to_front(self, x: Tensor) -> Tensor:
         """Beyond each row's length, the result holds any of the row's steps."""
         return x if self.source is None else native.take_steps(x, self.source)

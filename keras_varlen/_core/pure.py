@@ -1,17 +1,13 @@
 """Calls layers as pure functions of their variables, for code that runs them in a loop."""
 
-import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.values import is_float
 from keras_varlen._keras import AutocastScope
 
 Result = TypeVar("Result")
@@ -24,7 +20,7 @@ class Effects(NamedTuple):
 
     updated: list[str]  # The paths of the variables that it assigned to, but for the seeds
     seeds: list[keras.Variable]  # Those that it drew from
-    adds_losses: bool
+    losses: list[Tensor]
     borrowed: list[keras.Variable]  # Those that it read although it was given no value for them
 
 
@@ -69,7 +65,7 @@ def call(
     if len(scope.state_mapping) > len(before):
         updated.append("a variable or a seed that it does not own")
     seeds = [v for v in changed if is_seed(v)]
-    return result, Effects(updated, seeds, bool(scope.losses), list(scope.borrowed.values()))
+    return result, Effects(updated, seeds, scope.losses, list(scope.borrowed.values()))
 
 
 def advance(seeds: Sequence[keras.Variable]) -> None:
@@ -78,28 +74,7 @@ def advance(seeds: Sequence[keras.Variable]) -> None:
         seed.assign(seed.value + ops.convert_to_tensor([0, 1], seed.dtype))
 
 
-def random_values(variables: Sequence[keras.Variable]) -> list[tuple[keras.Variable, np.ndarray]]:
-    """A value for each trainable variable, on a scale that saturates no activation."""
-    rng = np.random.default_rng(1)
-    return [
-        (v, (rng.normal(size=v.shape) / np.sqrt(max(np.prod(v.shape[:-1]), 2))).astype(v.dtype))
-        for v in variables
-        if v.trainable and is_float(v.dtype)
-    ]
-
-
-def outside_traces(measure: Callable[[], Result]) -> Result:
-    """Measures eagerly, and without warnings.
-
-    Graphs that are being traced belong to their thread, so a new thread is outside them.
-    """
-    with warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
-        warnings.simplefilter("ignore")
-        return pool.submit(measure).result()
-
-
-def isolated(measure: Callable[[], Result]) -> Result | None:
-    """`outside_traces`, or None if that raises."""
-    with contextlib.suppress(Exception):
-        return outside_traces(measure)
-    return None
+def outside_traces(function: Callable[[], Result]) -> Result:
+    """Graphs that are being traced, and Keras' scopes, belong to a thread. This takes a new one."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()

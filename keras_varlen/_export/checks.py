@@ -1,9 +1,9 @@
 """Compares a loaded artefact with its model."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,12 +12,12 @@ from keras_varlen._checking.direct import (
     EAGER_STEPS,
     Value,
     call_directly,
-    difference,
     keeping_state,
     stateful_layers,
     tolerance_of,
 )
-from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._checking.verdict import judge
+from keras_varlen._core.compare import difference
 from keras_varlen._export.endpoints import Runner, named
 from keras_varlen._export.services import DEFAULT, Call, NeedsXla, Service
 from keras_varlen._feeding.examples import Batch, Examples
@@ -34,16 +34,12 @@ _TIES = (
 
 
 def compare(service: Service, run: Runner, format: str) -> None:
-    """Raises unless every endpoint gives what the model gives, at several sizes.
-
-    If the artefact is true to the model on a padded batch, but not to its rows alone,
-    the fault is the model's own, and this warns.
-    """
-    tolerance, refusals, leak = tolerance_of(service.model), [], None
+    """Raises unless each endpoint agrees with the model, at several sizes and on rows alone."""
+    tolerance, refusals = tolerance_of(service.model), []
     probes = list(_probes(service.examples))
     widest = max(max(b.widths(service.signature).values(), default=0) for _, b in probes)
     engine = "loop" if widest <= _EAGER_WIDTH else None
-    with keeping_state(service.model):
+    with keeping_state():
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
             try:
@@ -65,23 +61,27 @@ def compare(service: Service, run: Runner, format: str) -> None:
                 for key, y in call.expected.items():
                     if found := difference(actual[key], y.array, tolerance):
                         raise ValueError(
-                            f"{problem} gives {key!r} {found}. Look in the model for "
+                            f"{problem} changes {key!r} {found}. Look in the model for "
                             "Python code that depends on a size or on chance."
                             + (_TIES if y.array.dtype.kind in "iu" else "")
                         )
-                if call.whole_rows and not leak:
-                    with _on_the_cpu(engine):
-                        leak = _against_rows_alone(service, probe, call, actual, tolerance)
+                with _on_the_cpu(engine):
+                    if leak := _against_rows_alone(service, probe, call, actual, tolerance):
+                        raise _refusal(service.model, f"a padded batch changes {leak}")
     if len(refusals) == len(probes):
         raise ValueError("The model itself does not run on `examples`.") from refusals[0]
-    if leak:
-        warnings.warn(
-            f"Padding changes the results of {service.model.name!r}, and so of its artefact: a "
-            f"padded batch gives {leak} on each row alone. "
-            "`kv.testing.assert_padding_invariant` finds the layer, and `kv.convert` mends most.",
-            PaddingWarning,
-            stacklevel=3,
-        )
+
+
+def refuse_leaks(model: keras.Model, examples: Examples) -> None:
+    if leak := judge(model, examples.signature, attach=True).leak:
+        raise _refusal(model, leak)
+
+
+def _refusal(model: keras.Model, leak: str) -> ValueError:
+    return ValueError(
+        f"Padding can change the results of {model.name!r}, and so of its artefact: {leak}. "
+        "`kv.convert` mends most leaks. To export the model as it is, pass `verify=False`."
+    )
 
 
 @contextlib.contextmanager
@@ -105,7 +105,7 @@ def _against_rows_alone(
     service: Service, probe: Examples, call: Call, actual: dict[str, np.ndarray], tolerance: float
 ) -> str | None:
     """How the artefact's valid outputs differ from the model's on each row alone, if they do."""
-    if stateful_layers(service.model):
+    if not call.whole_rows or stateful_layers(service.model):
         return None  # A stateful model's rows have no results of their own.
     for row in probe.filled():
         try:
@@ -116,8 +116,9 @@ def _against_rows_alone(
             array, mask = np.asarray(actual[key]), call.expected[key].mask
             if array.shape[:1] == (len(probe),) and y.shape[:1] == (1,):
                 own = Value(array[row, None], None if mask is None else mask[row, None])
-                pair = own.beside([Value.of(y)], service.signature.pads_left)
-                if found := difference(*pair, tolerance, like=array):
+                if found := own.change(
+                    [Value.of(y)], service.signature.pads_left, tolerance, array
+                ):
                     return f"{key!r} {found}"
     return None
 

@@ -13,6 +13,7 @@ from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_examples
 from keras_varlen._stream.stream import Stream
+from keras_varlen.layers._wrapper import DECLARE, unpadded_layers
 
 
 def export(
@@ -53,14 +54,15 @@ def export(
             or `keras-varlen[litert]`.
         plain_ops: Whether all signatures of a SavedModel avoid XLA, and not only
             `serving_default`. The other formats never use XLA.
-        verify: Whether to compare the artefact with the model. Pass False for a model with
+        verify: Whether to refuse a model that leaks, and to compare the artefact with the model.
+            Pass False for a model with
             random outputs.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
         output_lengths: Whether to add an output `<output>_length` for each output that is a
             sequence. The outputs then come in a dict.
 
     Raises:
-        ValueError: If the format cannot express the model, or the results differ.
+        ValueError: If the format cannot express the model, the model leaks, or the results differ.
         ImportError: If the extra that the format needs is not installed.
     """
     check_choice("format", format, ("saved_model", "onnx", "litert"))
@@ -76,7 +78,13 @@ def export(
         raise ImportError(
             f"format={format!r} needs {error.name!r}. Install `keras-varlen[{format}]`."
         ) from error
-    runtime = format if plain_ops or format != "saved_model" else "xla"
+    unpadded = [] if isinstance(model, Stream) else unpadded_layers(model)
+    if unpadded and format != "saved_model":
+        raise ValueError(
+            f"Layer {unpadded[0].name!r} runs once for each length, which format={format!r} cannot "
+            f"express. Export a SavedModel, or do without `Unpadded`. {DECLARE}"
+        )
+    runtime = format if plain_ops or unpadded or format != "saved_model" else "xla"
     service: services.Service
     if isinstance(model, Stream):
         given = _examples(model._model, examples, model._declared_axes if axes is None else axes)
@@ -84,6 +92,8 @@ def export(
         service = kind(model, given, output_lengths)
     else:
         given = _examples(model, examples, axes)
+        if verify:
+            checks.refuse_leaks(model, given)
         service = services.ModelService(model, given, format == "saved_model", output_lengths)
     if runtime == "xla":
         service.add_plain_default()

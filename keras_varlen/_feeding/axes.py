@@ -87,7 +87,7 @@ class Evidence:
         found += filter(shows_it, unsettled)
         if not found and not any(uses.holds == "text" for uses in self.uses):
             rank = max((specs[index].ndim for index in unsettled), default=0)
-            found = [index for index in unsettled if specs[index].ndim == rank]
+            found = [i for i in unsettled if specs[i].ndim == rank and not self.uses[i].as_vector]
         found += [i for i in unsettled if i not in found and any(follows(i, j) for j in found)]
         return sorted(found)
 

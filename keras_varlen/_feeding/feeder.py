@@ -14,7 +14,7 @@ from keras_varlen._feeding.examples import Batch
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import set_mask
-from keras_varlen.layers._quiet import quiet_about_masks
+from keras_varlen._keras.hooks import quiet_about_masks
 
 
 class Feeder:

@@ -36,7 +36,7 @@ def read_signature(inputs: ModelInputs, axes: Any = None, one_axis: bool = False
     With `one_axis`, sequences share their lengths unless the model or `axes` says otherwise.
     """
     reading = _Reading(inputs, axes, has_data=False, one_axis=one_axis)
-    reading.leave_out({index for index in reading.scalars if not inputs.uses[index].as_feature})
+    reading.doubt_names()
     signature = reading.signature()
     check_signature(signature)
     return signature
@@ -80,7 +80,8 @@ class _Reading(Evidence):
                 continue
             self.named -= choice
             self.lengths -= choice
-            self.leave_out(given - choice, required=True)
+            self._require(given - choice)
+            self.doubt_names()
             return
         if errors and len(given - self.scalars) == 1 and _is_padded_pair(data):
             raise self.signature().error(
@@ -106,33 +107,27 @@ class _Reading(Evidence):
             )
         return columns
 
-    def leave_out(self, missing: set[int], required: bool = False) -> None:
-        """Gives the lengths to a number for each row that has no data and no visible use."""
-        spare = len(missing) == 1 and not self.lengths and not self.inputs.keyword
-        for index in sorted(missing):
-            name = self.inputs.names[index]
-            if spare and not self.uses[index].as_feature:
-                self.lengths.add(index)
-                self._warn(index, "has no data, and what it is for cannot be seen")
-            elif required:
-                raise self.signature().error(
-                    f"Input {name!r} seems to be a feature of each row, but has no data. Give "
-                    "them beside the sequences, in a dict or tuple. Only if it really holds "
-                    "the lengths, declare it as 'len(t)'."
-                )
+    def _require(self, missing: set[int]) -> None:
+        """Raises if an input is missing from the data."""
+        for name in (self.inputs.names[index] for index in sorted(missing)):
+            raise self.signature().error(
+                f"Input {name!r} seems to be a feature of each row, but has no data. Give "
+                "them beside the sequences, in a dict or tuple. Only if it really holds "
+                "the lengths, declare it as 'len(t)'."
+            )
+
+    def doubt_names(self) -> None:
         for index in self.named:
             if self.uses[index].as_feature and not self.inputs.is_named_only_lengths(index):
-                self._warn(index, "is used as a feature, but named like lengths")
-
-    def _warn(self, index: int, problem: str) -> None:
-        name = self.inputs.names[index]
-        warnings.warn(
-            f"Input {name!r} of model {self.inputs.model.name!r} {problem}, so it is given the "
-            f"lengths. If that is right, pass axes={{{name!r}: 'len(t)'}}. If it is a value "
-            f"for each row, give its data, and pass axes={{{name!r}: None}}.",
-            PaddingWarning,
-            stacklevel=2,
-        )
+                name = self.inputs.names[index]
+                warnings.warn(
+                    f"Input {name!r} of model {self.inputs.model.name!r} is used as a feature, but "
+                    "named like lengths, so it is given the lengths. If that is right, pass "
+                    f"axes={{{name!r}: 'len(t)'}}. If it is a value for each row, give its data, "
+                    f"and pass axes={{{name!r}: None}}.",
+                    PaddingWarning,
+                    stacklevel=2,
+                )
 
     def signature(self) -> ModelSignature:
         axes = self.label()

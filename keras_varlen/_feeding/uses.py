@@ -9,9 +9,9 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._graph import graph, kinds
-from keras_varlen._graph.graph import Node, symbols
 from keras_varlen._keras import sublayers
-from keras_varlen.layers._quiet import quiet_about_masks
+from keras_varlen._keras.hooks import quiet_about_masks
+from keras_varlen._reading.nodes import Node, symbols
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Uses:
     unseen: bool = False  # It enters code that cannot be read, or that may want lengths.
     may_hold_ids: bool = False  # That code refuses floats, or has a layer that takes ids.
     along_time: bool = False  # Its axis 1 is masked, or a layer runs along it.
+    as_vector: bool = False  # `Masking` takes its axis 1 for features, and masks whole rows.
     two_levels: bool = False  # It is masked with `(outer, inner)`.
     along_inner: bool = False  # A layer runs along its axis 2, inside `TimeDistributed`.
     holds: str | None = None  # "ids", "tokens" or "text", if a layer takes it as such
@@ -73,7 +74,7 @@ class _Walk:
     def visit(self, node: Node, flows: dict[int, _Flow]) -> None:
         if node.operation is None:
             self._lengths(node.args[0], node.args[1], flows)
-        elif isinstance(node.operation, layers.SkipPadding):
+        elif isinstance(node.operation, layers.SkipPadding | layers.Unpadded):
             self._lengths(node.args[0], node.kwargs.get("valid_length"), flows)
             kwargs = kinds.skipped_keywords(node.kwargs)
             self.visit(node._replace(operation=node.operation.layer, kwargs=kwargs), flows)
@@ -147,7 +148,7 @@ class _Walk:
         timed = [(x, flow) for x, flow in given if flow.steps]
         if kinds.attends(operation):
             timed = timed[:1]
-        keeps = kinds.keeps_steps(*node[:3])
+        keeps = kinds.keeps_steps(node)
         for y in symbols(node.outputs):
             kept = [
                 flow for x, flow in timed if _keeps_axis(x, y, kinds.runs_along_time(operation))
@@ -168,7 +169,10 @@ class _Walk:
         """Notes what a known operation tells of one operand."""
         operation = node.operation
         values = kinds.padding_values(operation, node.args)
-        for index in flow.steps:
+        masks_rows = type(operation).__name__ == "Masking" and x.ndim == 2
+        for uses in (self.uses[index] for index in flow.steps if masks_rows):
+            uses.as_vector = True
+        for index in () if masks_rows else flow.steps:
             uses = self.uses[index]
             uses.along_time |= kinds.runs_along_time(operation) or bool(values)
             uses.later_values += values

@@ -1,9 +1,8 @@
 """Reads the inside of a model or layer as a list of calls on symbolic tensors."""
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -16,25 +15,14 @@ from keras_varlen._keras import (
     compute_output_spec,
     forgetting_calls,
     graph_calls,
+    hooks,
     outputs_of,
-    replacing_call,
     sublayers,
 )
+from keras_varlen._reading import origin
+from keras_varlen._reading.nodes import Node, symbols
 
 _Call = TypeVar("_Call", bound=Any)
-
-
-class Node(NamedTuple):
-    """One call. Its `KerasTensor`s stand for values by their `id`."""
-
-    operation: Any  # None where a function of ours was given `x` and `valid_length`
-    args: Any
-    kwargs: dict[str, Any]
-    outputs: Nest
-
-    @property
-    def inputs(self) -> list[keras.KerasTensor]:
-        return symbols((self.args, self.kwargs))
 
 
 class Graph(NamedTuple):
@@ -44,10 +32,6 @@ class Graph(NamedTuple):
     nodes: list[Node]
     outputs: Nest
     complete: bool = True  # False if it lacks what happens between the calls of layers
-
-
-def symbols(nest: Nest) -> list[keras.KerasTensor]:
-    return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
 
 
 def on_new_inputs(nest: Nest) -> Nest:
@@ -79,9 +63,7 @@ def is_container(operation: Any) -> bool:
     """Whether an operation is a model, or a layer whose `call` a user wrote."""
     if isinstance(operation, keras.Model | keras.layers.Lambda):
         return True
-    if not isinstance(operation, keras.Layer):
-        return False
-    return not type(operation).call.__module__.startswith(("keras.", "keras_varlen."))
+    return isinstance(operation, keras.Layer) and origin(operation) == "user"
 
 
 def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | None:
@@ -93,25 +75,25 @@ def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | Non
     with forgetting_calls(layer), keras.StatelessScope():
         # A user's `call` may raise anything on tensors that have no values.
         with contextlib.suppress(Exception):
-            return graph_of(_trace(layer, args, kwargs))
+            return traced(layer.call, args, kwargs | for_training(layer, kwargs, False))
         with contextlib.suppress(Exception):
             return _record(layer, args, kwargs)
     return None
 
 
-def _trace(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> keras.Function:
-    """Runs a layer's `call` on new symbols, one for each of `symbols((args, kwargs))`."""
-
+def traced(function: Callable[..., Nest], args: Any, kwargs: dict[str, Any]) -> Graph:
+    """Runs a function on new symbols, one for each of `symbols((args, kwargs))`."""
     args, kwargs = on_new_inputs((args, kwargs))
-    outputs = layer.call(*args, **kwargs, **_for_inference(layer, kwargs))
-    used = symbols((args, kwargs))
+    outputs, used = function(*args, **kwargs), symbols((args, kwargs))
     # Keras refuses a graph with an input that no output needs.
-    return keras.Function(used, [outputs, [ops.copy(x) for x in used]])
+    whole = graph_of(keras.Function(used, [outputs, [ops.copy(x) for x in used]]))
+    return Graph(used, needed_calls(whole.nodes, outputs), outputs)
 
 
-def _for_inference(layer: keras.Layer, kwargs: dict[str, Any]) -> dict[str, Any]:
+def for_training(layer: keras.Layer, kwargs: dict[str, Any], training: bool) -> dict[str, Any]:
+    """The keyword `training`, if the layer's `call` takes it and has not been given it."""
     takes = "training" in inspect.signature(layer.call).parameters and "training" not in kwargs
-    return {"training": False} if takes else {}
+    return {"training": training} if takes else {}
 
 
 def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
@@ -136,21 +118,12 @@ def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
 
     def run(args: Any, kwargs: dict[str, Any]) -> Nest:
         nodes.clear()  # Keras may trace more than once.
-        outputs = layer.call(*args, **kwargs, **_for_inference(layer, kwargs))
+        outputs = layer.call(*args, **kwargs, **for_training(layer, kwargs, False))
         given, results = tree.map_structure(symbol, ((args, kwargs), outputs))
         graphs.append(Graph(symbols(given), nodes, results, complete=False))
         return outputs
 
     parts = sublayers(layer, recursive=False)[1:]
-    with watching(parts, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
+    with hooks.watching(parts, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
         compute_output_spec(run, args, kwargs)
     return graphs[-1]
-
-
-@contextlib.contextmanager
-def watching(operations: Iterable[Any], watched: Callable[..., Nest]) -> Iterator[None]:
-    """Within this, `watched(operation, its call, *args, **kwargs)` replaces each one's `call`."""
-    with contextlib.ExitStack() as stack:
-        for each in operations:
-            stack.enter_context(replacing_call(each, functools.partial(watched, each, each.call)))
-        yield

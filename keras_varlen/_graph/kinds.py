@@ -1,15 +1,17 @@
-"""What stock layers and operations do along time, and what replaces them."""
+"""What stock layers and operations tell of their inputs, and which layers replace them."""
 
 import inspect
 import numbers
-import re
 from typing import Any
 
 import keras
 
 from keras_varlen import layers
 from keras_varlen._keras import sublayers
+from keras_varlen._reading.nodes import Node, symbols
+from keras_varlen._reading.stand_ins import ATTENTION
 from keras_varlen.layers._base import SequenceLayer
+from keras_varlen.layers._masking import ValueMask
 
 NAMESAKES = {
     getattr(keras.layers, name): getattr(layers, name)
@@ -18,73 +20,10 @@ NAMESAKES = {
 }
 
 # By class name, since Keras does not export the classes of its operations.
-_STEPWISE = [
-    "Activation",
-    "ActivityRegularization",
-    "AlphaDropout",
-    "Dense",
-    "Dropout",
-    "ELU",
-    "GaussianDropout",
-    "GaussianNoise",
-    "Identity",
-    "LeakyReLU",
-    "Masking",
-    "ReLU",
-    "Rescaling",
-    "SpatialDropout1D",
-    "Add",
-    "Average",
-    "Maximum",
-    "Minimum",
-    "Multiply",
-    "Subtract",
-    "Abs",
-    "Absolute",
-    "Cast",
-    "Clip",
-    "Cos",
-    "Divide",
-    "Elu",
-    "Exp",
-    "Gelu",
-    "Log",
-    "Log1p",
-    "Negative",
-    "Power",
-    "Relu",
-    "Rsqrt",
-    "Selu",
-    "Sigmoid",
-    "Silu",
-    "Sin",
-    "Softplus",
-    "Sqrt",
-    "Square",
-    "StopGradient",
-    "Tanh",
-    "TrueDivide",
-    "Where",
-]
-_ALONG_AN_AXIS = [
-    "Concatenate",
-    "LayerNormalization",
-    "LogSoftmax",
-    "RMSNormalization",
-    "Softmax",
-    "UnitNormalization",
-]
-_REDUCING_AN_AXIS = ["All", "Any", "Argmax", "Max", "Mean", "Min", "Split", "Sum"]
 _COMPARISONS = ["Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual"]
-_LOGICAL = ["LogicalAnd", "LogicalNot", "LogicalOr"]
 _PASSING = ["Cast", "Copy", "Dropout", "ExpandDims", "GetItem", "Identity", "Reshape", "Squeeze"]
 _ID_OPS = ["OneHot", "Take"]
 _ID_LAYERS = keras.layers.CategoryEncoding, keras.layers.Embedding, keras.layers.IntegerLookup
-_ATTENTION = (
-    keras.layers.Attention,
-    keras.layers.GroupQueryAttention,
-    keras.layers.MultiHeadAttention,
-)
 _ALONG_TIME = keras.layers.Cropping1D, keras.layers.Masking, keras.layers.ZeroPadding1D
 # These have namesakes, but serve vectors as well as sequences, as 2-D windows serve images.
 _FEATURE_WISE = (
@@ -96,8 +35,7 @@ _FEATURE_WISE = (
     keras.layers.Softmax,
     layers.KeepMask,
 )
-_ALWAYS_LOCAL = keras.layers.Embedding, keras.layers.TimeDistributed, layers.KeepMask
-_WINDOWS = keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.DepthwiseConv1D
+_PRIME = 1009
 
 
 def is_stock(operation: keras.Operation) -> bool:
@@ -107,57 +45,6 @@ def is_stock(operation: keras.Operation) -> bool:
 def is_users(operation: keras.Operation) -> bool:
     """Whether its class comes from neither Keras nor this package."""
     return not type(operation).__module__.startswith(("keras.", "keras_varlen."))
-
-
-def _is_elementwise(operation: Any, rank: int) -> bool:
-    """Whether a stock layer or operation treats each step of its input on its own."""
-    name = type(operation).__name__
-    if not is_stock(operation):
-        return False
-    if name in _ALONG_AN_AXIS:
-        return _along_features(operation.axis, rank)
-    if name == "PReLU":
-        return 1 in (operation.shared_axes or ())
-    return name in _STEPWISE and rank > (2 if name == "Dense" else 1)
-
-
-def is_local(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a stock call is known to be step-wise outside training. Others are measured."""
-    given = keras.tree.flatten((args, kwargs))
-    ranks = {len(x.shape) for x in given if isinstance(x, keras.KerasTensor)}
-    rank, name = max(ranks), type(operation).__name__
-    if isinstance(operation, _ALWAYS_LOCAL):
-        return True
-    if isinstance(operation, keras.layers.BatchNormalization | keras.layers.Normalization):
-        return _along_features(operation.axis, rank)
-    if isinstance(operation, _WINDOWS):
-        return (*operation.kernel_size, *operation.strides) == (1, 1) and (
-            operation.data_format == "channels_last"
-        )
-    if isinstance(operation, keras.layers.EinsumDense):
-        x, kernel, y = re.split(",|->", operation.equation)
-        return x[:2] == y[:2] and not set(x[:2]) & set(kernel) and rank > 2
-    if isinstance(operation, keras.layers.StringLookup | keras.layers.IntegerLookup):
-        return operation.output_mode in ("int", "one_hot")
-    if name == "Matmul":
-        return rank > 2 and not isinstance(args[1], keras.KerasTensor) and len(args[1].shape) < 3
-    if name == "GetItem":
-        key = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return key[:2] == (slice(None),) * 2 or (key[0] is ... and len(key) < rank)
-    if name in _REDUCING_AN_AXIS:
-        return operation.axis is not None and _along_features(operation.axis, rank)
-    # A constant that has a time axis, such as a table of positions, tells steps apart.
-    constants = [x for x in given if hasattr(x, "shape") and not isinstance(x, keras.KerasTensor)]
-    timeless = all(len(x.shape) < rank - 1 or x.shape[1 - rank] == 1 for x in constants)
-    return (
-        timeless
-        and len(ranks) == 1
-        and (_is_elementwise(operation, rank) or name in _COMPARISONS + _LOGICAL)
-    )
-
-
-def _along_features(axes: Any, rank: int) -> bool:
-    return all(axis % rank > 1 for axis in keras.tree.flatten(axes))
 
 
 def has_mask_source(model: keras.Layer) -> bool:
@@ -212,7 +99,7 @@ def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
 
 
 def skipped_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that a `SkipPadding` hands to its layer."""
+    """The keywords that a `SkipPadding` or an `Unpadded` hands to its layer."""
     theirs = {k: v for k, v in kwargs.items() if k not in ("valid_length", "options")}
     return theirs | (kwargs.get("options") or {})
 
@@ -229,7 +116,8 @@ def _by_name(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str,
 
 def passes_values(operation: Any) -> bool:
     """Whether an operation leaves the valid values of its input as they are."""
-    return isinstance(operation, layers.SequenceMask | layers.Pad) or _named(operation, _PASSING)
+    only_masks = isinstance(operation, layers.SequenceMask | layers.Pad | ValueMask)
+    return only_masks or _named(operation, _PASSING)
 
 
 def makes_mask(operation: Any, outputs: Any) -> bool:
@@ -240,26 +128,42 @@ def makes_mask(operation: Any, outputs: Any) -> bool:
 
 def attends(operation: Any) -> bool:
     """Whether the outputs have the steps of the first input, whatever steps the others have."""
-    return isinstance(operation, _ATTENTION) or type(operation).__name__ == "Decoder"
+    return isinstance(operation, ATTENTION) or type(operation).__name__ == "Decoder"
 
 
 def runs_along_time(operation: Any) -> bool:
     """Whether a layer takes axis 1 of its input for time."""
-    on_images = getattr(operation, "rank", 1) > 1 or type(operation).__name__.endswith("Pooling2D")
+    is_pool = type(operation).__name__.endswith(("Pooling2D", "Pooling3D"))
+    on_images = getattr(operation, "rank", 1) > 1 or is_pool
     recurs = isinstance(operation, keras.layers.RNN)
     if isinstance(operation, _FEATURE_WISE) or (on_images and not recurs):
         return False
     return isinstance(operation, (*_ALONG_TIME, *NAMESAKES, SequenceLayer)) or attends(operation)
 
 
-def keeps_steps(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call's output sequences have exactly the steps of its input sequences."""
+def keeps_steps(node: Node) -> bool:
+    """Whether a call's output sequences have as many steps as each of its input sequences."""
+    operation = node.operation
     if hasattr(operation, "strides") and not isinstance(operation, keras.layers.RNN):
         return operation.strides[0] == 1 and operation.padding in ("same", "causal")
-    kept = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GroupNormalization
-    if isinstance(operation, (*kept, layers.SequenceMask, layers.Pad)) or attends(operation):
+    kept = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+    if isinstance(operation, (*kept, layers.KeepMask)) or attends(operation):
         return True
-    return is_local(operation, args, kwargs) or _named(operation, ["ExpandDims", "Squeeze"])
+    if runs_along_time(operation):
+        return getattr(operation, "time_behaviour", None) == "stepwise" or isinstance(
+            operation, keras.layers.Masking
+        )
+
+    def sized(x: keras.KerasTensor) -> keras.KerasTensor:
+        is_free = x.shape[1:2] == (None,)
+        return keras.KerasTensor((x.shape[0], _PRIME, *x.shape[2:]), x.dtype) if is_free else x
+
+    given, outputs = node.inputs, symbols(node.outputs)
+    if any(y.shape[1:2] == (None,) for y in outputs):  # A free size shows no change.
+        wide = node.without_attached_masks().on({id(x): sized(x) for x in given})
+        given, outputs = wide.inputs, symbols(operation.compute_output_spec(*wide[1], **wide[2]))
+    widths = {x.shape[1:2] for x in given} - {(), (1,)}
+    return all(y.shape[1:2] in widths and _PRIME not in y.shape[2:] for y in outputs)
 
 
 def _named(operation: Any, names: list[str]) -> bool:

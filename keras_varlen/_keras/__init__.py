@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +12,14 @@ from keras.src.backend import compute_output_spec
 from keras.src.backend.common import AutocastScope, global_state
 from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
+from keras.src.layers.layer import CallContext
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
+from keras.src.saving.serialization_lib import in_safe_mode
 
 from keras_varlen._keras.assumptions import relies_on
 
@@ -24,6 +28,7 @@ __all__ = [
     "DropoutRNNCell",
     "Functional",
     "LossFunctionWrapper",
+    "SymbolicScope",
     "compute_output_spec",
     "get_mask",
     "get_tensor_attr",
@@ -60,7 +65,7 @@ def graph_calls(function: keras.Function) -> Iterator[tuple[Any, Any, dict[str, 
     for _, nodes in sorted(function._nodes_by_depth.items(), reverse=True):
         for node in nodes:
             if node.operation is not None and not node.is_input:
-                yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+                yield _call(node)
 
 
 def outputs_of(function: keras.Function) -> Any:
@@ -80,25 +85,61 @@ def forgetting_calls(layer: keras.Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_losses(layer: keras.Layer) -> Iterator[None]:
-    """Restores the losses of a layer's last call, which another call would clear."""
-    before = [(inner, list(inner._losses), set(inner._loss_ids)) for inner in sublayers(layer)]
+def own_call(training: bool | None) -> Iterator[None]:
+    """Makes layers run as if a model called them, and so keep the losses of their last call."""
+    relies_on("current_call_ctx")
+    before, context = global_state.get_global_attribute("current_call_ctx"), CallContext(None)
+    context.set_value("training", training)
+    global_state.set_global_attribute("current_call_ctx", context)
     try:
         yield
     finally:
-        for inner, losses, ids in before:
-            inner._losses[:] = losses
-            inner._loss_ids.update(ids)
+        global_state.set_global_attribute("current_call_ctx", before)
 
 
-@contextlib.contextmanager
-def replacing_call(operation: keras.Operation, call: Callable[..., Any]) -> Iterator[None]:
-    """Makes Keras run `call` in place of an operation's own, without tracking it."""
-    vars(operation)["call"] = functools.wraps(operation.call)(call)
-    try:
-        yield
-    finally:
-        del vars(operation)["call"]
+def pending_losses() -> list[Any]:
+    """What the innermost `StatelessScope` has collected."""
+    return get_stateless_scope().losses
+
+
+def takes_training(operation: Any) -> bool:
+    """Whether an operation may act otherwise in training. A model only passes the flag on."""
+    passes_on = isinstance(operation, keras.Sequential | keras.Function)
+    return not passes_on and getattr(operation, "_call_has_training_arg", False)
+
+
+def operations_in(operation: Any) -> list[Any]:
+    """An operation, the layers nested in it, and the operations of the graphs among those."""
+    layers = sublayers(operation) if isinstance(operation, keras.Layer) else []
+    graphs = [each for each in (operation, *layers) if isinstance(each, keras.Function)]
+    found = [operation, *layers, *(each for graph in graphs for each in graph.operations)]
+    return list({id(each): each for each in found if each is not None}.values())
+
+
+def is_loading() -> bool:
+    """Whether Keras is making an object from a saved config."""
+    relies_on("use_legacy_config")
+    return in_safe_mode() is not None or global_state.get_global_attribute(
+        "use_legacy_config", False
+    )
+
+
+def backend_rnn(name: str) -> Any:
+    """The backend's `lstm` or `gru`, which the stock layers call."""
+    return getattr(
+        importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn"), name
+    )
+
+
+def call_that_made(x: keras.KerasTensor) -> tuple[Any, Any, dict[str, Any], Any] | None:
+    """The call whose output a symbol is, as in `graph_calls`, or None for an input."""
+    operation, index, _ = getattr(x, "_keras_history", (None, 0, 0))
+    nodes = [] if operation is None else operation._inbound_nodes[index : index + 1]
+    return next((_call(node) for node in nodes if not node.is_input), None)
+
+
+def _call(node: Any) -> tuple[Any, Any, dict[str, Any], Any]:
+    return node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
 
 
 def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:

@@ -1,16 +1,21 @@
-"""Reaches into the call of a stock layer, where Keras offers no argument for a mask."""
+"""Reaches into the call of a stock layer, where Keras offers no argument for what we need."""
 
 import collections
 import contextlib
 import functools
 import inspect
+import re
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.layers import layer as layer_module
+from keras.src.ops import nn as nn_module
 
 from keras_varlen._keras.assumptions import relies_on
 
@@ -46,6 +51,70 @@ def _hooking(layer: keras.Layer, name: str, hook: Callable[..., Any]) -> Iterato
                     attributes[name] = value
 
 
+Watcher = Callable[..., Any]
+_watcher: ContextVar[tuple[frozenset[int], Any]] = ContextVar(
+    "watcher", default=(frozenset(), None)
+)
+_early: ContextVar[frozenset[int]] = ContextVar("early", default=frozenset())
+_is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def watching(operations: Sequence[Any], watcher: Watcher | None) -> Iterator[None]:
+    """Within this, `watcher(operation, its call, *args, **kwargs)` replaces each one's `call`.
+
+    It takes the place of any earlier watcher. Other threads go on calling the operations as ever.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(_watcher.reset, _watcher.set((frozenset(map(id, operations)), watcher)))
+        for each in operations:
+            stack.enter_context(_hooking(each, "call", _watched))
+            stack.enter_context(running_once(each))
+        yield
+
+
+def _watched(operation: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    watched, watcher = _watcher.get()
+    if id(operation) in _early.get():
+        call = functools.partial(_with_masks, operation, call)
+        call.__wrapped__ = call.args[1]  # type: ignore[attr-defined]
+    if id(operation) in watched:
+        return watcher(operation, call, *args, **kwargs)
+    return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def quiet_about_masks() -> Iterator[None]:
+    """Hides Keras' warnings about calls that this package makes, and that it answers for.
+
+    Python's own filters belong to the whole process, so this leaves them alone.
+    """
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def is_quiet() -> bool:
+    return _is_quiet.get()
+
+
+class _Warnings:
+    """Stands for the module `warnings` in the two modules of Keras that give those warnings."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(warnings, name)
+
+    def warn(self, message: Any, category: Any = None, stacklevel: int = 1, **more: Any) -> None:
+        is_ours = re.search("does not support masking|softmax over axis", str(message))
+        if not (is_ours and _is_quiet.get()):
+            warnings.warn(message, category, stacklevel + 1, **more)
+
+
+layer_module.warnings = nn_module.warnings = _Warnings()
+
+
 def penalty(layer: keras.Layer, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes `hook(layer, regularizer, output)` give a layer's activity penalty."""
     return _hooking(layer, "activity_regularizer", hook)
@@ -70,14 +139,36 @@ def owner_of_moments(layer: keras.Layer) -> type:
 
 def running_once(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     """Suspends `keras.RematScope`, whose second run would come after the hooks are gone."""
-    if not layer._remat_mode:
+    if not getattr(layer, "_remat_mode", None):
         return contextlib.nullcontext()
     return _hooking(layer, "rematerialized_call", lambda _, __, call, /, *args, **kwargs: call)
 
 
-def early_masks(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def any_sizes(layers: Sequence[Any]) -> Iterator[None]:
+    """Lets a `Sequential` take symbols of any size, as it does tensors. It is quiet too."""
+    graphs = [each._functional for each in layers if isinstance(each, keras.Sequential)]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(quiet_about_masks())
+        for graph in filter(None, graphs):
+            stack.enter_context(_hooking(graph, "_assert_input_compatibility", _unless_quiet))
+        yield
+
+
+def _unless_quiet(_: Any, check: Callable[..., None], *args: Any) -> None:
+    if not is_quiet():
+        check(*args)
+
+
+@contextlib.contextmanager
+def early_masks(layer: keras.Layer) -> Iterator[None]:
     """Attaches a layer's output masks before Keras takes its activity penalty, not after."""
-    return _hooking(layer, "quantized_call" if layer.quantization_mode else "call", _with_masks)
+    token = _early.set(_early.get() | {id(layer)})
+    try:
+        with _hooking(layer, "quantized_call" if layer.quantization_mode else "call", _watched):
+            yield
+    finally:
+        _early.reset(token)
 
 
 def _with_masks(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

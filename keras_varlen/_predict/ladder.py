@@ -4,6 +4,7 @@ XLA compiles once for each shape. So under XLA the shapes come from a fixed ladd
 not from the data, and a long run of calls meets them all and then stops compiling.
 """
 
+import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,27 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
             rows = min(int(_rung(len(indices), _ROWS)), size) if ladder else len(indices)
             extra = batching.whole_shards(rows) - len(indices)
             plan.append(Planned(indices + indices[-1:] * extra, widths))
+    return plan
+
+
+def plan_unpadded(examples: Examples, batching: Batching) -> list[Planned] | None:
+    """Puts together only examples of equal lengths, or gives None if they need padding even so."""
+    signature, groups = examples.signature, collections.defaultdict(list)
+    for index in range(len(examples)):
+        widths = tuple(max(int(examples.longest[level][index]), 1) for level in signature.levels)
+        groups[widths, None if widths else index].append(index)  # Raw strings run one by one.
+    plan = []
+    for (widths, _), members in groups.items():
+        size = int(batching.sizes(np.array([max(widths, default=1)]))[0])
+        for indices in (members[start : start + size] for start in range(0, len(members), size)):
+            extra = batching.whole_shards(len(indices)) - len(indices)
+            own = dict(zip(signature.levels, widths, strict=True))
+            if any(signature.fixed_width(level) not in (None, n) for level, n in own.items()):
+                return None
+            inner = (n for level, n in examples.batch(indices, own).lengths.items() if level[1:])
+            if any(n.min() != n.max() for n in inner):
+                return None
+            plan.append(Planned(indices + indices[-1:] * extra, own))
     return plan
 
 

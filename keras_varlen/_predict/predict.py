@@ -1,5 +1,6 @@
 """`kv.predict`: from unpadded examples to unpadded results, in the same order."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -8,11 +9,13 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths as _lengths
+from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._feeding import outputs as _outputs
+from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.rules import read_examples
 from keras_varlen._predict import predictor as _predictor
 from keras_varlen._predict import spot_check
-from keras_varlen._predict.ladder import plan_batches
+from keras_varlen._predict.ladder import Planned, plan_batches, plan_unpadded
 from keras_varlen.data._plan import Batching
 
 
@@ -27,6 +30,9 @@ def predict(
     axes: Any = None,
 ) -> Nest:
     """Runs a model on sequences of any lengths, in batches that hold little padding.
+
+    The model is read first. If padding can change its results, only examples of equal lengths
+    share a batch, and a `kv.PaddingWarning` names the layer.
 
     Args:
         model: A built model. It may take lengths as an input or as a `valid_length` argument,
@@ -64,27 +70,16 @@ def predict(
         distribution = keras.distribution.distribution()
         replicas = distribution.num_model_replicas if distribution else 1
         batching = Batching(batch_size, max_tokens, max_shapes, replicas, None)
-        plan = plan_batches(examples, batching, ladder=predictor.compiles)
-        progress = keras.callbacks.CallbackList(
-            add_progbar=verbose != 0, model=model, verbose=verbose, epochs=1, steps=len(plan)
-        )
-        progress.on_predict_begin()
-        found: dict[int, tuple[Nest, ...]] = {}
-        for step, planned in enumerate(plan):
-            batch, results, masks = predictor.run(examples, planned)
-            described = predictor.describe(batch)
-            columns = [
-                _outputs.unpadded(y, masks.get(index), output, batch, signature)
-                for index, (y, output) in enumerate(
-                    zip(tree.flatten(results), described, strict=True)
-                )
-            ]
-            found.update(zip(planned.indices, zip(*columns, strict=True), strict=True))
-            progress.on_predict_batch_end(step)
-        progress.on_predict_end()
-        if not predictor.checked and (row := spot_check.most_padded(examples, plan)) is not None:
-            predictor.checked = True
-            spot_check.warn_if_changed(model, examples, row, found[row])
+        if not predictor.leak:
+            plan = plan_batches(examples, batching, ladder=predictor.compiles)
+            found, described, results = _run(model, predictor, examples, plan, verbose)
+            row = spot_check.most_padded(examples, plan) if predictor.wants_spot_check else None
+            if row is not None:
+                predictor.wants_spot_check = False
+                predictor.leak = spot_check.leak(model, examples, row, found[row])
+        if predictor.leak:
+            plan = _without_padding(model, predictor.leak, examples, batching)
+            found, described, results = _run(model, predictor, examples, plan, verbose)
 
     in_order = zip(*(found[example] for example in range(len(found))), strict=True)
     flat = [
@@ -92,3 +87,46 @@ def predict(
         for rows, output in zip(in_order, described, strict=True)
     ]
     return tree.pack_sequence_as(results, flat) if tree.is_nested(results) else flat[0]
+
+
+def _without_padding(
+    model: keras.Model, leak: str, examples: Examples, batching: Batching
+) -> list[Planned]:
+    """The plan for a model that leaks."""
+    problem = f"Padding can change the results of {model.name!r}: {leak}."
+    cure = "`kv.testing.assert_padding_invariant` says more, and `kv.convert` mends most leaks."
+    plan = plan_unpadded(examples, batching)
+    if plan is None:
+        raise ValueError(
+            f"{problem} These examples cannot run without padding, as the model has a fixed width "
+            f"or their inner sequences differ in length. {cure}"
+        )
+    message = f"{problem} So the examples run without padding, which is slow. {cure}"
+    warnings.warn(message, PaddingWarning, stacklevel=3)
+    return plan
+
+
+def _run(
+    model: keras.Model,
+    predictor: _predictor.Predictor,
+    examples: Examples,
+    plan: list[Planned],
+    verbose: int | str,
+) -> tuple[dict[int, tuple[Nest, ...]], list[_outputs.Output], Nest]:
+    """Each example's flat results, what each output is, and the outputs of the last batch."""
+    progress = keras.callbacks.CallbackList(
+        add_progbar=verbose != 0, model=model, verbose=verbose, epochs=1, steps=len(plan)
+    )
+    progress.on_predict_begin()
+    found: dict[int, tuple[Nest, ...]] = {}
+    for step, planned in enumerate(plan):
+        batch, results, masks = predictor.run(examples, planned)
+        described = predictor.describe(batch)
+        columns = [
+            _outputs.unpadded(y, masks.get(index), output, batch, examples.signature)
+            for index, (y, output) in enumerate(zip(tree.flatten(results), described, strict=True))
+        ]
+        found.update(zip(planned.indices, zip(*columns, strict=True), strict=True))
+        progress.on_predict_batch_end(step)
+    progress.on_predict_end()
+    return found, described, results

@@ -12,6 +12,7 @@ from keras import tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._checking.direct import stateful_layers
+from keras_varlen._checking.verdict import judge
 from keras_varlen._core.values import is_float, is_tensor
 from keras_varlen._feeding import outputs
 from keras_varlen._feeding.examples import Batch, Examples
@@ -30,7 +31,9 @@ class Predictor:
         self._feeder = Feeder(model, signature)
         self._runner = _Runner(self._feeder)
         self._descriptions: dict[str, list[outputs.Output]] = {}
-        self.checked = False  # Whether a padded row has been compared with itself alone
+        self.leak, reading = judge(model, signature, attach=True)
+        # A layer that is trusted with its mask may yet be refuted, by one padded row.
+        self.wants_spot_check = reading.trusts
         self._too_wide: set[tuple[int, ...]] = set()
         self.compiles = bool(model.jit_compile) and not model.run_eagerly
 
@@ -138,8 +141,8 @@ def _state(model: keras.Model) -> list[Any]:
 
 def _leaves(values: Any) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, list | tuple):
-            yield from _leaves(value)
+        if isinstance(value, list | tuple | dict):
+            yield from _leaves(value.values() if isinstance(value, dict) else value)
         else:
             yield value
 

@@ -1,6 +1,5 @@
-"""Compares one padded row of `kv.predict` with itself alone, to warn of a model that leaks."""
+"""Compares one padded row of `kv.predict` with itself alone, which may refute a model's reading."""
 
-import warnings
 from collections.abc import Sequence
 
 import keras
@@ -12,13 +11,12 @@ from keras_varlen._checking.direct import (
     EAGER_STEPS,
     Value,
     call_directly,
-    difference,
     keeping_state,
     tolerance_of,
     values,
 )
+from keras_varlen._core.compare import difference
 from keras_varlen._core.values import is_float
-from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._predict.ladder import Planned
 
@@ -35,27 +33,20 @@ def most_padded(examples: Examples, plan: list[Planned]) -> int | None:
     return int(filled[extra[filled].argmax()]) if extra[filled].any() else None
 
 
-def warn_if_changed(
-    model: keras.Model, examples: Examples, row: int, results: Sequence[Nest]
-) -> None:
+def leak(model: keras.Model, examples: Examples, row: int, results: Sequence[Nest]) -> str | None:
+    """Says so if a row's results in its batch are not those of the row alone."""
     longest = max((int(n[row]) for n in examples.longest.values()), default=0)
     tolerance = tolerance_of(model)
-    with target.running_on("loop" if longest <= EAGER_STEPS else None), keeping_state(model):
+    with target.running_on("loop" if longest <= EAGER_STEPS else None), keeping_state():
         try:
             alone = _alone(model, examples, row)
-        except Exception:  # A stock window refuses a row that is too short for it.
-            return
+        except Exception:  # A stock window refuses a row that is too short. That refutes nothing.
+            return None
         if not (found := _differing(results, alone, tolerance)):
-            return
+            return None
         again = [y.array[0] for y in _alone(model, examples, row)]
-    if not _differing(again, alone, tolerance):  # Otherwise the model's outputs are random.
-        warnings.warn(
-            f"Padding changes the results of {model.name!r}: in its batch, example {row} gave "
-            f"{found} on that example alone. `kv.testing.assert_padding_invariant` finds the "
-            "layer, and `kv.convert` mends most.",
-            PaddingWarning,
-            stacklevel=3,
-        )
+    is_random = _differing(again, alone, tolerance)
+    return None if is_random else f"in its batch, example {row} changed {found}"
 
 
 def _alone(model: keras.Model, examples: Examples, row: int) -> list[Value]:
@@ -74,10 +65,12 @@ def _differing(row: Sequence[Nest], alone: list[Value], tolerance: float) -> str
     for y, (array, mask) in zip(row, alone, strict=True):
         is_whole = mask is not None and mask.shape == array.shape[:2] and mask.all()
         if is_whole and isinstance(y, np.ndarray) and y.shape[:1] != array.shape[1:2]:
-            return f"{len(y)} steps, against {array.shape[1]}"
+            return f"from {array.shape[1]} steps to {len(y)}"
         if isinstance(y, np.ndarray | np.generic) and array.shape == (1, *y.shape):
             valid = ... if mask is None or mask.shape[1:] != y.shape[: mask.ndim - 1] else mask[0]
-            scale = np.append(y, 0.1) if is_float(y.dtype) else None  # One row may be near zero.
+            scale = (
+                np.abs(np.append(y, 0.1)).max(keepdims=True) if is_float(y.dtype) else None
+            )  # One row may be near zero.
             if found := difference(
                 np.asarray(y)[valid], array[0, ...][valid], tolerance, like=scale
             ):

@@ -1,8 +1,7 @@
 """Reads a model as a flat list of steps, and finds what in it looks ahead."""
 
-import contextlib
 import functools
-import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,21 +13,18 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelSignature
-from keras_varlen._graph.behaviour import behaviour
-from keras_varlen._graph.graph import is_container, needed_calls, symbols
+from keras_varlen._graph.graph import is_container, needed_calls
 from keras_varlen._graph.kinds import skipped_keywords
+from keras_varlen._graph.opening import opened
 from keras_varlen._keras import get_mask, run_graph
+from keras_varlen._keras.hooks import quiet_about_masks
+from keras_varlen._reading import Reading, Spec, declared, read
+from keras_varlen._reading.nodes import Node, call_of, inputs_of, node_of, symbols
 from keras_varlen._stream import steps, windows
-from keras_varlen.layers._behaviour import declared
 from keras_varlen.layers._geometry import WINDOW_LAYERS
-from keras_varlen.layers._quiet import quiet_about_masks
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
 _DECLARE = "If it treats each step on its own, set its `time_behaviour` to 'stepwise'"
-
-
-class _UnreadableError(ValueError):
-    """A `call` cannot be traced. A layer still streams if it is measured to be step-wise."""
 
 
 class Instruction(NamedTuple):
@@ -75,13 +71,14 @@ class Program:
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
         # output depends on it.
         self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
+        self._readings: dict[Any, tuple[Node, Reading]] = {}
         self._lengths = keras.KerasTensor(specs[0].shape[:1], "int32")
         data = iter(self.inputs)
         flat = [self._lengths if each.is_length else next(data) for each in signature.inputs]
         inputs = tree.pack_sequence_as(signature.structure, flat)
         kwargs = {"valid_length": self._lengths} if signature.keyword else {}
         with quiet_about_masks():
-            self.outputs = self._enter(model, (inputs,), kwargs)
+            self.outputs = self._apply(model, inputs, **kwargs)
         if refusal := self._refusal(self.outputs):
             raise refusal
         if any(y is self._lengths for y in symbols(self.outputs)):
@@ -89,28 +86,23 @@ class Program:
         self.instructions = needed_calls(self.instructions, self.outputs)
 
     def _enter(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
-        """Reads the inside of a model, or of a layer that is made of layers and `keras.ops`."""
+        """Follows the calls inside a model or a user's layer. Gives None if they cannot be seen."""
         if isinstance(layer, keras.Sequential):
-            x = args[0]
-            for inner in layer.layers:
-                x = self._apply(inner, x)
-            return x
+            return functools.reduce(lambda x, inner: self._apply(inner, x), layer.layers, args[0])
         if isinstance(layer, keras.Function):
             return run_graph(layer, args[0], self._apply)
-        kwargs = {key: value for key, value in kwargs.items() if not key.endswith("mask")}
-        if "training" in inspect.signature(layer.call).parameters:
-            kwargs["training"] = False
-        given = {id(x): x for x in symbols((args, kwargs))}
-        fresh = {key: keras.Input(batch_shape=x.shape, dtype=x.dtype) for key, x in given.items()}
-        args, kwargs = tree.map_structure(lambda x: fresh.get(id(x), x), (args, kwargs))
-        try:
-            graph = keras.Function(list(fresh.values()), layer.call(*args, **kwargs))
-        except Exception as error:
-            problem = "has a `call` that does not run on symbolic tensors, so it may look ahead"
-            raise _UnreadableError(str(_refuse(layer, problem))) from error
-        outputs = run_graph(graph, list(given.values()), self._apply)
+        node = node_of(layer, args, {k: v for k, v in kwargs.items() if not k.endswith("mask")})
+        # A layer that streams as a whole is not opened, since that would freeze its own weights.
+        is_whole = not isinstance(layer, keras.Model) and self._streams(self._read(node))
+        if is_whole or (graph := opened(node, for_inference=True)) is None:
+            return None
+        values = dict(zip(map(id, graph.inputs), node.inputs, strict=True))
+        for each in graph.nodes:
+            operation, own_args, own_kwargs, _ = each.on(values)
+            each.note(self._apply(operation, *own_args, **own_kwargs), values)
+        outputs = tree.map_structure(lambda y: values[id(y)], graph.outputs)
         for y in symbols(outputs):
-            if (refusal := self._refusal(y)) and not self._refusal(given):
+            if (refusal := self._refusal(y)) and not self._refusal(node.inputs):
                 self._refusals[id(y)] = y, ValueError(f"{refusal} It is inside {layer.name!r}.")
         return outputs
 
@@ -121,12 +113,14 @@ class Program:
                 if (lengths := kwargs.get("valid_length")) is not None:
                     args = self._apply(layers.SequenceMask(), args[0], lengths), *args[1:]
                 return self._apply(operation.layer, *args, **skipped_keywords(kwargs))
-            wraps = type(operation) is layers.KeepMask
-            if wraps and self._behaviour(operation.layer, args, {}) not in (None, "stepwise"):
+            is_wrapper = (
+                isinstance(operation, layers.KeepMask) and declared(operation) != "stepwise"
+            )
+            if is_wrapper and not self._read(node_of(operation.layer, args, {})).is_stepwise:
                 return self._apply(operation.layer, *args)
-            if is_container(operation) and declared(operation) is None:
-                with contextlib.suppress(_UnreadableError):
-                    return self._enter(operation, args, kwargs)
+            may_open = is_container(operation) and declared(operation) is None
+            if may_open and (outputs := self._enter(operation, args, kwargs)) is not None:
+                return outputs
         outputs = operation(*args, **kwargs)
         # A layer may return its input, but each value needs a symbol of its own.
         outputs = tree.map_structure(lambda y: _own_symbol(y, given), outputs)
@@ -163,8 +157,7 @@ class Program:
         if timed and constants and not _shares_with_steps(operation, constants, timed):
             problem = "has a value for each row that it may not give to every step alike"
             raise _refuse(operation, f"{problem}. Give that value an axis 1 of size 1")
-        measure = functools.partial(self._behaviour, operation, args, kwargs)
-        kind = _choose(operation, args, kwargs, measure) if timed else steps.Summary
+        kind = self._choose(node_of(operation, args, kwargs)) if timed else steps.Summary
         if kind is steps.Recurrent:
             given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
             args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
@@ -177,9 +170,42 @@ class Program:
         self.sequences.update({id(y): y for y in step.sequences()})
         self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
 
-    def _behaviour(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-        timed = [id(x) not in self._constants for x in symbols((args, kwargs))]
-        return behaviour(operation, args, kwargs, timed, any_width=True)
+    def _read(self, node: Node) -> Reading:
+        """What a call does without masks, as the stream makes it."""
+        node = node.without_attached_masks()
+        specs = [
+            Spec.of(x, None)._replace(axes=(0,) * (id(x) in self.sequences), is_zeroed=False)
+            for x in inputs_of([node])
+        ]
+        key = id(node.operation), repr(specs), repr(tree.map_structure(_form, node[1:3]))
+        if key not in self._readings:
+            call = call_of([node], node.outputs, specs)
+            self._readings[key] = node, read(call, training=(False,), losses=False)
+        return self._readings[key][1]
+
+    def _streams(self, reading: Reading) -> bool:
+        return reading.is_causal and reading.lag < math.inf
+
+    def _choose(self, node: Node) -> Callable[[Any, Nest], steps.Step]:
+        operation = node.operation
+        if known := _known_step(*node[:3]):
+            return known
+        if isinstance(operation, layers.KeepMask) and declared(operation) in (None, "stepwise"):
+            return steps.Step  # Its layer was read before.
+        reading = self._read(node)
+        if reading.is_stepwise:
+            return steps.Step
+        if (
+            self._streams(reading)
+            and len(node.inputs) == 1
+            and None not in node.inputs[0].shape[2:]
+        ):
+            return functools.partial(windows.Lagged, x=node.inputs[0], lag=int(reading.lag))
+        if reading.is_fixed or not reading.outputs:
+            raise _refuse(operation, f"may look ahead, or needs a fixed width. {_DECLARE}")
+        if reading.is_causal:
+            raise _refuse(operation, "depends on earlier steps, which a stream cannot keep for it")
+        raise _refuse(operation, f"looks ahead, or changes the number of steps: {reading.finding}")
 
     def _one_clock(self, operation: Any, given: list[Any], takes_lengths: bool) -> steps.Clock:
         clocks = {self._clocks[id(x)] for x in given if id(x) in self._clocks}
@@ -195,6 +221,10 @@ class Program:
         return next(found, None)
 
 
+def _form(x: Any) -> Any:
+    return None if isinstance(x, keras.KerasTensor) else x
+
+
 def _own_symbol(y: Any, given: list[keras.KerasTensor]) -> Any:
     return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
 
@@ -208,9 +238,12 @@ def _shares_with_steps(operation: Any, constants: list[Any], timed: list[Any]) -
     return all(x.shape[1:2] == (1,) if len(x.shape) == rank else wrapped for x in constants)
 
 
-def _choose(
-    operation: Any, args: Any, kwargs: dict[str, Any], measure: Callable[[], str | None]
-) -> Callable[[Any, Nest], steps.Step]:
+def _known_step(
+    operation: Any, args: Any, kwargs: dict[str, Any]
+) -> Callable[[Any, Nest], steps.Step] | None:
+    """The step for a layer whose state the stream knows."""
+    if isinstance(operation, layers.Unpadded):
+        raise _refuse(operation, "runs on whole rows")
     if isinstance(operation, layers.SequenceMask | layers.Pad) and len(args) == 1:
         return steps.Entry
     if isinstance(operation, layers.SequenceLast) and len(args) == 1:
@@ -234,15 +267,7 @@ def _choose(
         if problem := windows.obstacle(operation, x):
             raise _refuse(operation, problem)
         return windows.choose(operation, x)
-    # What a `KeepMask` holds was judged before, and is trusted if it cannot be measured.
-    found = "stepwise" if type(operation) is layers.KeepMask else measure()
-    if found == "stepwise":
-        return steps.Step
-    if found == "causal":
-        raise _refuse(operation, "depends on earlier steps, which a stream cannot keep for it")
-    if found is None:
-        raise _refuse(operation, f"may look ahead, or needs a fixed width. {_DECLARE}")
-    raise _refuse(operation, "looks ahead, or changes the number of steps")
+    return None
 
 
 def _refuse(operation: Any, problem: str) -> ValueError:

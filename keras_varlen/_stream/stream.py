@@ -21,8 +21,8 @@ from keras_varlen._core.values import (
 from keras_varlen._engine.recurrent import protocol, unroll
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_signature
-from keras_varlen._graph.graph import symbols
 from keras_varlen._keras import set_mask, sublayers
+from keras_varlen._reading.nodes import symbols
 from keras_varlen._stream import steps
 from keras_varlen._stream.program import Program
 
@@ -33,13 +33,14 @@ def stream(model: keras.Model, axes: Any = None) -> "Stream":
     """Returns a `kv.Stream`, which runs a model on its sequences one chunk at a time.
 
     The chunks together give the results of one call on the whole sequences. The stream shares
-    the model's weights. However, whatever a layer of your own computes from its weights alone
-    is computed only once, when the stream is made.
+    the model's weights. However, if a layer of your own holds a recurrent layer, what it computes
+    from its weights alone is computed only once, when the stream is made.
 
     Args:
         model: A built model whose layers never look ahead: layers that treat each step on its
-            own, convolutions and pooling with `"causal"` or `"valid"` padding, and forward
-            recurrent layers. They may come from Keras or from this package.
+            own, convolutions and pooling with `"causal"` or `"valid"` padding, forward
+            recurrent layers, and any layer that reads a fixed number of earlier steps. They
+            may come from Keras or from this package.
         axes: What each input is, where the model does not show it, as in `kv.predict`. All
             sequences of a stream share their lengths.
 

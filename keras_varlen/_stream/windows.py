@@ -100,6 +100,33 @@ class Sliding(Step):
         return self.operation(x)
 
 
+class Lagged(Step):
+    """Any call that reads at most `lag` earlier steps. It runs on those and the chunk."""
+
+    def __init__(self, operation: Any, outputs: Nest, x: keras.KerasTensor, lag: int) -> None:
+        super().__init__(operation, outputs)
+        self.lag, self.step_shape, self.dtype = lag, x.shape[2:], x.dtype
+
+    def initial_state(self, batch: Size) -> Nest:
+        history = ops.zeros((batch, self.lag, *self.step_shape), self.dtype)
+        return {"history": history, "seen": ops.zeros((batch,), "int32")}
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        [x] = filter(ops.is_tensor, tree.flatten((args, kwargs)))
+        valid = ops.concatenate([masking.first_steps(state["seen"], self.lag), mask], 1)
+        steps = ops.concatenate([state["history"], masking.fill(ops.cast(x, self.dtype), mask)], 1)
+        buffer, seen = native.take_steps(steps, masking.valid_first(valid)), masking.count(valid)
+        args, kwargs = tree.map_structure(
+            lambda each: buffer if each is x else each, (args, kwargs)
+        )
+        places = state["seen"][:, None] + masking.rank(mask)
+        outputs = self.operation(*args, **kwargs)
+        outputs = tree.map_structure(lambda y: native.take_steps(y, places), outputs)
+        last = ops.maximum(seen - self.lag, 0)[:, None] + ops.arange(self.lag, dtype="int32")
+        history = native.take_steps(buffer, last)
+        return Result(outputs, mask, {"history": history, "seen": ops.minimum(seen, self.lag)})
+
+
 class LeadingZeros(Step):
     """A `ZeroPadding1D` of the start only. Its zeros come with a row's first step."""
 

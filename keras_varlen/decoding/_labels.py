@@ -1,6 +1,5 @@
 """Searches over scores that a model has already given to all steps: Viterbi and CTC."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -15,10 +14,9 @@ from keras_varlen._core.values import (
     graph_argument,
     to_tensor,
 )
-from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.labelling import ctc, ctc_search
 from keras_varlen._engine.labelling.chain import Chain
-from keras_varlen._keras import get_mask
+from keras_varlen._reading import call_new
 from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
@@ -46,11 +44,7 @@ def viterbi(scores: Tensor, transitions: Any, valid_length: Any = None) -> Decod
     """
     symbolic = isinstance(scores, keras.KerasTensor)
     transitions = graph_argument(transitions, "transitions") if symbolic else to_tensor(transitions)
-    return Decoded(
-        *Viterbi()(
-            _scores(scores, valid_length), transitions=transitions, valid_length=valid_length
-        )
-    )
+    return _search(Viterbi(), scores, valid_length, transitions=transitions)
 
 
 def ctc_greedy(logits: Tensor, valid_length: Any = None, *, blank: int = 0) -> Decoded:
@@ -72,7 +66,7 @@ def ctc_greedy(logits: Tensor, valid_length: Any = None, *, blank: int = 0) -> D
         >>> keras.ops.convert_to_numpy(best.tokens).tolist()
         [[1, 1, 0, 0, 0]]
     """
-    return Decoded(*CTCSearch(blank)(_scores(logits, valid_length), valid_length=valid_length))
+    return _search(CTCSearch(blank), logits, valid_length)
 
 
 def ctc_beam_search(
@@ -98,31 +92,18 @@ def ctc_beam_search(
         [[1, 0]]
     """
     check_integer("beam_width", beam_width)
-    return Decoded(
-        *CTCSearch(blank, beam_width)(_scores(logits, valid_length), valid_length=valid_length)
-    )
+    return _search(CTCSearch(blank, beam_width), logits, valid_length)
 
 
-def _scores(x: Any, valid_length: Any) -> Tensor:
-    """`x` as a tensor. In a functional model, where a lost mask would not show, that warns."""
-    if (
-        isinstance(x, keras.KerasTensor)
-        and valid_length is None
-        and get_mask(x) is None
-        and not x.ragged
-    ):
-        warnings.warn(
-            "This search received scores without a mask or lengths, so it will decode padding "
-            "too. If an operation drops the mask, as `ops.log_softmax` does, leave it out or "
-            "wrap it in `kv.layers.KeepMask`. Otherwise pass `valid_length`.",
-            PaddingWarning,
-            stacklevel=3,
-        )
-    return x if hasattr(x, "shape") else to_tensor(x)
+def _search(layer: keras.Layer, x: Any, valid_length: Any, **kwargs: Any) -> Decoded:
+    x = x if hasattr(x, "shape") else to_tensor(x)
+    return Decoded(*call_new(layer, x, valid_length=valid_length, **kwargs))
 
 
 class _LabelSearch(SequenceLayer):
     """A search as a layer, so that a functional model can hold it."""
+
+    _always_masks = True  # The mask of its tokens does not mean that it has found any padding.
 
     time_behaviour = "global"
     beam_width: int | None = None  # None gives one result a row, with no axis of beams.

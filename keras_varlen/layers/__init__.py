@@ -22,12 +22,16 @@ from keras_varlen.layers._pooling import (
     AttentionPooling,
     AveragePooling1D,
     AveragePooling2D,
+    AveragePooling3D,
     GlobalAveragePooling1D,
     GlobalAveragePooling2D,
+    GlobalAveragePooling3D,
     GlobalMaxPooling1D,
     GlobalMaxPooling2D,
+    GlobalMaxPooling3D,
     MaxPooling1D,
     MaxPooling2D,
+    MaxPooling3D,
 )
 from keras_varlen.layers._position import PositionEmbedding
 from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
@@ -38,6 +42,7 @@ from keras_varlen.layers._softmax import Softmax
 from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram
 from keras_varlen.layers._stepwise import KeepMask
 from keras_varlen.layers._time_distributed import TimeDistributed
+from keras_varlen.layers._unpadded import Unpadded
 
 __all__ = [
     "CRF",
@@ -47,6 +52,7 @@ __all__ = [
     "AttentionPooling",
     "AveragePooling1D",
     "AveragePooling2D",
+    "AveragePooling3D",
     "BatchNormalization",
     "Bidirectional",
     "Conv1D",
@@ -62,12 +68,15 @@ __all__ = [
     "Embedding",
     "GlobalAveragePooling1D",
     "GlobalAveragePooling2D",
+    "GlobalAveragePooling3D",
     "GlobalMaxPooling1D",
     "GlobalMaxPooling2D",
+    "GlobalMaxPooling3D",
     "GroupNormalization",
     "KeepMask",
     "MaxPooling1D",
     "MaxPooling2D",
+    "MaxPooling3D",
     "MelSpectrogram",
     "MultiHeadAttention",
     "Normalization",
@@ -84,6 +93,7 @@ __all__ = [
     "SkipPadding",
     "Softmax",
     "TimeDistributed",
+    "Unpadded",
     "UpSampling1D",
     "ZeroPadding1D",
 ]

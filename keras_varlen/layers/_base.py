@@ -13,7 +13,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_traced, to_tensor
 from keras_varlen._keras import get_mask, in_symbolic_scope, set_mask, training
-from keras_varlen.layers import _inner, _remat
+from keras_varlen.layers import _inner, _lost, _remat
 
 
 class SequenceLayer(keras.Layer):
@@ -24,6 +24,12 @@ class SequenceLayer(keras.Layer):
     """
 
     _depth = 1  # 2 if the layer also takes a `(batch, time, inner)` mask
+
+    @property
+    def _needs_mask(self) -> bool:
+        """Whether padding can change the layer's valid outputs or its statistics."""
+        is_stepwise = getattr(self, "time_behaviour", None) == "stepwise"
+        return not is_stepwise or isinstance(self, keras.layers.BatchNormalization)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -42,6 +48,11 @@ class SequenceLayer(keras.Layer):
             args = (to_tensor(args[0]), *args[1:])
         inputs = self._sequences(args, kwargs)
         self._note_raggedness(inputs)
+        is_told = lengths is not None or any(
+            k.endswith("mask") and v is not None for k, v in kwargs.items()
+        )
+        if isinstance(inputs[0], keras.KerasTensor) and self._needs_mask and not is_told:
+            _lost.refuse_lost_mask(self, inputs)
 
         with _inner.own_penalty(self):
             outputs = super().__call__(*args, **kwargs)

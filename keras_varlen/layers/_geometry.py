@@ -19,8 +19,10 @@ _CONVOLUTIONS = (
 _POOLS = (
     keras.layers.AveragePooling1D,
     keras.layers.AveragePooling2D,
+    keras.layers.AveragePooling3D,
     keras.layers.MaxPooling1D,
     keras.layers.MaxPooling2D,
+    keras.layers.MaxPooling3D,
 )
 WINDOW_LAYERS = (
     *_CONVOLUTIONS,

@@ -22,7 +22,6 @@ from keras import ops, tree
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core import penalty as _penalty
 from keras_varlen._core.moments import masked_moments
 from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
 from keras_varlen._core.warning import PaddingWarning
@@ -36,6 +35,7 @@ from keras_varlen._keras import (
     in_symbolic_scope,
     sublayers,
 )
+from keras_varlen.layers import _penalty
 
 
 class _Scope(NamedTuple):

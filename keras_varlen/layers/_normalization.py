@@ -38,7 +38,9 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
     def call(
         self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        x, mask = self._masked_input(inputs, None, mask)
+        x = inputs
+        if len(getattr(mask, "shape", ())) != 1:  # After `Masking` on vectors, it marks whole rows.
+            x, mask = self._masked_input(inputs, None, mask)
         if mask is None:
             return super().call(x, training=training)
         if self.axis % len(x.shape) < len(mask.shape):
@@ -46,6 +48,10 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         valid = masking.spread(mask, ops.shape(x)[:-1])
         y = super().call(masking.fill(x, mask), training=training, mask=valid)
         return with_mask(masking.fill(y, mask), mask)
+
+    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Tensor, rank: int) -> None:
+        if rank > 1:
+            super()._mark_symbolic(x, outputs, rank)
 
     def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         return masked_moments(self, x, valid)

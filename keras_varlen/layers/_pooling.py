@@ -19,8 +19,8 @@ class _WindowPooling(WindowLayer):
     def _pool(self, function: Any, x: Tensor) -> Tensor:
         if len(self.pool_size) == 1 or self._window.padding == "valid":
             return function(x, self.pool_size, self.strides, "valid", "channels_last")
-        # Only the other axis still needs padding. A maximum or a mean can go axis by axis.
-        x = function(x, (1, self.pool_size[1]), (1, self.strides[1]), "same", "channels_last")
+        # Only the other axes still need padding. A maximum or a mean can go axis by axis.
+        x = function(x, (1, *self.pool_size[1:]), (1, *self.strides[1:]), "same", "channels_last")
         return self._pool_time(function, x)
 
     def _pool_time(self, function: Any, x: Tensor) -> Tensor:
@@ -60,6 +60,11 @@ class MaxPooling2D(_MaxPooling, keras.layers.MaxPooling2D):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class MaxPooling3D(_MaxPooling, keras.layers.MaxPooling3D):
+    """`keras.layers.MaxPooling3D`, treating masks as `kv.layers.Conv3D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class AveragePooling1D(_AveragePooling, keras.layers.AveragePooling1D):
     """`keras.layers.AveragePooling1D`, treating masks as `kv.layers.Conv1D` does.
 
@@ -70,6 +75,11 @@ class AveragePooling1D(_AveragePooling, keras.layers.AveragePooling1D):
 @keras.saving.register_keras_serializable("keras_varlen")
 class AveragePooling2D(_AveragePooling, keras.layers.AveragePooling2D):
     """`keras.layers.AveragePooling2D`, treating masks as `kv.layers.Conv2D` does."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class AveragePooling3D(_AveragePooling, keras.layers.AveragePooling3D):
+    """`keras.layers.AveragePooling3D`, treating masks as `kv.layers.Conv3D` does."""
 
 
 class _Reduction(SequenceLayer):
@@ -136,6 +146,11 @@ class GlobalMaxPooling2D(_GlobalMaxPooling, keras.layers.GlobalMaxPooling2D):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class GlobalMaxPooling3D(_GlobalMaxPooling, keras.layers.GlobalMaxPooling3D):
+    """The maximum over each row's valid steps and axes 2 and 3. An empty row gives zeros."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class GlobalAveragePooling1D(_GlobalAveragePooling, keras.layers.GlobalAveragePooling1D):
     """The mean over each row's valid steps. An empty row gives zeros."""
 
@@ -143,6 +158,11 @@ class GlobalAveragePooling1D(_GlobalAveragePooling, keras.layers.GlobalAveragePo
 @keras.saving.register_keras_serializable("keras_varlen")
 class GlobalAveragePooling2D(_GlobalAveragePooling, keras.layers.GlobalAveragePooling2D):
     """The mean over each row's valid steps and all of axis 2. An empty row gives zeros."""
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class GlobalAveragePooling3D(_GlobalAveragePooling, keras.layers.GlobalAveragePooling3D):
+    """The mean over each row's valid steps and axes 2 and 3. An empty row gives zeros."""
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

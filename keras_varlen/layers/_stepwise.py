@@ -1,35 +1,39 @@
-"""The wrapper that keeps the mask round a step-wise layer."""
+"""The wrapper that keeps the mask round a layer that would drop it."""
 
-import warnings
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
-from keras import tree
+from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._keras import get_mask, keeping_losses
+from keras_varlen._engine.grouping import exact
+from keras_varlen._keras import get_mask, hooks
+from keras_varlen._reading import Call, Output, Reading, Spec, declared, read_wrapped
 from keras_varlen.layers import _inner
-from keras_varlen.layers._base import SequenceLayer, with_mask
-from keras_varlen.layers._behaviour import Probe, declared
+from keras_varlen.layers._front import in_front
+from keras_varlen.layers._wrapper import Way, Wrapper
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class KeepMask(SequenceLayer):
+class KeepMask(Wrapper):
     """Runs a step-wise layer or function that would drop the mask, and puts the mask back.
 
     "Step-wise" means that each output step depends only on the same step of the input. The
     wrapper zeroes the padding before and after the call. With a list of inputs, as for a merge
-    layer, a step is valid only if it is valid in every input that has a mask. If the wrapped
-    layer turns out to mix steps, the wrapper gives a `kv.PaddingWarning`.
+    layer, a step is valid if it is valid in any input that has a mask.
+
+    The wrapper reads what its layer does. One that is causal, or takes the mask, runs on each
+    row's valid steps moved to the front. Any other runs as in `kv.layers.Unpadded`, with a warning
+    that this is slow.
 
     Args:
-        layer: A layer or function that treats each step on its own. A function is
-            saved as in `keras.layers.Lambda`.
+        layer: A layer or function. A function is saved as in `keras.layers.Lambda`.
 
     Examples:
         >>> x = kv.layers.SequenceMask()(np.array([[[1.0], [2.0], [9.0]]]), [2])
@@ -38,92 +42,121 @@ class KeepMask(SequenceLayer):
         2.5
     """
 
-    _depth = 2
-    time_behaviour: str | None = None  # Measured at the first call with a mask
-
-    def __init__(self, layer: keras.Layer | Callable[..., Any], **kwargs: Any) -> None:
-        if not callable(layer):
-            raise TypeError(f"`layer` must be a layer or a function. Received: {layer!r}")
-        super().__init__(**kwargs)
-        self.autocast = False  # The wrapped layer decides whether to cast its inputs.
-        is_layer = isinstance(layer, keras.Layer)
-        self.layer: Any = layer if is_layer else keras.layers.Lambda(layer, dtype=self.dtype_policy)
-
     def build(self, input_shape: Nest) -> None:
         if not self.layer.built and type(self.layer).build is not keras.Layer.build:
             self.layer.build(input_shape)
 
     def call(self, inputs: Nest, mask: Nest = None, training: bool | None = None) -> Nest:
-        flat = tree.flatten(inputs)
-        masked = [x for x in flat if get_mask(x) is not None or native.is_ragged(x)]
-        if not masked and all(m is None for m in tree.flatten(mask)):
+        tensors, masks = self._masked(tree.flatten(inputs), mask)
+        if all(each is None for each in masks):
             return self.layer(inputs, training=training)
-        masked = masked or flat[:1]
-        dense, mask = self._masked_input(masked, None, mask)
-        ranks = {len(m.shape) for m in map(get_mask, masked) if m is not None}
-        if len(mask.shape) > 2 and len(ranks) > 1:
+        _inner.make_sublayers(self.layer, tree.pack_sequence_as(inputs, tensors))
+        way = self._way(inputs, list(map(Spec.of, tensors, masks)))
+        if sum(each is not None for each in masks) > 1:  # Padding may lie beside a valid step.
+            pairs = zip(tensors, masks, strict=True)
+            tensors = [x if own is None else masking.fill(x, own) for x, own in pairs]
+        if isinstance(way, exact.Plan):
+            distinct = {id(each): each for each in masks if each is not None}
+            valid = functools.reduce(ops.logical_or, distinct.values())
+            masks = [valid if spec.axes[:1] == (0,) else None for spec in way.shapes.specs]
+            function = functools.partial(self._call, inputs, training=training)
+            return self._run_exactly(way, function, tensors, masks)
+        axes, places = way.numbered()[0], places_of(way)
+        filler = None if way.is_stepwise else "zero"
+        run = functools.partial(self._run_layer, inputs, training)
+        return in_front(run, tensors, masks, axes, places, filler, way.takes_mask)
+
+    def _masked(self, flat: list[Tensor], mask: Nest) -> tuple[list[Tensor], list[Any]]:
+        """The inputs, made dense, and the checked mask of each that has one."""
+        given = tree.flatten(mask) if len(tree.flatten(mask)) == len(flat) else [mask] * len(flat)
+        has_own = [get_mask(x) is not None or native.is_ragged(x) for x in flat]
+        if not any(has_own) and not tree.is_nested(mask):
+            given[1:] = [None] * (len(flat) - 1)
+        tensors = list(flat)
+        masks: list[Any] = [None] * len(flat)
+        for index, (x, explicit) in enumerate(zip(flat, given, strict=True)):
+            if has_own[index] or (explicit is not None and not any(has_own)):
+                tensors[index], masks[index] = self._masked_input(x, None, explicit)
+        if len({len(each.shape) for each in masks if each is not None}) > 1:
             raise ValueError(
                 f"Layer {self.name!r} received masks of one level and of two. Reduce the inner "
                 "axis first, with `kv.layers.TimeDistributed`."
             )
-        replaced = dict(zip(map(id, masked), dense, strict=True))
-        # An input of lower rank has no time axis, as a vector for each row has none.
-        flat = [
-            masking.fill(replaced.get(id(x), x), mask)
-            if id(x) in replaced or len(x.shape) >= len(dense[0].shape)
-            else x
-            for x in flat
-        ]
-        outputs = self._run_layer(tree.pack_sequence_as(inputs, flat), training, mask)
-        for y in tree.flatten(outputs):
-            if len(y.shape) < len(mask.shape) or not sizes_agree(y.shape, mask.shape):
-                raise ValueError(
-                    f"`KeepMask` is for step-wise layers, but {self.layer.name!r} turned "
-                    f"(batch, time) = {tuple(mask.shape)} into shape {tuple(y.shape)}."
-                )
-        return with_mask(tree.map_structure(lambda y: masking.fill(y, mask), outputs), mask)
+        shapes = [each.shape for each in masks if each is not None]
+        if not all(sizes_agree(shapes[0], each) for each in shapes):
+            raise ValueError(
+                f"Layer {self.name!r} received sequences of different widths. To give each its "
+                "own, use `kv.layers.Unpadded` or `kv.layers.SkipPadding`."
+            )
+        return tensors, masks
 
-    def _run_layer(self, inputs: Nest, training: bool | None, mask: Nest) -> Nest:
+    def _call(self, structure: Nest, tensors: list[Tensor], training: bool | None) -> Nest:
+        return self.layer(tree.pack_sequence_as(structure, tensors), training=training)
+
+    def _run_layer(
+        self, structure: Nest, training: bool | None, tensors: list[Tensor], mask: Tensor
+    ) -> Nest:
         # Beside a vector for each row, only the rank tells a sequence from such a vector.
-        ranks = {len(x.shape) for x in tree.flatten(inputs)}
-        _inner.make_sublayers(self.layer, inputs)
-        with _inner.counting(self.layer, mask, least_rank=len(mask.shape) + (len(ranks) > 1)):
-            return self.layer(inputs, training=training)
+        least_rank = len(mask.shape) + (len({len(x.shape) for x in tensors}) > 1)
+        with _inner.counting(self.layer, mask, least_rank), hooks.quiet_about_masks():
+            return self._call(structure, tensors, training)
+
+    def _way(self, structure: Nest, specs: Sequence[Spec]) -> Way:
+        key = repr([(len(spec.shape), spec.dtype, spec.mask_rank) for spec in specs])
+        if key not in self._known:
+            call = Call(functools.partial(self._call, structure), specs, [self.layer])
+            self._known[key] = self._read(call)
+        return self._known[key]
+
+    def _read(self, call: Call) -> Way:
+        """An input without a mask has steps if it is as wide, and as deep unless that fails."""
+        first = next(spec for spec in call.specs if spec.mask_rank)
+
+        def timed(rank: int) -> list[Spec]:
+            return [
+                spec._replace(axes=first.axes)
+                if len(spec.shape) >= rank and spec.shape[1] == first.shape[1]
+                else spec
+                for spec in call.specs
+            ]
+
+        specs = timed(len(first.shape))
+        if declared(self) == "stepwise":
+            return Reading(specs)
+        found = read_wrapped(replace(call, specs=specs))
+        if (found.is_fixed or not found.outputs) and timed(first.mask_rank) != specs:
+            other = read_wrapped(replace(call, specs=timed(first.mask_rank)))
+            found = other if other.outputs else found
+        if found.runs_in_front:
+            return found
+        ranks = [spec._replace(mask_rank=first.mask_rank * bool(spec.axes)) for spec in found.specs]
+        return self._without_padding(replace(call, specs=ranks), found)
 
     @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
-        inputs = args[0] if args else kwargs["inputs"]
-        masked = [x for x in tree.flatten(inputs) if get_mask(x) is not None]
-        outputs = super().__call__(*args, **kwargs)
-        if self.time_behaviour is None and masked:
-            with keeping_losses(self.layer):
-                self._measure(inputs, masked[0])
-        return outputs
+        with self._naming_refusals():
+            outputs = super().__call__(*args, **kwargs)
+            inputs = args[0] if args else kwargs["inputs"]
+            flat = tree.flatten(inputs)
+            if not isinstance(flat[0], keras.KerasTensor):
+                return outputs
+            given = next((m for m in tree.flatten(kwargs.get("mask")) if m is not None), None)
+            specs = [
+                Spec.of(x, get_mask(x)).masked(2) if x.ragged else Spec.of(x, get_mask(x))
+                for x in flat
+            ]
+            if given is not None and not any(spec.mask_rank for spec in specs):
+                specs[0] = Spec.of(flat[0], given)
+            return self._with_masks(outputs, inputs, specs)
 
-    def _measure(self, inputs: Nest, masked: Tensor) -> None:
-        """Warns, once, about a layer that is not step-wise. One that cannot be run is trusted."""
-        flat = tree.flatten(inputs)
-        timed = [
-            (len(x.shape) >= len(masked.shape) and x.shape[1] == masked.shape[1])
-            or get_mask(x) is not None
-            for x in flat
-        ]
-        probe = Probe(
-            lambda x: self.layer(tree.pack_sequence_as(inputs, x)),
-            flat,
-            timed,
-            self.layer.variables,
-        )
-        self.time_behaviour = declared(self.layer) or probe.behaviour() or "stepwise"
-        if self.time_behaviour != "stepwise":
-            where = " on the left or in holes" if self.time_behaviour == "causal" else ""
-            warnings.warn(
-                f"`KeepMask` is for step-wise layers, but {self.layer.name!r} in {self.name!r} "
-                f"mixes steps or tells them by their place, so padding{where} may change its "
-                "results. Use its namesake in `kv.layers`, or let `kv.convert` repair the model.",
-                PaddingWarning,
-                stacklevel=3,
-            )
+    def _with_masks(self, outputs: Nest, structure: Nest, specs: list[Spec]) -> Nest:
+        if not (rank := max(spec.mask_rank for spec in specs)):
+            return outputs
+        way = self._way(structure, specs)
+        if isinstance(way, Reading) and not way.outputs:
+            each = Output(0, "", rank, rank - 1)
+            way = replace(way, outputs=[each] * len(tree.flatten(outputs)))
+        return self._marked(outputs, way)
 
     def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
@@ -134,12 +167,9 @@ class KeepMask(SequenceLayer):
     def compute_output_shape(self, input_shape: Nest) -> Nest:
         return self.layer.compute_output_shape(input_shape)
 
-    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
-        return next((mask for mask in tree.flatten(previous_mask) if mask is not None), None)
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "KeepMask":
-        return cls(**keras.saving.deserialize_keras_object(config))
+def places_of(reading: Reading) -> list[Any]:
+    """The `places` for `in_front`."""
+    is_deep = any(len(spec.axes) > 1 for spec in reading.specs)
+    pairs = zip(reading.numbered()[1], reading.outputs, strict=True)
+    return ["outer" if is_deep and place == 0 and y.levels < 2 else place for place, y in pairs]

@@ -2,9 +2,6 @@
 
 import contextlib
 import inspect
-import re
-import warnings
-from collections.abc import Iterator
 
 import keras
 from keras import ops
@@ -13,7 +10,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._keras import compute_output_spec, get_mask, sublayers
+from keras_varlen._keras import compute_output_spec, get_mask, hooks, sublayers
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
 
@@ -86,7 +83,9 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         self, steps: Tensor, mask: Tensor | None, training: bool | None
     ) -> tuple[Tensor, Tensor | None]:
         """The layer's output, and its mask if it has one that describes it."""
-        with _quiet_about_masks(self.layer, mask):
+        # Keras would warn that a nested model destroys the mask, which it hands on.
+        is_model = isinstance(self.layer, keras.Sequential | keras.Function)
+        with hooks.quiet_about_masks() if is_model else contextlib.nullcontext():
             y = self.layer(with_mask(steps, mask), training=training)
         y_mask = get_mask(y)
         if y_mask is None:
@@ -140,14 +139,3 @@ def _never_empty_rows(mask: Tensor) -> Tensor:
     first = ops.arange(ops.shape(mask)[1], dtype="int32") == 0
     empty = ~ops.any(masking.steps_of(mask), axis=1, keepdims=True)
     return mask | masking.to_rank(empty & first, len(mask.shape))
-
-
-@contextlib.contextmanager
-def _quiet_about_masks(layer: keras.Layer, mask: Tensor | None) -> Iterator[None]:
-    """Hides Keras' warning that a nested model destroys the mask, which it hands on."""
-    if mask is None or not isinstance(layer, keras.Sequential | keras.Function):
-        yield
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f"Layer '{re.escape(layer.name)}' .* with a mask")
-        yield

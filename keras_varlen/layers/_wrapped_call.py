@@ -1,4 +1,4 @@
-"""The arguments that `SkipPadding` hands on, which may be any that its layer takes."""
+"""The arguments that a wrapper hands on, which may be any that its layer takes."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._engine.grouping.anatomy import Spec
 from keras_varlen._keras import get_mask
+from keras_varlen._keras.hooks import quiet_about_masks
+from keras_varlen._reading import Spec
 from keras_varlen.layers import _inner
-from keras_varlen.layers._quiet import quiet_about_masks
 
 _OWN_KEYWORDS = "valid_length", "mask", "training", "options"
 
@@ -69,7 +69,7 @@ class WrappedCall:
         def spec(x: Tensor, given: tuple[Any, Any]) -> Spec:
             if given[0] is None and not (getattr(x, "ragged", False) or native.is_ragged(x)):
                 return Spec.of(x, get_mask(x) if given[1] is None else given[1])
-            return Spec.of(x, None)._replace(mask_rank=3 if _lengths.is_two_levels(given[0]) else 2)
+            return Spec.of(x, None).masked(3 if _lengths.is_two_levels(given[0]) else 2)
 
         return list(map(spec, self.tensors, self.given))
 

@@ -5,6 +5,7 @@
 
 import functools
 import inspect
+import weakref
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -15,9 +16,11 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
 from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions, training
+from keras_varlen._reading import Call, Spec, read
 from keras_varlen.losses import _targets
 
 _OTHER_LABELS = "For labels that do not follow the steps, pass per_step=False."
+_stepwise: weakref.WeakSet[keras.losses.Loss] = weakref.WeakSet()
 
 
 class Scores(NamedTuple):
@@ -61,9 +64,8 @@ def filled_rows(mask: Tensor) -> Tensor:
 
 def _each_step(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
     rank, axis = len(y_pred.shape), training.loss_axis(loss)
-    values = loss.call(
-        *_targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
-    )
+    pair = _targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
+    values = loss.call(*pair)
     levels = range(1, len(mask.shape))  # Time, and the inner axis if there is one
     along_time = rank > len(mask.shape) and isinstance(axis, int) and axis % rank in levels
     if len(values.shape) < len(mask.shape) or along_time:
@@ -72,8 +74,26 @@ def _each_step(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tenso
             "padding included. Have it reduce the last axis only. For one value a row, give it "
             "the parameters `(y_true, y_pred, mask)`, with no default for `mask`."
         )
+    _require_stepwise(loss, [Spec.of(y, mask)._replace(mask_rank=0) for y in pair])
     ignored = get_mask(values)  # From `ignore_class`
     return Scores(values, mask if ignored is None else mask & ignored)
+
+
+def _require_stepwise(loss: keras.losses.Loss, specs: list[Spec]) -> None:
+    """Reads a user's function, once. Its value at a step must not depend on any other step."""
+    function = loss.fn if isinstance(loss, LossFunctionWrapper) else type(loss).call
+    if loss in _stepwise or str(getattr(function, "__module__", "")).startswith("keras."):
+        return
+    specs = [spec._replace(is_zeroed=False) for spec in specs]
+    found = read(Call(lambda pair, _: loss.call(*pair), specs), training=(False,))
+    if not found.is_stepwise:
+        finding = found.finding if found.problem else "it depends on the places of the steps"
+        raise ValueError(
+            f"`Masked` needs a value for each step alone, but padding can change {loss.name!r}: "
+            f"{finding}. Give it the parameters `(y_true, y_pred, mask)`, with no default for "
+            "`mask`, and return one value a row."
+        )
+    _stepwise.add(loss)
 
 
 def _overlap(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:

@@ -23,6 +23,7 @@ from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import get_mask, sublayers
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
+from keras_varlen.layers._wrapper import unpadded_layers
 from keras_varlen.testing._samples import LENGTHS, MASKS, WIDTH, Batch, Samples
 from keras_varlen.testing._subject import Run, Subject, apply, with_own_mask
 from keras_varlen.testing._training import check_training
@@ -86,10 +87,12 @@ def assert_contract(
     if on_arrays is not None:
         _has_no_nan(tested, on_arrays, tested.run(right), "called eagerly")
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
-    with keeping_state(subject):
+    with keeping_state():
         _survives_saving(tested, right)
     engines = [engine, *(getattr(layer, "engine", None) for layer in sublayers(subject))]
-    compiles = not native.xla_obstacle() and "vendor" not in engines
+    compiles = (
+        not (native.xla_obstacle() or "vendor" in engines or unpadded_layers(subject))
+    )
     compiled = _on_lengths(tested) if compiles else None
     # Where `run` compiles, one program has already served all masks.
     if compiled and (tested.takes_lengths or not native.COMPILES_EAGER_OPS):
@@ -117,7 +120,7 @@ def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> l
         batch = batch.poisoned()
     before = batch.x, batch.state, options
     x, state, given = after = tree.map_structure(np.copy, before)
-    with keeping_state(subject.layer):
+    with keeping_state():
         results = subject.call(x, state, training, **given)
     for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
         subject.unchanged(*pair, "array")
@@ -206,7 +209,7 @@ def _bad_lengths_raise(subject: Subject, batch: Batch) -> None:
     for value in (-1, WIDTH + 1, 2.5):
         message = ""
         try:
-            with keeping_state(subject.layer):
+            with keeping_state():
                 subject.call(x, state, valid_length=[1, value, 1, 1, 1])
         except (TypeError, ValueError) as error:
             message = str(error)

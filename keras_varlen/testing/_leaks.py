@@ -10,6 +10,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._checking.direct import Value
 from keras_varlen._checking.leaks import Finder
+from keras_varlen._core.compare import difference
 from keras_varlen._core.values import allowing_for_rounding, host, to_tensor
 from keras_varlen._feeding.examples import Batch
 from keras_varlen._feeding.inputs import ModelInputs
@@ -28,15 +29,15 @@ def assert_padding_invariant(
     The check covers the model's outputs and their masks, its `losses`, its batch statistics and
     its gradients. Each sequence runs alone, and then all run together in batches of several
     widths. If the model takes lengths, the padding holds several values, including NaN.
-    Otherwise the padding holds the value that the model masks, or zero. The model is not
-    changed.
+    Otherwise the padding holds the value that the model masks, or zero. The model is also read,
+    which finds a leak that only other data would show. It is not changed.
 
     Args:
         model: Any built Keras model, made of Keras' layers or of this package's.
         sequences: A few unpadded sequences of different lengths. For a model with several
             inputs, give a dict or tuple, as for `kv.predict`.
-        tolerance: The largest change allowed, relative to the largest value compared, or
-            absolute if all values are below 1. The default widens to 2e-2 for a model with
+        tolerance: The largest change allowed, relative to the size of the feature that changes.
+            The default widens to 2e-2 for a model with
             16-bit layers, and to 1e-2 on a GPU that multiplies in TF32.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
 
@@ -82,7 +83,7 @@ def _changed_gradient(finder: Finder) -> str | None:
 
         return observer(call, weights, loss)(batch.x).d_weights
 
-    if not weights:
+    if not weights or not finder.alone:
         return None
     with finder.running():
         alone = [run.calls[-1].outputs for run in finder.alone]
@@ -90,8 +91,9 @@ def _changed_gradient(finder: Finder) -> str | None:
         parts = [gradients(finder.examples.batch([row]), [own]) for row, own in pairs]
         for batch in finder.batches:
             for weight, actual, *rows in zip(weights, gradients(batch, alone), *parts, strict=True):
-                if change := finder.difference(actual, np.sum(rows, axis=0)):
-                    size = f"by up to {change:.3g}" if change < np.inf else "to NaN"
+                expected = np.sum(rows, axis=0)
+                scale = np.abs(np.nan_to_num(expected)).max(initial=1, keepdims=True)
+                if size := difference(actual, expected, finder.tolerance, like=scale):
                     return (
                         f"Padding changes the gradient of {weight.path!r} {size}, "
                         f"{finder.case(batch)}. Its layer reads the padding: put "

@@ -74,7 +74,7 @@ class Subject:
     def run_anew(self, batch: Batch, training: bool) -> Run:
         """Runs a batch with gradients. Its input tensor must stay as it is (point 7)."""
         masks = [] if batch.mask is None else [batch.mask]
-        with keeping_state(self.layer):
+        with keeping_state():
             seen = self._observer(bool(masks), training)([batch.x, *batch.state, *masks])
         first = 1 + len(self.layer.non_trainable_variables)
         self.unchanged(seen.results[0], batch.x, "tensor")

@@ -181,8 +181,8 @@ def test_a_mel_spectrogram_is_repaired_once_its_frames_come_first():
     assert_repaired(
         model(stock.Permute((2, 1)), mean()), rows=[row[:, 0] for row in sequences([9, 6])]
     )
-    with pytest.warns(kv.PaddingWarning, match="mel_spectrogram"):
-        kv.convert(model(mean()))
+    with pytest.warns(UserWarning, match="`Unpadded`"):
+        assert_repaired(model(mean()), rows=[row[:, 0] for row in sequences([9, 6])])
 
 
 def test_a_layer_that_only_acts_in_training_keeps_the_mask():
@@ -252,12 +252,12 @@ def test_activity_penalties_count_valid_steps():
 
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
-def test_keep_mask_warns_about_mixing_which_convert_repairs_and_stream_refuses():
+def test_keep_mask_round_a_layer_that_mixes_is_exact_and_does_not_stream():
     x = keras.Input((None,)), keras.Input((), dtype="int32")
-    with pytest.warns(kv.PaddingWarning, match=r"'over_time'.*mixes steps"):
-        y = kv.layers.KeepMask(stock.Softmax(1, name="over_time"))(kv.layers.SequenceMask()(*x))
+    y = kv.layers.KeepMask(stock.Softmax(1, name="over_time"))(kv.layers.SequenceMask()(*x))
     model = keras.Model(x, y)
-    assert_close(kv.convert(model)(kv.pad([[1.0, 1.0]], max_length=4)), [[0.5, 0.5, 0, 0]])
+    for each in (model, kv.convert(model)):
+        assert_close(each(kv.pad([[1.0, 1.0]], max_length=4)), [[0.5, 0.5, 0, 0]])
     with pytest.raises(ValueError, match=r"'over_time'.*looks ahead"):
         kv.stream(model)
     window = kv.layers.KeepMask(stock.Conv2D(2, 3, padding="same", name="window"))
@@ -265,7 +265,7 @@ def test_keep_mask_warns_about_mixing_which_convert_repairs_and_stream_refuses()
         kv.stream(keras.Sequential([keras.Input((None, 4, 1)), window]))
 
 
-def test_a_layer_may_declare_its_behaviour_or_be_measured_for_a_stream():
+def test_a_layer_may_declare_its_behaviour_or_be_read_for_a_stream():
     class Opaque(keras.Layer):
         def call(self, x):
             return ops.reshape(x * 2, ops.shape(x)) * ops.ones(ops.shape(x))
@@ -278,34 +278,18 @@ def test_a_layer_may_declare_its_behaviour_or_be_measured_for_a_stream():
         kv.stream(model)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (
-            lambda x: stock.Lambda(lambda t: ops.std(t, axis=1), name="spread")(x),
-            "'std.* inside 'spread'",
-        ),
-        (lambda x: stock.Lambda(lambda t: ops.mean(t[:, -64:], 1))(x), "lost at.*get_item"),
-        (lambda x: ops.median(x, axis=1), "operation 'median"),
-        (lambda x: stock.LSTM(2, return_sequences=True)(stock.RepeatVector(6)(mean()(x))), "like="),
-    ],
-)
-def test_what_cannot_be_repaired_is_named(function, message):
-    with pytest.warns(kv.PaddingWarning, match=message):
-        kv.convert(functional(function, (6, 4)))
+def test_repeating_to_the_width_is_named():
+    with pytest.warns(kv.PaddingWarning, match="like="):
+        kv.convert(functional(lambda x: stock.RepeatVector(6)(mean()(x)), (6, 4)))
 
 
 def test_a_copy_that_differs_from_the_original_raises():
-    class Forgetful(keras.Layer):
-        factor = 1.0
-
+    class Unique(keras.Layer):
         def call(self, x):
-            return x * self.factor
+            return x * (2 if self is layer else 1)
 
-    model = functional(layer := Forgetful())
-    layer.factor = 2.0
     with pytest.raises(ValueError, match="not true to it"):
-        kv.convert(model)
+        kv.convert(functional(layer := Unique()))
 
 
 def test_a_made_up_row_that_is_shorter_than_a_window_proves_nothing():

@@ -1,16 +1,17 @@
-"""Random stock models: after `kv.convert`, each equals its rows alone or names a guilty layer.
+"""Random stock models: after `kv.convert`, each equals its rows alone.
 
-`RANDOM_MODELS=300 pytest -s tests/test_random_models.py` tries more, and prints the shares.
+`RANDOM_MODELS=300 pytest -s tests/convert/test_random_models.py` tries more, and counts those that
+need `Unpadded`.
 """
 
 import collections
 import os
-import re
 import warnings
 
 import keras
 import numpy as np
 import pytest
+from functions import MIXING, POOL, Applied
 from helpers import host, mask_of, randomize, sequences
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from keras import ops
 
 import keras_varlen as kv
 from keras_varlen._backend.target import running_on
+from keras_varlen.layers._wrapper import unpadded_layers
 
 ROWS, WIDTH = sequences([13, 9, 11], 4), 17
 Conv = stock.Conv1D
@@ -76,6 +78,8 @@ SAME = {
     "lambda": lambda x: stock.Lambda(lambda t: t[..., ::-1] + 1)(x),
     "standardised": lambda x: x / (ops.std(x, 1, keepdims=True) + 1),
 }
+# `huge` magnifies rounding beyond any tolerance.
+SAME |= {f"own {name}": lambda x, n=name: Applied([n])(x) for name in POOL if name != "huge"}
 RESIZING = {
     "strided": lambda x: Conv(4, 3, 2, "same")(x),
     "valid": lambda x: Conv(4, 2)(x),
@@ -184,15 +188,14 @@ def test_random_models():
             warnings.simplefilter("always")
             copy = kv.convert(model)
             right = equals_rows_alone(copy, source, expected)
-        ours = [str(w.message) for w in caught if w.category is kv.PaddingWarning]
-        assert right == (not ours) == passes_check(copy), ours
-        if right:
-            assert not [w.message for w in caught if "mask" in str(w.message)]
-        else:  # The standard deviation is the one operation of the pool that has no repair.
-            assert "standardised" in str(plan)
-            assert re.search("operation 'std", ours[0])
-        outcomes["repaired" if right else "warned"] += 1
+        assert right
+        assert passes_check(copy)
+        assert not [w.message for w in caught if "support masking" in str(w.message)]
+        # Of the pool, only a function that mixes steps may need it.
+        mixes = any(f"'own {name}'" in str(plan) for name in MIXING)
+        assert mixes or not unpadded_layers(copy)
+        outcomes[mixes, bool(unpadded_layers(copy))] += 1
 
     one()
-    print(dict(outcomes))
-    assert outcomes["repaired"] > outcomes["warned"]
+    print("(mixes by hand, needs Unpadded):", dict(outcomes))
+    assert outcomes[False, False]

@@ -9,9 +9,7 @@ from keras import layers as stock
 import keras_varlen as kv
 from keras_varlen.testing import assert_padding_invariant
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*does not support masking", "error:Padding may still"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking", "error:.*but slow")
 ROWS = sequences([7, 4, 5])
 IDS = [np.array(row, "int32") for row in ([3, 1, 2, 2], [2, 4], [1, 1, 3])]
 
@@ -111,7 +109,7 @@ def test_several_inputs():
     assert_close(converted(({"a": a, "b": b}, lengths))[1:2], expected)
 
 
-def test_convert_warns_about_what_it_cannot_repair():
+def test_a_model_that_needs_its_width_has_no_copy():
     model = keras.Sequential(
         [
             keras.Input((4, 3)),
@@ -120,19 +118,21 @@ def test_convert_warns_about_what_it_cannot_repair():
             stock.Dense(1),
         ]
     )
-    with pytest.warns(UserWarning, match="padded width.*'flat'"):
-        converted = kv.convert(model)
-    assert_close(converted(kv.pad(ROWS[1:2])), model(ROWS[1][None]))
+    with pytest.raises(ValueError, match=r"no exact copy.*padded width.*'flat'"):
+        kv.convert(model)
     with pytest.raises(AssertionError, match="padded width"):
         assert_padding_invariant(model, ROWS)
 
 
-def test_convert_warns_about_an_input_that_the_mask_source_does_not_cover():
+def test_an_input_that_the_mask_source_does_not_cover():
     ids, x = keras.Input((None,), dtype="int32"), keras.Input((None, 3))
     covered = stock.GlobalMaxPooling1D()(stock.Embedding(5, 2, mask_zero=True)(ids))
     bare = stock.GlobalMaxPooling1D(name="bare")(stock.Dense(2)(x) * 2.0)
-    with pytest.warns(UserWarning, match="layer 'bare'.*No mask reaches it"):
-        kv.convert(keras.Model([ids, x], [covered, bare]))
+    model = keras.Model([ids, x], [covered, bare])
+    with pytest.raises(ValueError, match=r"Nothing masks input.*infer_from"):
+        kv.convert(model)
+    found = kv.convert(model, infer_from=-9)([kv.pad(IDS)[0], kv.pad(ROWS, -9)[0]])
+    assert_close([y[1:2] for y in found], model([IDS[1][None], ROWS[1][None]]))
 
 
 def test_correct_stock_models_pass():

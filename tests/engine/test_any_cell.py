@@ -208,8 +208,10 @@ class Custom(keras.Layer):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda: lambda x: x - ops.mean(x, axis=0), "depends on the other rows"),
-        (lambda: lambda x: x / ops.max(x), "depends on the other rows"),
+        (lambda: lambda x: x - ops.mean(x, axis=0), "depend on the other rows"),
+        (lambda: lambda x: x / ops.max(x), "depend on the other rows"),
+        (lambda: lambda x: ops.where(ops.max(x) > 50, x / ops.max(x), x), "the other rows"),
+        (lambda: lambda x: x + keras.random.uniform(ops.shape(x), seed=5), "a fixed seed"),
         (keras.layers.BatchNormalization, "updates .*moving_mean"),
         (lambda: Dense(2, activity_regularizer="l2"), "adds a loss"),
         (lambda: lambda x: x + np.ones((4, 2), "float32"), "does not run on 3 rows"),
@@ -221,6 +223,18 @@ def test_a_cell_that_must_stay_on_the_loop_says_why(change, reason):
     with pytest.raises(ValueError, match=reason):
         kv.unroll(layer.cell, x, training=True, engine="fused")
     assert [c.engine for c in kv.which_engine(kv.unroll, layer.cell, x, training=True)] == ["loop"]
+
+
+@pytest.mark.parametrize(
+    ("change", "total"),
+    [
+        (keras.layers.BatchNormalization, "statistics"),
+        (lambda: Dense(2, activity_regularizer="l2"), "activity penalty"),
+    ],
+)
+def test_a_cell_that_would_count_padding_is_refused(change, total):
+    with pytest.raises(ValueError, match=f"Padding would enter the {total}"):
+        kv.unroll(Custom(change()), np.ones((2, 12, 2), "float32"), [2, 2], training=True)
 
 
 @pytest.mark.jax

@@ -143,15 +143,16 @@ def test_serve_holds_the_schedule_for_a_gpu_too_and_has_gradients(tmp_path, monk
 
 def test_a_model_that_needs_xla_is_still_exported_with_a_warning(tmp_path):
     @tf.function(jit_compile=True)
-    def every_other_step(x):  # Only XLA has a kernel for the first operation.
-        return xla.dynamic_update_slice(x, x[:1, :1], [0, 0, 0])[:, ::2]
+    def unchanged(x):  # Only XLA has a kernel for this operation.
+        return xla.dynamic_update_slice(x, x[:1, :1], [0, 0, 0])
 
-    step = keras.layers.Lambda(lambda x: every_other_step(x), output_shape=(None, 3))
+    step = keras.layers.Lambda(lambda x: unchanged(x), output_shape=(None, 3))
+    step.time_behaviour = "stepwise"
     with pytest.warns(UserWarning, match="xla_cpu_compilation_enabled"):
         kv.export(keras.Sequential([keras.Input((None, 3)), step]), tmp_path, examples=ROWS)
     loaded, (x, lengths) = tf.saved_model.load(tmp_path), kv.pad(ROWS[:1])
     y = loaded.signatures["serving_default"](x=x, valid_length=lengths)["output_0"]
-    assert_close(y, x[:, ::2])
+    assert_close(y, x)
 
 
 @pytest.mark.slow

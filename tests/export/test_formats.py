@@ -236,7 +236,7 @@ def test_what_a_format_cannot_do_is_named(tmp_path):
 
 
 class Scale(keras.Model):
-    """With `by_width`, its result depends on a size that a graph does not know."""
+    """With `by_width`, its result depends on whether its width is known."""
 
     def __init__(self, by_width):
         super().__init__()
@@ -244,7 +244,8 @@ class Scale(keras.Model):
         self(np.ones((1, 1, 3)))
 
     def call(self, x):
-        return ops.sum(x, axis=1) / ((self.by_width and x.shape[1]) or 1)
+        is_open = self.by_width and x.shape[1] is None
+        return ops.sum(x, axis=1) * (2 if is_open else 1)
 
 
 def files(path):
@@ -256,7 +257,7 @@ def files(path):
 def test_a_wrong_artefact_raises_and_leaves_the_earlier_one(format, tmp_path):
     kv.export(Scale(False), tmp_path / "model", examples=ROWS, format=format)
     before = files(tmp_path)
-    with pytest.raises(ValueError, match=r"not written: on 3 rows of 5 steps.*'output_0'"):
+    with pytest.raises(ValueError, match=r"not written: on 1 rows of 1 steps.*'output_0'"):
         kv.export(Scale(True), tmp_path / "model", examples=ROWS, format=format)
     assert files(tmp_path) == before
     assert os.listdir(tmp_path) == ["model"]

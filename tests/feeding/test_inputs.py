@@ -230,11 +230,12 @@ def test_a_fault_in_the_feeding_is_found(tmp_path, monkeypatch):
         kv.export(model, tmp_path, examples=sequences([5, 2]))
 
 
-def test_exporting_a_model_that_leaks_warns(tmp_path):
+def test_exporting_a_model_that_leaks_raises(tmp_path):
     inputs = keras.Input((None, 3)), lengths("valid_length")
     model = keras.Model(inputs, keras.ops.mean(layers.SequenceMask()(*inputs), axis=1))
-    with pytest.warns(kv.PaddingWarning, match="each row alone"):
+    with pytest.raises(ValueError, match=r"operation 'mean.*kv.convert"):
         kv.export(model, tmp_path, examples=sequences([5, 2]))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_stream_with_an_initial_state_exports(tmp_path):

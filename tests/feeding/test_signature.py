@@ -87,11 +87,11 @@ def test_lengths_are_found_inside_a_subclassed_model(traceable):
         predict(model, rows)
 
 
-def test_a_number_that_may_be_the_lengths_gets_them_with_a_warning():
+def test_a_number_that_may_be_the_lengths_must_be_declared():
     inputs = keras.Input((None, 3)), keras.Input((1,), name="n")
     model = keras.Model(inputs, ops.sum(inputs[0], axis=1) / inputs[1])
-    with pytest.warns(kv.PaddingWarning, match=r"'n'.*axes=\{'n': 'len\(t\)'\}"):
-        assert_close(predict(model, ROWS), MEANS)
+    with pytest.raises(ValueError, match=r"'n'.*declare it as 'len\(t\)'"):
+        predict(model, ROWS)
     assert_close(predict(model, ROWS, axes={"n": "len(t)"}), MEANS)
     assert_close(predict(model, (ROWS, [1, 1, 1])), MEANS * LENGTHS)
 

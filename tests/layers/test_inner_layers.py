@@ -139,7 +139,7 @@ def test_a_layer_that_is_made_in_the_first_call(wrap):
 
 def test_a_penalty_that_is_no_sum_over_steps_is_named():
     layer = layers.KeepMask(stock.Dense(1, name="odd", activity_regularizer=ops.mean))
-    with pytest.warns(kv.PaddingWarning, match="'odd' is not a sum over steps"):
+    with pytest.raises(ValueError, match="'odd' is not a sum over steps"):
         layer(masked())
 
 

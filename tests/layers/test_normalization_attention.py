@@ -121,9 +121,11 @@ def test_time_distributed_keeps_padding_out_of_batch_statistics():
     assert_close(valid(y), (steps - steps.mean(0)) / steps.std(0))
 
 
-def test_keep_mask_refuses_a_layer_that_changes_time():
-    with pytest.raises(ValueError, match="step-wise"):
-        kv.layers.KeepMask(keras.layers.MaxPooling1D())(masked())
+def test_keep_mask_runs_a_layer_that_changes_time_unpadded():
+    layer = keras.layers.MaxPooling1D(padding="same")
+    with pytest.warns(UserWarning, match="once for each length"):
+        y = kv.layers.KeepMask(layer)(masked())
+    assert_close(valid(y), np.concatenate([host(layer(row[None]))[0] for row in ROWS]))
 
 
 def test_a_sliding_window_needs_padding_on_the_right():

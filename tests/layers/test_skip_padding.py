@@ -206,7 +206,9 @@ def test_sequences_that_share_an_axis_keep_their_own_masks(mode):
 class Counting(keras.Layer):
     """In training, gives each row the width of the batch that it was in."""
 
-    def call(self, x, training=None):
+    time_behaviour = "reduction"
+
+    def call(self, x, mask=None, training=None):
         width = ops.cast(ops.shape(x)[1], "float32") if training else 0.0
         return ops.zeros_like(x[:, 0]) + width
 
@@ -322,12 +324,10 @@ def _fixed_width():
     ("make", "message"),
     [
         (lambda: keras.layers.BatchNormalization(name="norm"), "updates .*norm/moving_mean"),
-        (lambda: Dense(2, activity_regularizer="l2", name="taxed"), "penalty of 'taxed'"),
-        (lambda: keras.layers.GlobalMaxPooling1D(), "change with the padding"),
-        (lambda: keras.layers.Lambda(lambda x: x - ops.mean(x, 0)), "other rows"),
-        (lambda: keras.layers.Conv1D(2, 2, 2), "steps of its own, and no mask"),
-        (lambda: keras.layers.Permute((2, 1)), "time on another axis"),
-        (_dilated, "change with the padding"),
+        (
+            lambda: Dense(2, activity_regularizer="l2", name="taxed"),
+            "'taxed': its activity",
+        ),
         (_fixed_width, "any number of rows and steps"),
     ],
 )
@@ -337,6 +337,26 @@ def test_refusals_name_the_cause(make, message):
         layers.SkipPadding(make())(
             np.ones((2, 5, 3), "float32"), valid_length=[5, 2], training=True
         )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        keras.layers.GlobalMaxPooling1D,
+        lambda: keras.layers.Lambda(lambda x: x - ops.mean(x, 0)),
+        lambda: keras.layers.Conv1D(2, 2, 2),
+        lambda: keras.layers.Permute((2, 1)),
+        _dilated,
+    ],
+    ids=["steps", "rows", "steps of its own", "time on another axis", "a far window"],
+)
+def test_a_layer_that_mixes_runs_unpadded(make):
+    layer, rows = make(), sequences([5, 2])
+    with pytest.warns(UserWarning, match="once for each length"):
+        y = host(layers.SkipPadding(layer)(kv.pad(rows, np.nan)[0], valid_length=[5, 2]))
+    for own, row in zip(y, rows, strict=True):
+        expected = host(layer(row[None]))[0]
+        assert_close(own[tuple(map(slice, expected.shape))], expected)
 
 
 def test_a_float32_layer_keeps_its_precision_under_a_mixed_policy(policy):
@@ -429,12 +449,13 @@ class Taxed(keras.Layer):
         return x * 2
 
 
-@pytest.mark.parametrize(("last", "runs"), [(keras.layers.ReLU, [["Dense"] * 2]), (Taxed, [])])
-def test_convert_wraps_in_a_sequential_only_what_can_train(last, runs):
+@pytest.mark.filterwarnings("ignore:.*but slow")
+@pytest.mark.parametrize("last", [keras.layers.ReLU, Taxed])
+def test_convert_wraps_in_a_sequential_only_what_can_train(last):
     stock = keras.Sequential([keras.Input((None, 3)), Dense(128, "tanh"), Dense(128), last()])
     stock.layers[0].trainable = False
     copy, rows = kv.convert(stock, skip_padding=True), sequences([4, 1])
-    assert wrapped(copy) == runs
+    assert wrapped(copy) == [["Dense"] * 2]
     assert len(copy.trainable_weights) == 2
     y = copy(kv.pad(rows, np.nan), training=True)
     assert_close(kv.unpad(host(y), [4, 1]), [host(stock(row[None]))[0] for row in rows], 1e-4)

@@ -157,13 +157,11 @@ def test_bad_labels_name_their_cause():
         kv.losses.CTC()(np.array([[1]]), keras.layers.Dense(3, "softmax")(logits))
 
 
-def test_a_search_on_logits_that_lost_their_mask_warns():
+def test_a_search_on_logits_that_lost_their_mask_raises():
     inputs = keras.Input((None, 2)), keras.Input((), dtype="int32")
     logits = ops.log_softmax(kv.layers.SequenceMask()(*inputs))
-    with pytest.warns(kv.PaddingWarning, match="will decode padding"):
-        model = keras.Model(inputs, kv.decoding.ctc_greedy(logits, blank=1).tokens)
-    with pytest.warns(kv.PaddingWarning, match="1 steps, against 0"):
-        kv.predict(model, [np.eye(2)[[1]], np.eye(2)[[0, 1, 0]]], max_shapes=1, verbose=0)
+    with pytest.raises(ValueError, match="lost at operation 'log_softmax"):
+        kv.decoding.ctc_greedy(logits, blank=1)
 
 
 @pytest.mark.parametrize("jit", JIT)

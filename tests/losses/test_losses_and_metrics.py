@@ -202,3 +202,13 @@ def test_a_model_that_drops_its_mask_warns_in_fit(ending, warns):
     # On JAX a metric has its mask from the loss, which has already warned.
     expected = ["ce"] if BACKEND == "jax" else ["ce", "perplexity"]
     assert named == (expected if warns else [])
+
+
+@pytest.mark.portable
+def test_a_function_whose_steps_read_each_other_is_refused():
+    def relative(y_true, y_pred):
+        return keras.ops.sum(y_pred - y_true, -1) / keras.ops.sum(y_true, (1, 2))[:, None]
+
+    y = kv.layers.SequenceMask()(np.ones((2, 3, 1), "float32"), [3, 1])
+    with pytest.raises(ValueError, match="padding can change 'relative'"):
+        kv.losses.Masked(relative)(np.ones((2, 3, 1), "float32"), y)

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from helpers import alone, assert_close, randomize, sequences
+from functions import Applied
+from helpers import alone, assert_close, host, randomize, sequences
 from keras import layers as stock
 
 import keras_varlen as kv
@@ -107,3 +108,14 @@ def test_export(tmp_path):
     """The export compares its artefact, run in chunks, with one pass of the model."""
     model = chain(layers.SequenceMask(), layers.ZeroPadding1D((1, 0)), layers.MaxPooling1D(1, 2))
     kv.export(kv.stream(model), tmp_path / "model", examples=ROWS, format="litert")
+
+
+@pytest.mark.portable
+def test_any_call_with_a_fixed_lag_streams():
+    model = keras.Sequential([keras.Input((None, 4)), Applied(["long lag"])])
+    stream, x = kv.stream(model), np.ones((1, 10, 4), "float32")
+    state, found = stream.initial_state(1), []
+    for _ in range(3):
+        y, state = stream.step(x, state)
+        found.append(host(y)[0, :, 0])
+    assert_close(np.concatenate(found), np.arange(30) < 24)

@@ -60,6 +60,10 @@ LAYERS = {
     "AveragePooling2D": lambda: layers.AveragePooling2D((4, 2), (3, 2), "same"),
     "GlobalMaxPooling2D": lambda: layers.GlobalMaxPooling2D(keepdims=True),
     "GlobalAveragePooling2D": layers.GlobalAveragePooling2D,
+    "MaxPooling3D": lambda: layers.MaxPooling3D((3, 2, 1), 2, "same"),
+    "AveragePooling3D": lambda: layers.AveragePooling3D((4, 2, 1), (3, 2, 1), "same"),
+    "GlobalMaxPooling3D": layers.GlobalMaxPooling3D,
+    "GlobalAveragePooling3D": lambda: layers.GlobalAveragePooling3D(keepdims=True),
     "STFTSpectrogram": lambda: layers.STFTSpectrogram("psd", 4, 2, padding="same"),
     "MelSpectrogram": lambda: layers.MelSpectrogram(
         8, 2, num_mel_bins=2, top_db=6.0, data_format="channels_last"
@@ -74,13 +78,14 @@ LAYERS = {
     "MultiHeadAttention": lambda: layers.MultiHeadAttention(2, 2, bias_initializer="ones"),
     "TimeDistributed": lambda: layers.TimeDistributed(keras.layers.Dense(2, "sigmoid")),
     "SkipPadding": lambda: layers.SkipPadding(layers.Conv1D(2, 3, 2, "same")),
+    "Unpadded": lambda: layers.Unpadded(keras.layers.Softmax(axis=1)),
     "KeepMask": lambda: layers.KeepMask(keras.layers.EinsumDense("btf,fg->btg", (None, 2))),
 }
 # These reach code that JAX has of its own, and stand for the layers that share it.
 ON_JAX = ["Pad", "GRU", "Conv1D", "MaxPooling1D", "BatchNormalization", "Embedding", "SkipPadding"]
 STEP_SHAPES = {name: (3, 2) for name in LAYERS if name.endswith("Pooling2D")}
 STEP_SHAPES |= dict.fromkeys(["Conv2D", "SeparableConv2D", "DepthwiseConv2D"], (3, 2))
-STEP_SHAPES |= {"Conv3D": (2, 2, 1), "MelSpectrogram": ()}
+STEP_SHAPES |= {name: (2, 2, 1) for name in LAYERS if name.endswith("3D")} | {"MelSpectrogram": ()}
 STEP_SHAPES |= {"ConvLSTM1D": (3, 2), "ConvLSTM2D": (2, 2, 1), "ConvLSTM3D": (2, 1, 2, 1)}
 
 

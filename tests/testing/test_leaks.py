@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import sequences
+from helpers import assert_close, sequences
 from keras import layers as stock
 from keras import ops
 
@@ -84,8 +84,8 @@ def test_it_pads_no_wider_than_a_table_of_positions():
 
 
 @pytest.mark.portable
-def test_predict_warns_about_a_leak_once():
+def test_predict_runs_a_model_that_leaks_without_padding():
     model = masked(lambda x: ops.mean(x, axis=1))
-    with pytest.warns(kv.PaddingWarning, match="example 1 gave values") as caught:
-        [kv.predict(model, ROWS, max_shapes=1, verbose=0) for _ in range(2)]
-    assert [w.category for w in caught].count(kv.PaddingWarning) == 1
+    with pytest.warns(kv.PaddingWarning, match="operation 'mean"):
+        found = kv.predict(model, ROWS, max_shapes=1, verbose=0)
+    assert_close(found, np.stack([np.mean(row, 0) for row in ROWS]))

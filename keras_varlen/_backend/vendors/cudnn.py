@@ -1,7 +1,6 @@
 """What cuDNN's kernels, and PyTorch's copies of them, can compute."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,13 +21,6 @@ def obstacle(cell: Any) -> str | None:
     if not getattr(cell, "reset_after", True):
         return "the vendor's GRU needs reset_after=True"
     return None
-
-
-def keras_call(name: str) -> Any:
-    """The backend's `lstm` or `gru`, which the stock layers call."""
-    return getattr(
-        importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn"), name
-    )
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import keras
 
 from keras_varlen._backend.types import Tensor
 from keras_varlen._backend.vendors import cudnn
+from keras_varlen._keras import backend_rnn
 
 COMPILES = True
 SKIPS_PADDING = False
@@ -28,7 +29,7 @@ def obstacle(cell: Any) -> str | None:
         return "JAX cannot split a call of cuDNN over devices"
     if found := cudnn.obstacle(cell):
         return found
-    if not cudnn.keras_call("cudnn_ok")(cell.activation, cell.recurrent_activation, False):
+    if not backend_rnn("cudnn_ok")(cell.activation, cell.recurrent_activation, False):
         return f"Keras {keras.__version__} does not call cuDNN on JAX"
     return None
 
@@ -39,7 +40,7 @@ def run(
     if lengths is None:
         activations = cell.activation, cell.recurrent_activation
         with cudnn.no_fallback(cell):
-            return cudnn.keras_call("lstm")(x, *state, None, *weights, *activations, True)[1:]
+            return backend_rnn("lstm")(x, *state, None, *weights, *activations, True)[1:]
 
     from jax.experimental import rnn
 

@@ -10,6 +10,7 @@ from tensorflow.python.eager import context
 from keras_varlen._backend import tensorflow as native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._backend.vendors import cudnn
+from keras_varlen._keras import backend_rnn
 
 COMPILES = False
 SKIPS_PADDING = False
@@ -32,7 +33,7 @@ def obstacle(cell: Any) -> str | None:
 def run(
     cell: Any, weights: Sequence[Tensor], x: Tensor, state: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    call = cudnn.keras_call("lstm" if isinstance(cell, keras.layers.LSTMCell) else "gru")
+    call = backend_rnn("lstm" if isinstance(cell, keras.layers.LSTMCell) else "gru")
     mask = None if lengths is None else tf.sequence_mask(lengths, tf.shape(x)[1])
     activations = cell.activation, cell.recurrent_activation
     with cudnn.no_fallback(cell):

@@ -1,8 +1,8 @@
 """Runs any padding-invariant function on groups of rows, each cropped to its own width.
 
-`anatomy.py` measures which inputs share an axis of time, and where the steps of each output
-belong. `job.py` calls the function on one group. `groups.py` picks groups of any shape, and
-`tiles.py` picks them from the few shapes that XLA has compiled.
+`job.py` calls the function on one group. `groups.py` picks groups of any shape, and `tiles.py`
+picks them from the few shapes that XLA has compiled. `exact.py` serves any other function, with
+groups that hold no padding.
 """
 
 from keras import ops

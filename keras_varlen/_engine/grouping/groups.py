@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_varlen._backend import dynamic, native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._engine.grouping.job import Job, fold, unfold
+from keras_varlen._engine.grouping.job import Job, fold, true_places, unfold
 
 
 def _ladder(rungs: int) -> np.ndarray:
@@ -69,7 +69,7 @@ def run(job: Job) -> list[Tensor]:
     def restore(index: int) -> Tensor:
         if (place := job.places[index]) is None:
             return dynamic.scatter_rows(results[index], plan.order, job.batch)
-        if place == "front":
+        if isinstance(place, str):  # At the front
             time = own_widths[index][0]
             positions = unfold(ops.arange(job.batch * time, dtype="int32"), job.batch, time)
             where = _slots(plan, positions, own_widths[index])
@@ -108,7 +108,7 @@ def _plan(job: Job) -> _Plan:
     # A group's size and widths are noted at its first row.
     empty = ops.zeros((), "int32"), ops.zeros_like(index), ops.zeros_like(lengths)
     _, rows, widths = ops.while_loop(lambda start, *_: start < job.batch, add_group, empty)
-    starts = _true_places(rows > 0)
+    starts = true_places(rows > 0)
     group = ops.cumsum(ops.cast(rows > 0, "int32")) - 1
     return _Plan(order, group, native.gather_rows(rows, starts), native.gather_rows(widths, starts))
 
@@ -118,13 +118,9 @@ def _slots(plan: _Plan, positions: Tensor, widths: Tensor) -> Tensor:
     step = ops.arange(ops.shape(positions)[1], dtype="int32")
     inside = step < ops.expand_dims(native.gather_rows(widths, plan.group), 1)
     positions = fold(native.gather_rows(positions, plan.order))
-    return native.gather_rows(positions, _true_places(fold(inside)))
+    return native.gather_rows(positions, true_places(fold(inside)))
 
 
 def _round_up(sizes: Tensor, ladder: np.ndarray) -> Tensor:
     rungs = ops.convert_to_tensor(ladder.astype("int32"))
     return ops.min(ops.where(rungs >= ops.expand_dims(sizes, -1), rungs, 2**31 - 1), axis=-1)
-
-
-def _true_places(flags: Tensor) -> Tensor:
-    return ops.cast(ops.nonzero(flags)[0], "int32")

@@ -12,8 +12,27 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import dtype_of
-from keras_varlen._engine.grouping.anatomy import Anatomy, Place, own_mask
 from keras_varlen._keras import set_mask
+from keras_varlen._reading import Reading, own_mask
+from keras_varlen._reading.reader import Place
+
+
+class UnfitError(ValueError):
+    """The function would not give its own results on groups of rows."""
+
+
+def refuse_updates(effects: pure.Effects, losses: bool = True) -> None:
+    """Raises for what a call does besides giving its result, as a group is not the batch."""
+    if effects.updated:
+        raise UnfitError(
+            f"it updates {effects.updated[0]}, which would see one group of rows at a time. "
+            "Keep a `BatchNormalization` or a stateful layer outside the wrapper, or freeze it"
+        )
+    if effects.losses and losses:
+        raise UnfitError(
+            "its activity penalty or its `add_loss` would see one group of rows at a time. "
+            "Keep that outside the wrapper"
+        )
 
 
 class Job:
@@ -34,34 +53,33 @@ class Job:
         function: Callable[[list[Tensor]], Nest],
         tensors: Sequence[Tensor],
         masks: Sequence[Tensor | None],
-        anatomy: Anatomy,
+        reading: Reading,
         variables: Sequence[keras.Variable],
         overhead: int,
-        check: Callable[[pure.Effects], None],
     ) -> None:
-        self._function, self._anatomy, self._check = function, anatomy, check
-        self.variables, self.overhead = [*variables, *anatomy.borrowed], overhead
+        self._function, self._reading, self.overhead = function, reading, overhead
+        borrowed = {id(v): v for each in reading.effects for v in each.borrowed}
+        self.variables = [*variables, *borrowed.values()]
+        self._axes, places = reading.numbered()
         self._seeds: list[keras.Variable] = []
         members = [
-            {id(m): m for m, own in zip(masks, anatomy.axes, strict=True) if own == axis}.values()
-            for axis in sorted(axis for axis in set(anatomy.axes) if axis is not None)
+            {id(m): m for m, own in zip(masks, self._axes, strict=True) if own == axis}.values()
+            for axis in range(len(set(self._axes) - {None}))
         ]
         self._valid = [reduce(ops.logical_or, map(_steps, each)) for each in members]
         self._own_masks = [
             index
-            for index, axis in enumerate(anatomy.axes)
+            for index, axis in enumerate(self._axes)
             if axis is not None and masks[index] is not self._valid[axis]
         ]
         self.operands = [*tensors, *(masks[index] for index in self._own_masks)]
-        self.axes = [*anatomy.axes, *(anatomy.axes[index] for index in self._own_masks)]
-        self.prefixes = [
-            Prefix.of(m, masking.prefix_lengths(m) is not None, False) for m in self._valid
-        ]
+        self.axes = [*self._axes, *(self._axes[index] for index in self._own_masks)]
+        self.prefixes = list(map(Prefix.forwards, self._valid))
         self.batch = ops.shape(self._valid[0])[0]
         self.widths = [ops.shape(mask)[1] for mask in self._valid]
-        timed = [each for each in anatomy.outputs if each.place is not None]
-        self.places: list[Place] = [each.place for each in (*anatomy.outputs, *timed)]
-        self.dtypes = [_carried(each.dtype) for each in anatomy.outputs] + ["int32"] * len(timed)
+        timed = [place for place in places if place is not None]
+        self.places: list[Place] = [*places, *timed]
+        self.dtypes = [_carried(each.dtype) for each in reading.outputs] + ["int32"] * len(timed)
 
     def __call__(
         self,
@@ -71,26 +89,28 @@ class Job:
         turn: Size,
     ) -> list[Tensor]:
         """The results for a group, zero at padding. `values` are those of the variables."""
-        count, valid = len(self._anatomy.axes), {}
+        count, valid = len(self._axes), {}
         for x, axis in zip(operands, self.axes, strict=True):
             if axis is not None and axis not in valid:
                 valid[axis] = masking.first_steps(lengths[axis], ops.shape(x)[1])
         own = dict(zip(self._own_masks, operands[count:], strict=True))
         tensors = list(operands[:count])
-        for index, axis in enumerate(self._anatomy.axes):
+        for index, axis in enumerate(self._axes):
             if axis is not None:
                 mask = masking.fill(own[index], valid[axis]) if index in own else valid[axis]
                 tensors[index] = masking.fill(tensors[index], mask)
-                set_mask(tensors[index], mask)
+                set_mask(tensors[index], mask if self._reading.specs[index].mask_rank else None)
         outputs, effects = pure.call(lambda: self._function(tensors), self.variables, values, turn)
-        self._check(effects)
+        refuse_updates(effects)
+        if effects.borrowed:
+            raise UnfitError(f"it reads {effects.borrowed[0].path}, which none of its layers holds")
         self._seeds = effects.seeds
 
         results, masks = [], []
-        for y, output in zip(tree.flatten(outputs), self._anatomy.outputs, strict=True):
-            if output.place is not None:
+        for y, place in zip(tree.flatten(outputs), self.places, strict=False):
+            if place is not None:
                 mask = own_mask(y)
-                masks.append(valid[int(output.place)] if mask is None else mask)
+                masks.append(valid[int(place)] if mask is None else mask)
                 y = masking.fill(y, masks[-1])
             results.append(y)
         return [ops.cast(y, _carried(dtype_of(y))) for y in (*results, *masks)]
@@ -119,11 +139,11 @@ class Job:
     def finish(self, results: Sequence[Tensor]) -> Nest:
         """The function's outputs with their masks, from the results for the whole batch."""
         pure.advance(self._seeds)
-        outputs, masks = [], iter(results[len(self._anatomy.outputs) :])
-        for y, output in zip(results, self._anatomy.outputs, strict=False):
+        outputs, masks = [], iter(results[len(self._reading.outputs) :])
+        for y, output in zip(results, self._reading.outputs, strict=False):
             outputs.append(ops.cast(y, output.dtype))
             set_mask(outputs[-1], None if output.place is None else ops.cast(next(masks), "bool"))
-        return tree.pack_sequence_as(self._anatomy.structure, outputs)
+        return tree.pack_sequence_as(self._reading.structure, outputs)
 
 
 def fold(x: Tensor) -> Tensor:
@@ -134,6 +154,10 @@ def fold(x: Tensor) -> Tensor:
 
 def unfold(x: Tensor, rows: Size, steps: Size) -> Tensor:
     return ops.reshape(x, (rows, steps, *ops.shape(x)[1:]))
+
+
+def true_places(flags: Tensor) -> Tensor:
+    return ops.cast(ops.nonzero(flags)[0], "int32")
 
 
 def _steps(mask: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.sums import add_to, cast_like, new_totals
 from keras_varlen._core.values import is_float, pick, replaced
-from keras_varlen._engine.grouping.anatomy import Place
 from keras_varlen._engine.grouping.job import Job, fold, unfold
+from keras_varlen._reading.reader import Place
 
 # Each width is compiled, forward and backward, so there are few. They are in 64ths of the time.
 _LADDER = (64, 32, 18, 10)
@@ -123,7 +123,7 @@ class _Tile:
     def _index(self, x: Tensor, place: Place, width: Size) -> Tensor:
         if place is None:
             return self._rows
-        if place == "front":
+        if isinstance(place, str):  # At the front
             time = ops.shape(x)[0] // ops.shape(self._fixed.order)[0]
             return ops.expand_dims(self._rows * time, 1) + ops.arange(width, dtype="int32")
         return xla.take_rows(self._fixed.positions[place], self._rows)[

@@ -14,8 +14,19 @@ from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, protocol
 from keras_varlen._engine.recurrent.request import Options, Padding
-from keras_varlen._engine.recurrent.runners import Unroller, prepare_constants
-from keras_varlen._keras import call_context_training, get_mask, set_mask
+from keras_varlen._engine.recurrent.runners import (
+    Unroller,
+    cell_that_looks_ahead,
+    prepare_constants,
+)
+from keras_varlen._keras import (
+    call_context_training,
+    get_mask,
+    in_symbolic_scope,
+    set_mask,
+    sublayers,
+)
+from keras_varlen._reading import is_reading, stand_in, unwatched
 
 
 @native.no_autograph
@@ -81,11 +92,14 @@ def unroll(
     if time_major:
         inputs = tree.map_structure(_swap, inputs)
         mask = None if mask is None else _swap(to_tensor(mask))
-    mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
-
     direction = Direction(cell, initial_state, reverse, engine)
-    training = call_context_training() if training is None else training
-    [(outputs, state)] = run([direction], inputs, mask, training, constants)
+    if is_reading():
+        given = next((each for each in (valid_length, mask, attached) if each is not None), None)
+        outputs, state, mask = _stand_ins(direction, inputs, given, constants)
+    else:
+        mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
+        training = call_context_training() if training is None else training
+        [(outputs, state)] = run([direction], inputs, mask, training, constants)
     if time_major:
         return tree.map_structure(_swap, outputs), state
     for y in tree.flatten(outputs):
@@ -133,6 +147,8 @@ def run(
         if constants is not None:
             constants = _constants.for_rows(prepare_constants(each.cell, constants), batch)
         protocol.build(each.cell, protocol.step_shape(protocol.shapes(inputs)))
+        if mask is not None and not in_symbolic_scope():
+            _refuse_batch_totals(each.cell, training)
     states = [_start(each, batch) for each in directions]
     is_prefix = mask is None or masking.prefix_lengths(mask) is not None
     padding: Padding = "right" if is_prefix else "anywhere"
@@ -174,6 +190,38 @@ def run(
         )
         for each, (outputs, state) in zip(directions, results(), strict=True)
     ]
+
+
+def _stand_ins(
+    direction: Direction, inputs: Nest, given: Tensor | None, constants: Nest
+) -> tuple[Nest, Nest, Tensor | None]:
+    """The outputs, the state and the mask, for the reader. `given` holds lengths or a mask."""
+    cell, lead = direction.cell, tuple(tree.flatten(inputs)[0].shape[:2])
+    with unwatched():
+        if constants is not None:
+            prepare_constants(cell, constants)
+        step = protocol.output_spec(cell, protocol.step_shape(protocol.shapes(inputs)))
+        state = _start(direction, lead[0])
+    outputs = tree.map_structure(lambda y: keras.KerasTensor(lead + y.shape[1:], y.dtype), step)
+    operands, is_told = (inputs, given, direction.initial_state, constants), given is not None
+    is_causal = not (direction.reverse or cell_that_looks_ahead(cell))
+    if given is not None and tuple(given.shape) != lead:
+        given = stand_in(keras.KerasTensor(lead, "bool"), ops.reshape(given, (-1,)), is_zeroed=True)
+    outputs = stand_in(outputs, operands, is_told, is_causal, is_zeroed=is_told)
+    return outputs, stand_in(state, operands, is_told), given
+
+
+def _refuse_batch_totals(cell: keras.Layer, training: bool | None) -> None:
+    """A step runs on rows that have ended too, and these layers would count them."""
+    for part in sublayers(cell):
+        learns = isinstance(part, keras.layers.BatchNormalization) and part.trainable and training
+        if learns or part.activity_regularizer is not None:
+            total = "statistics" if learns else "activity penalty"
+            raise ValueError(
+                f"Padding would enter the {total} of layer {part.name!r}, inside cell "
+                f"{cell.name!r}. Use `LayerNormalization` there, and "
+                "put an `activity_regularizer` on the recurrent layer itself."
+            )
 
 
 def _start(direction: Direction, batch: Size) -> Nest:

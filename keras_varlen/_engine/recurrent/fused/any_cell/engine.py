@@ -108,7 +108,7 @@ class _Key:
 
 @session_cache(64)
 def _refusal(key: _Key) -> str | None:
-    return probe.measure(key.step, key.specs, key.is_noisy)
+    return probe.mixing(key.step, key.specs)
 
 
 @session_cache(64)

@@ -1,0 +1,235 @@
+"""A TensorFlow graph as a program. `__init__.py` documents the functions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
+
+from keras_varlen._backend.programs import values
+from keras_varlen._backend.programs.values import Sizes, Value
+from keras_varlen._backend.types import Tensor
+
+_KINDS = {"Add": "add", "AddN": "add", "AddV2": "add", "Sub": "add", "Cast": "copy", "Neg": "copy"}
+_KINDS |= {"LogicalAnd": "product", "Mul": "product", "RealDiv": "quotient"}
+_KINDS |= {"Equal": "equal", "NotEqual": "equal"}
+_ELEMENTWISE = """
+    Abs Acos Acosh Angle AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1e
+    BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh
+    Digamma Div DivNoNan Elu Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual
+    Igamma Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p
+    LogicalNot LogicalOr LookupTableFindV2 Maximum Minimum Mod MulNoNan NextAfter Pow Real
+    Reciprocal Relu Relu6 RightShift Rint Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus
+    Softsign Sqrt Square SquaredDifference StaticRegexReplace StringLength StringLower
+    StringToHashBucketFast StringToNumber Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+""".split()  # noqa: SIM905
+
+
+def trace(function: Callable[[], Sequence[Tensor]]) -> list[Value]:
+    graph = tf.__internal__.FuncGraph("read")
+    with graph.as_default():
+        outputs = function()
+    captured = {inner.name: _captured(outer) for outer, inner in graph.captures}
+    return _walk(graph, captured, outputs)
+
+
+def blank(shape: Sequence[int], dtype: str) -> Tensor:
+    return tf.compat.v1.placeholder(dtype, shape)
+
+
+seed = blank
+
+
+def _captured(x: Tensor) -> Value:
+    if x.dtype == tf.resource or tf.is_symbolic_tensor(x):
+        return Value("state", [n or 1 for n in x.shape], kind="state")
+    return values.constant(x.numpy())
+
+
+def _walk(graph: tf.Graph, found: dict[str, Value], outputs: Sequence[Tensor]) -> list[Value]:
+    def value(x: Tensor) -> Value:
+        if not tf.is_symbolic_tensor(x):
+            return values.constant(x)
+        if x.graph is not graph:
+            raise ValueError("A layer is called inside a graph of its own.")
+        return found[x.name]
+
+    for op in graph.get_operations():
+        if not op.outputs or op.outputs[0].name in found:
+            continue
+        operands = list(map(value, op.inputs))
+        if op.type.endswith("PartitionedCall"):
+            inner = graph._get_function(op.get_attr("f").name).graph
+            given = {x.name: operand for x, operand in zip(inner.inputs, operands, strict=True)}
+            results = _walk(inner, given, inner.outputs)
+        else:
+            results = [_result(op, y, operands) for y in op.outputs]
+        found.update(zip((y.name for y in op.outputs), results, strict=True))
+    return list(map(value, outputs))
+
+
+def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
+    if not y.shape.is_fully_defined() or any(x.kind == "unsized" for x in operands):
+        return Value(op.type, [n or 1 for n in y.shape] if y.shape.rank else [], kind="unsized")
+    shape = y.shape.as_list()
+    # Arithmetic on shapes takes all of a shape, where it may need only the features.
+    is_size = y.dtype.is_integer and np.prod(shape) < 9 and op.type != "Range"
+    # `tf.nn.softmax` joins ranges into the order of its axes.
+    parts = [each for x in operands for each in (x.operands if _is_axes(x, op) else [x])]
+    if is_size and parts and all(map(_is_constant, parts)) and not op.op_def.is_stateful:
+        return values.constant(try_evaluate_constant(y))
+    found = _rule(op, y.value_index, shape, operands)
+    return found or values.opaque(op.type, shape, operands, _attributes(op))
+
+
+def _is_axes(x: Value, op: tf.Operation) -> bool:
+    return op.type == "ConcatV2" and x.kind == "range" and x.shape[0] < 6
+
+
+def _is_constant(x: Value) -> bool:
+    return math.prod(x.shape) < 9 and _array(x) is not None
+
+
+def _array(x: Value) -> Any:
+    if x.kind == "broadcast" and (inner := x.operands[0]).kind == "constant" and not inner.shape:
+        return np.broadcast_to(inner.detail, x.shape)
+    return x.detail if x.kind == "constant" else None
+
+
+def _attributes(op: tf.Operation) -> Any:
+    """Those that are numbers or words. A function's name differs from trace to trace."""
+    kinds = "int", "float", "bool", "string", "list(int)", "list(float)"
+    return [op.get_attr(each.name) for each in op.op_def.attr if each.type in kinds]
+
+
+def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> Value | None:
+    name, attribute, x = op.type, op.get_attr, operands[0] if operands else Value("", [])
+    if name in _KINDS or name in _ELEMENTWISE:
+        return values.elementwise(name, shape, operands, _KINDS.get(name, ""), _attributes(op))
+    if "Random" in name and not name.endswith(("Counter", "Shuffle")):
+        return values.noise(shape, operands[1:] if name.startswith("Stateless") else [])
+    match name:
+        case "Const":
+            return values.constant(tf.make_ndarray(attribute("value")))
+        case "Shape" | "Size":
+            return values.constant(x.shape if name == "Shape" else np.prod(x.shape))
+        case "Identity" | "IdentityN" | "StopGradient" | "EnsureShape" | "CheckNumerics":
+            return operands[index]
+        case "Reshape" | "ExpandDims" | "Squeeze":
+            return values.reshaped(shape, x)
+        case "Fill" | "BroadcastTo":
+            return values.broadcast(shape, operands[name == "Fill"])
+        case "ZerosLike" | "OnesLike":
+            return values.broadcast(shape, values.constant(int(name == "OnesLike")))
+        case "Tile":
+            return values.tiled(shape, x)
+        case "Range":
+            return values.counting(shape[0], x, operands[2])
+        case "BiasAdd" if attribute("data_format") == b"NHWC":
+            return values.elementwise(name, shape, operands)
+        case "Bitcast" | "Select" if all(list(each.shape) == shape for each in operands):
+            return values.elementwise(name, shape, operands)
+        case "SoftmaxCrossEntropyWithLogits" | "SparseSoftmaxCrossEntropyWithLogits" | "InTopKV2":
+            letters = ("ik"[: len(each.shape)] for each in operands)
+            return values.labelled(name, shape, operands, letters, "ij"[: len(shape)])
+        case "Pack":
+            return values.joined(shape, operands, attribute("axis"))
+        case "Unpack":
+            return values.part(shape, x, attribute("axis"), index)
+        case "Softmax" | "LogSoftmax" | "TopKV2" | "RFFT" | "IRFFT" | "FFT" | "IFFT":
+            return values.along(name, shape, operands, [-1])
+        case "MatrixBandPart":
+            return values.triangle(name, x, operands[1:])
+        case "MatMul":
+            flips = attribute("transpose_a"), attribute("transpose_b")
+            return values.multiplied(shape, x, operands[1], flips)
+        case "BatchMatMulV2" | "BatchMatMulV3":
+            flips = attribute("adj_x"), attribute("adj_y")
+            return values.multiplied(shape, x, operands[1], flips)
+        case "Einsum":
+            *terms, result = attribute("equation").decode().replace("->", ",").split(",")
+            labels = [_labels(t, len(each.shape)) for t, each in zip(terms, operands, strict=True)]
+            return values.labelled(name, shape, operands, labels, _labels(result, len(shape)))
+        case "OneHot":
+            axes = [a for a in range(len(shape)) if a != attribute("axis") % len(shape)]
+            return Value(name, shape, operands, [axes, [], [], []])
+        case "Conv2D" | "Conv3D" | "DepthwiseConv2dNative" | "MaxPool" | "AvgPool":
+            return _windowed(op, shape, operands)
+    known = [_array(each) if np.prod(each.shape) < 99 else None for each in operands]
+    return _with_settings(op, index, shape, operands, known)
+
+
+def _with_settings(
+    op: tf.Operation, index: int, shape: Sizes, operands: list[Value], known: list[Any]
+) -> Value | None:
+    """The operations that take axes or bounds as tensors, which must be `known` constants."""
+    name, attribute = op.type, op.get_attr
+    match name, operands, [None if each is None else each.tolist() for each in known]:
+        case "Transpose", [x, _], [_, list(order)]:
+            return values.transposed(x, order)
+        case "ConcatV2", [*pieces, _], [*_, int(axis)]:
+            return values.joined(shape, pieces, axis)
+        case ("Split", [_, x], [int(axis), _]) | ("SplitV", [x, _, _], [_, _, int(axis)]):
+            return values.part(shape, x, axis, sum(y.shape[axis] for y in op.outputs[:index]))
+        case "Slice", [x, _, _], [_, list(starts), _]:
+            return values.sliced(shape, x, starts, [1] * len(shape))
+        case "StridedSlice", [x, *_], [_, list(starts), list(stops), list(strides)]:
+            return _indexed(op, shape, x, zip(starts, stops, strides, strict=True))
+        case "Pad" | "PadV2", [x, _, *filler], [_, list(widths), *_]:
+            return values.padded(shape, x, [before for before, _ in widths], filler)
+        case "MirrorPad", [x, _], [_, list(widths)]:
+            return values.along(name, shape, [x], np.flatnonzero(np.any(widths, axis=1)))
+        case "Cumsum" | "Cumprod", [x, _], [_, int(axis)]:
+            return values.accumulated(name, x, axis, attribute("reverse"))
+        case "GatherV2", [x, indices, _], [_, _, int(axis)] if attribute("batch_dims") >= 0:
+            return values.gathered(shape, x, indices, axis, attribute("batch_dims"))
+        case "Roll", [x, amount, _], [_, _, int() | list() as axes]:
+            return values.along(name, shape, [x, values.opaque(name, [], [amount])], np.ravel(axes))
+        case (
+            "Sum" | "Mean" | "Max" | "Min" | "Prod" | "All" | "Any" | "ArgMax" | "ArgMin",
+            [x, _],
+            [_, int() | list() as axes],
+        ) | ("ReverseV2", [x, _], [_, list() as axes]):
+            return values.along(name, shape, [x], np.ravel(axes), "sum" if name == "Sum" else "")
+    return None
+
+
+def _labels(term: str, rank: int) -> list[Any]:
+    """The labels of an `einsum`'s term. Those of an ellipsis count from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+def _indexed(op: tf.Operation, shape: Sizes, x: Value, bounds: Any) -> Value:
+    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+    masks = [op.get_attr(f"{name}_mask") for name in names]
+    key: list[Any] = []
+    for place, (start, stop, stride) in enumerate(bounds):
+        no_start, no_stop, ellipsis, new, single = (mask >> place & 1 for mask in masks)
+        if ellipsis:
+            key.append(...)
+        elif single:
+            key.append(slice(start, start + 1 or None))
+        elif not new:
+            key.append(slice(None if no_start else start, None if no_stop else stop, stride))
+    key += [] if ... in key else [...]
+    key[key.index(...) : key.index(...) + 1] = [slice(None)] * (len(x.shape) - len(key) + 1)
+    taken = [range(size)[each] for size, each in zip(x.shape, key, strict=True)]
+    starts, strides = [each.start for each in taken], [each.step for each in taken]
+    return values.reshaped(shape, values.sliced(list(map(len, taken)), x, starts, strides))
+
+
+def _windowed(op: tf.Operation, shape: Sizes, operands: list[Value]) -> Value | None:
+    padding, pools = op.get_attr("padding"), op.type.endswith("Pool")
+    if padding == b"EXPLICIT" or not op.get_attr("data_format").endswith(b"C"):
+        return None
+    sizes = op.get_attr("ksize") if pools else [1, *operands[1].shape]
+    gaps = [1] * len(shape) if pools else op.get_attr("dilations")
+    windows = []
+    for axis in range(1, len(shape) - 1):
+        span = (sizes[axis] - 1) * gaps[axis] + 1
+        lead = (span - 1) // 2 if padding == b"SAME" else 0
+        windows.append((axis, span, op.get_attr("strides")[axis], lead))
+    return values.windowed(op.type, shape, operands, windows, features=len(shape) - 1)

@@ -1,0 +1,28 @@
+"""The symbols from which `kv.convert` builds nested models."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_varlen._backend.types import Nest
+from keras_varlen._reading.nodes import mask_rank, symbols
+from keras_varlen.layers._base import with_symbolic_mask
+
+
+def fresh(x: keras.KerasTensor, masked: bool = True) -> keras.KerasTensor:
+    """An input that stands for `x` in a nested model."""
+    new = keras.Input(batch_shape=x.shape, dtype=x.dtype, ragged=x.ragged)
+    return marked(new, [mask_rank(x) * masked])
+
+
+def marked(outputs: Nest, ranks: list[int]) -> Nest:
+    """Notes the rank of the mask that each will have, which a nested model does not."""
+    for y, rank in zip(symbols(outputs), ranks, strict=True):
+        if rank:
+            with_symbolic_mask(y, rank)
+    return outputs
+
+
+def one_or_all(tensors: Sequence[Any]) -> Nest:
+    return tensors[0] if len(tensors) == 1 else tensors

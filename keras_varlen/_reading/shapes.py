@@ -1,0 +1,100 @@
+"""Finds which axes of a call's outputs vary with the widths, whatever else the call does."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import keras
+from keras import tree
+
+from keras_varlen._backend.types import Nest, Shape
+from keras_varlen._core import pure
+from keras_varlen._keras import hooks
+from keras_varlen._reading import tracing
+from keras_varlen._reading.reader import ways_to_part
+from keras_varlen._reading.tracing import Call, Spec, Trace
+
+# A slice such as `x[:, :5]` varies only among narrow rows, and a window needs wide ones.
+_WIDTHS = 2, 7, 12, 48, 64, 1024, 20_480
+
+
+class Result(NamedTuple):
+    shape: Shape  # At any one size
+    dtype: str
+    has_rows: bool
+    free: dict[int, int | None]  # For each axis that varies, the time axis that is as wide, if any
+
+
+class Shapes(NamedTuple):
+    specs: Sequence[Spec]
+    results: list[Result]
+    structure: Nest
+
+
+class _Seen(NamedTuple):
+    rows: int
+    widths: list[int]
+    outputs: list[Spec]
+    structure: Nest
+
+
+def shapes_of(call: Call) -> Shapes:
+    """The specs of the result may give a sequence its own width, or a tensor more axes of time."""
+
+    def find() -> Shapes:
+        for specs in _ways(call.specs):
+            if len(seen := list(_traced(replace(call, specs=specs)))) > 1:
+                return _compared(specs, seen)
+        # Code that needs values cannot be traced, but Keras may have been told its shapes.
+        return _compared(call.specs, [_symbolic(call, 3, 48), _symbolic(call, 5, 64)])
+
+    return pure.outside_traces(find)
+
+
+def tied(specs: Sequence[Spec]) -> list[Spec]:
+    """The specs with one axis of time for all axes that are as wide as the first sequence."""
+    width = next(spec.shape[1] for spec in specs if spec.axes)
+    return [
+        spec._replace(axes=tuple(0 if n == width else None for n in spec.shape[1:]))
+        for spec in specs
+    ]
+
+
+def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
+    """An axis without a mask is tied to time only if it must be, as in a matrix of neighbours."""
+
+    # A stand-in would take an attention mask of any shape.
+    shared = [b if a.dtype == "bool" else a for a, b in zip(specs, tied(specs), strict=True)]
+    has_ties = any(a.time_axes != b.time_axes for a, b in zip(specs, shared, strict=True))
+    return [*([] if has_ties else ways_to_part(specs)), shared, tied(specs)]
+
+
+def _traced(call: Call) -> Iterator[_Seen]:
+    for index, width in enumerate(_WIDTHS):
+        found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
+        if isinstance(found, Trace):
+            yield _Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
+
+
+def _symbolic(call: Call, rows: int, width: int) -> _Seen:
+    widths = call.widths(width)
+    inputs = [keras.KerasTensor(spec.sized(rows, widths), spec.dtype) for spec in call.specs]
+    with hooks.any_sizes(call.operations):
+        outputs = call.function(inputs, False)
+    return _Seen(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
+
+
+def _compared(specs: Sequence[Spec], seen: list[_Seen]) -> Shapes:
+    widths = list(zip(*(each.widths for each in seen), strict=True))
+
+    def result(*same: Spec) -> Result:
+        sizes = list(zip(*(each.shape for each in same), strict=False))
+        has_rows = bool(sizes) and all(
+            n in (None, s.rows) for n, s in zip(sizes[0], seen, strict=True)
+        )
+        varying = [axis for axis, own in enumerate(sizes) if None in own or len(set(own)) > 1]
+        free = {a: widths.index(sizes[a]) if sizes[a] in widths else None for a in varying if a}
+        return Result(same[0].shape, same[0].dtype, has_rows, free)
+
+    results = list(map(result, *(each.outputs for each in seen)))
+    return Shapes(specs, results, tree.map_structure(lambda _: 0, seen[0].structure))

@@ -1,0 +1,310 @@
+"""What takes the place of a layer's call in a trace, where its behaviour need not be read."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend.programs import tracer
+from keras_varlen._backend.programs.values import Route, Shift
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.values import check_choice, dtype_of
+from keras_varlen._keras import forgetting_calls, get_mask, hooks, set_mask
+from keras_varlen._reading.flow import Given
+
+BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
+ATTENTION = (
+    keras.layers.Attention,
+    keras.layers.GroupQueryAttention,
+    keras.layers.MultiHeadAttention,
+)
+_LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
+
+
+class Definition(NamedTuple):
+    """What a blank tensor stands for. The fields are those of a `Value`."""
+
+    tensor: Tensor
+    operands: list[Tensor]
+    routes: list[list[Route]]
+    given: Given
+
+
+_current: ContextVar["StandIns | None"] = ContextVar("stand_ins", default=None)
+
+
+def origin(operation: Any) -> str:
+    """Who wrote the `call` of an operation: `"keras"`, `"keras_varlen"` or `"user"`."""
+    package = type(operation).call.__module__.partition(".")[0]
+    return package if package in ("keras", "keras_varlen") else "user"
+
+
+def declared(operation: Any) -> str | None:
+    """Its `time_behaviour`, unless it only inherits that from a class whose `call` it replaces."""
+    for names in map(vars, (operation, *type(operation).__mro__)):
+        if "time_behaviour" in names:
+            break
+        if "call" in names and names is not vars(operation) and origin(operation) == "user":
+            return None
+    found = getattr(operation, "time_behaviour", None)
+    check_choice("time_behaviour", found, (None, *BEHAVIOURS))
+    return found
+
+
+def is_reading() -> bool:
+    """Whether the caller runs inside one of the reader's traces."""
+    return _current.get() is not None
+
+
+def stand_in(
+    like: Nest,
+    operands: Nest,
+    is_told: bool = True,
+    is_causal: bool = False,
+    is_zeroed: bool = False,
+) -> Nest:
+    """What one of our functions gives while `is_reading`: blanks with the shapes of `like`.
+
+    Args:
+        like: Tensors or symbols.
+        operands: The function's arguments.
+        is_told: Whether it has lengths or a mask, and so keeps padding out of its results.
+        is_causal: Whether, without those, a step of its results reads no later step.
+        is_zeroed: Whether its results are zero at padding.
+    """
+    stand_ins, tensors = _current.get(), _tensors(operands)
+    assert stand_ins is not None
+
+    def result(y: Tensor) -> Tensor:
+        shape, behaviour = list(y.shape), "causal" if is_causal else "global"
+        routes = [_routes(None, behaviour, x.shape, shape, False, is_told) for x in tensors]
+        is_mask = dtype_of(y) == "bool" and all(len(x.shape) < 2 for x in tensors)
+        given = Given((is_told,) * len(tensors), is_zeroed=is_zeroed, knows_mask=is_mask)
+        blank = tracer.blank(shape, dtype_of(y))
+        stand_ins.definitions.append(Definition(blank, tensors, routes, given))
+        return blank
+
+    stand_ins.hands_masks |= is_told
+    return tree.map_structure(result, like)
+
+
+def call_new(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nest:
+    """Calls a layer of ours that no model holds, and which a trace would thus not know."""
+    stand_ins = _current.get()
+    if stand_ins is None:
+        return layer(*args, **kwargs)
+    return stand_ins(layer, layer.call, args, kwargs)
+
+
+class StandIns:
+    """Runs the calls within one trace, and collects the `definitions` of its blank tensors."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width  # For an axis whose size a layer leaves open
+        self.definitions: list[Definition] = []
+        self.hands_masks = False  # Whether any layer has taken a mask
+
+    def blank(self, shape: Any, dtype: str, given: Given) -> Tensor:
+        tensor = (tracer.seed if given.is_seed else tracer.blank)(shape, dtype)
+        self.definitions.append(Definition(tensor, [], [], given))
+        return tensor
+
+    def __call__(self, operation: Any, call: Callable[..., Nest], args: Any, kwargs: Any) -> Nest:
+        if not isinstance(operation, keras.Layer):
+            return call(*args, **kwargs)
+        named = _by_name(call, args, kwargs)
+        is_told = any(_tensors(v) for k, v in named.items() if k.endswith(("mask", "length")))
+        is_masked = is_told or any(get_mask(x) is not None for x in _tensors(named))
+        if origin(operation) != "user" and isinstance(operation, keras.layers.TimeDistributed):
+            self.hands_masks |= is_masked
+            return self._folded(operation, _tensors(named)[0], named.get("mask"))
+        if behaviour := _known_behaviour(operation, named, is_masked):
+            takes_it = is_told or origin(operation) != "user"
+            self.hands_masks |= is_masked and takes_it and behaviour != "stepwise"
+            return self._replaced(operation, behaviour, args, kwargs, named)
+        if not is_told or isinstance(operation, keras.Sequential | keras.Function):
+            return call(*args, **kwargs)
+        # The layer answers for what it computes from its mask, but not for what follows it.
+        self.hands_masks = True
+        masks = {
+            k: self._copy(v, True) for k, v in kwargs.items() if k.endswith(("mask", "length"))
+        }
+        return self._copy(call(*args, **kwargs | masks), False)
+
+    def _copy(self, nest: Nest, is_mask: bool) -> Nest:
+        def copy(x: Any) -> Any:
+            if not ops.is_tensor(x) or not len(x.shape):
+                return x
+            y, axes = tracer.blank(x.shape, dtype_of(x)), range(len(x.shape))
+            given = Given((False,), is_zeroed=is_mask and len(axes) == 2, knows_mask=is_mask)
+            self.definitions.append(Definition(y, [x], [list(axes)], given))
+            set_mask(y, get_mask(x))
+            return y
+
+        return tree.map_structure(copy, nest)
+
+    def _folded(self, wrapper: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
+        """`TimeDistributed`, without what it does about empty rows."""
+
+        def fold(t: Tensor) -> Tensor:
+            return ops.reshape(t, (x.shape[0] * x.shape[1], *t.shape[2:]))
+
+        steps = fold(x)
+        set_mask(steps, None if mask is None or len(mask.shape) < 3 else fold(mask))
+        inner = wrapper.layer(steps)
+        y, own = (
+            t if t is None else ops.reshape(t, (*x.shape[:2], *t.shape[1:]))
+            for t in (inner, get_mask(inner))
+        )
+        if origin(wrapper) == "keras_varlen":
+            set_mask(y, own if own is not None or mask is None else masking.steps_of(mask))
+        return y
+
+    def _replaced(
+        self, layer: keras.Layer, behaviour: str, args: Any, kwargs: Any, named: dict[str, Any]
+    ) -> Nest:
+        """Blank outputs of the shapes that the layer gives for symbols."""
+        attached = [get_mask(x) for x in _tensors(named)]
+        operands = [x for x in _tensors(named) if not any(x is mask for mask in attached)]
+        masked, is_ours = _honoured(layer, named, operands), origin(layer) == "keras_varlen"
+        symbols = _symbolic_call(layer, args, kwargs)
+        makes_mask = any(get_mask(y) is not None for y in tree.flatten(symbols))
+        if is_ours and makes_mask and len(operands) == 1 and not hasattr(layer, "_always_masks"):
+            masked = (True,)  # It finds the padding itself.
+
+        def result(symbol: keras.KerasTensor, is_mask: bool = False) -> Tensor:
+            shape = [self._width if n is None else n for n in symbol.shape]
+            shape[0] = operands[0].shape[0] if symbol.shape[0] is None else shape[0]
+            has_mask = is_mask or (is_ours and get_mask(symbol) is not None)
+            keeps_width = shape[1:2] == list(operands[0].shape[1:2])
+            given = Given(
+                masked,
+                is_trusted=not is_ours,
+                is_zeroed=is_mask or (has_mask and not getattr(layer, "padding_value", 0)),
+                is_moved=not keeps_width or getattr(layer, "go_backwards", False),
+                knows_mask=is_mask,
+            )
+            y = tracer.blank(shape, symbol.dtype)
+            routes = [
+                _routes(layer, behaviour, x.shape, shape, index == 0, masked[index])
+                for index, x in enumerate(operands)
+            ]
+            self.definitions.append(Definition(y, operands, routes, given))
+            if has_mask and not is_mask:
+                own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
+                set_mask(y, result(own, is_mask=True))
+            return y
+
+        return tree.map_structure(result, symbols)
+
+
+def _by_name(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [*inspect.signature(call).parameters, *map(str, range(len(args)))]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _tensors(nest: Nest) -> list[Tensor]:
+    """The distinct tensors, in the order of the arguments."""
+    flat = tree.flatten(list(nest.values()) if isinstance(nest, dict) else nest)
+    return list({id(x): x for x in flat if ops.is_tensor(x)}.values())
+
+
+def _known_behaviour(layer: keras.Layer, named: dict[str, Any], is_masked: bool) -> str | None:
+    """One of `BEHAVIOURS`, or None for a call that is traced."""
+    found, source = declared(layer), origin(layer)
+    if source == "user" or "time_behaviour" in vars(layer):
+        return found
+    if isinstance(layer, ATTENTION):
+        return "causal" if named.get("use_causal_mask") else "global"
+    if source == "keras_varlen":  # Without a mask, a wrapper only calls its layer.
+        is_wrapper = found is None and hasattr(layer, "layer")
+        return None if is_wrapper and not is_masked else found or "global"
+    # These have loops, or run outside the backend, or have statistics that a wrapper masks.
+    if isinstance(layer, keras.layers.RNN):
+        return "global" if layer.go_backwards else "causal"
+    if isinstance(layer, keras.layers.Bidirectional | keras.layers.TextVectorization):
+        return "global"
+    is_lookup = isinstance(layer, _LOOKUPS) and layer.output_mode in ("int", "one_hot")
+    return "stepwise" if is_lookup or isinstance(layer, keras.layers.BatchNormalization) else None
+
+
+def _honoured(
+    layer: keras.Layer, named: dict[str, Any], operands: list[Tensor]
+) -> tuple[bool, ...]:
+    """For each operand, whether the layer keeps its padding out of the result."""
+    is_told = any(_tensors(named.get(name)) for name in ("mask", "valid_length", "memory_length"))
+    if isinstance(layer, ATTENTION):
+        sequences = tree.flatten([named.get(name) for name in ("query", "value", "inputs")])
+        values = [x for x in sequences if x is not None][:2][-1]
+        is_told = get_mask(values) is not None or named.get("value_mask") is not None
+        if not is_told and operands[0] is not values and not named.get("use_causal_mask"):
+            return (True, *[False] * (len(operands) - 1))  # Each query is on its own.
+        return (is_told,) * len(operands)
+    if origin(layer) == "keras_varlen":
+        is_told = is_told or bool(getattr(layer, "_ragged", False))
+        masks = _tensors([value for name, value in named.items() if name.endswith("mask")])
+        # A sequence on another axis of time needs a mask or lengths of its own.
+        widths = [tuple(x.shape[1:2]) for x in (operands[0], *masks)]
+        lengths = _tensors([value for name, value in named.items() if name.endswith("length")])
+        covers_all = len(lengths) > 1 or named.get("memory_length") is not None
+        return tuple(
+            get_mask(x) is not None
+            or any(x is each for each in (*masks, *lengths))
+            or (is_told and (covers_all or tuple(x.shape[1:2]) in widths))
+            for x in operands
+        )
+    # Keras' own layer would return the padding first, and leave the mask as it was.
+    reverses = getattr(layer, "go_backwards", False) and layer.return_sequences
+    return (is_told and not reverses,) * len(operands)
+
+
+def _routes(
+    layer: Any, behaviour: str, sizes: Any, shape: list[int], is_first: bool, masked: bool
+) -> list[Route]:
+    """How the axes of an operand with these `sizes` reach an output of this `shape`."""
+    routes: list[Route] = [a if shape[a : a + 1] == [n] else None for a, n in enumerate(sizes)]
+    if behaviour == "stepwise":
+        if isinstance(layer, keras.layers.BatchNormalization) and is_first:
+            routes[layer.axis] = None
+        return routes
+    is_causal = behaviour == "causal" and routes[1:2] == [1] and not masked
+    time = Shift(1, -math.inf, 0) if is_causal else None
+    return [*routes[:1], time, *[None] * len(routes)][: len(routes)]
+
+
+def _symbolic_call(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
+    symbols: dict[int, keras.KerasTensor] = {}
+
+    def symbol(x: Any) -> Any:
+        if not ops.is_tensor(x):
+            return x
+        if id(x) not in symbols:
+            symbols[id(x)] = keras.KerasTensor(tuple(x.shape), dtype_of(x))
+            set_mask(symbols[id(x)], symbol(get_mask(x)))
+        return symbols[id(x)]
+
+    args, kwargs = tree.map_structure(symbol, (args, kwargs))
+    with unwatched(), forgetting_calls(layer):
+        return layer(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Within this, nothing stands in for a call, as when Keras works out its shapes."""
+    with reading_with(None), hooks.watching([], None):
+        yield
+
+
+@contextlib.contextmanager
+def reading_with(stand_ins: StandIns | None) -> Iterator[None]:
+    token = _current.set(stand_ins)
+    try:
+        yield
+    finally:
+        _current.reset(token)

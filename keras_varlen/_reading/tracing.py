@@ -1,0 +1,182 @@
+"""Traces a call at one number of rows and one width for each axis of time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from keras_varlen._backend import target
+from keras_varlen._backend.programs import tracer
+from keras_varlen._backend.programs.values import Value
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import pure
+from keras_varlen._core.values import dtype_of, sizes_agree
+from keras_varlen._keras import get_mask, hooks, operations_in, own_call, pending_losses, set_mask
+from keras_varlen._reading.flow import Given
+from keras_varlen._reading.stand_ins import StandIns, reading_with
+
+_UNKNOWN_SIZE = 16
+
+
+class Spec(NamedTuple):
+    """An argument of a call. Axis 0 holds the rows, unless `has_rows` is off."""
+
+    shape: Shape
+    dtype: str
+    mask_rank: int = 0
+    # From axis 1 on, those of time have a number. Equal numbers mean equal widths.
+    axes: tuple[int | None, ...] = ()
+    is_zeroed: bool = True  # Whether its padding holds zeros
+    is_lengths: bool = False
+    has_rows: bool = True
+    is_raw: bool = False  # Whether it is a model's input, in which a value may mark the padding
+
+    @classmethod
+    def of(cls, x: Tensor, mask: Tensor | None) -> "Spec":
+        """With a mask, the tensor is a sequence, of two levels if the mask has three axes."""
+        shape = tuple(size if isinstance(size, int) else None for size in x.shape)
+        return cls(shape, dtype_of(x)).masked(0 if mask is None else len(mask.shape))
+
+    def masked(self, rank: int) -> "Spec":
+        return self._replace(mask_rank=rank, axes=(0, 1)[: max(rank - 1, 0)])
+
+    def free(self) -> keras.KerasTensor:
+        """A symbol with any number of rows and steps."""
+        count = min(len(self.shape), 1 + bool(self.axes))
+        return keras.KerasTensor((None,) * count + self.shape[count:], self.dtype)
+
+    @property
+    def time_axes(self) -> dict[int, int]:
+        """The number of each of its axes that has one."""
+        return {axis: time for axis, time in enumerate(self.axes, 1) if time is not None}
+
+    def sized(self, rows: int, widths: Sequence[int]) -> list[int]:
+        own = {axis: widths[time] for axis, time in self.time_axes.items()}
+        own |= {0: rows} if self.has_rows else {}
+        return [own.get(a, _UNKNOWN_SIZE if n is None else n) for a, n in enumerate(self.shape)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of flat tensors and `training`, which calls the layers or operations `owners`."""
+
+    function: Callable[[list[Tensor], bool], Nest]
+    specs: Sequence[Spec]
+    owners: Sequence[Any] = ()
+    held: Sequence[keras.Variable] = ()  # The variables that it uses besides the owners'
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        own = (v for owner in self.owners for v in getattr(owner, "variables", []))
+        return list({id(v): v for v in (*own, *self.held)}.values())
+
+    @property
+    def operations(self) -> list[Any]:
+        return [each for owner in self.owners for each in operations_in(owner)]
+
+    def widths(self, width: int) -> list[int]:
+        """A width of its own for each axis of time, from `width` up."""
+        times = (time for spec in self.specs for time in spec.time_axes.values())
+        return [width + time * (width // 4 * 2 + 2) for time in range(1 + max(times, default=0))]
+
+
+class Trace(NamedTuple):
+    rows: int
+    widths: list[int]
+    structure: Nest  # Of the outputs, each of which is a `Spec` here
+    outputs: list[Value]
+    losses: list[Value]  # Without activity penalties
+    calls: list[tuple[tuple[Any, ...], list[Value]]]  # Each operation, inside others, as it ends
+    effects: pure.Effects
+    hands_masks: bool
+
+
+class Untraceable(NamedTuple):
+    """The call raises at this size. That tells nothing of other sizes."""
+
+    error: Exception
+    path: tuple[Any, ...]  # The operation that raised, after those that it is inside
+
+
+class _Boxed:
+    """Keeps `tree` from looking into a `Spec`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+
+def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | Untraceable:
+    stand_ins = StandIns(widths[0])
+    running: list[Any] = []
+    ended: list[tuple[tuple[Any, ...], list[Tensor]]] = []
+    penalties: set[int] = set()
+    found: dict[str, Any] = {}
+
+    def watched(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        running.append(operation)
+        outputs = stand_ins(operation, own, args, kwargs)
+        tensors = [y for y in tree.flatten(outputs) if ops.is_tensor(y)]
+        ended.append((tuple(running), tensors))
+        if getattr(running.pop(), "activity_regularizer", None) is not None:  # Those come next.
+            penalties.update(len(pending_losses()) + index for index in range(len(tensors)))
+        return outputs
+
+    def argument(spec: Spec) -> Tensor:
+        shape, is_zeroed = spec.sized(rows, widths), spec.is_zeroed and not spec.is_lengths
+        given = Given(is_zeroed=is_zeroed, knows_mask=spec.is_lengths, is_raw=spec.is_raw)
+        x = stand_ins.blank(shape, spec.dtype, given._replace(steps=tuple(spec.time_axes)))
+        if spec.mask_rank:
+            given = Given(is_zeroed=True, knows_mask=True, steps=tuple(range(1, spec.mask_rank)))
+            set_mask(x, stand_ins.blank(shape[: spec.mask_rank], "bool", given))
+        return x
+
+    def run() -> list[Tensor]:
+        variables, tensors = call.variables, list(map(argument, call.specs))
+        state = [
+            stand_ins.blank(v.shape, v.dtype, Given(is_seed=pure.is_seed(v))) for v in variables
+        ]
+        with own_call(training), hooks.watching(call.operations, watched):
+            outputs, effects = pure.call(
+                lambda: call.function(tensors, training), variables, state, 0
+            )
+        outputs = tree.map_structure(ops.convert_to_tensor, outputs)
+        found["structure"] = tree.map_structure(lambda y: _Boxed(Spec.of(y, own_mask(y))), outputs)
+        found["effects"] = effects._replace(losses=[None] * len(effects.losses))
+        losses = [loss for index, loss in enumerate(effects.losses) if index not in penalties]
+        blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
+        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks
+        return tree.flatten(found["tensors"])
+
+    try:
+        with hooks.quiet_about_masks(), target.running_on("loop"), reading_with(stand_ins):
+            flat = iter(tracer.trace(run))
+    except Exception as error:  # A user's code may raise anything.
+        return Untraceable(error, tuple(running))
+    outputs, losses, results, blanks = tree.map_structure(lambda _: next(flat), found["tensors"])
+    for (value, *operands), definition in zip(blanks, stand_ins.definitions, strict=True):
+        value.name, value.kind, value.detail = "given", "given", definition.given
+        value.operands, value.routes = operands, definition.routes
+    calls = [(path, values) for (path, _), values in zip(ended, results, strict=True)]
+    return Trace(
+        rows,
+        widths,
+        found["structure"],
+        outputs,
+        losses,
+        calls,
+        found["effects"],
+        stand_ins.hands_masks,
+    )
+
+
+def specs_of(trace: Trace) -> list[Spec]:
+    return [each.spec for each in tree.flatten(trace.structure)]
+
+
+def own_mask(y: Tensor) -> Tensor | None:
+    """A tensor's mask, unless a layer passed on one that no longer describes it."""
+    mask = get_mask(y)
+    fits = mask is not None and 2 <= len(mask.shape) <= len(y.shape)
+    return ops.cast(mask, "bool") if fits and sizes_agree(mask.shape, y.shape) else None
