@@ -37,7 +37,10 @@ nav:
   - Guides:
       - guide.md
       - engines.md
-      - models.md
+      - layers.md
+      - losses.md
+      - convert.md
+      - behaviour.md
       - skipping.md
       - inputs.md
       - data.md
