@@ -139,7 +139,8 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         return value.__closure__ is None
     plain = isinstance(value, numbers.Number | str | bytes | np.ndarray | np.generic | None)
-    return plain or (keras.ops.is_tensor(value) and not getattr(value, "requires_grad", False))
+    is_variable = hasattr(value, "assign") or getattr(value, "requires_grad", False)
+    return plain or (keras.ops.is_tensor(value) and not is_variable)
 
 
 def _parts(old: keras.Layer, new: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:

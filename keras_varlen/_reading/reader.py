@@ -185,16 +185,21 @@ class _Reader:
 
     def _read(self, training: bool) -> None:
         failures: list[Any] = []
+        traced = None
         for low, high in _PAIRS:
-            wide = self._trace(5, high, training)
+            first = self._trace(5, high, training)
             low = low if self._steps else high
-            narrow = wide if isinstance(wide, Untraceable) else self._trace(3, low, training)
-            if isinstance(wide, Trace) and isinstance(narrow, Trace):
+            second = first if isinstance(first, Untraceable) else self._trace(3, low, training)
+            if not (isinstance(first, Trace) and isinstance(second, Trace)):
+                failures.append(second)
+                continue
+            traced = first, second, high
+            if not second.is_thin:  # After strides, it may take wider rows for time to show.
                 break
-            failures.append(narrow)
-        else:
+        if traced is None:
             self._read_fixed(training, failures[0])
             return
+        wide, narrow, high = traced
         self._note_outputs(wide, narrow)
         flow = self._compare(wide, narrow)
         # Sizes of 1 change a program harmlessly, and strides soon make them from the narrowest.

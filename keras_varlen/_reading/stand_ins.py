@@ -109,6 +109,7 @@ class StandIns:
         self._width = width  # For an axis whose size a layer leaves open
         self.definitions: list[Definition] = []
         self.hands_masks = False  # Whether any layer has taken a mask
+        self.is_thin = False  # Whether a layer has left fewer than two steps
 
     def blank(self, shape: Any, dtype: str, given: Given) -> Tensor:
         tensor = (tracer.seed if given.is_seed else tracer.blank)(shape, dtype)
@@ -183,6 +184,7 @@ class StandIns:
             shape[0] = operands[0].shape[0] if symbol.shape[0] is None else shape[0]
             has_mask = is_mask or (is_ours and get_mask(symbol) is not None)
             keeps_width = shape[1:2] == list(operands[0].shape[1:2])
+            self.is_thin |= has_mask and shape[1:2] in ([0], [1])
             given = Given(
                 masked,
                 is_trusted=not is_ours,

@@ -91,6 +91,7 @@ class Trace(NamedTuple):
     calls: list[tuple[tuple[Any, ...], list[Value]]]  # Each operation, inside others, as it ends
     effects: pure.Effects
     hands_masks: bool
+    is_thin: bool
 
 
 class Untraceable(NamedTuple):
@@ -168,6 +169,7 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         calls,
         found["effects"],
         stand_ins.hands_masks,
+        stand_ins.is_thin,
     )
 
 

@@ -17,16 +17,24 @@ class _WindowPooling(WindowLayer):
     """Pools a buffer that already holds each row's padding along time."""
 
     def _pool(self, function: Any, x: Tensor) -> Tensor:
-        if len(self.pool_size) == 1 or self._window.padding == "valid":
-            return function(x, self.pool_size, self.strides, "valid", "channels_last")
+        padding, size, strides = self._window.padding, self.pool_size, self.strides
+        if len(size) == 1 or (len(size) == 2 and padding == "valid"):
+            return function(x, size, strides, "valid", "channels_last")
         # Only the other axes still need padding. A maximum or a mean can go axis by axis.
-        x = function(x, (1, *self.pool_size[1:]), (1, *self.strides[1:]), "same", "channels_last")
+        if len(size) == 2:
+            x = function(x, (1, size[1]), (1, strides[1]), padding, "channels_last")
+        else:  # LiteRT has no pooling in three dimensions.
+            batch, time, *frame = ops.shape(x)
+            x = ops.reshape(x, (batch * time, *frame))
+            x = function(x, size[1:], strides[1:], padding, "channels_last")
+            x = ops.reshape(x, (batch, time, *ops.shape(x)[1:]))
         return self._pool_time(function, x)
 
     def _pool_time(self, function: Any, x: Tensor) -> Tensor:
-        others = (1,) * (len(self.pool_size) - 1)
-        size, strides = (self.pool_size[0], *others), (self.strides[0], *others)
-        return function(x, size, strides, "valid", "channels_last")
+        batch, time, *frame, channels = ops.shape(x)
+        x = ops.reshape(x, (batch, time, math.prod(frame), channels))
+        x = function(x, (self.pool_size[0], 1), (self.strides[0], 1), "valid", "channels_last")
+        return ops.reshape(x, (batch, ops.shape(x)[1], *frame, channels))
 
 
 class _MaxPooling(_WindowPooling):

@@ -90,9 +90,7 @@ def assert_contract(
     with keeping_state():
         _survives_saving(tested, right)
     engines = [engine, *(getattr(layer, "engine", None) for layer in sublayers(subject))]
-    compiles = (
-        not (native.xla_obstacle() or "vendor" in engines or unpadded_layers(subject))
-    )
+    compiles = not (native.xla_obstacle() or "vendor" in engines or unpadded_layers(subject))
     compiled = _on_lengths(tested) if compiles else None
     # Where `run` compiles, one program has already served all masks.
     if compiled and (tested.takes_lengths or not native.COMPILES_EAGER_OPS):

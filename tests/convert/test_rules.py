@@ -166,6 +166,14 @@ def test_attributes_outside_the_config_and_a_constructor_without_keywords():
     assert_close(copy(kv.pad([[[500.0]]])), [[[100]]])
 
 
+@pytest.mark.portable
+def test_the_copy_of_a_layer_reads_its_own_weights():
+    model = functional(Positions())
+    copy = kv.convert(model)
+    copy.set_weights([np.zeros((40, 4))])
+    assert_close(copy(kv.pad(ROWS[:1]))[0], ROWS[0])
+
+
 def test_a_subclass_of_a_stock_embedding():
     ids, table = (
         keras.Input((None,), dtype="int32"),

@@ -105,7 +105,8 @@ def test_it_exports_as_a_saved_model_and_is_refused_elsewhere(tmp_path):
     model = model_with(lambda layer: Unpadded(layer, name="whole_rows"))
     kv.export(model, tmp_path / "saved", examples=ROWS)
     x, lengths = kv.pad(ROWS, np.nan, max_length=11)
-    served = tf.saved_model.load(tmp_path / "saved").serve(x, lengths)
+    loaded = tf.saved_model.load(tmp_path / "saved")
+    served = loaded.serve(x, lengths)
     parts = keras.Sequential([model.layers[-3], model.layers[-2].layer])
     assert_close(served, np.stack([y.max(0) for y in alone(parts, ROWS)]))
     for format in ("onnx", "litert"):
