@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import torch
 from keras import tree
+from torch._subclasses import FakeTensor
 
 from keras_varlen._backend.protocols import Function
 from keras_varlen._backend.types import Nest, Tensor
@@ -54,7 +55,8 @@ def from_strings(array: np.ndarray) -> Tensor:
 
 def is_concrete(x: Tensor) -> bool:
     # Keras infers shapes on the meta device, and by a run on made-up values.
-    return not (in_symbolic_scope() or x.is_meta or torch.compiler.is_compiling())
+    has_no_values = x.is_meta or isinstance(x, FakeTensor)
+    return not (in_symbolic_scope() or has_no_values or torch.compiler.is_compiling())
 
 
 def is_ragged(x: Any) -> bool:

@@ -17,6 +17,7 @@ from keras_varlen._core.values import host
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._keras import set_mask
+from keras_varlen.layers._wrapper import unpadded_layers
 from keras_varlen.testing._observe import Observation, observer, probe
 from keras_varlen.testing._samples import Batch
 
@@ -100,7 +101,8 @@ class Subject:
         def loss(index: int, y: Tensor) -> Tensor:
             return ops.sum(probe(y)) if index > len(variables) else 0.0
 
-        return observer(function, self.layer.trainable_weights, loss, native.COMPILES_EAGER_OPS)
+        compiled = native.COMPILES_EAGER_OPS and not unpadded_layers(self.layer)
+        return observer(function, self.layer.trainable_weights, loss, compiled)
 
     def require(self, holds: Any, point: int, what: str) -> None:
         if not holds:

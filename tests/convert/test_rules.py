@@ -26,6 +26,9 @@ class Positions(keras.Layer):
     def call(self, x):
         return x + self.table[: ops.shape(x)[1]]
 
+    def compute_output_shape(self, shape):
+        return shape
+
 
 class Attention(keras.Layer):
     """Written by hand. With `masks`, it takes the mask."""
@@ -103,7 +106,7 @@ def assert_as_alone(model, y):
 
 
 @pytest.mark.parametrize(
-    "name", marked(FAST, jax=["positions"], torch=["strides", "attention with the mask"])
+    "name", marked(FAST, jax=["positions"], torch=["last two", "attention with the mask"])
 )
 def test_it_needs_no_unpadded(name):
     model = functional(FAST[name])

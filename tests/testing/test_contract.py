@@ -61,7 +61,7 @@ LAYERS = {
     "GlobalMaxPooling2D": lambda: layers.GlobalMaxPooling2D(keepdims=True),
     "GlobalAveragePooling2D": layers.GlobalAveragePooling2D,
     "MaxPooling3D": lambda: layers.MaxPooling3D((3, 2, 1), 2, "same"),
-    "AveragePooling3D": lambda: layers.AveragePooling3D((4, 2, 1), (3, 2, 1), "same"),
+    "AveragePooling3D": lambda: layers.AveragePooling3D((2, 2, 1), (3, 2, 1), "same"),
     "GlobalMaxPooling3D": layers.GlobalMaxPooling3D,
     "GlobalAveragePooling3D": lambda: layers.GlobalAveragePooling3D(keepdims=True),
     "STFTSpectrogram": lambda: layers.STFTSpectrogram("psd", 4, 2, padding="same"),

@@ -90,7 +90,7 @@ class Batch:
                 copies = ops.zeros((self._rows,), "int32")
                 tensors = [native.gather_rows(x, copies) for x in tensors]
                 losses = pure.call(lambda: function(tensors), variables, values, turn)[1].losses
-                loss += sum(ops.sum(ops.cast(each, "float32")) for each in losses)
+                loss = loss + sum(ops.sum(ops.cast(each, "float32")) for each in losses)
             pairs = zip(tree.flatten(outputs), results, strict=True)
             return [*(part for pair in pairs for part in _flattened(*pair)), loss]
 
@@ -180,7 +180,7 @@ class Batch:
                 mask = masking.first_steps(size, width)
             shape = self._rows, *[1] * (axis - 1), ops.shape(mask)[1]
             index = index[..., None] * masking.to_rank(size, axis + 1)
-            index += ops.reshape(masking.rank(mask), shape)
+            index = index + ops.reshape(masking.rank(mask), shape)
             inside = inside[..., None] & ops.reshape(mask, shape)
         index = masking.fill(index + masking.to_rank(starts, len(index.shape)), inside)
 
@@ -188,7 +188,7 @@ class Batch:
             taken = native.gather_rows(masking.extend(x, 1, axis=0), ops.reshape(index, (-1,)))
             return ops.reshape(taken, (*ops.shape(index), *x.shape[1:]))
 
-        inside &= gathered(kept)
+        inside = inside & gathered(kept)
         y, rank = masking.fill(gathered(flat), inside), self._plan.mask_rank(result)
         inner = tuple(range(rank, len(inside.shape)))
         set_mask(y, None if not rank else ops.any(inside, axis=inner) if inner else inside)
@@ -200,7 +200,7 @@ def _flattened(y: Tensor, result: Result) -> tuple[Tensor, Tensor, Tensor]:
     depth, shape, mask = max(result.free, default=0) + 1, ops.shape(y), own_mask(y)
     kept = ops.ones(shape[:depth], "bool")
     if mask is not None and len(mask.shape) <= depth:
-        kept &= masking.to_rank(mask, depth)
+        kept = kept & masking.to_rank(mask, depth)
     kept = ops.reshape(kept, (-1,))
     flat = ops.reshape(ops.cast(y, result.dtype), (ops.shape(kept)[0], *result.shape[depth:]))
     sizes = ops.stack([ops.cast(n, "int32") for n in (1, *shape[1:depth])])
