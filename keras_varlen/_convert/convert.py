@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 from keras import tree
@@ -29,6 +29,8 @@ from keras_varlen._keras import hooks, sublayers
 from keras_varlen._reading.nodes import node_of
 from keras_varlen.layers._masking import ValueMask
 from keras_varlen.layers._wrapper import DECLARE
+
+_STEPS = "compute_loss", "compute_metrics", "predict_step", "test_step", "train_step"
 
 
 class _Plan(NamedTuple):
@@ -104,7 +106,17 @@ def convert(
     if repeats := advice.repeated_to_width(model):
         warnings.warn(repeats, PaddingWarning, stacklevel=2)
     vars(copy)["load_weights"] = functools.partial(old_weights.load_weights, copy)
+    for name in _STEPS:
+        if not getattr(type(model), name).__module__.startswith("keras."):
+            vars(copy)[name] = functools.partial(_refuse_step, type(model).__name__, name)
     return copy
+
+
+def _refuse_step(kind: str, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f"`{kind}` has its own `{name}`, which a converted copy cannot take over, and Keras' own "
+        "would compute something else. Call the copy inside a model that has the method you want."
+    )
 
 
 def _exact_copy(
@@ -117,7 +129,7 @@ def _exact_copy(
             f"The `call` of model {model.name!r} takes its lengths as an argument of its own, "
             "which `convert` cannot copy. Replace its layers with those of `kv.layers` yourself."
         )
-    for plan in _plans(original, signature):
+    for plan in (plans := _plans(original, signature)):
         if plan.is_whole and proof.needs_its_width():
             break
         try:
@@ -127,8 +139,14 @@ def _exact_copy(
             failures.append(error)
             continue
         why = advice.summary(failures[0]) if plan.is_whole else None
-        return rebuilt._replace(findings=[f"no faster copy is exact ({why})"]) if why else rebuilt
+        return (
+            rebuilt._replace(findings=[f"a faster copy failed ({why.rstrip('.')})"])
+            if why
+            else rebuilt
+        )
     cause = advice.needs_width(model) if proof.needs_its_width() else advice.summary(failures[-1])
+    if not all(plan.is_free for plan in plans) and not proof.needs_its_width():
+        cause += " If a layer reads `x.shape[1]`, give it `keras.ops.shape(x)[1]` instead."
     bare = [each.name for each in signature.sequences if _is_bare(each, signature)]
     if bare and infer_from is None and _makes_masks(model, signature):
         cause += f" Nothing masks input {bare[0]!r}. Give its padding value as `infer_from`."

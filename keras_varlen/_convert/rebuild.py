@@ -29,6 +29,11 @@ from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
 from keras_varlen.layers._stepwise import places_of
 
+_OPENING = (
+    "For that, its `call` must run on symbolic tensors, and must not add a loss, branch on "
+    "`training`, or compute anything from weights or sizes alone"
+)
+
 Made = tuple[Any, Nest]
 """What takes the place of a call, and its outputs."""
 
@@ -54,7 +59,7 @@ class Rebuilder:
         self._own_source, self._merges_masks = own_source, merges_masks
         self._may_need_width = may_need_width
         self._has_moved = False  # Whether a call so far may have moved valid steps to the front
-        self._depth = 0
+        self._depth, self._may_open = 0, True
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
@@ -73,7 +78,7 @@ class Rebuilder:
 
     def unpadded(self, model: keras.Model, x: Nest) -> Made:
         """The whole model in `Unpadded`, which is exact whatever it does."""
-        node = node_of(model, (x,), {})
+        node, self._may_open = node_of(model, (x,), {}), False
         inner, argument = self._inner(Region([node], node.outputs), False)
         wrapper = layers.Unpadded(inner)
         self.chained[id(wrapper)] = wrapper(argument)
@@ -181,12 +186,19 @@ class Rebuilder:
             self._own_source and self._has_moved and is_flat and not self._merges_masks,
             reading.takes_mask,
         )
-        return self._shared(region, wrapper, argument)
+        made = self._shared(region, wrapper, argument)
+        pairs = zip(symbols(made[1]), wrapper.places, strict=True)
+        if self._may_need_width and any(y.shape[1] for y, place in pairs if place == 0):
+            raise ValueError(f"{node.operation.name!r} needs to know the width as it is traced.")
+        return made
 
     def _unpadded(self, region: Region, reading: Reading) -> Made:
         if reading.is_fixed or (self._may_need_width and not reading.outputs):
             raise ValueError(f"A call takes only one width, and {reading.finding}.")
-        self.findings.append(reading.finding)
+        old, finding = region.nodes[0].operation, reading.finding
+        if len(region.nodes) == 1 and kinds.is_users(old) and reading.path[-1:] != (old,):
+            finding += f", and {old.name!r} cannot be opened to repair that. {_OPENING}"
+        self.findings.append(finding)
         self._has_moved = True
         inner, argument = self._inner(region, reading.takes_mask)
         return self._shared(region, layers.Unpadded(inner), argument)
@@ -253,7 +265,7 @@ class Rebuilder:
     def _opened(self, node: Node) -> Made | None:
         """A nested model in the place of a user's layer, if that allows it."""
         old, given = node.operation, node.inputs
-        if _masks_by_value(node) or (graph := opened(node)) is None:
+        if not self._may_open or _masks_by_value(node) or (graph := opened(node)) is None:
             return None
 
         def make() -> tuple[keras.Layer, list[int]]:

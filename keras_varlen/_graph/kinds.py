@@ -144,7 +144,8 @@ def runs_along_time(operation: Any) -> bool:
 def keeps_steps(node: Node) -> bool:
     """Whether a call's output sequences have as many steps as each of its input sequences."""
     operation = node.operation
-    if hasattr(operation, "strides") and not isinstance(operation, keras.layers.RNN):
+    is_window = isinstance(operation, keras.Layer) and hasattr(operation, "strides")
+    if is_window and not isinstance(operation, keras.layers.RNN):
         return operation.strides[0] == 1 and operation.padding in ("same", "causal")
     kept = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
     if isinstance(operation, (*kept, layers.KeepMask)) or attends(operation):

@@ -10,7 +10,7 @@ from keras_varlen._graph.graph import Graph, for_training, traced
 from keras_varlen._keras import forgetting_calls, hooks, sublayers
 from keras_varlen._reading.nodes import Node, symbols
 
-_ROWS, _WIDTH = 3, 15_360  # Most strides divide this width.
+_LEAST, _MOST = (1, 1), (3, 15_360)  # Rows and steps. Most strides divide that width.
 
 
 def opened(node: Node, for_inference: bool = False) -> Graph | None:
@@ -36,7 +36,10 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
         return graph if is_whole else None
 
     first = trace(free, False)
-    if first is None or _outline(first) != _outline(trace(list(map(_sized, free)), False)):
+    if first is None:
+        return None
+    wide, narrow = (trace([_sized(x, *sizes) for x in free], False) for sizes in (_MOST, _LEAST))
+    if not _outline(first) == _outline(wide) == _outline(narrow or first):  # A window needs more.
         return None
     other = (
         first if for_inference or not for_training(layer, node.kwargs, True) else trace(free, True)
@@ -46,8 +49,8 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
     return first._replace(nodes=list(map(_inheriting, first.nodes, other.nodes)))
 
 
-def _sized(x: keras.KerasTensor) -> keras.KerasTensor:
-    sizes = (_ROWS if axis == 0 else _WIDTH for axis in range(len(x.shape)))
+def _sized(x: keras.KerasTensor, rows: int, width: int) -> keras.KerasTensor:
+    sizes = (rows if axis == 0 else width for axis in range(len(x.shape)))
     return keras.KerasTensor([n or size for n, size in zip(x.shape, sizes, strict=True)], x.dtype)
 
 

@@ -52,6 +52,17 @@ class ClassToken(keras.Layer):
         return ops.concatenate([ops.tile(self.token, (ops.shape(x)[0], 1, 1)), x], axis=1)
 
 
+class AtLeastFour(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.conv = stock.Conv1D(4, 3, padding="same")
+
+    def call(self, x):
+        if (x.shape[1] or 4) < 4:
+            x = ops.pad(x, ((0, 0), (0, 4 - x.shape[1]), (0, 0)))
+        return ops.mean(self.conv(x), 1)
+
+
 def on_video(layer):
     return lambda x: stock.Reshape((-1, 2, 2, 1))(x) if layer is None else layer(on_video(None)(x))
 
@@ -88,6 +99,7 @@ SLOW = {
     "channels first": lambda x: stock.Permute((2, 1))(
         stock.AveragePooling1D(2, data_format="channels_first")(stock.Permute((2, 1))(x))
     ),
+    "a branch on the width": lambda x: AtLeastFour()(x),
     "flattened": lambda x: stock.Flatten()(x),
 }
 
@@ -175,6 +187,31 @@ def test_the_copy_of_a_layer_reads_its_own_weights():
     copy = kv.convert(model)
     copy.set_weights([np.zeros((40, 4))])
     assert_close(copy(kv.pad(ROWS[:1]))[0], ROWS[0])
+
+
+@pytest.mark.portable
+def test_a_loss_of_the_model_itself_is_not_dropped():
+    class Own(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return 100 * ops.mean(ops.abs(y - y_pred))
+
+    copy = kv.convert(Own([keras.Input((None, 4)), mean()]))
+    copy.compile("sgd", "mse")
+    assert_close(copy.predict(kv.pad(ROWS), verbose=0), np.stack([row.mean(0) for row in ROWS]))
+    with pytest.raises((ValueError, RuntimeError), match="`Own` has its own `compute_loss`"):
+        copy.evaluate(kv.pad(ROWS), np.zeros((3, 4)), verbose=0)
+
+
+@pytest.mark.tensorflow
+def test_a_layer_that_needs_a_known_width_keeps_it():
+    class Static(keras.Layer):
+        def call(self, x):
+            return x + ops.convert_to_tensor(np.eye(30, 4, dtype="float32"))[: x.shape[1]]
+
+    x = keras.Input((30, 4))
+    copy = kv.convert(keras.Model(x, mean()(Static()(x))))
+    expected = [(row + np.eye(len(row), 4)).mean(0) for row in ROWS]
+    assert_close(kv.predict(copy, ROWS, verbose=0), np.stack(expected))
 
 
 def test_a_subclass_of_a_stock_embedding():

@@ -93,6 +93,11 @@ def test_what_has_no_rule_counts_as_mixing(function):
     assert verdict(function) == "mixing"
 
 
+def test_noise_from_a_seed_that_advances_is_stepwise():
+    layer = keras.layers.SpatialDropout1D(0.5, seed=1)
+    assert read(Call(lambda x, flag: layer(x[0], training=flag), [SPEC], [layer])).is_stepwise
+
+
 def test_training_is_read_too():
     call = Call(lambda x, training: x[0] - ops.mean(x[0], 1, True) if training else x[0], [SPEC])
     assert read(call, training=[False]).is_stepwise

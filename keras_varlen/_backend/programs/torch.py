@@ -77,6 +77,8 @@ class _Recorder(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         is_small = all(not isinstance(x, FakeTensor) and x.numel() < 3 for x in tensors)
         of_seeds = tensors and is_small and not any(x.is_floating_point() for x in tensors)
+        if name == "full" and not args[0] and type(args[1]) is int:  # It may go into a seed.
+            return op(*args, **kwargs)
         if name == "lift_fresh" and of_seeds and args[0].shape == (2,) and not args[0][1]:
             self._fixed_seeds.add(int(args[0][0]))  # Keras makes `[seed, 0]` of an integer.
         if name in ("lift_fresh", "device") or (of_seeds and name not in ("expand", "repeat")):
