@@ -11,7 +11,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float, scalar
-from keras_varlen._keras import get_tensor_attr, set_tensor_attr
+from keras_varlen._keras import get_tensor_attr, logits_of, set_tensor_attr, with_logits
 
 
 def full_mask(x: Tensor) -> Tensor:
@@ -73,6 +73,12 @@ def constant(value: Any, like: Tensor) -> Tensor:
 def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
     """Overwrites the padding, with zeros by default."""
     return select(mask, x, constant(value, x))
+
+
+def fill_output(y: Tensor, mask: Tensor, value: Any = None) -> Tensor:
+    """`fill`, which keeps the logits of a softmax or a sigmoid. Those of padding mean zero too."""
+    logits = logits_of(y)  # They stay finite, as a cross-entropy multiplies them by zero.
+    return with_logits(fill(y, mask, value), None if logits is None else fill(logits, mask, -1e4))
 
 
 def steps_of(mask: Tensor) -> Tensor:

@@ -172,15 +172,24 @@ def has_logits(y_pred: Any) -> bool:
     return hasattr(y_pred, "_keras_logits")
 
 
+def logits_of(y_pred: Any) -> Any:
+    return y_pred._keras_logits if has_logits(y_pred) else None
+
+
+def with_logits(y_pred: Any, logits: Any) -> Any:
+    if logits is not None:
+        with contextlib.suppress(AttributeError):  # JAX's tracers take none, from Keras either.
+            y_pred._keras_logits = logits
+    return y_pred
+
+
 def map_predictions(function: Callable[[Any], Any], y_pred: Any) -> Any:
     """Applies `function` to predictions, and to the logits that Keras keeps on them.
 
     Cross-entropies use those logits, so that saturated outputs keep their gradient.
     """
-    result = function(y_pred)
-    if has_logits(y_pred):
-        result._keras_logits = function(y_pred._keras_logits)
-    return result
+    logits = logits_of(y_pred)
+    return with_logits(function(y_pred), None if logits is None else function(logits))
 
 
 class CustomMoments:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import inspect
 import re
 import threading
 import warnings
@@ -12,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers import layer as layer_module
 from keras.src.ops import nn as nn_module
@@ -120,6 +118,13 @@ def penalty(layer: keras.Layer, hook: Callable[..., Any]) -> contextlib.Abstract
     return _hooking(layer, "activity_regularizer", hook)
 
 
+def added_loss(
+    layer: keras.Layer, hook: Callable[..., Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """Makes `hook(layer, original, loss)` take what a layer gives to `add_loss`."""
+    return _hooking(layer, "add_loss", hook)
+
+
 def regularizer(layer: keras.Layer) -> Any:
     """A layer's own activity regulariser, whether or not it is hooked."""
     with _lock:
@@ -180,18 +185,3 @@ def _with_masks(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **k
     if layer.supports_masking:
         layer._set_mask_metadata(inputs, outputs, masks)
     return outputs
-
-
-def saving_unloadable_h5() -> bool:
-    """Whether Keras is writing, as `.h5`, a `Sequential` that it could not build to load it.
-
-    A layer's `get_config` is all of ours that runs then, and only the stack shows the model.
-    """
-    relies_on("use_legacy_config")
-    if not global_state.get_global_attribute("use_legacy_config", False):
-        return False
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "save_model_to_hdf5":
-        frame = frame.f_back
-    model = frame.f_locals.get("model") if frame else None
-    return isinstance(model, keras.Sequential) and not model._functional and bool(model.weights)

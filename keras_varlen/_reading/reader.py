@@ -35,6 +35,7 @@ class Output(NamedTuple):
     dtype: str
     mask_rank: int  # Of the mask that it carries, or 0
     levels: int  # Its number of axes of time
+    has_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -252,6 +253,7 @@ class _Reader:
                 spec.dtype,
                 spec.mask_rank,
                 sum(a != b for a, b in zip(y.shape[1:], other.shape[1:], strict=False)),
+                spec.has_logits,
             )
             for y, other, spec in pairs
         ]

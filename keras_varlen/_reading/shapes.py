@@ -23,6 +23,7 @@ class Result(NamedTuple):
     dtype: str
     has_rows: bool
     free: dict[int, int | None]  # For each axis that varies, the time axis that is as wide, if any
+    has_logits: bool
 
 
 class Shapes(NamedTuple):
@@ -94,7 +95,7 @@ def _compared(specs: Sequence[Spec], seen: list[_Seen]) -> Shapes:
         )
         varying = [axis for axis, own in enumerate(sizes) if None in own or len(set(own)) > 1]
         free = {a: widths.index(sizes[a]) if sizes[a] in widths else None for a in varying if a}
-        return Result(same[0].shape, same[0].dtype, has_rows, free)
+        return Result(same[0].shape, same[0].dtype, has_rows, free, same[0].has_logits)
 
     results = list(map(result, *(each.outputs for each in seen)))
     return Shapes(specs, results, tree.map_structure(lambda _: 0, seen[0].structure))

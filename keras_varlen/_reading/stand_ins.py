@@ -8,14 +8,23 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops, tree
+from keras import activations, ops, tree
 
 from keras_varlen._backend.programs import tracer
 from keras_varlen._backend.programs.values import Route, Shift
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, dtype_of
-from keras_varlen._keras import forgetting_calls, get_mask, hooks, set_mask
+from keras_varlen._keras import (
+    forgetting_calls,
+    get_mask,
+    has_logits,
+    hooks,
+    logits_of,
+    set_mask,
+    sublayers,
+    with_logits,
+)
 from keras_varlen._reading.flow import Given
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
@@ -146,7 +155,7 @@ class StandIns:
             given = Given((False,), is_zeroed=is_mask and len(axes) == 2, knows_mask=is_mask)
             self.definitions.append(Definition(y, [x], [list(axes)], given))
             set_mask(y, get_mask(x))
-            return y
+            return with_logits(y, logits_of(x))
 
         return tree.map_structure(copy, nest)
 
@@ -165,6 +174,7 @@ class StandIns:
         )
         if origin(wrapper) == "keras_varlen":
             set_mask(y, own if own is not None or mask is None else masking.steps_of(mask))
+            with_logits(y, y if has_logits(inner) else None)
         return y
 
     def _replaced(
@@ -201,9 +211,18 @@ class StandIns:
             if has_mask and not is_mask:
                 own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
                 set_mask(y, result(own, is_mask=True))
-            return y
+            return with_logits(y, y if not is_mask and _may_give_logits(layer, operands) else None)
 
         return tree.map_structure(result, symbols)
+
+
+def _may_give_logits(layer: keras.Layer, operands: list[Tensor]) -> bool:
+    """Whether a wrapper should keep room for logits. The real call shows if there are any."""
+    return any(map(has_logits, operands)) or any(
+        isinstance(part, keras.layers.Softmax | keras.layers.Lambda)
+        or getattr(part, "activation", None) in (activations.softmax, activations.sigmoid)
+        for part in sublayers(layer)
+    )
 
 
 def _by_name(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,15 @@ from keras_varlen._backend.programs.values import Value
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, sizes_agree
-from keras_varlen._keras import get_mask, hooks, operations_in, own_call, pending_losses, set_mask
+from keras_varlen._keras import (
+    get_mask,
+    has_logits,
+    hooks,
+    operations_in,
+    own_call,
+    pending_losses,
+    set_mask,
+)
 from keras_varlen._reading.flow import Given
 from keras_varlen._reading.stand_ins import StandIns, reading_with
 
@@ -32,6 +40,7 @@ class Spec(NamedTuple):
     is_lengths: bool = False
     has_rows: bool = True
     is_raw: bool = False  # Whether it is a model's input, in which a value may mark the padding
+    has_logits: bool = False  # Whether it is an output that may come from a softmax or a sigmoid
 
     @classmethod
     def of(cls, x: Tensor, mask: Tensor | None) -> "Spec":
@@ -102,10 +111,10 @@ class Untraceable(NamedTuple):
 
 
 class _Boxed:
-    """Keeps `tree` from looking into a `Spec`."""
+    """Keeps `tree` from looking into an output's `Spec`."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, y: Tensor) -> None:
+        self.spec = Spec.of(y, own_mask(y))._replace(has_logits=has_logits(y))
 
 
 def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | Untraceable:
@@ -143,7 +152,7 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
                 lambda: call.function(tensors, training), variables, state, 0
             )
         outputs = tree.map_structure(ops.convert_to_tensor, outputs)
-        found["structure"] = tree.map_structure(lambda y: _Boxed(Spec.of(y, own_mask(y))), outputs)
+        found["structure"] = tree.map_structure(_Boxed, outputs)
         found["effects"] = effects._replace(losses=[None] * len(effects.losses))
         losses = [loss for index, loss in enumerate(effects.losses) if index not in penalties]
         blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]

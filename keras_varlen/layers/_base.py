@@ -11,6 +11,7 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
+from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced, to_tensor
 from keras_varlen._keras import get_mask, in_symbolic_scope, set_mask, training
 from keras_varlen.layers import _inner, _lost, _remat
@@ -162,6 +163,11 @@ def with_mask(outputs: Nest, mask: Tensor | None) -> Nest:
     for y in tree.flatten(outputs):
         set_mask(y, mask)
     return outputs
+
+
+def zeroed(y: Tensor, mask: Tensor, value: Any = None) -> Tensor:
+    """An output with its padding overwritten and its mask attached. It keeps its logits."""
+    return with_mask(masking.fill_output(y, mask, value), mask)
 
 
 def with_symbolic_mask(y: keras.KerasTensor, rank: int) -> None:

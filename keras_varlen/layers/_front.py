@@ -11,9 +11,9 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float
-from keras_varlen._keras import get_mask
+from keras_varlen._keras import get_mask, map_predictions
 from keras_varlen._reading import own_mask
-from keras_varlen.layers._base import with_mask
+from keras_varlen.layers._base import with_mask, zeroed
 
 
 def in_front(
@@ -61,15 +61,15 @@ def in_front(
     def leave(y: Tensor, place: Any) -> Tensor:
         if place is None:
             filled = (ops.any(masking.steps_of(mask), axis=1) for mask in valid.values())
-            return masking.fill(y, functools.reduce(ops.logical_or, filled))
+            return masking.fill_output(y, functools.reduce(ops.logical_or, filled))
         own = None if any(get_mask(y) is mask for mask in handed) else own_mask(y)
         if place == "front":
-            return with_mask(masking.fill(y, own_mask(y)), own_mask(y))
+            return zeroed(y, own_mask(y))
         mask = masking.steps_of(valid[0]) if place == "outer" else valid[place]
         back = prefixes[place].to_places if place in prefixes else lambda each: each
         if own is not None and len(own.shape) == len(mask.shape):
             mask = mask & back(own)
-        return with_mask(masking.fill(back(y), mask), mask)
+        return zeroed(map_predictions(back, y), mask)
 
     outputs = function(given, inner[0])
     flat = tree.flatten(outputs)

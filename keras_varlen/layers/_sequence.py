@@ -21,8 +21,8 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
-from keras_varlen._keras import hooks
-from keras_varlen.layers._base import SequenceLayer, with_mask
+from keras_varlen._keras import callers, map_predictions
+from keras_varlen.layers._base import SequenceLayer, with_mask, zeroed
 
 
 class _OneSequenceLayer(SequenceLayer):
@@ -63,7 +63,7 @@ class _OneSequenceLayer(SequenceLayer):
         return keras.KerasTensor(self._output_shape(tuple(x.shape)), dtype)
 
     def get_config(self) -> dict[str, Any]:
-        if hooks.saving_unloadable_h5():
+        if callers.saving_unloadable_h5():
             raise ValueError(
                 "Keras could not load this model from an `.h5` file, which does not record "
                 "that a `Sequential` takes the pair `(x, valid_length)`. Save it as `.keras`, "
@@ -126,7 +126,7 @@ class SequenceMask(_OneSequenceLayer):
         if mask is None and self.infer_from is not None:
             mask = self._infer(x)
         x = cast_floats(x, self.compute_dtype)
-        return x if mask is None else with_mask(masking.fill(x, mask, self.padding_value), mask)
+        return x if mask is None else zeroed(x, mask, self.padding_value)
 
     def _infer(self, x: Tensor) -> Tensor:
         value, dtype = self.infer_from, dtype_of(x)
@@ -243,7 +243,8 @@ class SequenceLast(_OneSequenceLayer):
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)
-        last = masking.take_last(x, masking.full_mask(x) if mask is None else mask)
+        valid = masking.full_mask(x) if mask is None else mask
+        last = map_predictions(lambda t: masking.take_last(t, valid), x)
         return cast_floats(last, self.compute_dtype)
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -273,9 +274,9 @@ class SequenceReverse(_OneSequenceLayer):
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)
         x = cast_floats(x, self.compute_dtype)
-        return (
-            ops.flip(x, 1) if mask is None else with_mask(masking.reverse_in_place(x, mask), mask)
-        )
+        if mask is None:
+            return map_predictions(lambda t: ops.flip(t, 1), x)
+        return with_mask(map_predictions(lambda t: masking.reverse_in_place(t, mask), x), mask)
 
 
 def _plain(name: str, value: Any) -> Any:

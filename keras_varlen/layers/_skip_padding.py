@@ -11,7 +11,7 @@ from keras_varlen._core import masking
 from keras_varlen._engine import grouping
 from keras_varlen._engine.grouping import cost
 from keras_varlen._engine.grouping.job import UnfitError
-from keras_varlen._keras import get_mask, hooks, in_symbolic_scope
+from keras_varlen._keras import get_mask, hooks, in_symbolic_scope, map_predictions
 from keras_varlen._reading import Call, Reading, read_wrapped
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
@@ -106,4 +106,5 @@ def _never_empty(tensors: list[Tensor], masks: list[Any]) -> tuple[list[Tensor],
 def _cropped(y: Tensor, batch: Any, time: Any) -> Tensor:
     """Undoes `_never_empty`."""
     sizes, mask = (batch,) if time is None else (batch, time), get_mask(y)
-    return with_mask(masking.crop(y, sizes), None if mask is None else masking.crop(mask, sizes))
+    y = map_predictions(lambda t: masking.crop(t, sizes), y)
+    return with_mask(y, None if mask is None else masking.crop(mask, sizes))

@@ -10,8 +10,8 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32
-from keras_varlen._keras import get_mask, map_predictions
-from keras_varlen.layers._base import SequenceLayer, with_mask
+from keras_varlen._keras import get_mask, with_logits
+from keras_varlen.layers._base import SequenceLayer, with_mask, zeroed
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -69,8 +69,7 @@ class Softmax(SequenceLayer, keras.layers.Softmax):
         axes = tuple(range(rank)) if self.axis is None else tuple(a % rank for a in self._axes())
         if min(axes) < len(valid.shape):
             return with_mask(_softmax_of_valid(x, valid, mask, axes), valid)
-        y = super().call(masking.fill(x, valid), mask)
-        return with_mask(map_predictions(lambda t: masking.fill(t, valid), y), valid)
+        return zeroed(super().call(masking.fill(x, valid), mask), valid)
 
     def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
         own = 2 if x.ragged else len(getattr(get_mask(x), "shape", ()))
@@ -92,4 +91,5 @@ def _softmax_of_valid(
     top = masking.fill(ops.stop_gradient(ops.max(scores, axes, keepdims=True)), some)
     powers = ops.exp(scores - top)
     y = masking.fill(powers / masking.fill(ops.sum(powers, axes, keepdims=True), some, 1), allowed)
-    return ops.cast(masking.crop(y, sizes), x.dtype)
+    y = ops.cast(masking.crop(y, sizes), x.dtype)
+    return masking.fill_output(with_logits(y, x), masking.crop(allowed, sizes))

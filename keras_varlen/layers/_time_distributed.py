@@ -10,9 +10,9 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._keras import compute_output_spec, get_mask, hooks, sublayers
+from keras_varlen._keras import compute_output_spec, get_mask, hooks, map_predictions, sublayers
 from keras_varlen.layers import _inner
-from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
+from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask, zeroed
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -66,7 +66,8 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         if y_mask is not None:
             own = split(y_mask)
             mask = own if mask is None else own & masking.to_rank(mask, len(own.shape))
-        return split(y) if mask is None else with_mask(masking.fill(split(y), mask), mask)
+        y = map_predictions(split, y)
+        return y if mask is None else zeroed(y, mask)
 
     def _levels(
         self, x: Tensor, mask: Tensor | None

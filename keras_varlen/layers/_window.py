@@ -15,6 +15,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.prefix import Prefix
+from keras_varlen._keras import map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._geometry import Window, is_channels_first, window_of
 
@@ -47,15 +48,17 @@ def slide(
     y = operation(masking.fill(buffer, inside, value), inside)
 
     lengths = window.output_length(length)
-    if window.keeps_steps:
-        y = prefix.to_places(y)
-    else:
+    if not window.keeps_steps:
         mask = ops.arange(ops.shape(y)[1], dtype="int32") < lengths
     kept = batch, window.output_length(time)
-    y, mask = masking.crop(y, kept), masking.crop(mask, kept)
+    mask = masking.crop(mask, kept)
     if is_prefix or not window.keeps_steps:
         masking.as_prefix(mask, masking.crop(ops.squeeze(lengths, 1), (batch,)))
-    return masking.fill(y, mask), mask
+
+    def in_place(t: Tensor) -> Tensor:
+        return masking.crop(prefix.to_places(t) if window.keeps_steps else t, kept)
+
+    return masking.fill_output(map_predictions(in_place, y), mask), mask
 
 
 class WindowLayer(SequenceLayer):
@@ -89,7 +92,8 @@ class WindowLayer(SequenceLayer):
             return with_mask(*self._slide(x, mask))
         batch, time = ops.shape(x)[:2]
         y = self._operate(masking.never_empty(x, self._window.shortest))
-        return masking.crop(y, (batch, self._window.output_length(time)))
+        kept = batch, self._window.output_length(time)
+        return map_predictions(lambda t: masking.crop(t, kept), y)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         batch, time, *step = input_shape

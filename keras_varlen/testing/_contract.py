@@ -20,7 +20,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._checking.direct import keeping_state
 from keras_varlen._core.values import allowing_for_rounding, check_choice, host, to_tensor
 from keras_varlen._engine.recurrent import protocol
-from keras_varlen._keras import get_mask, sublayers
+from keras_varlen._keras import get_mask, has_logits, logits_of, sublayers
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.layers._wrapper import unpadded_layers
@@ -84,6 +84,8 @@ def assert_contract(
         with tested.blaming(6, "compiled, it fails on a masked batch"):
             tested.run(right)
     check_values(tested, samples, batches)
+    if not tested.is_cell:
+        _keeps_logits(tested, samples, batches[-1])
     if on_arrays is not None:
         _has_no_nan(tested, on_arrays, tested.run(right), "called eagerly")
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
@@ -123,6 +125,22 @@ def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> l
     for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
         subject.unchanged(*pair, "array")
     return results if options else None
+
+
+def _keeps_logits(subject: Subject, samples: Samples, batch: Batch) -> None:
+    """A cross-entropy needs the logits of a softmax or a sigmoid, or else it clips its gradient."""
+    with keeping_state():
+        if not any(map(has_logits, subject.call(to_tensor(batch.x), []))):
+            return
+        alone = samples.unpadded([0], int(LENGTHS[0]))
+        expected = list(map(logits_of, subject.call(to_tensor(alone.x), [])))
+        results = subject.call(with_own_mask(to_tensor(batch.x), to_tensor(batch.mask)), [])
+    for y, logits in zip(results, expected, strict=True):
+        if logits is not None:
+            subject.require(has_logits(y), 1, "with a mask, it loses the logits of its activation")
+            mask, found = host(get_mask(y)), host(logits_of(y))[0]
+            found = found if mask is None else found[mask[0]]
+            subject.same(found, host(logits)[0], 1, "its logits differ from those of a row alone")
 
 
 def _has_no_nan(subject: Subject, results: list[Tensor], run: Run, how: str) -> None:

@@ -22,6 +22,7 @@ from keras_varlen._core import masking, pure
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.grouping.job import UnfitError, refuse_updates, true_places
+from keras_varlen._engine.grouping.logits import Logits
 from keras_varlen._keras import in_symbolic_scope, set_mask
 from keras_varlen._reading import Call, own_mask, read
 from keras_varlen._reading.shapes import Result, Shapes, shapes_of
@@ -76,7 +77,9 @@ class Batch:
                 "it runs once for each length, which a compiled program cannot. Compile the model "
                 "with `jit_compile=False`"
             )
-        results, variables = self._plan.shapes.results, [*variables, *self._plan.borrowed]
+        logits = Logits([each.has_logits for each in self._plan.shapes.results])
+        results = logits.described(self._plan.shapes.results)
+        variables = [*variables, *self._plan.borrowed]
         values, seen = list(map(native.read, variables)), []
         lengths, order, counts = self._groups()
 
@@ -91,7 +94,7 @@ class Batch:
                 tensors = [native.gather_rows(x, copies) for x in tensors]
                 losses = pure.call(lambda: function(tensors), variables, values, turn)[1].losses
                 loss = loss + sum(ops.sum(ops.cast(each, "float32")) for each in losses)
-            pairs = zip(tree.flatten(outputs), results, strict=True)
+            pairs = zip(logits.beside(tree.flatten(outputs)), results, strict=True)
             return [*(part for pair in pairs for part in _flattened(*pair)), loss]
 
         packed = [native.gather_rows(x, order) for x in (*self._fronted(), lengths)]
@@ -104,7 +107,7 @@ class Batch:
         turns = ops.arange(1, ops.shape(order)[0] + 1, dtype="int32")
         turn = dynamic.scatter_rows(turns, order, self._rows + 1)[:-1]  # 0 for an empty row
         parts = zip(flat[::3], flat[1::3], flat[2::3], results, strict=True)
-        outputs = [self._padded(*each, turn) for each in parts]
+        outputs = logits.attached([self._padded(*each, turn) for each in parts])
         total = ops.sum(masking.fill(losses, order < self._rows))
         loss = total / ops.cast(ops.maximum(self._rows, 1), "float32")
         outputs = tree.pack_sequence_as(self._plan.shapes.structure, outputs)

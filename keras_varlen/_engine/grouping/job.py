@@ -12,6 +12,7 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import dtype_of
+from keras_varlen._engine.grouping.logits import Logits
 from keras_varlen._keras import set_mask
 from keras_varlen._reading import Reading, own_mask
 from keras_varlen._reading.reader import Place
@@ -43,8 +44,8 @@ class Job:
     Attributes:
         operands: The tensors, followed by the masks that say more than their axis' lengths do.
         axes: The time axis of each operand, or None for a value for each row.
-        places: The `Place` of each result. The results are the outputs, followed by the masks
-            of the outputs that have steps. Booleans travel as int32, which every scatter takes.
+        places: The `Place` of each result. The results are the outputs and their logits, followed
+            by the masks of those with steps. Booleans travel as int32, which every scatter takes.
         overhead: About how many steps could be computed in the time that a call takes to start.
     """
 
@@ -61,6 +62,9 @@ class Job:
         borrowed = {id(v): v for each in reading.effects for v in each.borrowed}
         self.variables = [*variables, *borrowed.values()]
         self._axes, places = reading.numbered()
+        self._logits = Logits([each.has_logits for each in reading.outputs])
+        self._outputs = self._logits.described(reading.outputs)
+        places = self._logits.described(places)
         self._seeds: list[keras.Variable] = []
         members = [
             {id(m): m for m, own in zip(masks, self._axes, strict=True) if own == axis}.values()
@@ -79,7 +83,7 @@ class Job:
         self.widths = [ops.shape(mask)[1] for mask in self._valid]
         timed = [place for place in places if place is not None]
         self.places: list[Place] = [*places, *timed]
-        self.dtypes = [_carried(each.dtype) for each in reading.outputs] + ["int32"] * len(timed)
+        self.dtypes = [_carried(each.dtype) for each in self._outputs] + ["int32"] * len(timed)
 
     def __call__(
         self,
@@ -107,7 +111,7 @@ class Job:
         self._seeds = effects.seeds
 
         results, masks = [], []
-        for y, place in zip(tree.flatten(outputs), self.places, strict=False):
+        for y, place in zip(self._logits.beside(tree.flatten(outputs)), self.places, strict=False):
             if place is not None:
                 mask = own_mask(y)
                 masks.append(valid[int(place)] if mask is None else mask)
@@ -139,11 +143,11 @@ class Job:
     def finish(self, results: Sequence[Tensor]) -> Nest:
         """The function's outputs with their masks, from the results for the whole batch."""
         pure.advance(self._seeds)
-        outputs, masks = [], iter(results[len(self._reading.outputs) :])
-        for y, output in zip(results, self._reading.outputs, strict=False):
+        outputs, masks = [], iter(results[len(self._outputs) :])
+        for y, output in zip(results, self._outputs, strict=False):
             outputs.append(ops.cast(y, output.dtype))
             set_mask(outputs[-1], None if output.place is None else ops.cast(next(masks), "bool"))
-        return tree.pack_sequence_as(self._reading.structure, outputs)
+        return tree.pack_sequence_as(self._reading.structure, self._logits.attached(outputs))
 
 
 def fold(x: Tensor) -> Tensor:
