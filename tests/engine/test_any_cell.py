@@ -192,6 +192,12 @@ def test_an_integer_state():
     assert [host(s).tolist() for s in state["totals"]] == [[[5, 5]], [2]]
 
 
+class AddsLoss(keras.Layer):
+    def call(self, x):
+        self.add_loss(ops.sum(x))
+        return x
+
+
 class Custom(keras.Layer):
     state_size = 2
 
@@ -230,6 +236,7 @@ def test_a_cell_that_must_stay_on_the_loop_says_why(change, reason):
     [
         (keras.layers.BatchNormalization, "statistics"),
         (lambda: Dense(2, activity_regularizer="l2"), "activity penalty"),
+        (lambda: AddsLoss(), "loss"),
     ],
 )
 def test_a_cell_that_would_count_padding_is_refused(change, total):

@@ -1,5 +1,6 @@
 """`kv.unroll`: checks its arguments, and hands the cell to a runner."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from keras_varlen._engine.recurrent.runners import (
 from keras_varlen._keras import (
     call_context_training,
     get_mask,
+    hooks,
     in_symbolic_scope,
     set_mask,
     sublayers,
@@ -142,12 +144,13 @@ def run(
     first = tree.flatten(inputs)[0]
     batch, time = ops.shape(first)[:2]
     cells = [each.cell for each in directions]
+    is_masked = mask is not None and not in_symbolic_scope()
     for each in directions:
         check_choice("engine", each.engine, dispatch.CHOICES)
         if constants is not None:
             constants = _constants.for_rows(prepare_constants(each.cell, constants), batch)
         protocol.build(each.cell, protocol.step_shape(protocol.shapes(inputs)))
-        if mask is not None and not in_symbolic_scope():
+        if is_masked:
             _refuse_batch_totals(each.cell, training)
     states = [_start(each, batch) for each in directions]
     is_prefix = mask is None or masking.prefix_lengths(mask) is not None
@@ -170,9 +173,12 @@ def run(
 
     def results() -> list[tuple[Nest, Nest]]:
         one, *other = map(runner, directions)
-        if other:
-            return one.beside(other[0], cells, inputs, states)
-        return [one(cells[0], inputs, states[0])]
+        with contextlib.ExitStack() as stack:
+            for part in (part for cell in cells if is_masked for part in sublayers(cell)):
+                stack.enter_context(hooks.added_loss(part, _refuse_added_loss))
+            if other:
+                return one.beside(other[0], cells, inputs, states)
+            return [one(cells[0], inputs, states[0])]
 
     pairs = zip(directions, states, strict=True)
     if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):
@@ -222,6 +228,13 @@ def _refuse_batch_totals(cell: keras.Layer, training: bool | None) -> None:
                 f"{cell.name!r}. Use `LayerNormalization` there, and "
                 "put an `activity_regularizer` on the recurrent layer itself."
             )
+
+
+def _refuse_added_loss(layer: keras.Layer, *_: Any, **__: Any) -> None:
+    raise ValueError(
+        f"Padding would enter the loss that layer {layer.name!r} adds inside a cell. Let the cell "
+        "return that term as an output, and add it in a layer that has the mask."
+    )
 
 
 def _start(direction: Direction, batch: Size) -> Nest:
