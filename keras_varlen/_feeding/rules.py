@@ -16,6 +16,7 @@ from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
 from keras_varlen._host.columns import Column
+from keras_varlen._host.frames import aligned
 from keras_varlen._host.signature import Axes, declared_inputs
 
 
@@ -99,7 +100,9 @@ class _Reading(Evidence):
         )
 
     def _columns(self, parts: dict[int, Any]) -> dict[int, Column]:
-        columns = {i: self.inputs.column(i, part, self.depth(i) == 2) for i, part in parts.items()}
+        named = aligned({self.inputs.names[index]: part for index, part in parts.items()})
+        pairs = zip(parts, named.values(), strict=True)
+        columns = {i: self.inputs.column(i, part, self.depth(i) == 2) for i, part in pairs}
         counts = {self.inputs.names[index]: len(column) for index, column in columns.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_varlen._core.values import scalar, to_numpy
+from keras_varlen._host.frames import ColumnOrder, ungrouped
 from keras_varlen._host.padding import pad
 from keras_varlen._host.rows import (
     UnevenStepsError,
@@ -14,7 +15,7 @@ from keras_varlen._host.rows import (
     as_values,
     common_dtype,
     feature_shape,
-    from_pandas,
+    unwrapped,
 )
 
 
@@ -22,12 +23,15 @@ class Column:
     """The entries of one input or target, which it measures and pads without first copying.
 
     `depth` is 2 for sequences of sequences. With None, the depth is 2 only if the data need
-    that.
+    that. `order` holds the columns of data frames that were read earlier.
     """
 
-    def __init__(self, data: Any, name: str, depth: int | None = 1) -> None:
+    def __init__(
+        self, data: Any, name: str, depth: int | None = 1, order: ColumnOrder | None = None
+    ) -> None:
+        self.order = order or ColumnOrder()
         ragged = hasattr(data, "ragged_rank")
-        data = from_pandas(data, f"`{name}`")
+        data = unwrapped(ungrouped(data), f"`{name}`")
         if getattr(data, "ndim", 0) > 1 and not ragged:
             data = to_numpy(data)
         self.is_array = str(getattr(data, "dtype", "object")) != "object" and not ragged
@@ -54,7 +58,9 @@ class Column:
             self.rows = as_values(to_numpy(data) if self.is_array else list(data))[:, None]
             self.depth, self.features, self.dtype = 1, (), self.rows.dtype
             return
-        self.rows = as_rows(data) if depth == 1 else as_nested_rows(data)
+        self.rows = (
+            as_rows(data, self.order, True) if depth == 1 else as_nested_rows(data, self.order)
+        )
         innermost = self.rows if depth == 1 else [step for row in self.rows for step in row]
         self.depth, self.features = depth, feature_shape(innermost)
         self.dtype = common_dtype(innermost)
@@ -87,6 +93,7 @@ class Column:
         rows: int | None = None,
         padding_value: Any = None,
         dtype: Any = None,
+        side: str = "right",
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """A padded batch of the examples at `indices`, and the lengths of each level.
 
@@ -105,6 +112,7 @@ class Column:
         batch, lengths = pad(
             chosen,
             padding_value,
+            side=side,
             depth=self.depth,
             max_length=sizes if self.depth == 2 else sizes[0],
             dtype=dtype,

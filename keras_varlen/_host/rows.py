@@ -7,29 +7,55 @@ import keras
 import numpy as np
 
 from keras_varlen._core.values import changed_by_cast, is_float, is_tensor, to_numpy
+from keras_varlen._host.frames import (
+    ColumnOrder,
+    is_pandas,
+    missing,
+    refuse_dates,
+    ungrouped,
+    unmasked,
+)
 
 
 class UnevenStepsError(ValueError):
     """The steps of some sequences differ in shape, as those of two levels do."""
 
 
-def as_rows(sequences: Iterable[Any]) -> list[np.ndarray]:
-    """Each sequence as an array of rank 1 or more."""
-    return [_as_row(sequence, index) for index, sequence in enumerate(_iterable(sequences))]
+def as_rows(
+    sequences: Iterable[Any], order: ColumnOrder | None = None, keep_stored: bool = False
+) -> list[np.ndarray]:
+    """Each sequence as an array of rank 1 or more. Data frames get their columns in `order`.
+
+    With `keep_stored`, a row that lies in a file, such as an h5py dataset, is not read.
+    """
+    order = order or ColumnOrder()
+    return [
+        row if keep_stored and _is_stored(row) else _as_row(row, index, order)
+        for index, row in enumerate(_iterable(sequences))
+    ]
 
 
-def as_nested_rows(sequences: Iterable[Any]) -> list[list[np.ndarray]]:
+def as_nested_rows(
+    sequences: Iterable[Any], order: ColumnOrder | None = None
+) -> list[list[np.ndarray]]:
     """Each sequence of sequences as a list of arrays."""
-    rows = []
+    rows, order = [], order or ColumnOrder()
     for index, sequence in enumerate(_iterable(sequences)):
         try:
-            rows.append(as_rows(sequence))
+            rows.append(as_rows(sequence, order))
         except (TypeError, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(
                 f"With two levels, row {index} of `sequences` must be a sequence of sequences. "
                 + str(error).replace("`sequences`", f"row {index}").replace("Row ", "Step ")
             ) from error
     return rows
+
+
+def _is_stored(row: Any) -> bool:
+    """h5py and Zarr have `chunks`. A dtype of objects hides the shape of the steps."""
+    if type(row) in (np.ndarray, list) or not hasattr(row, "chunks"):
+        return False
+    return bool(row.shape) and isinstance(row.dtype, np.dtype) and row.dtype.kind in "biuf"
 
 
 def as_values(values: Any) -> np.ndarray:
@@ -39,48 +65,46 @@ def as_values(values: Any) -> np.ndarray:
     return _as_row(values, 0)
 
 
-def from_pandas(data: Any, name: str) -> Any:
-    """A pandas object as an array, and anything else as it is.
+def unwrapped(data: Any, name: str) -> Any:
+    """A pandas object or a masked array as a plain array, and anything else as it is.
 
     A missing float becomes NaN. Other missing values raise, because NumPy would turn a
     column of ids or labels into floats for them.
     """
+    if isinstance(data, np.ma.MaskedArray):
+        return unmasked(data, name)
     if not hasattr(data, "isna"):
         return data
     if data.ndim == 2:
-        if len(set(data.dtypes)) <= 1 and all(isinstance(d, np.dtype) for d in data.dtypes):
+        dtypes = set(data.dtypes)
+        if len(dtypes) <= 1 and all(isinstance(d, np.dtype) and d.kind not in "Mm" for d in dtypes):
             return np.asarray(data)
-        parts = [from_pandas(part, f"Column {key!r} of {name}") for key, part in data.items()]
+        parts = [unwrapped(part, f"Column {key!r} of {name}") for key, part in data.items()]
         # As objects the values stay exact, until `_as_row` has found their common type.
         exact = all(part.dtype.kind in "fb" for part in parts)
         array = np.stack(parts, axis=1, dtype=None if exact else object)
         return _as_row(array, 0) if all(part.dtype.kind in "fbiu" for part in parts) else array
+    refuse_dates(data.dtype, name)
     if not isinstance(data.dtype, np.dtype):
         if data.dtype.kind == "f":
             return data.to_numpy(getattr(data.dtype, "numpy_dtype", None), na_value=np.nan)
-        if (missing := np.asarray(data.isna())).any():
-            raise _missing(name, int(missing.argmax()))
+        if (absent := np.asarray(data.isna())).any():
+            raise missing(name, int(absent.argmax()))
     return np.asarray(data)
 
 
 def _check_present(items: Iterable[Any], name: str) -> None:
     for index, item in enumerate(items):
         if _is_missing(item):
-            raise _missing(name, index)
+            raise missing(name, index)
 
 
 def _is_missing(item: Any) -> bool:
     return item is None or type(item).__name__ == "NAType"
 
 
-def _missing(name: str, index: int) -> ValueError:
-    return ValueError(
-        f"{name[0].upper()}{name[1:]} has a missing value (NA) at position {index}. Fill or "
-        "drop it, as with `fillna` or `dropna`. Only floats can hold one, as NaN."
-    )
-
-
 def _iterable(sequences: Any) -> Iterable[Any]:
+    sequences = ungrouped(sequences)
     iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
     if isinstance(sequences, str | bytes | Mapping | np.generic) or not iterable:
         raise TypeError(
@@ -91,12 +115,18 @@ def _iterable(sequences: Any) -> Iterable[Any]:
     return sequences.numpy() if hasattr(sequences, "ragged_rank") else sequences
 
 
-def _as_row(sequence: Any, index: int) -> np.ndarray:
+def _as_row(sequence: Any, index: int, order: ColumnOrder | None = None) -> np.ndarray:
     if type(sequence) is np.ndarray and sequence.ndim and not sequence.dtype.hasobject:
         return sequence
     if hasattr(sequence, "ragged_rank"):
         sequence = sequence.numpy()  # Densifying it would pad its steps unnoticed.
-    sequence = from_pandas(sequence, f"row {index} of `sequences`")
+    name = f"row {index} of `sequences`"
+    if order is not None and is_pandas(sequence) and sequence.ndim == 2:
+        sequence = order(sequence, name)
+    if not isinstance(sequence, list | tuple):
+        sequence = unwrapped(sequence, name)
+    elif sequence and isinstance(sequence[0], np.ma.MaskedArray):
+        sequence = [unwrapped(step, name) for step in sequence]
     try:
         if isinstance(sequence, list | tuple) and sequence and is_tensor(sequence[0]):
             sequence = [to_numpy(step) for step in sequence]
@@ -112,7 +142,7 @@ def _as_row(sequence: Any, index: int) -> np.ndarray:
         ) from error
     if row.ndim == 0:
         if _is_missing(sequence):
-            raise _missing("`sequences`", index)
+            raise missing("`sequences`", index)
         raise TypeError(
             f"Row {index} of `sequences` is {sequence!r}, which is not a sequence. "
             "To pad one sequence, put it in a list."
@@ -169,6 +199,8 @@ def common_dtype(rows: list[np.ndarray], padding_value: Any = 0) -> np.dtype:
     if not filled and isinstance(padding_value, str | bytes):
         return np.asarray(padding_value).dtype
     dtypes = {row.dtype for row in filled or rows} or {np.dtype(keras.config.floatx())}
+    for each in dtypes:
+        refuse_dates(each, "`sequences`")
     textual = [dtype.kind in "USO" for dtype in dtypes if filled]
     if any(textual) and not all(textual):
         raise TypeError(
