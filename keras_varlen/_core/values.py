@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
+from keras_varlen._core import limits
 
 
 def dtype_of(x: Tensor) -> str:
@@ -136,10 +137,12 @@ def check_integer(name: str, value: Any) -> None:
         raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
 
 
-def check_count(name: str, value: Any, minimum: int) -> None:
-    """Requires None or an integer of at least `minimum`."""
+def check_count(name: str, value: Any, minimum: int, limit: int | None = None) -> None:
+    """Requires None or an integer from `minimum` to `limit`, by default that of this argument."""
     if value is None:
         return
     check_integer(name, value)
     if value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}. Received: {name}={value}")
+    if (limit := limit or limits.BY_ARGUMENT.get(name)) and value > limit:
+        raise ValueError(f"`{name}` has a limit of {limit:,}. Received: {name}={value}")

@@ -8,7 +8,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
-from keras_varlen._core import masking
+from keras_varlen._core import limits, masking
 from keras_varlen._core.values import at_least_float32, check_count, check_integer, to_tensor
 from keras_varlen.cells._attention import Attention
 from keras_varlen.decoding._decoded import Decoded
@@ -104,8 +104,9 @@ class Search(keras.Layer):
     ) -> None:
         if not isinstance(decoder, Decoder):
             raise TypeError(f"`decoder` must be a `kv.decoding.Decoder`. Received: {decoder!r}")
-        check_count("max_length", 0 if max_length is None else max_length, 1)
+        check_count("max_length", 0 if max_length is None else max_length, 1, limits.DECODED_STEPS)
         check_count("beam_width", beam_width, 1)
+        check_count("beam_width * max_length", (beam_width or 1) * max_length, 1, limits.STEPS)
         if not math.isfinite(length_penalty):
             raise ValueError(f"`length_penalty` must be finite. Received: {length_penalty}")
         super().__init__(**kwargs)
