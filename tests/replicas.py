@@ -131,7 +131,7 @@ def workers():
     with strategy.scope():
         model, before = make_model()
         model.optimizer.build(model.trainable_variables)  # Else the step is traced twice.
-    own = batches(num_shards=2, shard_index=strategy.cluster_resolver.task_id)
+    own = batches(num_shards=2, shard_index=strategy.cluster_resolver.task_id, model=model)
 
     @tf.function(reduce_retracing=True, autograph=False)
     def step(batch):

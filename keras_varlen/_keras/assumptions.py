@@ -37,6 +37,25 @@ ASSUMPTIONS = {
     ),
     "class_weight": ("tell class weights from sample weights", "models.model:Model.fit"),
     "epoch": ("follow the epochs of `fit`", "models.model:Model.fit"),
+    "batch_outputs": ("put predictions in the order of the input", "models.model:Model.predict"),
+    "data_adapter": (
+        "tell which model a data set feeds",
+        "trainers.epoch_iterator:EpochIterator.__init__",
+    ),
+    "_output_signature": (
+        "tell TensorFlow which axes of the batches vary",
+        "trainers.data_adapters.py_dataset_adapter:PyDatasetAdapter.get_tf_dataset",
+    ),
+    "cardinality": (
+        "tell which model a `tf.data.Dataset` feeds",
+        "trainers.data_adapters.tf_dataset_adapter:TFDatasetAdapter.num_batches.fget",
+    ),
+    "_flat_losses": ("count each row or step once", "trainers.compile_utils:CompileLoss.call"),
+    "_flat_weighted_metrics": (
+        "keep empty rows out of the metrics",
+        "trainers.compile_utils:CompileMetrics.update_state",
+    ),
+    "_loss_tracker": ("report the exact mean loss", "models.model:Model.metrics.fget"),
     "_distributed_dataset": (
         "keep `fit` from idling between epochs",
         "backend.tensorflow.trainer:TFEpochIterator._get_iterator",

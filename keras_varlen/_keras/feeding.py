@@ -1,30 +1,52 @@
-"""Tells a `PyDataset` why Keras calls its hooks.
+"""Lets a data set see the call of Keras that reads it, and change how that call reads.
 
 `on_epoch_begin` and `on_epoch_end` take no arguments. Keras calls them around each epoch,
 but also around a peek at one batch, before the first epoch, and in the middle of a pass
-that `steps_per_epoch` cuts up. Only the callers' frames tell these apart.
+that `steps_per_epoch` cuts up. Only the caller tells these apart.
 """
 
-import inspect
 import math
-import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from keras import ops, tree
+from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
+
 from keras_varlen._backend import NAME
+from keras_varlen._keras import callers
 from keras_varlen._keras.assumptions import relies_on
 
-_METHODS = ("fit", "evaluate", "predict")
+__all__ = ["Feed", "find", "get_tensor_spec"]
 
 
 @dataclass(frozen=True)
 class Feed:
     """A running call of `fit`, `evaluate` or `predict`. A pass reads each batch once."""
 
-    method: str
-    epoch: int | None  # None outside the epochs of `fit`
-    initial_epoch: int
+    caller: callers.Caller
     iterator: Any  # Keras' `EpochIterator`
+
+    @property
+    def method(self) -> str:
+        return self.caller.method
+
+    @property
+    def epoch(self) -> int | None:
+        """None outside the epochs of `fit`."""
+        return self.caller.names.get("epoch")
+
+    @property
+    def initial_epoch(self) -> int:
+        return self.caller.names.get("initial_epoch", 0)
+
+    @property
+    def step(self) -> str:
+        """The method that gets the batches of a new iterator. One made in an epoch validates."""
+        if self.method == "fit" and self.epoch is None:
+            return "train_step"
+        return "predict_step" if self.method == "predict" else "test_step"
 
     @property
     def is_between_passes(self) -> bool:
@@ -45,6 +67,37 @@ class Feed:
     def is_dealt_out(self) -> bool:
         """Whether Keras gives each process of a distribution other batches of the data set."""
         return getattr(self.iterator.data_adapter, "_num_data_shards", 1) > 1
+
+    def reads(self, dataset: Any) -> bool:
+        """Whether the iterator has this very data set, and not yet one that stands for it."""
+        return self.iterator.data_adapter.py_dataset is dataset
+
+    def read_instead(self, dataset: Any, signature: Callable[[], Any] | None = None) -> None:
+        """Swaps the data set of a new iterator. TensorFlow needs a `PyDataset`'s `signature`.
+
+        Keras would take that from two batches, and freeze each axis on which they agree.
+        """
+        adapter = self.iterator.data_adapter
+        if signature is None:
+            adapter._dataset = dataset
+            return
+        relies_on("_output_signature")
+        adapter.py_dataset = dataset
+        adapter._output_signature = signature() if NAME == "tensorflow" else None
+        if adapter.enqueuer is not None:
+            adapter.enqueuer.py_dataset = dataset
+
+    def join_predictions(self, join: Callable[[list[np.ndarray]], np.ndarray]) -> bool:
+        """Puts `join(its batches)` in place of each output that `predict` has collected, if any."""
+        if (collected := self.caller.names.get("outputs")) is None:
+            return False
+
+        def replace(batches: list[Any]) -> None:
+            joined = join(list(map(ops.convert_to_numpy, batches)))
+            batches[:] = [ops.convert_to_tensor(joined) if NAME == "tensorflow" else joined]
+
+        tree.map_structure_up_to(self.caller.names["batch_outputs"], replace, collected)
+        return True
 
     def stop_autotuning(self) -> None:
         """Turns off the autotuner of the `tf.data` pipeline that Keras reads the data set through.
@@ -81,19 +134,13 @@ class Feed:
 
 
 def find(dataset: Any) -> Feed | None:
-    """The call from which Keras is running a hook of `dataset`, or None if a user is."""
-    relies_on("epoch")
-    relies_on("on_epoch_begin")
-    iterator = None
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__", "")
-        if iterator is None and module == "keras.src.trainers.epoch_iterator":
-            iterator = frame.f_locals.get("self")
-        elif module.startswith("keras.src.") and frame.f_code.co_name in _METHODS:
-            if getattr(getattr(iterator, "data_adapter", None), "py_dataset", None) is not dataset:
-                return None
-            found = frame.f_locals
-            return Feed(
-                frame.f_code.co_name, found.get("epoch"), found.get("initial_epoch", 0), iterator
-            )
-    return None
+    """The call for which Keras is asking `dataset` something, or None if a user is."""
+    if (found := callers.reading()) is None:
+        return None
+    adapter = found[1].data_adapter
+    read = getattr(adapter, "py_dataset", getattr(adapter, "_dataset", None))
+    return (
+        Feed(*found)
+        if any(each is dataset for each in (read, getattr(read, "_of", None)))
+        else None
+    )

@@ -1,30 +1,38 @@
 """What Keras' training loop and losses keep to themselves."""
 
+import functools
 import inspect
-import traceback
 import warnings
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_varlen._backend import native
-from keras_varlen._keras import LossFunctionWrapper
+from keras_varlen._keras import LossFunctionWrapper, callers
 from keras_varlen._keras.assumptions import relies_on
 
-_TRAINS = ("fit", "train_on_batch")
-_OTHERS = ("evaluate", "test_on_batch", "predict", "predict_on_batch")
 
+def refuse_class_weight(problem: str) -> None:
+    """Raises for a `class_weight` in the running call, and in any later one of its model.
 
-def weights_come_from_class_weight() -> bool:
-    """Whether the calling loss runs, or is being traced, for `fit(class_weight=...)`.
-
-    Keras turns class weights into sample weights before any loss sees them, so only the
-    arguments of its own call tell the two apart.
+    A later call may reuse the step that is being traced, and then no loss would run.
     """
-    relies_on("class_weight")
-    call = _running_call()
-    return bool(call and call.f_code.co_name in _TRAINS and call.f_locals.get("class_weight"))
+    if callers.has_class_weight():
+        raise ValueError(problem)
+    if (step := callers.running_step()) is None or step.method != "train_step":
+        return
+    model, compiled = step.model, step.model._compile_loss
+
+    def guarded(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(method).bind_partial(*args, **kwargs).arguments
+        if model._compile_loss is compiled and (given | kwargs).get("class_weight"):
+            raise ValueError(problem)
+        return method(*args, **kwargs)
+
+    for name in ("fit", "train_on_batch"):
+        method = getattr(type(model), name).__get__(model)
+        vars(model)[name] = functools.wraps(method)(functools.partial(guarded, method))
 
 
 def leave_xla_for_ragged() -> None:
@@ -33,8 +41,8 @@ def leave_xla_for_ragged() -> None:
     On an accelerator Keras turns it on before it has seen a batch. A ragged tensor has another
     size in each batch, so each would be a compile.
     """
-    call = _running_call() if native.on_accelerator() and native.shapes_are_static() else None
-    if call is None or not (model := call.f_locals["self"]).jit_compile:
+    call = callers.running() if native.on_accelerator() and native.shapes_are_static() else None
+    if call is None or not (model := call.model).jit_compile:
         return
     warnings.warn(
         f"XLA would compile each batch of ragged tensors anew, so model {model.name!r} goes on "
@@ -44,15 +52,6 @@ def leave_xla_for_ragged() -> None:
     model.jit_compile = False
     for make in (model.make_train_function, model.make_test_function, model.make_predict_function):
         make(force=True)
-
-
-def _running_call() -> FrameType | None:
-    """The frame of the innermost `fit`, `evaluate`, `predict` or one of their forms for a batch."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        is_keras = frame.f_globals.get("__name__", "").startswith("keras.src.")
-        if is_keras and frame.f_code.co_name in _TRAINS + _OTHERS:
-            return frame
-    return None
 
 
 def loss_axis(loss: keras.losses.Loss) -> Any:

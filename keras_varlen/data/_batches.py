@@ -1,24 +1,26 @@
-"""Batches from sequences that are in memory."""
+"""Batches from sequences in memory, or from a source that is read batch by batch."""
 
-import itertools
+import copy
 import random
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+import keras
 import numpy as np
+from keras import tree
 
-from keras_varlen._backend import native
-from keras_varlen.data import _table
+from keras_varlen._keras import feeding
+from keras_varlen.data import _datasets, _model, _table
 from keras_varlen.data._epochs import Epochs
+from keras_varlen.data._fed import Fed
+from keras_varlen.data._layout import Parts
+from keras_varlen.data._options import Options
 from keras_varlen.data._plan import Batching
+from keras_varlen.data._schedule import Order, Schedule, Slot
+from keras_varlen.data._source import InMemory, Source, Transform
+from keras_varlen.data._weighing import MEASURED, Arrays, Weighing, use_of
 
-
-class _Slot(NamedTuple):
-    """The place of a batch in every epoch. Only the examples in it change."""
-
-    bucket: int
-    start: int
-    stop: int
-    rows: int
+_NUMPY = Arrays(lambda x: np.sum(x, dtype="float32"), lambda x: np.asarray(x, "float32"))
 
 
 class Batches(Epochs):
@@ -26,8 +28,9 @@ class Batches(Epochs):
 
     Sequences of similar length share a bucket, and the buckets have the widths that
     pad least. An epoch holds each example once. The rows that a bucket has left over
-    move up to a wider one, so at most one batch is short. Without targets, an item is
-    `((x, valid_length),)`.
+    move up to a wider one, so at most one batch is short, but an outlier gets a batch of its
+    own. The weights make each row or step count once in an epoch, however large its batch is.
+    Without targets, an item is `((x, valid_length),)`.
 
     Args:
         sequences: Sequences in any form that `kv.pad` takes, except a tuple: several
@@ -63,6 +66,14 @@ class Batches(Epochs):
             tells padding by its value, as with `mask_zero`.
         target_padding_value: What pads the targets, or a nest of such. By default 0. Use -1
             for labels of their own length among which 0 is a class, as in some CTC models.
+        model: The model that the batches are for. They are then laid out as it and its compiled
+            loss take them: with lengths or without, on which side and with which values they
+            are padded, and with any fixed width or number of rows.
+        lengths: The length of each sequence. `sequences` and `targets` then need only `__len__`
+            and `__getitem__`, and are read batch by batch. Without `targets`, an item of
+            `sequences` may be `(x, y)` or `(x, y, sample_weight)`.
+        transform: A function `(row, rng)` that returns a changed item of `sequences`, which may
+            be shorter. Its NumPy generator depends on `seed`, the epoch and the example.
         **kwargs: Those of `keras.utils.PyDataset`, such as `workers`.
 
     Examples:
@@ -92,134 +103,194 @@ class Batches(Epochs):
         class_weight: Any = None,
         with_lengths: bool = True,
         target_padding_value: Any = None,
+        model: keras.Model | None = None,
+        lengths: Any = None,
+        transform: Transform | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
-        self._batching.check_seed(shuffle, seed)
-        self._shuffle = shuffle
+        batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
+        batching.check_seed(shuffle or transform is not None, seed)
+        self._shuffle, self._may_shorten = shuffle, transform is not None
         self._seed = random.getrandbits(63) if seed is None else seed
-        self._columns, self._formats, self._layout = _table.read(
-            sequences,
-            targets,
-            sample_weight,
-            padding_value=padding_value,
-            per_step=per_step,
-            shared_lengths=shared_lengths,
-            axes=axes,
-            class_weight=class_weight,
-            with_lengths=with_lengths,
-            target_padding_value=target_padding_value,
+        data = sequences, targets, sample_weight
+        options = Options(
+            padding_value,
+            per_step,
+            shared_lengths,
+            axes,
+            class_weight,
+            with_lengths,
+            target_padding_value,
         )
-        longest = [self._columns[name].longest(level) for name, level in self._layout.axes]
-        lengths = np.stack(longest, axis=1)
-        keys = self._layout.keys(lengths)
-        self._plan = self._batching.plan(keys, lengths, np.ones(len(keys)))
-        self._buckets = np.searchsorted(self._plan.boundaries, keys)
-        self._slots, self._places = self._cut_into_slots()
-        self._unlike = self._choose_unlike_pair()
+        if lengths is None and transform is None:
+            self._source = InMemory(_table.read(*data, options, model))
+        else:
+            self._source = Source(data, lengths, transform, self._seed, options, model)
+        layout = self._layout = self._source.table.layout
+        self._batching = batching.with_rows(layout.options.rows)
+        unknown = np.ones_like(next(iter(self._source.lengths.values())))
+        longest = np.stack(
+            [self._source.lengths.get(axis, unknown) for axis in layout.axes], axis=1
+        )
+        self._plan = self._batching.plan(longest, unknown, layout.outer, layout.fixed)
+        self._schedule = Schedule(self._plan, self._batching, self._seed if shuffle else None)
         self._arrange(0)
+        if model is not None:
+            _model.check(model, layout, self._batching.shapes(self._plan))
+        self._typical: dict[Any, list[float]] = {}
+        self._weighing = Weighing.of(layout, model, "scaled", self._batching.has_empty_rows)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """The `(rows, width)` that the first input has in the batches, narrowest first."""
-        own = self._batching.own_rows()
-        found = {
-            (int(self._plan.widths[s.bucket, 0]), len(range(s.rows)[own])) for s in self._slots
-        }
+        found = {(width, rows) for rows, width, *_ in self._batching.shapes(self._plan)}
         return [(rows, width) for width, rows in sorted(found)]
 
     @property
-    def padding_share(self) -> float:
-        """The share of the inputs' steps that are padding, with empty rows, on all shards."""
-        steps = sum(self._columns[name].steps for name in self._layout.sequences)
+    def padding_share(self) -> float | None:
+        """The share of the inputs' steps that are padding, with empty rows, on all shards.
+
+        It is None if the `lengths` leave that open, and does not follow a `transform`.
+        """
+        if not set(self._layout.sequences) <= set(self._source.steps):
+            return None
+        steps = sum(self._source.steps[name] for name in self._layout.sequences)
         areas = self._layout.areas(self._plan.widths)
         return self._batching.padding_share(self._plan, steps, areas)
 
     def indices(self, index: int) -> np.ndarray:
         """The examples in the rows of batch `index`. Any empty rows follow them."""
-        return self._locate(index)[1].copy()
+        slot = self._order.slots[index]
+        return self._order.examples[slot.start : slot.stop][self._batching.own_rows()].copy()
 
-    def __len__(self) -> int:
-        return len(self._slots)
+    def to_dataset(self) -> Any:
+        """The same batches as a `tf.data.Dataset`. Each whole pass moves it to the next epoch."""
+        import tensorflow as tf
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        self._tune_heap()
-        slot, examples = self._locate(index)
-        rows = len(range(slot.rows)[self._batching.own_rows()])
-        widths = self._layout.by_column(self._plan.widths[slot.bucket].tolist())
-        padded, lengths = {}, {}
-        for name, column in self._columns.items():
-            x, lengths[name] = column.take(examples, widths[name], rows=rows, **self._formats[name])
-            padded[name] = native.from_strings(x) if column.is_text else x
-        real = (np.arange(rows) < len(examples)).astype("float32")
+        epoch = self._order.epoch
 
-        def step_weights(name: str, level: int) -> np.ndarray:
-            steps = np.arange(widths[name][level])
-            return (steps < lengths[name][level][..., None]).astype("float32")
+        def dataset(weighing: Weighing) -> Any:
+            def items() -> Iterator[Any]:
+                nonlocal epoch
+                order = self._schedule.order(epoch)
+                for index in range(len(self)):
+                    item = self._item(weighing, index, order)
+                    epoch = order.epoch + (index == len(self) - 1)
+                    yield item
 
-        return self._layout.batch(
-            padded, lengths, step_weights, real, slot.rows / (slot.stop - slot.start)
+            found = tf.data.Dataset.from_generator(items, output_signature=self._spec(weighing))
+            return found.apply(tf.data.experimental.assert_cardinality(len(self)))
+
+        return _datasets.followed(
+            dataset(self._weighing), lambda feed, intact: dataset(self._weighing_for(feed, intact))
         )
 
-    def _arrange(self, epoch: int) -> None:
-        examples, order = np.arange(len(self._buckets)), np.arange(len(self._slots))
-        if self._shuffle:
-            rng = np.random.default_rng([self._seed, epoch])
-            examples, order = rng.permutation(examples), rng.permutation(order)
-        slots = [self._slots[i] for i in order]
-        for place, shape in enumerate(self._unlike):
-            found = next(i for i, s in enumerate(slots) if self._kind(s) == shape)
-            slots.insert(place, slots.pop(found))
-        by_bucket = examples[np.argsort(self._buckets[examples], kind="stable")]
-        self._order = slots, by_bucket[self._places]  # One assignment, since threads read it
+    def __len__(self) -> int:
+        return len(self._schedule.slots)
 
-    def _cut_into_slots(self) -> tuple[list[_Slot], np.ndarray]:
-        """The slots, and for each of their rows its place among the examples sorted by bucket."""
-        plan, batching = self._plan, self._batching
-        left, taken = batching.leftovers(plan)
-        own = np.split(np.arange(len(self._buckets)), plan.counts.cumsum()[:-1])
-        staying = plan.counts - left
-        queue = np.concatenate([rows[count:] for rows, count in zip(own, staying, strict=True)])
-        slots, places, first = [], [], 0
-        for bucket, moved in enumerate(np.split(queue, taken.cumsum()[:-1])):
-            places += [own[bucket][: staying[bucket]], moved]
-            size, end = int(plan.sizes[bucket]), first + int(staying[bucket]) + len(moved)
-            for start in range(first, end, size):
-                stop = min(start + size, end)
-                rows = size if batching.fill else batching.whole_shards(stop - start)
-                slots.append(_Slot(bucket, start, stop, rows))
-            first = end
-        return slots, np.concatenate(places)
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return self._item(self._weighing, index)
 
-    def _locate(self, index: int) -> tuple[_Slot, np.ndarray]:
-        slots, examples = self._order
-        slot = slots[index]
-        return slot, examples[slot.start : slot.stop][self._batching.own_rows()]
+    @property
+    def num_batches(self) -> int:
+        """The number of batches in an epoch."""
+        # This is the first thing that Keras asks, and so the time to look at its model.
+        if (feed := feeding.find(self)) is not None and feed.reads(self):
+            self._stand_in(feed)
+        return len(self)
 
-    def _kind(self, slot: _Slot) -> tuple[int, int]:
-        """Its bucket and rows. By default only real rows count, so shards keep the order."""
-        return slot.bucket, slot.stop - slot.start if self._batching.fill is None else slot.rows
+    def _stand_in(self, feed: feeding.Feed) -> None:
+        """Gives a call of Keras a view of these batches, weighed for its model and its purpose."""
+        is_intact = type(self).__getitem__ is Batches.__getitem__  # A subclass may change them.
+        view = copy.copy(self)
+        view._weighing = self._weighing_for(feed, is_intact)
 
-    def _choose_unlike_pair(self) -> tuple[tuple[int, int], ...]:
-        """The `(bucket, rows)` of two batches that differ in every axis that varies.
+        def item(index: int) -> Any:
+            view._order, view._waiting_thread = self._order, self._waiting_thread
+            return view[index]
 
-        Keras takes its signature from items 0 and 1, and freezes the axes that are
-        equal in them. So these two lead each epoch.
+        def spec() -> Any:
+            if is_intact:
+                return self._spec(view._weighing)
+            kinds = {slot.bucket: index for index, slot in enumerate(self._order.slots)}
+            return feeding.get_tensor_spec(list(map(item, kinds.values())))
+
+        fed = Fed(self, item, self._layout.side(self._layout.sequences[0]))
+        if feed.method == "predict":
+            rows = [len(range(slot.rows)[self._batching.own_rows()]) for slot in self._order.slots]
+            fed.expect_predictions(rows, feed.iterator.steps_per_epoch)
+        feed.read_instead(fed, spec)
+        if isinstance(held := feed.caller.names.get("validation_data"), Batches):
+            _model.check_feed(feed, held._layout, held._batching.shapes(held._plan))
+
+    def _weighing_for(self, feed: feeding.Feed, is_intact: bool) -> Weighing:
+        if is_intact:
+            _model.check_feed(feed, self._layout, self._batching.shapes(self._plan))
+        model, use = _model.taker(feed, self._layout, is_intact), use_of(feed, is_intact)
+        weighing = Weighing.of(self._layout, model, use, self._batching.has_empty_rows)
+        self._typical_counts(weighing)  # Before any workers start, each of which would count
+        return weighing
+
+    def _item(self, weighing: Weighing, index: int, order: Order | None = None) -> tuple[Any, ...]:
+        self._tune_heap()
+        order = order or self._order
+        parts = self._parts(order.slots[index], order)
+        item = weighing.item(parts, self._typical_counts(weighing), _NUMPY)
+        if self._batching.shard_index is None:
+            return item
+        return tree.map_structure(lambda x: x[self._batching.own_rows()], item)
+
+    def _parts(self, slot: Slot, order: Order) -> Parts:
+        """A batch with the rows of all shards, which must agree on its widths and its counts."""
+        table, places = self._source.chosen(order.examples[slot.start : slot.stop], order.epoch)
+        widths = self._plan.widths[slot.bucket].tolist()
+        for index in self._free_axes():
+            name, level = axis = self._layout.axes[index]
+            own = 2 ** max(int(table.columns[name].longest(level).max() - 1).bit_length(), 2)
+            widths[index] = min(own, widths[index]) if axis in self._source.lengths else own
+        return table.parts(places, widths, slot.rows)
+
+    def _free_axes(self) -> list[int]:
+        """Those that get a power of two in each batch, as their lengths show only when it is read.
+
+        Labels for the steps of a strided output must keep their proportion to the input.
         """
+        layout = self._layout
+        shrinks = self._may_shorten and not any(layout.modes.values())
+        axes = (
+            (index, axis) for index, axis in enumerate(layout.axes) if index not in layout.fixed
+        )
+        return [index for index, axis in axes if shrinks or axis not in self._source.lengths]
+
+    def _typical_counts(self, weighing: Weighing) -> list[float]:
+        if weighing.use == "plain" or not weighing.means:
+            return []
+        if weighing.means not in self._typical:
+            steps = {} if self._may_shorten else self._source.steps
+            found = weighing.typical(len(self._plan.buckets), steps, len(self))
+            if found is None:
+                chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
+                order = self._schedule.order(0)
+                counts = [
+                    weighing.counts(self._parts(self._schedule.slots[i], order), _NUMPY)
+                    for i in chosen
+                ]
+                found = np.mean(counts, axis=0).tolist()
+            self._typical[weighing.means] = list(np.array(found, "float32"))
+        return self._typical[weighing.means]
+
+    def _spec(self, weighing: Weighing) -> Any:
+        """TensorFlow's description of an item, from two empty ones that differ where any do."""
         widths = self._plan.widths
+        varies = (widths != widths[0]).any(axis=0)
+        varies[self._free_axes()] = True
+        sizes = [np.where(varies, size, widths[0]).tolist() for size in (1, 2)]
+        parts = (
+            self._source.table.parts(np.arange(0), own, rows) for rows, own in enumerate(sizes, 1)
+        )
+        ones = np.ones(len(weighing.means) + 1, "float32")
+        return feeding.get_tensor_spec([weighing.item(each, list(ones), _NUMPY) for each in parts])
 
-        def unlikeness(pair: Any) -> tuple[int, ...]:
-            (a, a_rows), (b, b_rows) = pair
-            axes = np.sum(widths[a] != widths[b])
-            if self._batching.fill is None:  # These widths ascend, so some pair shows them all.
-                return axes, a_rows != b_rows
-            return a != b, a_rows != b_rows, axes
-
-        kinds = sorted(set(map(self._kind, self._slots)))
-        pair = max(itertools.combinations(kinds, 2), key=unlikeness, default=())
-        if pair and self._batching.fill is not None:
-            # With unrelated lengths no pair may suffice. The column then gets one width.
-            frozen = widths[pair[0][0]] == widths[pair[1][0]]
-            widths[:] = np.where(frozen, widths.max(axis=0), widths)
-        return pair
+    def _arrange(self, epoch: int) -> None:
+        self._order = self._schedule.order(epoch)  # One assignment, since threads read it

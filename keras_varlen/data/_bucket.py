@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
+from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
+from keras_varlen._keras.feeding import Feed
+from keras_varlen.data import _datasets, _model
 from keras_varlen.data._layout import Layout
+from keras_varlen.data._options import Options
 from keras_varlen.data._plan import Batching, Plan
+from keras_varlen.data._weighing import Use, Weighing, use_of
 
 
 def bucket(
@@ -30,6 +36,7 @@ def bucket(
     class_weight: Any = None,
     with_lengths: bool = True,
     target_padding_value: Any = None,
+    model: keras.Model | None = None,
 ) -> Any:
     """Does for a `tf.data.Dataset` what `Batches` does, holding few examples in memory.
 
@@ -44,8 +51,8 @@ def bucket(
         max_tokens: The limit on rows times width.
         max_shapes: The limit on buckets.
         boundaries: The widths of the buckets, for all sequences of an example. They
-            spare the first pass, and suit a dataset that is endless or that changes.
-            An inner level gets the least of them that holds it, batch by batch.
+            spare the first pass, and suit a dataset that is endless or that changes. An inner
+            level, and labels of their own length, get a power of two, batch by batch.
         shuffle: Whether to shuffle the examples anew in each epoch.
         seed: Decides the order of all epochs, together with TensorFlow's global seed.
         buffer_size: The examples among which it shuffles.
@@ -60,6 +67,7 @@ def bucket(
         class_weight: As in `Batches`.
         with_lengths: As in `Batches`.
         target_padding_value: As in `Batches`.
+        model: As in `Batches`.
 
     Returns:
         A dataset of `((x, valid_length), y, sample_weight)`, or of `((x, valid_length),)`.
@@ -79,41 +87,65 @@ def bucket(
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
             f"`dataset` must be a `tf.data.Dataset`. Received a {type(dataset).__name__}. "
-            "For sequences in memory, use `kv.data.Batches`."
+            "For sequences in memory, use `kv.data.Batches`. For a generator, give "
+            "`tf.data.Dataset.from_generator` a function that makes it."
         )
     batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
     batching.check_seed(shuffle, seed)
     check_count("buffer_size", buffer_size, 1)
-    examples, fillers, layout = _examples.read(
-        dataset,
-        padding_value=padding_value,
-        per_step=per_step,
-        shared_lengths=shared_lengths,
-        axes=axes,
-        class_weight=class_weight,
-        with_lengths=with_lengths,
-        target_padding_value=target_padding_value,
+    options = Options(
+        padding_value,
+        per_step,
+        shared_lengths,
+        axes,
+        class_weight,
+        with_lengths,
+        target_padding_value,
     )
+    examples, fillers, layout = _examples.read(dataset, options, model)
+    batching = batching.with_rows(layout.options.rows)
     if boundaries is None:
         lengths, counts, steps = _pipeline.count_lengths(examples, layout)
-        plan = batching.plan(layout.keys(lengths), lengths, counts)
-        share = batching.padding_share(plan, steps, layout.areas(plan.widths))
+        plan = batching.plan(lengths, counts, layout.outer, layout.fixed)
+        own = sum(steps[name] for name in layout.sequences)
+        share = batching.padding_share(plan, own, layout.areas(plan.widths))
         examples = examples.apply(tf.data.experimental.assert_cardinality(counts.sum()))
     else:
-        plan, share = _given_plan(boundaries, batching, layout), None
+        plan, share = _given_plan(boundaries, batching, layout, _pipeline.free_axes(layout)), None
+    shapes = batching.shapes(plan)
+    if model is not None:
+        _model.check(model, layout, shapes)
     if shuffle:
         examples = examples.shuffle(buffer_size, seed)
-    batches = _pipeline.batches(examples, layout, plan, batching, fillers)
-    batches.padding_share = share
-    return batches
+    padded = _pipeline.parts(examples, layout, plan, batching, fillers)
+
+    def batches(model: keras.Model | None, use: Use) -> Any:
+        weighing = Weighing.of(layout, model, use, batching.has_empty_rows)
+        if plan.counts is None:
+            typical = None if weighing.means and use != "plain" else [1.0]
+            return _pipeline.weighed(padded, weighing, typical, batching.own_rows()).prefetch(2)
+        count = int(np.sum(-(-batching.served(plan) // plan.sizes)))
+        typical = weighing.typical(plan.counts.sum(), steps, count)
+        found = _pipeline.weighed(padded, weighing, typical, batching.own_rows())
+        return found.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+
+    def remake(feed: Feed, is_intact: bool) -> Any:
+        if is_intact:
+            _model.check_feed(feed, layout, shapes)
+        return batches(_model.taker(feed, layout, is_intact) or model, use_of(feed, is_intact))
+
+    result = _datasets.followed(batches(model, "scaled"), remake)
+    result.padding_share = share
+    return result
 
 
-def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout) -> Plan:
+def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout, free: Any) -> Plan:
     for width in boundaries:
         check_count("boundaries", width, 1)
     widths = np.array(boundaries, "int64")
     if not len(widths) or (np.diff(widths) <= 0).any():
         raise ValueError(f"`boundaries` must be ascending widths. Received: {boundaries!r}")
-    limits = np.full((len(widths), len(layout.axes)), widths[-1])
-    limits[:, layout.outer] = widths[:, None]
-    return Plan(widths, batching.sizes(widths), limits)
+    own = [np.full_like(widths, limits.STEPS) if axis in free else widths for axis in layout.axes]
+    for axis, width in layout.fixed.items():
+        own[axis] = np.full_like(widths, width)
+    return Plan(widths, batching.sizes(widths), np.stack(own, axis=1))

@@ -8,25 +8,17 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import scalar
-from keras_varlen.data import _dense, _inputs, _layout, _targets
+from keras_varlen.data import _dense, _inputs, _layout, _model, _targets
 from keras_varlen.data._dense import Columns, plain
 from keras_varlen.data._layout import Layout
+from keras_varlen.data._options import Options
 
 
-def read(
-    dataset: Any,
-    *,
-    padding_value: Any,
-    per_step: Any,
-    shared_lengths: bool,
-    axes: Any,
-    class_weight: Any,
-    with_lengths: bool,
-    target_padding_value: Any,
-) -> tuple[Any, Columns, Layout]:
+def read(dataset: Any, options: Options, model: Any) -> tuple[Any, Columns, Layout]:
     """A dataset of checked, dense columns by name, what pads each, and their layout."""
     spec = dataset.element_spec
     inputs, targets, specs = _split(spec if type(spec) is tuple else (spec,))
+    options = _model.fitted(options, model, inputs, targets)
     for name, each in specs.items():
         if each.shape.rank is None:
             raise ValueError(
@@ -35,17 +27,16 @@ def read(
     shapes = {name: tuple(each.shape.as_list()) for name, each in specs.items()}
     names = tree.flatten(inputs)
     seen = [_inputs.Seen(not shapes[name], (*shapes[name], 1)[0]) for name in names]
-    signature = _inputs.signature_of(inputs, seen, _inputs.declared(inputs, axes), shared_lengths)
+    given = _inputs.declared(inputs, options.axes)
+    signature = _inputs.signature_of(inputs, seen, given, options.shared_lengths)
     depths = {name: len(each.axes) for name, each in zip(names, signature.inputs, strict=True)}
     for name, each in zip(names, signature.inputs, strict=True):
         if len(shapes[name]) < depths[name]:
             raise signature.error(f"{each.name} has one axis, so it cannot hold two levels.")
     timed = [shapes[name][: depths[name]] for name in names if depths[name]]
 
-    modes, tables = (
-        _targets.modes_of(per_step, targets),
-        _targets.class_tables(class_weight, targets),
-    )
+    modes = _targets.modes_of(options.per_step, targets)
+    tables = _targets.class_tables(options.class_weight, targets)
     loss_depths: dict[str, int] = {}
     weights: dict[str, list[str]] = {name: [] for name in modes}
     for name, mode in modes.items():
@@ -60,20 +51,13 @@ def read(
                 raise ValueError(_targets.no_classes(name))
             depths[f"class_weight of {name}"] = loss_depths[name]
             weights[name].append(f"class_weight of {name}")
-    layout = Layout(
-        signature,
-        inputs,
-        targets,
-        weights,
-        depths,
-        modes,
-        loss_depths,
-        shared_lengths,
-        with_lengths,
-    )
-    values = _layout.for_each(padding_value, inputs, "padding_value")
+    values = _layout.for_each(options.padding_value, inputs, "padding_value")
     values = {name: value for name, value in values.items() if depths[name]}
-    values |= _layout.for_each(target_padding_value, targets, "target_padding_value")
+    values |= _layout.for_each(options.target_padding_value, targets, "target_padding_value")
+    values = {name: value for name, value in values.items() if value is not None}
+    layout = Layout(
+        signature, inputs, targets, weights, depths, modes, loss_depths, values, options
+    )
     problems = {name: _uneven(name, layout) for name in specs}
 
     @plain
@@ -111,8 +95,8 @@ def _split(parts: tuple[Any, ...]) -> tuple[Nest, Nest, dict[str, Any]]:
     targets, more = _layout.split(y, "y")
     given = _layout.for_each(sample_weight, targets, "sample_weight")
     columns |= more | {f"sample_weight of {name}": value for name, value in given.items()}
-    absent = type(None), tf.NoneTensorSpec
-    return inputs, targets, {n: x for n, x in columns.items() if not isinstance(x, absent)}
+    absent = "NoneType", "NoneTensorSpec"  # TensorFlow 2.20 does not export the latter.
+    return inputs, targets, {n: x for n, x in columns.items() if type(x).__name__ not in absent}
 
 
 def _filler(value: Any, dtype: Any) -> Tensor:

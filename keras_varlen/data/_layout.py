@@ -4,13 +4,14 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._host.signature import Axes, Signature
+from keras_varlen.data._options import Options
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:
@@ -48,6 +49,18 @@ Axis: TypeAlias = tuple[str, int]
 """A time axis of a column: its name, and 0 for the outer level or 1 for the inner one."""
 
 
+class Parts(NamedTuple):
+    """A batch before it is weighed against the others. The dicts are by the name of a target."""
+
+    x: Nest
+    y: dict[str, Tensor]
+    valid: dict[str, Tensor]  # 1 at the rows or steps that have a loss
+    weights: dict[str, Tensor]  # `valid`, times the user's weights
+    row_weights: dict[str, Tensor]  # `real`, times those of the user's weights that are for rows
+    real: Tensor  # 1 at the rows that hold an example
+    filled: Tensor  # 1 at the rows that have steps
+
+
 @dataclass(frozen=True)
 class Layout:
     """The columns of a data set, by name."""
@@ -59,14 +72,18 @@ class Layout:
     depths: Mapping[str, int]  # How many axes of each column are padded. Inputs come first.
     modes: Mapping[str, Any]  # Each target's `per_step`, as it was given
     loss_depths: Mapping[str, int]  # How many time axes the loss of each target has
-    shared_lengths: bool
-    with_lengths: bool
+    fillers: Mapping[str, Any]  # What pads each column, if not zeros or empty strings
+    options: Options
 
-    @property
+    @functools.cached_property
+    def target_names(self) -> list[str]:
+        return [] if self.targets is None else tree.flatten(self.targets)
+
+    @functools.cached_property
     def sequences(self) -> list[str]:
         return [name for name in tree.flatten(self.inputs) if self.depths[name]]
 
-    @property
+    @functools.cached_property
     def axes(self) -> list[Axis]:
         """All that are padded, in the order of a plan's widths."""
         return [(name, level) for name, depth in self.depths.items() for level in range(depth)]
@@ -76,9 +93,38 @@ class Layout:
         """The indices of the axes whose lengths decide an example's bucket."""
         return [index for index, (_, level) in enumerate(self.axes) if level == 0]
 
-    def keys(self, lengths: np.ndarray) -> np.ndarray:
-        """What decides each example's bucket, from its `(examples, axes)` lengths."""
-        return lengths[:, self.outer].max(axis=1, initial=1)
+    @functools.cached_property
+    def fixed(self) -> dict[int, int]:
+        """The widths that the model demands, by the index of their axis."""
+        widths = self.options.widths
+        found: dict[int, int] = {}
+        for index, (name, level) in enumerate(self.axes):
+            target = self._target_of(name)
+            if target is not None and level < self.loss_depths[target]:
+                own = {n for (_, at), n in widths.items() if at == level}
+                width = widths.get((target, level), own.pop() if len(own) == 1 else None)
+            else:
+                width = widths.get((name, level))
+            found |= {index: width} if width else {}
+        return found
+
+    def side(self, name: str) -> str:
+        """Where a column's padding goes. Labels for each step lie where the outputs do."""
+        left, target = self.options.left, self._target_of(name)
+        if target is None or not left:
+            return "left" if name in left else "right"
+        if not self.loss_depths[target] or (self.modes[target] and self.options.moves_steps):
+            return "right"
+        if left != set(self.sequences):
+            raise ValueError(
+                f"The model pads {sorted(left)} on the left and others on the right, so it is open "
+                f"where the steps of `{target}` lie. Pad all its sequences on one side."
+            )
+        return "left"
+
+    def _target_of(self, name: str) -> str | None:
+        """The target that a column is, or weighs."""
+        return next((key for key, own in self.weights.items() if name in (key, *own)), None)
 
     def by_column(self, values: Iterable[Any]) -> dict[str, list[Any]]:
         """Deals a value for each of `axes` to the columns."""
@@ -90,54 +136,58 @@ class Layout:
         own = self.by_column(widths.T)
         return np.sum([np.prod(own[name], axis=0) for name in self.sequences], axis=0)
 
-    def batch(
+    def parts(
         self,
         padded: Mapping[str, Tensor],
         lengths: Mapping[str, Sequence[Tensor]],
         step_weights: Callable[[str, int], Tensor],
         real: Tensor,
-        scale: Tensor,
-    ) -> tuple[Any, ...]:
-        """Puts columns together as `((x, valid_length), y, sample_weight)`.
-
-        `step_weights(name, level)` is 1 at a column's valid steps, and `real` at real rows.
-        A stock loss for each row counts the empty ones, which `scale` makes up for. A
-        masked loss does not count them, and padded targets need one.
-        """
-
-        def weight(target: str) -> Tensor:
-            if self.loss_depths[target]:
-                base = step_weights(target, self.loss_depths[target] - 1)
-            elif self.depths[target]:
-                base = real
+        filled: Tensor,
+    ) -> Parts:
+        """Puts padded columns together. `step_weights(name, level)` is 1 at valid steps."""
+        found = Parts(self._inputs(padded, lengths), {}, {}, {}, {}, real, filled)
+        for name in self.target_names:
+            if self.loss_depths[name]:
+                valid = step_weights(name, self.loss_depths[name] - 1)
             else:
                 # A stock loss drops the last axis only. Keras would align the weights of
                 # rows with what is then the last one, such as the horizon.
-                rank = len(padded[target].shape) - 1
-                base = _expand(real * scale, rank if self.modes[target] is None else min(rank, 2))
-            factors = [base, *(padded[name] for name in self.weights[target])]
-            rank = max(len(factor.shape) for factor in factors)
-            return functools.reduce(operator.mul, (_expand(factor, rank) for factor in factors))
+                rank = 1 if self.depths[name] else len(padded[name].shape) - 1
+                valid = expand(real, rank if self.modes[name] is None else min(rank, 2))
+            factors = [padded[key] for key in self.weights[name]]
+            found.y[name], found.valid[name] = padded[name], valid
+            found.weights[name] = _product([valid, *factors])
+            found.row_weights[name] = _product([real, *(x for x in factors if len(x.shape) == 1)])
+        return found
 
-        x = tree.map_structure(padded.get, self.inputs)
-        inputs = (x, self._valid_length(lengths)) if self.with_lengths else x
-        if self.targets is None:
-            return (inputs,)
-        y = tree.map_structure(padded.get, self.targets)
-        return inputs, y, tree.map_structure(weight, self.targets)
+    def described(self) -> Nest:
+        """A batch's inputs, with each column's name in its place, and `""` for lengths."""
+        names = {name: name for name in self.depths}
+        return self._inputs(names, {name: [""] * depth for name, depth in self.depths.items()})
 
-    def _valid_length(self, lengths: Mapping[str, Sequence[Tensor]]) -> Nest:
+    def _inputs(self, padded: Mapping[str, Any], lengths: Mapping[str, Sequence[Any]]) -> Nest:
         names = tree.flatten(self.inputs)
-        if not self.shared_lengths and all(self.depths[name] == 1 for name in names):
-            return tree.map_structure(lambda name: lengths[name][0], self.inputs)
         levels: dict[Axes, Tensor] = {}
         for name, each in zip(names, self.signature.inputs, strict=True):
             levels.update(zip(each.levels, lengths[name], strict=True))
-        return self.signature.valid_length(levels)
+        if (form := self.options.form) is not None:
+            leaves = [padded[x] if isinstance(x, str) else levels[x] for x in form.leaves]
+            return tree.pack_sequence_as(form.structure, leaves)
+        x = tree.map_structure(padded.get, self.inputs)
+        if not self.options.with_lengths:
+            return x
+        if not self.options.shared_lengths and all(self.depths[name] == 1 for name in names):
+            return x, tree.map_structure(lambda name: lengths[name][0], self.inputs)
+        return x, self.signature.valid_length(levels)
 
 
-def _expand(x: Tensor, rank: int) -> Tensor:
+def expand(x: Tensor, rank: int) -> Tensor:
     """Appends axes of size 1."""
     while len(x.shape) < rank:
         x = x[..., None]
     return x
+
+
+def _product(factors: list[Tensor]) -> Tensor:
+    rank = max(len(factor.shape) for factor in factors)
+    return functools.reduce(operator.mul, (expand(factor, rank) for factor in factors))

@@ -2,13 +2,18 @@
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from keras_varlen._backend.types import Size
 from keras_varlen._core.values import check_count
+
+# An example gets a batch of its own if it is this many times as long as the rows that would share
+# one with it, and longer than the least for that level. Below those, a compile costs more.
+_OUTLYING, _LEAST_OUTER, _LEAST_INNER = 4, 1024, 64
 
 
 def best_boundaries(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:
@@ -80,6 +85,7 @@ class Plan:
     sizes: np.ndarray
     widths: np.ndarray  # (buckets, axes)
     counts: Any = None  # The examples of its lengths, if they are known
+    buckets: Any = None  # The bucket of each entry that was planned for
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ class Batching:
     num_shards: int
     shard_index: int | None
     fill: bool | None = None
+    is_fixed: bool = False  # Whether the model demands `batch_size`
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_tokens", "max_shapes", "num_shards"):
@@ -109,6 +116,22 @@ class Batching:
                 f"a multiple of num_shards={self.num_shards}."
             )
 
+    @property
+    def has_empty_rows(self) -> bool:
+        return bool(self.fill) or self.num_shards > 1
+
+    def with_rows(self, rows: int | None) -> "Batching":
+        """The options for a model that may take only one number of rows."""
+        if rows is None:
+            return self
+        rows *= 1 if self.shard_index is None else self.num_shards
+        if self.batch_size not in (None, rows) or self.max_tokens or self.fill is False:
+            raise ValueError(
+                f"The model takes batches of exactly {rows} rows. Leave out `batch_size`, "
+                "`max_tokens` and `fill`."
+            )
+        return replace(self, batch_size=rows, fill=True, is_fixed=True)
+
     def check_seed(self, shuffle: bool, seed: int | None) -> None:
         check_count("seed", seed, 0)
         if shuffle and seed is None and self.shard_index is not None:
@@ -117,8 +140,49 @@ class Batching:
                 "others. With `shard_index`, give all of them the same `seed`."
             )
 
-    def plan(self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Plan:
-        """Plans for `counts[i]` examples that have the key `keys[i]` and `lengths[i]`."""
+    def plan(
+        self, lengths: np.ndarray, counts: np.ndarray, outer: list[int], fixed: Mapping[int, int]
+    ) -> Plan:
+        """Plans for `counts[i]` examples that have `lengths[i]`, with an entry for each axis.
+
+        The `outer` axes decide the bucket, and the `fixed` ones have those widths. The last
+        buckets hold the outliers, one to a batch. Those within a power of two share a shape.
+        """
+        lengths = np.maximum(lengths, 1)
+        for axis, width in fixed.items():
+            if (longest := lengths[:, axis].max()) > width:
+                raise ValueError(f"The model takes {width} steps, but a row has {longest}.")
+            lengths[:, axis] = width
+        keys = lengths[:, outer].max(axis=1)
+        alone = self._outliers(keys, lengths, counts, outer)
+        usual = self._plan(keys[~alone], lengths[~alone], counts[~alone])
+        powers, kinds = np.unique(np.ceil(np.log2(lengths[alone])), axis=0, return_inverse=True)
+        widths = np.ones(powers.shape, "int64")
+        np.maximum.at(widths, kinds.ravel(), lengths[alone])
+        buckets = np.empty(len(keys), "int64")
+        buckets[~alone], buckets[alone] = usual.buckets, len(usual.sizes) + kinds.ravel()
+        return Plan(
+            np.append(usual.boundaries, widths[:, outer].max(axis=1)),
+            np.append(usual.sizes, np.ones(len(widths), "int64")),
+            np.concatenate([usual.widths, widths]),
+            np.bincount(buckets, counts).astype("int64"),
+            buckets,
+        )
+
+    def _outliers(
+        self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray, outer: list[int]
+    ) -> np.ndarray:
+        alone = keys * self.num_shards > (self.max_tokens or np.inf)
+        rank = min(self.batch_size or 32, counts.sum() // 2)
+        for axis, own in enumerate(() if self.is_fixed else lengths.T):
+            longest_first = np.argsort(-own)
+            near = own[
+                longest_first[np.searchsorted(counts[longest_first].cumsum(), rank, "right")]
+            ]
+            alone |= own > max(_OUTLYING * near, _LEAST_OUTER if axis in outer else _LEAST_INNER)
+        return alone & ~alone.all()
+
+    def _plan(self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Plan:
         distinct, index = np.unique(keys, return_inverse=True)
         totals = np.bincount(index, counts).astype("int64")
         if self.fill is None and not self.max_tokens:
@@ -140,7 +204,7 @@ class Batching:
             if self.fill is None and self.max_tokens:  # Nor must a whole bucket move up.
                 most = np.maximum(most - most % self.num_shards, 1)
             sizes = np.minimum(sizes, self.whole_shards(most))
-        return Plan(boundaries, sizes, widths, examples)
+        return Plan(boundaries, sizes, widths, examples, buckets)
 
     def leftovers(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         """The rows beyond each bucket's whole batches, and how many of all such it takes."""
@@ -166,9 +230,22 @@ class Batching:
 
     def padding_share(self, plan: Plan, steps: int, areas: np.ndarray) -> float:
         """The padding beside `steps` real steps, if a row has `areas` steps in each bucket."""
-        examples = self.served(plan)
-        rows = examples + -examples % (plan.sizes if self.fill else self.num_shards)
+        whole, rest = np.divmod(self.served(plan), plan.sizes)
+        rows = whole * self.whole_shards(plan.sizes) + (rest > 0) * self.rows(rest, plan.sizes)
         return float(1 - steps / (rows @ areas))
+
+    def shapes(self, plan: Plan) -> set[tuple[int, ...]]:
+        """The rows that this worker gets and the widths, of all batches that can be foreseen."""
+        served = plan.sizes if plan.counts is None else self.served(plan)
+        found = set()
+        for examples, size, widths in zip(served, plan.sizes, plan.widths.tolist(), strict=True):
+            counts = {min(examples, size), examples % size} - {0}
+            found |= {(len(range(self.rows(n, size))[self.own_rows()]), *widths) for n in counts}
+        return found
+
+    def rows(self, examples: Size, size: Size) -> Size:
+        """The rows, empty ones included, of a batch that has that many of its `size`."""
+        return self.whole_shards(size if self.fill else examples)
 
     def whole_shards(self, rows: Size) -> Size:
         """Rounds a number of rows up, so that it splits evenly."""

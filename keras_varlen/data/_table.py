@@ -1,36 +1,160 @@
 """Reads examples that are in memory as columns, and tells what each column is."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import keras
 import numpy as np
 from keras import tree
 
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import scalar
+from keras_varlen._host import frames
 from keras_varlen._host.columns import Column
 from keras_varlen._host.rows import UnevenStepsError
 from keras_varlen._host.signature import Signature
-from keras_varlen.data import _inputs, _layout, _targets, _zipped
+from keras_varlen.data import _inputs, _layout, _model, _targets, _zipped
+from keras_varlen.data._layout import Layout, Parts
+from keras_varlen.data._options import Options
+
+
+@dataclass(frozen=True)
+class Table:
+    """Checked examples, column by column."""
+
+    columns: dict[str, Column]
+    layout: Layout
+    binds_shapes: bool = True  # Whether examples that are read like these must have their shapes
+
+    def forgetting_shapes(self) -> "Table":
+        return replace(self, binds_shapes=False)
+
+    def entries(self) -> list[tuple[Nest, dict[str, Any]]]:
+        """The structure and the columns of the inputs, of the targets and of their weights."""
+        layout = self.layout
+        found = {n: c.rows[:, 0] if c.is_scalar else c.rows for n, c in self.columns.items()}
+        weights = {name: found.get(f"sample_weight of {name}") for name in layout.target_names}
+        return [
+            (layout.inputs, {name: found[name] for name in tree.flatten(layout.inputs)}),
+            (layout.targets, {name: found[name] for name in layout.target_names}),
+            (layout.targets, weights),
+        ]
+
+    def parts(self, examples: np.ndarray, widths: Sequence[int], rows: int) -> Parts:
+        """Those examples, padded to a width for each axis and filled up with empty rows."""
+        layout, padded, lengths = self.layout, {}, {}
+        own, weights = layout.by_column(widths), set(tree.flatten(dict(layout.weights)))
+        for name, column in self.columns.items():
+            x, lengths[name] = column.take(
+                examples,
+                own[name],
+                rows=rows,
+                padding_value=layout.fillers.get(name),
+                dtype="float32" if name in weights else None,
+                side=layout.side(name),
+            )
+            padded[name] = native.from_strings(x) if column.is_text else x
+
+        def step_weights(name: str, level: int) -> np.ndarray:
+            steps = np.arange(own[name][level])[:: -1 if layout.side(name) == "left" else 1]
+            return (steps < lengths[name][level][..., None]).astype("float32")
+
+        real = np.arange(rows) < len(examples)
+        filled = np.any([lengths[name][0] for name in layout.sequences], axis=0)
+        return layout.parts(padded, lengths, step_weights, *np.array([real, filled], "float32"))
 
 
 def read(
-    sequences: Any,
-    targets: Any,
-    sample_weight: Any,
-    *,
-    padding_value: Any,
-    per_step: Any,
-    shared_lengths: bool,
-    axes: Any,
-    class_weight: Any,
-    with_lengths: bool,
-    target_padding_value: Any,
-) -> tuple[dict[str, Column], dict[str, dict[str, Any]], _layout.Layout]:
-    """Checks a data set. Returns its columns, their keywords for `take`, and their layout."""
+    sequences: Any, targets: Any, sample_weight: Any, options: Options, model: keras.Model | None
+) -> Table:
+    """Checks a data set, and tells what each column is."""
     if _zipped.holds_examples(sequences, targets):
         sequences, targets = list(sequences), list(targets)
         sample_weight = list(sample_weight) if type(sample_weight) is tuple else sample_weight
+    inputs, outputs, data = _named(sequences, targets, sample_weight)
+    options = _model.fitted(options, model, inputs, outputs)
+    columns, signature = _read_inputs(inputs, data, options, {})
+    depths = {name: len(each.axes) for name, each in zip(columns, signature.inputs, strict=True)}
+    timed = [column for name, column in columns.items() if depths[name]]
+    given = _layout.for_each(options.padding_value, inputs, "padding_value")
+    fillers = {name: value for name, value in given.items() if value is not None and depths[name]}
+    for name, value in fillers.items():
+        scalar(value, columns[name].dtype)
+
+    modes = _targets.modes_of(options.per_step, outputs)
+    _targets.class_tables(options.class_weight, outputs)
+    given = _layout.for_each(options.target_padding_value, outputs, "target_padding_value")
+    usual_depth = None if 2 in depths.values() else 1
+    loss_depths, weights = {}, {}
+    for name, mode in modes.items():
+        depth = {"outer": 1, "inner": 2}.get(mode, usual_depth)
+        target = columns[name] = Column(data[name], name, depth)
+        _check_counts(columns)
+        steps = loss_depths[name] = _loss_depth(target, name, mode, timed)
+        depths[name] = target.depth if steps or target.varies or target.depth == 2 else 0
+        if given[name] is not None:
+            fillers[name] = scalar(given[name], target.dtype, "target_padding_value").item()
+        found = _read_weights(columns, name, data, steps, depths[name], options, outputs)
+        weights[name] = list(found)
+        depths |= found
+    layout = Layout(
+        signature, inputs, outputs, weights, depths, modes, loss_depths, fillers, options
+    )
+    return Table(columns, layout)
+
+
+def read_like(
+    like: Table, sequences: Any, targets: Any, sample_weight: Any, transformed: bool = False
+) -> Table:
+    """Checks further examples of a data set, whose columns are what they are in `like`."""
+    layout, (inputs, outputs, data) = like.layout, _named(sequences, targets, sample_weight)
+    if (inputs, outputs) != (layout.inputs, layout.targets):
+        raise ValueError(f"These examples hold {list(data)}, but others hold {list(like.columns)}.")
+    orders = {n: column.order for n, column in like.columns.items() if like.binds_shapes}
+    options = replace(layout.options, axes={x.name: x.entry for x in layout.signature.inputs})
+    columns, _ = _read_inputs(inputs, data, options, orders)
+    for name, steps in layout.loss_depths.items():
+        target = columns[name] = Column(
+            data[name], name, like.columns[name].depth, orders.get(name)
+        )
+        timed = [columns[each] for each in layout.sequences if columns[each].depth >= steps]
+        if (
+            steps
+            and not layout.modes[name]
+            and all(_difference(target, x, steps - 1) for x in timed)
+        ):
+            problem = _targets.not_transformed(name) if transformed else _targets.unequal(name)
+            raise ValueError(problem + _difference(target, timed[0], steps - 1))
+        _read_weights(columns, name, data, steps, layout.depths[name], options, outputs)
+    for name, column in like.columns.items() if like.binds_shapes else ():
+        columns[name] = _shaped_like(columns[name], column, name, layout.depths[name])
+    return Table(columns, layout)
+
+
+def _shaped_like(column: Column, like: Column, name: str, depth: int) -> Column:
+    """Each batch must have the same dtype, and the same sizes on the axes that are not padded."""
+
+    def shape(each: Column) -> Any:
+        return (*([] if depth or each.is_scalar else set(each.lengths.tolist())), *each.features)
+
+    is_empty = not column.longest(column.depth - 1).any()
+    if not is_empty and (shape(column), column.is_text) != (shape(like), like.is_text):
+        raise ValueError(
+            f"`{name}` has {'steps' if depth else 'entries'} of shape {shape(column)} and dtype "
+            f"{column.dtype} here, but {shape(like)} and {like.dtype} in the examples that were "
+            "read first. If it is a sequence, declare it in `axes`, or give its `lengths` too."
+        )
+    column = copy.copy(column)
+    column.features = like.features
+    column.dtype = column.dtype if column.is_text else like.dtype
+    return column
+
+
+def _named(sequences: Any, targets: Any, sample_weight: Any) -> tuple[Nest, Nest, dict[str, Any]]:
+    """The structures of the inputs and the targets, and all columns by name, in one order."""
     inputs, x = _layout.split(sequences, "sequences")
     outputs, y = _layout.split(targets, "targets")
     if not x:
@@ -40,67 +164,44 @@ def read(
     for name, data in (x | y).items():
         if np.isscalar(data):
             raise TypeError(f"`{name}` is one value, not an iterable of them. {_zipped.ADVICE}")
-    columns, signature = _read_inputs(inputs, x, axes, shared_lengths)
-    depths = {name: len(each.axes) for name, each in zip(columns, signature.inputs, strict=True)}
-    timed = [column for name, column in columns.items() if depths[name]]
-    formats: dict[str, dict[str, Any]] = {name: {} for name in x | y}
-    for name, value in _layout.for_each(padding_value, inputs, "padding_value").items():
-        if value is not None and depths[name]:
-            formats[name] = {"padding_value": scalar(value, columns[name].dtype)}
-
-    modes = _targets.modes_of(per_step, outputs)
     given = _layout.for_each(sample_weight, outputs, "sample_weight")
-    tables = _targets.class_tables(class_weight, outputs)
-    fillers = _layout.for_each(target_padding_value, outputs, "target_padding_value")
-    usual_depth = None if 2 in depths.values() else 1
-    loss_depths: dict[str, int] = {}
-    weights: dict[str, list[str]] = {name: [] for name in y}
-    for name, data in y.items():
-        depth = {"outer": 1, "inner": 2}.get(modes[name], usual_depth)
-        target = columns[name] = Column(data, name, depth)
+    weights = {f"sample_weight of {name}": data for name, data in given.items() if data is not None}
+    return inputs, outputs, frames.aligned(x | y | weights)
+
+
+def _read_weights(
+    columns: dict[str, Column],
+    name: str,
+    data: Mapping[str, Any],
+    steps: int,
+    depth: int,
+    options: Options,
+    targets: Nest,
+) -> dict[str, int]:
+    """Adds the columns that weigh a target, and returns how many time axes each has."""
+    depths, target = {}, columns[name]
+    if (key := f"sample_weight of {name}") in data:
+        columns[key] = Column(data[key], "sample_weight", None if steps == 2 else 1)
         _check_counts(columns)
-        steps = loss_depths[name] = _loss_depth(target, name, modes[name], timed)
-        depths[name] = target.depth if steps or target.varies or target.depth == 2 else 0
-        if fillers[name] is not None:
-            filler = scalar(fillers[name], target.dtype, "target_padding_value")
-            formats[name] = {"padding_value": filler}
-        if given[name] is not None:
-            key = f"sample_weight of {name}"
-            columns[key] = Column(given[name], "sample_weight", None if steps == 2 else 1)
-            _check_counts(columns)
-            columns[key], depths[key] = _fit_weights(columns[key], key, target, name, steps)
-            weights[name].append(key)
-        if name in tables:
-            if target.is_text or depths[name] > steps:
-                raise ValueError(_targets.no_classes(name))
-            key = f"class_weight of {name}"
-            columns[key], depths[key] = _class_weights(target, name, steps, tables[name]), steps
-            weights[name].append(key)
-        formats |= {key: {"dtype": "float32"} for key in weights[name]}
-    layout = _layout.Layout(
-        signature,
-        inputs,
-        outputs,
-        weights,
-        depths,
-        modes,
-        loss_depths,
-        shared_lengths,
-        with_lengths,
-    )
-    return columns, formats, layout
+        columns[key], depths[key] = _fit_weights(columns[key], key, target, name, steps)
+    if (table := _targets.class_tables(options.class_weight, targets).get(name)) is not None:
+        if target.is_text or depth > steps:
+            raise ValueError(_targets.no_classes(name))
+        key = f"class_weight of {name}"
+        columns[key], depths[key] = _class_weights(target, name, steps, table), steps
+    return depths
 
 
 def _read_inputs(
-    inputs: Nest, data: Mapping[str, Any], axes: Any, shared_lengths: bool
+    inputs: Nest, data: Mapping[str, Any], options: Options, orders: Mapping[str, Any]
 ) -> tuple[dict[str, Column], Signature]:
     """The columns in the order of their signature, which they are checked against."""
-    given, columns, uneven = _inputs.declared(inputs, axes), {}, {}
+    given, columns, uneven = _inputs.declared(inputs, options.axes), {}, {}
     for index, name in enumerate(tree.flatten(inputs)):
         depth = max(len(given[index].axes), 1) if index in given else 1
         entries = list(data[name]) if isinstance(data[name], Iterator) else data[name]
         try:
-            columns[name] = Column(entries, name, depth)
+            columns[name] = Column(entries, name, depth, orders.get(name))
         except UnevenStepsError as error:
             # The signature that the error prints needs the other inputs too.
             uneven[index] = str(error)
@@ -110,7 +211,7 @@ def _read_inputs(
     seen = [_inputs.Seen(c.is_scalar, None if c.varies else int(c.lengths[0])) for c in found]
     for index in uneven:
         seen[index] = _inputs.Seen(False, None)
-    signature = _inputs.signature_of(inputs, seen, given, shared_lengths)
+    signature = _inputs.signature_of(inputs, seen, given, options.shared_lengths)
     for index, each in enumerate(signature.inputs):
         if index in uneven:
             raise _inputs.uneven(signature, index, uneven[index])
@@ -193,7 +294,7 @@ def _class_weights(target: Column, name: str, steps: int, table: dict[int, float
         shape = (int(target.lengths[0]), *shape)
 
     def weigh(labels: np.ndarray) -> np.ndarray:
-        return _targets.weigh(labels.reshape(len(labels), *shape), shape, table, name)
+        return _targets.weigh(np.reshape(labels, (len(labels), *shape)), shape, table, name)
 
     if steps == 2:
         return Column([list(map(weigh, row)) for row in target.rows], name, 2)

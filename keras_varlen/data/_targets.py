@@ -102,6 +102,13 @@ def unequal(name: str) -> str:
     )
 
 
+def not_transformed(name: str) -> str:
+    return (
+        f"After `transform`, the inputs are no longer as long as {name}. To cut both, give "
+        "`Batches` one list of `(row, labels)` pairs and its `lengths`, and transform each pair."
+    )
+
+
 def unequal_inner(name: str) -> str:
     return (
         f"The steps of {name} do not have the inner lengths of an input. Pass per_step='inner' "

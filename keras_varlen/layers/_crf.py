@@ -12,6 +12,7 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, check_count
 from keras_varlen._engine.labelling.chain import Chain
+from keras_varlen._keras import callers, compiled
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 _OUTPUT_MODES = ("one_hot", "tags", "marginals")
@@ -121,6 +122,7 @@ class CRF(SequenceLayer):
             output_mode: Takes the place of the layer's own in this call.
         """
         mode = self._mode(output_mode)
+        self._refuse_stock_scores(mode)
         x, mask = self._masked_input(inputs, valid_length, mask)
         chain = self._chain(x, masking.full_mask(x) if mask is None else mask)
         if mode == "marginals":
@@ -138,6 +140,25 @@ class CRF(SequenceLayer):
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         later = dict(zip(("valid_length", "mask", "output_mode"), args[1:], strict=False))
         return args[:1], kwargs | later
+
+    def _refuse_stock_scores(self, mode: str) -> None:
+        """Keras' own losses and metrics would give NaN or a wrong figure, and no word of why."""
+        if mode == "marginals" or (caller := callers.running()) is None:
+            return
+        losses, metrics = compiled.scores_of(caller.model, self)
+        if caller.method in ("fit", "train_on_batch") and any(map(_is_stock, losses)):
+            raise ValueError(
+                f"The best path of CRF {self.name!r} has no gradient, so Keras' own losses "
+                "cannot train it. Compile the model with `kv.losses.CRF()`."
+            )
+        names = [str(getattr(x, "name", x)) for x in filter(_is_stock, metrics)]
+        is_misread = any(x == "acc" or x.endswith("_accuracy") for x in names)
+        is_misread |= "accuracy" in metrics
+        if mode == "tags" and is_misread and "predict" not in caller.method:
+            raise ValueError(
+                f"Keras' accuracy would take the steps of the tags of {self.name!r} for classes. "
+                "Use `kv.metrics.Masked('accuracy')`, or the layer's default output_mode."
+            )
 
     def _mode(self, given: str | None) -> str:
         mode = self.output_mode if given is None else given
@@ -197,6 +218,10 @@ class CRF(SequenceLayer):
             "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
             "transitions_regularizer": keras.regularizers.serialize(self.transitions_regularizer),
         }
+
+
+def _is_stock(score: Any) -> bool:
+    return isinstance(score, str) or str(score.__module__).startswith("keras.")
 
 
 def _allowed_transitions(forbidden: Iterable[Any], count: int) -> np.ndarray:

@@ -11,10 +11,10 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._keras import in_symbolic_scope, training
+from keras_varlen._keras import in_symbolic_scope, ledger, training
 from keras_varlen.losses import _targets
 from keras_varlen.losses._scoring import Scores
-from keras_varlen.losses._unmasked import UnmaskedWarning
+from keras_varlen.losses._unmasked import UnmaskedWarning, refuse_lost_mask
 
 
 class MaskedLoss(keras.losses.Loss):
@@ -31,6 +31,7 @@ class MaskedLoss(keras.losses.Loss):
         if sample_weight is not None:
             _refuse_class_weight(y_pred, mask, sample_weight)
         if mask is None:
+            refuse_lost_mask(self.name, y_pred)
             self._unmasked.consider(self.name, y_pred, is_sequence=self._by_row)
             return self._without_mask(y_true, y_pred, sample_weight)
         keep_mask_for_metrics(y_pred, mask)
@@ -52,9 +53,12 @@ class MaskedLoss(keras.losses.Loss):
         if len(values.shape) == 0:  # Keras neither weights nor reduces a pooled scalar.
             return values / native.sum_over_replicas(ops.ones_like(values))
         weights = weights_of(scores, mask, sample_weight, self.dtype)
+        has_steps = any(size != 1 for size in getattr(sample_weight, "shape", ())[1:2])
+        if has_steps and len(valid.shape) == 1 and not ledger.weights_are_plain():
+            weights = _refuse_scaled(weights)
         shape = ops.shape(values)
         # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
-        usable = valid & ~ops.isnan(weights) if scores.aligned else valid
+        usable = valid & ~ops.isnan(weights) if len(valid.shape) == 1 else valid
         weighted = masking.fill(values, usable) * masking.spread(weights, shape)
         if self.reduction in (None, "none"):
             return weighted
@@ -64,6 +68,7 @@ class MaskedLoss(keras.losses.Loss):
         divisor = native.sum_over_replicas(
             ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         )
+        ledger.note_count(self, divisor, has_steps)
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
 
@@ -82,6 +87,8 @@ def row_weights(sample_weight: Any, mask: Tensor | None, dtype: str) -> Tensor:
     """
     if not native.is_ragged(sample_weight):
         sample_weight = to_tensor(1 if sample_weight is None else sample_weight)
+        if tuple(sample_weight.shape[1:]) == (1,):
+            return ops.cast(sample_weight[:, 0], dtype)
         if len(sample_weight.shape) < 2:
             return ops.cast(sample_weight, dtype)
     if mask is None:
@@ -106,12 +113,23 @@ def _largest(weights: Tensor) -> Tensor:
     return ops.max(padded, axis=tuple(range(1, len(weights.shape))))
 
 
+def _refuse_scaled(weights: Tensor) -> Tensor:
+    """Batches that do not know their loss scale the weights of steps by their number of steps."""
+    is_plain = (weights == 0) | (weights == 1)
+    problem = (
+        "is given for each step and is not 1, but this loss has one value a row. Give it one "
+        "weight a row. If `Batches` or `bucket` made the weights, pass that `model=`."
+    )
+    checked = checked_rows(weights, is_plain | ops.isnan(weights), "`sample_weight`", problem)
+    return masking.fill(checked, is_plain, math.nan)
+
+
 def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> None:
     """Raises if Keras made the weights by taking a sequence of labels for one one-hot label."""
     shape = tuple(getattr(y_pred, "shape", ()))[:-1] if mask is None else tuple(mask.shape)
     unweighted = shape[len(getattr(weights, "shape", shape)) :]
-    if any(size != 1 for size in unweighted) and training.weights_come_from_class_weight():
-        raise ValueError(
+    if any(size != 1 for size in unweighted) and not ledger.is_booking():
+        training.refuse_class_weight(
             "With a label for each step, `fit(class_weight=...)` takes an argmax over time "
             "and weights each row by that position, not each step by its class. Use "
             "`kv.data.Batches(..., class_weight=...)`, or a `sample_weight` for each step, "

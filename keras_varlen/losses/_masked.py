@@ -35,7 +35,8 @@ class Masked(MaskedLoss):
         loss: A Keras loss: a name, a function or an object.
         name: By default the loss's own.
         per_step: For a loss that takes the mask, whether labels with more than one axis have
-            an entry for each step. With False, they reach the loss as they were given.
+            an entry for each step. With False, they reach the loss as they were given. By default
+            they have one if the loss pairs them with the steps.
 
     Examples:
         >>> y_pred = kv.layers.SequenceMask()(np.array([[[1.0], [3.0], [0.0]]]), [2])
@@ -43,7 +44,7 @@ class Masked(MaskedLoss):
         2.0
     """
 
-    def __init__(self, loss: Any, name: str | None = None, *, per_step: bool = True) -> None:
+    def __init__(self, loss: Any, name: str | None = None, *, per_step: bool | None = None) -> None:
         self.loss, self.per_step = _targets.as_loss(loss), per_step
         super().__init__(name or self.loss.name, self.loss.reduction, self.loss.dtype)
         own = CTC(dtype=self.dtype) if isinstance(self.loss, keras.losses.CTC) else self.loss

@@ -1,17 +1,56 @@
-"""The warning for predictions that have steps, but no mask to say which are padding."""
+"""The error and the warning for predictions that have steps, but no mask."""
 
 import warnings
 
-from keras_varlen._backend.types import Tensor
+import keras
+from keras import tree
+
+from keras_varlen import layers
+from keras_varlen._backend.types import Shape, Tensor
+from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._keras import in_symbolic_scope
+from keras_varlen._keras import callers, get_mask, in_symbolic_scope, ledger, sublayers
+from keras_varlen.layers._lost import where_lost
+
+
+def refuse_lost_mask(name: str, y_pred: Tensor) -> None:
+    """Raises if the model that Keras is running shows that these predictions lost their mask."""
+    shape = tuple(getattr(y_pred, "shape", ()))
+    if len(shape) < 2 or in_symbolic_scope() or (step := callers.running_step()) is None:
+        return
+    has_graph = hasattr(step.model, "outputs")
+    if lost := _in_graph(step.model, shape) if has_graph else _by_sizes(step, shape):
+        raise ValueError(
+            f"{name!r} would count the padding: the mask of the predictions was {lost}."
+        )
+
+
+def _in_graph(model: keras.Model, shape: Shape) -> str | None:
+    alike = [y for y in model.outputs if y.ndim == len(shape) and get_mask(y) is None]
+    lost = [where_lost(y) for y in alike if sizes_agree(y.shape[1:], shape[1:])]
+    return lost[0] if lost and all(lost) else None
+
+
+def _by_sizes(step: callers.Caller, shape: Shape) -> str | None:
+    """A model that makes a mask has lost it, if its predictions are as wide as an input."""
+    parts = sublayers(step.model)
+    makers = layers.SequenceMask | keras.layers.Masking
+    if not any(isinstance(x, makers) or getattr(x, "mask_zero", False) for x in parts):
+        return None
+    widths = {x.shape[1] for x in tree.flatten(step.names["x"]) if len(getattr(x, "shape", ())) > 1}
+    features = {getattr(x, "units", 1) for x in parts} if len(shape) == 2 else {1}
+    if shape[1] is not None and (shape[1] not in widths - features or ledger.is_booking()):
+        return None
+    return (
+        "lost on the way. Wrap the operation that drops it in `kv.layers.KeepMask`. If the "
+        "predictions have no padding, use a stock loss or metric"
+    )
 
 
 class UnmaskedWarning:
     """Warns once for the loss or metric that holds it.
 
-    A loss sees only the predictions, so it cannot tell a model that lost its mask from one
-    that never had any. Both count whatever padding there is, and both get the warning.
+    It is for where nothing shows whether there is any padding: the model may never have had a mask.
     """
 
     def __init__(self, kind: str) -> None:

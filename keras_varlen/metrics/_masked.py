@@ -24,8 +24,8 @@ class Masked(keras.metrics.Metric):
 
     Args:
         metric: A Keras metric: a name, a function or an object. A loss will do too,
-            and gives the mean loss of a token, whereas the `loss` that Keras reports
-            is a mean of batch means. A function that takes `(y_true, y_pred, mask)`, as in
+            and gives the mean loss of a token however the data are batched.
+            A function that takes `(y_true, y_pred, mask)`, as in
             `kv.losses.Masked`, or a CRF or CTC loss gives the mean of a row.
         name: By default the name given, or the metric's own.
 
@@ -55,6 +55,8 @@ class Masked(keras.metrics.Metric):
         building = mask is None and _keras.in_symbolic_scope()
         if building:
             sample_weight = None  # Keras' symbolic build drops the mask, and wants no values.
+        if mask is None:
+            _unmasked.refuse_lost_mask(self.name, y_pred)
         if mask is None and len(y_pred.shape) < 3:
             self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
             return

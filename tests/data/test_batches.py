@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close, sequences
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_varlen as kv
@@ -51,7 +51,7 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
             assert [r.tolist() for r in kv.unpad(x, n)] == [
                 rows[i].tolist() if w else [] for i, w in zip(y, weight, strict=True)
             ]
-            assert weight.sum() == pytest.approx(len(x))
+            assert weight[weight > 0] / len(x) == pytest.approx(len(batches) / len(rows))
             assert len(x) <= sizes.get("batch_size", 45)
             assert x.size <= sizes.get("max_tokens", 32 * 20)
             seen += y[weight > 0].tolist()
@@ -59,9 +59,6 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
         assert sorted(seen) == list(range(len(rows)))
         assert set(shapes) == set(batches.shapes)
         assert not fill or len(set(shapes)) <= 3
-        # Keras freezes any axis that is equal in the first two items.
-        for sizes_of_axis in zip(*shapes, strict=True):
-            assert len(set(sizes_of_axis[:2])) == min(len(set(sizes_of_axis)), 2)
         batches.on_epoch_end()
 
 
@@ -103,8 +100,6 @@ def test_by_default_only_shards_need_empty_rows(lengths, sizes, shards):
         assert rows % shards == 0
         assert rows <= sizes.get("batch_size", 40)
         assert rows * max(widths) <= sizes.get("max_tokens", 6 * 12)
-    for widths in list(zip(*shapes, strict=True))[1:]:
-        assert len(set(widths[:2])) == min(len(set(widths)), 2)
     padded = sum(rows * (a + b) for rows, a, b in shapes)
     assert batches.padding_share == pytest.approx(1 - np.sum(lengths) / padded)
 
@@ -182,13 +177,27 @@ def test_inputs_and_targets_with_their_own_lengths():
     assert (labels.tolist(), weight.tolist()) == ([[3, 0], [4, 4]], [1, 1])
 
 
+@pytest.mark.tensorflow
 @given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=2, max_size=12), st.booleans())
-def test_the_first_two_items_show_every_axis_that_varies(lengths, fill):
+@settings(max_examples=20)
+def test_tensorflow_is_told_of_every_axis_that_varies(lengths, fill):
     inputs = tuple(numbered(column) for column in zip(*lengths, strict=True))
     batches = Batches(inputs, batch_size=2, shared_lengths=False, fill=fill)
-    shapes = [[size for part in x for size in part.shape] for ((x, _),) in batches]
-    for sizes in zip(*shapes, strict=True):
-        assert len(set(sizes[:2])) == min(len(set(sizes)), 2)
+    [(specs, _)] = batches.to_dataset().element_spec
+    for index, spec in enumerate(specs):
+        widths = {x[index].shape[1] for ((x, _),) in batches}
+        assert spec.shape[1] == (None if len(widths) > 1 else min(widths))
+
+
+def test_a_subclass_changes_what_keras_reads():
+    class Shifted(Batches):
+        def __getitem__(self, index):
+            x, y, weight = super().__getitem__(index)
+            return x, y + 3, weight
+
+    model = small_model(False, lambda y, _: y)
+    batches = Shifted(ROWS, np.zeros(len(ROWS)), batch_size=4)
+    assert model.evaluate(batches, verbose=0) == pytest.approx(3)
 
 
 @pytest.mark.parametrize("fill", [None, True, False])
@@ -213,7 +222,7 @@ def test_shards_split_each_batch(fill):
         ((ROWS, LENGTHS), {"per_step": True}, "one value for each example"),
         ((ROWS, LENGTHS), {"sample_weight": numbered(LENGTHS)}, "one weight for each"),
         (([[1], [2]], [[[1]], [[1, 2]]]), {}, "Row 1 of `targets`"),
-        ((ROWS,), {"max_tokens": 16}, "17 steps does not fit"),
+        (([[1] * 17],), {"max_tokens": 16}, "17 steps does not fit"),
         ((ROWS,), {"batch_size": 0}, "batch_size"),
         ((ROWS,), {"batch_size": 3, "num_shards": 2}, "multiple of num_shards"),
         ((ROWS,), {"num_shards": 2, "shard_index": 1}, "same `seed`"),

@@ -129,7 +129,13 @@ def test_two_levels_and_class_weights_make_the_same_batches(x, y, weights, optio
     assert contents(actual) == contents(expected)
 
 
-def test_an_inner_level_gets_the_least_boundary_that_holds_it():
+@pytest.mark.oldest
+def test_rows_without_any_step_move_up():
+    options = {"axes": ("t", "c"), "batch_size": 2, "shuffle": False}
+    assert contents(bucket(sliced(WORDS), **options)) == contents(Batches(WORDS, **options))
+
+
+def test_an_inner_level_gets_a_power_of_two_between_given_boundaries():
     options = {"axes": ("t", "c"), "batch_size": 5, "shuffle": False}
     [((x, (_, inner)),)] = bucket(sliced(WORDS), boundaries=[4, 50], **options)
     assert_close((x, inner), keras.tree.flatten(kv.pad(WORDS, depth=2, max_length=(4, 4)))[::2])
@@ -193,8 +199,13 @@ def test_leftovers_move_up_between_given_boundaries(options, expected):
 def test_no_example_is_dropped_silently():
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"fits no bucket.*17"):
         list(bucket(generated(ROWS, STEPS), boundaries=[4, 16]))
+    with pytest.raises(ValueError, match="read only once"):
+        bucket(generated(iter(ROWS), STEPS))
+    rows = list(ROWS)
+    batches = bucket(generated(rows, STEPS))
+    rows.pop()
     with pytest.raises(tf.errors.OpError, match="11 elements"):
-        list(bucket(generated(iter(ROWS), STEPS)))  # Planning uses this generator up.
+        list(batches)
 
 
 def test_bad_input():

@@ -275,8 +275,9 @@ def test_fit_save_and_predict(mode, jit, tmp_path):
 def test_rows_are_weighted_as_a_whole():
     y_pred = kv.layers.CRF(2, use_kernel=False)(np.zeros((3, 2, 2)), valid_length=[2, 0, 1])
     tags, loss = np.zeros((3, 2), "int32"), kv.losses.CRF()
-    for weights in ([3, 9, 1], [[3, 3], [9, 9], [1, np.nan]]):
+    for weights in ([3, 9, 1], [[3], [9], [1]]):
         assert_close(loss(tags, y_pred, np.array(weights)), (3 * 2 + 1) * np.log(2) / 2)
+    assert_close(loss(tags, y_pred, np.array([[0, 0], [9, 9], [1, np.nan]])), np.log(2) / 2)
     with pytest.raises(ValueError, match="`sample_weight` of row 0 differs between its steps"):
         loss(tags, y_pred, np.array([[1, 0], [0, 0], [1, 0]]))
 

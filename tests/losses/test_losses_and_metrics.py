@@ -1,5 +1,6 @@
 """Every Keras loss and metric, masked, against itself on the valid tokens alone."""
 
+import contextlib
 import inspect
 import warnings
 
@@ -180,7 +181,7 @@ class AddsPositions(keras.Layer):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(
-    ("ending", "warns"),
+    ("ending", "drops"),
     [
         (ops.log_softmax, True),
         (lambda x: AddsPositions()(x), True),
@@ -189,19 +190,29 @@ class AddsPositions(keras.Layer):
     ids=["log_softmax", "positions", "cured"],
 )
 @pytest.mark.portable
-def test_a_model_that_drops_its_mask_warns_in_fit(ending, warns):
+def test_a_model_that_drops_its_mask_raises_in_fit(ending, drops):
     y_true, x, _ = data("Sparse")
     inputs = keras.Input((5, 3)), keras.Input((), dtype="int32")
     model = keras.Model(inputs, ending(keras.layers.Dense(3)(kv.layers.SequenceMask()(*inputs))))
     loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True), "ce")
     model.compile("sgd", loss, metrics=[kv.metrics.Perplexity(from_logits=True)])
+    refusal = pytest.raises(ValueError, match="mask of the predictions was lost at")
+    with warnings.catch_warnings(), refusal if drops else contextlib.nullcontext():
+        warnings.simplefilter("error", kv.PaddingWarning)
+        model.fit((x, LENGTHS), np.nan_to_num(y_true), verbose=0)
+
+
+@pytest.mark.portable
+def test_a_model_without_any_mask_warns_in_fit():
+    y_true, x, _ = data("Sparse")
+    model = keras.Sequential([keras.Input((5, 3)), keras.layers.Dense(3, "softmax")])
+    model.compile("sgd", kv.losses.Masked("crossentropy", "ce"), metrics=[kv.metrics.Perplexity()])
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        model.fit((x, LENGTHS), np.nan_to_num(y_true), epochs=2, verbose=0)
+        model.fit(np.nan_to_num(x), np.clip(np.nan_to_num(y_true), 0, 2), epochs=2, verbose=0)
     named = [str(w.message).split("'")[1] for w in seen if w.category is kv.PaddingWarning]
     # On JAX a metric has its mask from the loss, which has already warned.
-    expected = ["ce"] if BACKEND == "jax" else ["ce", "perplexity"]
-    assert named == (expected if warns else [])
+    assert named == (["ce"] if BACKEND == "jax" else ["ce", "perplexity"])
 
 
 @pytest.mark.portable

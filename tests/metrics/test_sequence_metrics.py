@@ -235,9 +235,10 @@ def test_labels_that_do_not_follow_the_steps():
 
     y_true, y_pred = np.array([[1, 2, 4], [8, 16, 32]]), masked([[1.0, 1.0], [1.0]], 9)
     assert_close(kv.losses.Masked(Total(), per_step=False)(y_true, y_pred), (5 + 55) / 2)
+    assert_close(kv.losses.Masked(Total())(y_true, y_pred), (5 + 55) / 2)
     with pytest.raises(ValueError, match="pass per_step=False"):
-        kv.losses.Masked(Total())(y_true, y_pred)
+        kv.losses.Masked(Total(), per_step=True)(y_true, y_pred)
     with pytest.raises(ValueError, match="must return one value a row"):
-        kv.losses.Masked(lambda y_true, y_pred, mask: y_pred)(y_true[:, :2], y_pred)
-    with pytest.raises(ValueError, match="no default for `mask`"):
-        kv.losses.Masked(lambda y_true, y_pred, mask=None: y_pred[:, 0, 0])(y_true[:, :2], y_pred)
+        kv.losses.Masked(lambda y_true, y_pred, mask: y_true - y_pred)(y_true[:, :2], y_pred)
+    with pytest.raises(ValueError, match="reduces over time"):
+        kv.losses.Masked(lambda y_true, y_pred: y_pred[:, 0, 0])(y_true[:, :2], y_pred)

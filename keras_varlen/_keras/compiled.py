@@ -1,0 +1,80 @@
+"""What a model was compiled with, and whether Keras' own code trains it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_varlen._backend.types import Nest
+from keras_varlen._keras import call_that_made
+
+
+def is_stock(model: keras.Model, *methods: str) -> bool:
+    """Whether the model leaves these methods to Keras."""
+    found = (getattr(getattr(model, name), "__module__", None) for name in methods)
+    return all(str(module).startswith("keras.") for module in found)
+
+
+def count_losses(model: keras.Model) -> int:
+    return len(tree.flatten(_given_loss(model)))
+
+
+def _given_loss(model: keras.Model) -> Nest:
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
+
+
+def losses_by_target(model: keras.Model, targets: Nest) -> dict[str, Any]:
+    """The compiled loss for each name in the nest `targets`. It is empty if there is none."""
+    if (given := _given_loss(model)) is None or targets is None:
+        return {}
+    names = tree.flatten(targets)
+    if len(losses := tree.flatten(given)) == 1:
+        return dict.fromkeys(names, losses[0])
+    if isinstance(given, Mapping) and isinstance(targets, Mapping):
+        pairs = [(targets[key], given.get(key)) for key in targets]
+        return {name: loss for part, loss in pairs for name, loss in _matched(part, loss).items()}
+    return _matched(_listed(model, targets), _listed(model, given))
+
+
+def _matched(targets: Nest, given: Nest) -> dict[str, Any]:
+    names, losses = tree.flatten(targets), tree.flatten(given)
+    if len(losses) == 1:
+        return dict.fromkeys(names, losses[0])
+    if len(losses) != len(names):  # Keras lets the outputs without a loss go without targets.
+        losses = [loss for loss in losses if loss is not None]
+    if len(losses) != len(names):
+        raise ValueError(f"The model has {len(losses)} losses, but the targets are {names}.")
+    return dict(zip(names, losses, strict=True))
+
+
+def _listed(model: keras.Model, nest: Nest) -> Nest:
+    """A dict by the names of the model's outputs, in their order."""
+    names = getattr(model, "output_names", ())
+    by_name = isinstance(nest, Mapping) and set(nest) <= set(names)
+    is_listed = by_name and not isinstance(getattr(model, "output", None), Mapping)
+    return [nest[name] for name in names if name in nest] if is_listed else nest
+
+
+def scores_of(model: keras.Model, layer: keras.Layer) -> tuple[list[Any], list[Any]]:
+    """The losses and the metrics that were given for the output of `layer`, if it has just one."""
+    if isinstance(model, keras.Sequential):
+        makers = model.layers[-1:]
+    else:
+        makers = [(call_that_made(y) or [None])[0] for y in getattr(model, "outputs", [])]
+    if len(indices := [index for index, maker in enumerate(makers) if maker is layer]) != 1:
+        return [], []
+    is_keyed = len(makers) > 1 and isinstance(model.output, Mapping)
+    names = sorted(model.output) if is_keyed else getattr(model, "output_names", [])
+
+    def own(given: Any, index: int) -> list[Any]:
+        if len(makers) > 1 and isinstance(given, Mapping):
+            given = given.get(names[index]) if len(names) == len(makers) else None
+        elif len(makers) > 1 and isinstance(given, list | tuple):
+            given = given[index] if len(given) == len(makers) else None
+        return [each for each in tree.flatten(given) if each is not None]
+
+    compiled = getattr(model, "_compile_metrics", None)
+    metrics = [] if compiled is None else [compiled._user_metrics, compiled._user_weighted_metrics]
+    [index] = indices
+    return own(_given_loss(model), index), [x for given in metrics for x in own(given, index)]

@@ -1,0 +1,247 @@
+"""Reads from a model how its batches must be laid out, and finds where given ones contradict it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+from keras import tree
+
+from keras_varlen import layers, losses
+from keras_varlen._backend.types import Nest
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._feeding.rules import read_signature
+from keras_varlen._graph import kinds
+from keras_varlen._host.signature import names_of, numbered
+from keras_varlen._keras import compiled, sublayers
+from keras_varlen._keras.feeding import Feed
+from keras_varlen.data._layout import Layout, for_each
+from keras_varlen.data._options import Form, Options
+
+
+def fitted(options: Options, model: keras.Model | None, inputs: Nest, targets: Nest) -> Options:
+    """The options, with all that they leave open taken from the model and its compiled loss."""
+    if model is None:
+        return options
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+    read = _from_layers if _shows_no_inputs(model) else _from_graph
+    options = read(options, model, inputs)
+    windows = (getattr(part, "_window", None) for part in sublayers(model))
+    options = replace(options, moves_steps=any(w and not w.keeps_steps for w in windows))
+    if targets is None:
+        return options
+    outputs = getattr(model, "outputs", [])
+    if options.widths and len(outputs) == 1 and isinstance(targets, str) and outputs[0].ndim > 1:
+        own = {(targets, 0): outputs[0].shape[1]}  # Strides make it narrower than the input.
+        options = replace(options, widths={**options.widths, **own})
+    modes = for_each(options.per_step, targets, "per_step")
+    fillers = for_each(options.target_padding_value, targets, "target_padding_value")
+    for name, loss in compiled.losses_by_target(model, targets).items():
+        if is_ctc(loss) or getattr(loss, "per_step", None) is False:
+            modes[name] = False if modes[name] is None else modes[name]
+        if is_ctc(loss) and fillers[name] is None:
+            fillers[name] = _padding_id(loss)
+    per_step, value = (tree.map_structure(each.get, targets) for each in (modes, fillers))
+    return replace(options, per_step=per_step, target_padding_value=value)
+
+
+def is_ctc(loss: Any) -> bool:
+    loss = loss.loss if isinstance(loss, losses.Masked) else loss
+    return isinstance(loss, losses.CTC | keras.losses.CTC) or loss in ("ctc", keras.losses.ctc)
+
+
+def _padding_id(loss: Any) -> int:
+    return getattr(loss.loss if isinstance(loss, losses.Masked) else loss, "padding_id", None) or 0
+
+
+def _shows_no_inputs(model: keras.Model) -> bool:
+    """A `Sequential` has no graph if it is yet to be built, or takes `(x, valid_length)`."""
+    return not model.built or (isinstance(model, keras.Sequential) and not hasattr(model, "inputs"))
+
+
+def _in_order(model: keras.Layer) -> Iterator[keras.Layer]:
+    for layer in sublayers(model, recursive=False)[1:]:
+        if not isinstance(layer, keras.Sequential | keras.layers.InputLayer):
+            yield layer
+        yield from _in_order(layer)
+
+
+def _first(model: keras.Model) -> keras.Layer | None:
+    return next(_in_order(model), None) if isinstance(model, keras.Sequential) else None
+
+
+def _needs_lengths(layer: keras.Layer | None) -> bool:
+    """Whether a model's first layer has no other way to learn of the padding."""
+    takers = layers.SequenceMask | layers.Pad | layers.SequenceLast | layers.SequenceReverse
+    return isinstance(layer, takers) and getattr(layer, "infer_from", None) is None
+
+
+def _pads_left(model: keras.Model) -> bool:
+    return any(isinstance(x, layers.SequenceMask) and x.side == "left" for x in sublayers(model))
+
+
+def _padding_values(model: keras.Model) -> list[Any]:
+    """Those that the input may hold. In a `Sequential`, only the first layer sees it unchanged."""
+    takers = [_first(model)] if isinstance(model, keras.Sequential) else _in_order(model)
+    return [value for layer in takers for value in kinds.padding_values(layer)]
+
+
+def _cannot_tell(model: keras.Model, name: str) -> ValueError:
+    return ValueError(
+        f"Model {model.name!r} takes no lengths for `{name}`, and masks no value of that input "
+        "itself, so it may take padding for data. Start it with `kv.layers.SequenceMask`, or use "
+        "`kv.convert`. If it does ignore some value, or any, pass that as `padding_value`."
+    )
+
+
+def _from_layers(options: Options, model: keras.Model, inputs: Nest) -> Options:
+    if not isinstance(model, keras.Sequential) or tree.is_nested(inputs):
+        raise ValueError(
+            f"Model {model.name!r} does not show yet which inputs it takes. Call it on one batch "
+            "first, or make it a functional model."
+        )
+    takes_lengths = _needs_lengths(_first(model)) or isinstance(_first(model), layers.SequenceMask)
+    values = [options.padding_value, *([] if takes_lengths else _padding_values(model))]
+    if not takes_lengths and all(value is None for value in values):
+        raise _cannot_tell(model, inputs)
+    return replace(
+        options,
+        with_lengths=takes_lengths,
+        padding_value=next((value for value in values if value is not None), None),
+        left=frozenset([inputs] if _pads_left(model) else []),
+    )
+
+
+def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
+    taken = ModelInputs(model)
+    lengths = [
+        i for i in range(len(taken)) if taken.reaches_lengths(i) or taken.is_named_lengths(i)
+    ]
+    signature = read_signature(taken, options.axes, one_axis=len(lengths) == 1)
+    names = _placed(taken, inputs, [each.index for each in signature.data])
+    if names is None:
+        raise signature.error(
+            f"Model {model.name!r} takes data for the inputs {[x.name for x in signature.data]}. "
+            "Give them in a dict with those keys, or in a tuple in that order, without any lengths."
+        )
+    own = {names[each.index]: each for each in signature.data}
+    values = for_each(options.padding_value, inputs, "padding_value")
+    for name, each in ((name, each) for name, each in own.items() if each.axes):
+        if each.ragged:
+            raise ValueError(f"Model {model.name!r} takes `{name}` ragged, but batches are dense.")
+        if values[name] is None and taken.uses[each.index].padding_values:
+            values[name] = each.padding_value
+        is_told = any(other.is_length and other.axes == each.axes for other in signature.inputs)
+        joins = (taken.uses[index].padding_values for index in taken.uses[each.index].joined)
+        if values[name] is None and not is_told and not any(joins):
+            raise _cannot_tell(model, name)
+    entries = (own[name].entry for name in tree.flatten(inputs))
+    return replace(
+        options,
+        axes=dict(zip(names_of(numbered(inputs)), entries, strict=True)),
+        padding_value=tree.map_structure(values.get, inputs),
+        with_lengths=len(own) < len(signature.inputs),
+        form=Form(
+            tree.lists_to_tuples(signature.structure),
+            [each.axes if each.is_length else names[each.index] for each in signature.inputs],
+        ),
+        left=frozenset(n for n, x in own.items() if x.axes and signature.side(x.axes) == "left"),
+        widths={
+            (name, len(level) - 1): width
+            for name, each in own.items()
+            for level in each.levels
+            if (width := signature.fixed_width(level))
+        },
+        rows=_fixed_rows(taken),
+    )
+
+
+def _placed(taken: ModelInputs, given: Nest, indices: Any) -> dict[int, str] | None:
+    """Which of the names in a nest goes to each of these inputs."""
+    found = taken.parts(given, indices)
+    is_whole = found is not None and len(found) == len(tree.flatten(given))
+    return found if is_whole and all(isinstance(x, str) for x in (found or {}).values()) else None
+
+
+def _fixed_rows(taken: ModelInputs) -> int | None:
+    """Other models than these only remember the rows of their first batch."""
+    is_stateful = any(getattr(part, "stateful", False) for part in sublayers(taken.model))
+    return (
+        taken.specs[0].shape[0] if isinstance(taken.model, keras.Function) or is_stateful else None
+    )
+
+
+def check_feed(feed: Feed, layout: Layout, shapes: set[tuple[int, ...]]) -> None:
+    """`check`, unless the model has a step of its own, which may do anything to a batch."""
+    if compiled.is_stock(feed.caller.model, feed.step):
+        check(feed.caller.model, layout, shapes)
+
+
+def taker(feed: Feed, layout: Layout, is_intact: bool) -> keras.Model | None:
+    """The model whose losses get the targets. After a map, that is known only if there is one."""
+    is_known = is_intact or len(layout.target_names) == 1 == compiled.count_losses(
+        feed.caller.model
+    )
+    return feed.caller.model if is_known else None
+
+
+def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> None:
+    """Raises if batches contradict the model. A shape has the rows, then a width for each axis."""
+
+    def refuse(problem: str, cure: str | None = None) -> NoReturn:
+        cures = " or ".join(filter(None, [cure and f"`{cure}`", "`model=`"]))
+        raise ValueError(f"The batches contradict model {model.name!r}: {problem}. Pass {cures}.")
+
+    def check_input(name: str, is_left: bool, values: list[Any]) -> None:
+        if is_left != (layout.side(name) == "left"):
+            refuse(f"`{name}` is padded on the {layout.side(name)}, unlike its `SequenceMask`")
+        filler = layout.fillers.get(name)
+        fillers = [0, ""] if filler is None else [filler]
+        told = any(_is_same(a, b) for a in values for b in fillers)
+        if values and not told and not layout.options.with_lengths:
+            problem = f"it takes {values[0]!r} for padding, but `{name}` is padded otherwise"
+            refuse(problem, f"padding_value={values[0]!r}")
+
+    for name, loss in compiled.losses_by_target(model, layout.targets).items():
+        filler = layout.fillers.get(name) or 0
+        if is_ctc(loss) and layout.depths[name] and 0 <= filler != _padding_id(loss):
+            problem = f"its loss takes {_padding_id(loss)} for the padding of `{name}`"
+            refuse(f"{problem}, not {filler}", f"target_padding_value={_padding_id(loss)}")
+
+    first, has_lengths = _first(model), layout.options.with_lengths
+    if _needs_lengths(first) and not has_lengths:
+        refuse("its first layer needs lengths, but they have none", "with_lengths=True")
+    if _shows_no_inputs(model):
+        is_stock = first is not None and type(first).__module__.startswith("keras.")
+        if has_lengths and is_stock and not isinstance(first, keras.Model | keras.layers.Lambda):
+            refuse("they have lengths, but its first layer takes none", "with_lengths=False")
+        if len(layout.sequences) == 1:
+            check_input(layout.sequences[0], _pads_left(model), _padding_values(model))
+        return
+
+    taken = ModelInputs(model)
+    every = range(len(taken))
+    if (names := _placed(taken, layout.described(), every)) is None:
+        other = replace(layout, options=replace(layout.options, with_lengths=not has_lengths))
+        if taken.has_dtypes and _placed(taken, other.described(), every):
+            problem = "they have lengths, but it takes none" if has_lengths else "it takes lengths"
+            refuse(problem, f"with_lengths={not has_lengths}")
+        return  # Keras or the model itself says what else is amiss.
+    if (rows := _fixed_rows(taken)) and (other_rows := {shape[0] for shape in shapes} - {rows}):
+        problem = f"it takes {rows} rows, but a batch has {min(other_rows)}"
+        refuse(problem, f"batch_size={rows}, fill=True")
+    for index, name in names.items():
+        if layout.depths.get(name):
+            check_input(name, taken.uses[index].side == "left", taken.uses[index].padding_values)
+            width = taken.specs[index].shape[1] if isinstance(model, keras.Function) else None
+            found = {shape[1 + layout.axes.index((name, 0))] for shape in shapes}
+            if width and found - {width}:
+                refuse(f"it takes {width} steps of `{name}`, but they have {sorted(found)}")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    a, b = (x.decode() if isinstance(x, bytes) else x for x in (a, b))
+    is_text = isinstance(a, str) or isinstance(b, str)
+    return a == b if is_text else np.array_equal(np.float32(a), np.float32(b), equal_nan=True)

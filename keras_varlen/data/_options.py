@@ -1,0 +1,33 @@
+"""The options that say what the columns of a data set are, and how a model wants them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keras_varlen._backend.types import Nest
+from keras_varlen._host.signature import Axes
+
+
+class Form(NamedTuple):
+    """A model's first argument."""
+
+    structure: Nest  # Holds indices into `leaves`
+    leaves: list[str | Axes]  # The name of a column, or the axes whose lengths go there
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `Batches` and `bucket` share. Only a model sets those after `target_padding_value`."""
+
+    padding_value: Any
+    per_step: Any
+    shared_lengths: bool
+    axes: Any
+    class_weight: Any
+    with_lengths: bool
+    target_padding_value: Any
+    form: Form | None = None
+    left: frozenset[str] = frozenset()  # The inputs that are padded on the left
+    moves_steps: bool = False  # Whether a layer puts each row's outputs first, as strides do
+    widths: Mapping[tuple[str, int], int] = field(default_factory=dict)  # By column and level
+    rows: int | None = None

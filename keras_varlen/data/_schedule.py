@@ -1,0 +1,51 @@
+"""Deals the examples of a plan out to batches, anew in each epoch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_varlen.data._plan import Batching, Plan
+
+
+class Slot(NamedTuple):
+    """The place of a batch in every epoch. Only the examples in it change."""
+
+    bucket: int
+    start: int
+    stop: int
+    rows: int
+
+
+class Order(NamedTuple):
+    epoch: int
+    slots: list[Slot]
+    examples: np.ndarray  # A slot has those from its `start` to its `stop`.
+
+
+class Schedule:
+    """The slots of a plan. Without a `seed`, every epoch has the same order."""
+
+    def __init__(self, plan: Plan, batching: Batching, seed: int | None) -> None:
+        self._buckets, self._seed = plan.buckets, seed
+        left, taken = batching.leftovers(plan)
+        own = np.split(np.arange(len(plan.buckets)), plan.counts.cumsum()[:-1])
+        staying = plan.counts - left
+        queue = np.concatenate([rows[count:] for rows, count in zip(own, staying, strict=True)])
+        self.slots: list[Slot] = []
+        places, first = [], 0
+        for bucket, moved in enumerate(np.split(queue, taken.cumsum()[:-1])):
+            places += [own[bucket][: staying[bucket]], moved]
+            size, end = int(plan.sizes[bucket]), first + int(staying[bucket]) + len(moved)
+            for start in range(first, end, size):
+                stop = min(start + size, end)
+                self.slots.append(Slot(bucket, start, stop, batching.rows(stop - start, size)))
+            first = end
+        self._places = np.concatenate(places)  # Among the examples, sorted by bucket
+
+    def order(self, epoch: int) -> Order:
+        examples, slots = np.arange(len(self._places)), np.arange(len(self.slots))
+        if self._seed is not None:
+            rng = np.random.default_rng([self._seed, epoch])
+            examples, slots = rng.permutation(examples), rng.permutation(slots)
+        by_bucket = examples[np.argsort(self._buckets[examples], kind="stable")]
+        return Order(epoch, [self.slots[i] for i in slots], by_bucket[self._places])

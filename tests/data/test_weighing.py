@@ -1,0 +1,211 @@
+"""An epoch of batches learns and reports what one batch of all rows does in stock Keras."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_close, host, marked, sequences, two_replicas
+from keras import ops
+
+import keras_varlen as kv
+from keras_varlen.data import Batches, bucket
+
+LENGTHS = [1, 9, 2, 2, 8, 1, 3]
+ROWS = sequences(LENGTHS)
+TAGS = [(row[:, 0] > 0).astype("int32") + (row[:, 1] > 0) for row in ROWS]
+LABELS = np.arange(len(ROWS)) % 3
+WEIGHTS = np.linspace(0.5, 2, len(ROWS), dtype="float32")
+CE = "sparse_categorical_crossentropy"
+
+
+def head(**options):
+    kernel = keras.initializers.RandomNormal(stddev=1, seed=1)
+    return keras.layers.Dense(3, "softmax", kernel_initializer=kernel, **options)
+
+
+def padded_model(*layers):
+    inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
+    x = kv.layers.SequenceMask()(*inputs)
+    for layer in layers:
+        x = layer(x)
+    return keras.Model(inputs, x)
+
+
+def sgd(batches):
+    """One update for each epoch, from the mean of its gradients."""
+    return keras.optimizers.SGD(1.0, gradient_accumulation_steps=batches if batches > 1 else None)
+
+
+def one_batch(per_step, loss=CE, **options):
+    """The figures and the updated weights of a stock model that takes steps or means as rows."""
+    model = keras.Sequential([keras.Input((3,)), head(**options)])
+    model.compile(sgd(1), loss, metrics=["accuracy"], weighted_metrics=[CE], run_eagerly=True)
+    if per_step:
+        data = np.concatenate(ROWS), np.concatenate(TAGS), np.repeat(WEIGHTS, LENGTHS)
+    else:
+        data = np.stack([row.mean(0) for row in ROWS]), LABELS, WEIGHTS
+    return model.train_on_batch(*data, return_dict=True), model.get_weights()
+
+
+def assert_learns(model, batches, expected, count, loss):
+    figures, weights = expected
+    model.compile(sgd(count), loss, metrics=["accuracy"], weighted_metrics=[CE])
+    found = model.evaluate(batches, verbose=0, return_dict=True)
+    logged = model.fit(batches, verbose=0, shuffle=False).history
+    for name in figures:
+        assert_close(np.array([found[name], *logged[name]]), figures[name])
+    assert_close(model.get_weights(), weights)
+
+
+def examples(targets):
+    import tensorflow as tf
+
+    parts = tf.ragged.constant(ROWS, ragged_rank=1), tf.ragged.constant(targets), WEIGHTS
+    return tf.data.Dataset.from_tensor_slices(parts)
+
+
+OPTIONS = {
+    "tokens": {"max_tokens": 9, "max_shapes": 2},
+    "empty rows": {"batch_size": 4, "max_shapes": 2, "fill": True},
+    "shards": {"batch_size": 4, "num_shards": 2},
+}
+
+
+@pytest.mark.parametrize("name", marked(OPTIONS, portable=["empty rows"], oldest=["empty rows"]))
+def test_each_row_counts_once(name):
+    penalties = {"kernel_regularizer": keras.regularizers.L2(0.1)}
+    batches = Batches(ROWS, LABELS, sample_weight=WEIGHTS, **OPTIONS[name])
+    model = padded_model(kv.layers.GlobalAveragePooling1D(), head(**penalties))
+    assert_learns(model, batches, one_batch(False, **penalties), len(batches), CE)
+
+
+@pytest.mark.parametrize("name", marked(OPTIONS, portable=["tokens"], oldest=["tokens"]))
+def test_each_step_counts_once(name):
+    batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, **OPTIONS[name])
+    loss = CE if name == "tokens" else kv.losses.Masked(CE)  # On JAX, a stock one lost the mask.
+    assert_learns(padded_model(head()), batches, one_batch(True), len(batches), loss)
+
+
+@pytest.mark.tensorflow
+def test_a_stock_loss_on_two_replicas():
+    with two_replicas().scope():
+        model = padded_model(head())
+        model.compile(sgd(1), CE, metrics=["accuracy"], weighted_metrics=[CE])
+    figures, weights = one_batch(True)
+    logged = model.fit(Batches(ROWS, TAGS, sample_weight=WEIGHTS, num_shards=2), verbose=0).history
+    assert_close(np.array([logged[name][0] for name in figures]), np.array([*figures.values()]))
+    assert_close(model.get_weights(), weights)
+
+
+@pytest.mark.parametrize("option", [{"ignore_class": 1}, {"reduction": "mean_with_sample_weight"}])
+def test_losses_that_divide_by_something_else(option):
+    def loss():
+        return keras.losses.SparseCategoricalCrossentropy(**option)
+
+    batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=2)
+    model, expected = padded_model(head()), one_batch(True, loss())
+    assert_learns(model, batches, expected, len(batches), kv.losses.Masked(loss()))
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("kind", marked(["planned", "boundaries", "converted"], oldest=["planned"]))
+def test_a_dataset_counts_each_step_once(kind):
+    if kind == "converted":
+        batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=2).to_dataset()
+    else:
+        boundaries = [2, 16] if kind == "boundaries" else None
+        batches = bucket(examples(TAGS), batch_size=2, boundaries=boundaries)
+    assert_learns(padded_model(head()), batches.prefetch(1), one_batch(True), 4, CE)
+
+
+@pytest.mark.tensorflow
+def test_a_mapped_dataset_trains_and_evaluates_exactly():
+    batches = bucket(examples(TAGS), max_tokens=9).map(lambda *batch: batch)
+    (figures, weights), model = one_batch(True), padded_model(head())
+    model.compile(sgd(len(batches)), kv.losses.Masked(CE), weighted_metrics=[kv.metrics.Masked(CE)])
+    assert_close(
+        np.array(model.evaluate(batches, verbose=0)), np.array([figures["loss"], figures[CE]])
+    )
+    model.fit(batches, verbose=0, shuffle=False)
+    assert_close(model.get_weights(), weights)
+    with pytest.raises(ValueError, match="order of their buckets"):
+        model.predict(batches)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_weights_serve_a_loop_of_ones_own(shards):
+    model, loss, options = padded_model(head()), kv.losses.Masked(CE), {"seed": 0, "max_tokens": 18}
+    batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, num_shards=shards, **options)
+    found = np.mean([host(loss(y, model(x), w)) for x, y, w in batches])
+    assert_close(found, one_batch(True)[0]["loss"])
+
+
+def test_a_crf_counts_rows_though_its_tags_are_steps():
+    model, loss = padded_model(kv.layers.CRF(3)), kv.losses.CRF()
+    alone = [
+        loss(y[None], model((x[None], np.array([len(x)])))) for x, y in zip(ROWS, TAGS, strict=True)
+    ]
+    expected = np.mean(host(alone) * WEIGHTS)
+    model.compile(loss=loss, run_eagerly=True)
+    options = {"sample_weight": WEIGHTS, "batch_size": 4, "fill": True, "max_shapes": 2}
+    assert model.evaluate(Batches(ROWS, TAGS, **options), verbose=0) == pytest.approx(
+        expected, 1e-5
+    )
+    told = Batches(ROWS, TAGS, model=model, **options)
+    assert_close(np.mean([host(loss(y, model(x), w)) for x, y, w in told]), expected)
+    x, y, w = Batches(ROWS, TAGS, **options)[0]
+    with pytest.raises(ValueError, match="pass that `model=`"):
+        loss(y, model(x), w)
+
+
+@pytest.mark.parametrize("is_listed", marked([False, True], jax=[True], oldest=[True]))
+def test_several_outputs_and_a_penalty_on_activities(is_listed):
+    class Penalty(keras.Layer):
+        def call(self, x):
+            self.add_loss(ops.mean(x**2))
+            return x
+
+    inputs = keras.Input((None, 3)), keras.Input((), dtype="int32")
+    x = kv.layers.SequenceMask()(*inputs)
+    pooled = Penalty()(kv.layers.GlobalAveragePooling1D()(x))
+    step, row = head(name="step")(x), head(name="row")(pooled)
+    model = keras.Model(inputs, [step, row] if is_listed else {"row": row, "step": step})
+    model.compile(
+        loss={"row": CE, "step": kv.losses.Masked(CE)}, loss_weights={"row": 2, "step": 1}
+    )
+    batches = Batches(ROWS, {"row": LABELS, "step": TAGS}, sample_weight=WEIGHTS, max_tokens=9)
+    row, step = (one_batch(per_step)[0]["loss"] for per_step in (False, True))
+    penalty = np.mean([row.mean(0) ** 2 for row in ROWS])
+    found = model.evaluate(batches, verbose=0, return_dict=True)
+    found = [found[name] for name in ("loss", "row_loss", "step_loss")]
+    assert_close(np.array(found), np.array([2 * row + step + penalty, row, step]))
+
+
+def test_a_loss_that_reduces_the_batch_refuses_empty_rows():
+    model = padded_model(kv.layers.GlobalAveragePooling1D())
+    model.compile(loss=lambda y, y_pred: ops.mean(y_pred**2), run_eagerly=True)
+    expected = np.mean([row.mean(0) ** 2 for row in ROWS])
+    assert model.evaluate(Batches(ROWS, LABELS, batch_size=4), verbose=0) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="one number for the batch"):
+        model.evaluate(Batches(ROWS, LABELS, batch_size=4, fill=True), verbose=0)
+
+
+@pytest.mark.portable
+def test_evaluate_on_arrays_is_exact_for_a_masked_loss():
+    model = padded_model(keras.layers.Dense(1, kernel_initializer="zeros"))
+    model.compile(loss=kv.losses.Masked("mse"))
+    x, y = kv.pad(ROWS[:2]), kv.pad([np.full((1, 1), 10.0), np.zeros((9, 1))])[0]
+    assert model.evaluate(x, y, batch_size=1, verbose=0) == pytest.approx(10)
+
+
+@pytest.mark.tensorflow
+def test_a_step_of_the_users_own_gets_ordinary_weights():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            assert ops.is_tensor(data[2])
+            return super().train_step(data)
+
+    batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=2)
+    model = Own([kv.layers.SequenceMask(), head()])
+    model.compile(sgd(len(batches)), CE)
+    model.fit(batches, verbose=0)
+    assert_close(model.get_weights(), one_batch(True)[1])
