@@ -59,6 +59,7 @@ bench: .venv/bench
 	$(BENCH).labelling --workloads text
 	$(BENCH).serving --models LSTM --workloads text "one row"
 	$(BENCH).overhead
+	$(BENCH).streaming
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator
