@@ -1,6 +1,7 @@
 """Batches from sequences in memory, or from a source that is read batch by batch."""
 
 import copy
+import functools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -205,10 +206,7 @@ class Batches(Epochs):
         is_intact = type(self).__getitem__ is Batches.__getitem__  # A subclass may change them.
         view = copy.copy(self)
         view._weighing = self._weighing_for(feed, is_intact)
-
-        def item(index: int) -> Any:
-            view._order, view._waiting_thread = self._order, self._waiting_thread
-            return view[index]
+        item = functools.partial(self._item_of, view)  # Workers in processes may pickle it.
 
         def spec() -> Any:
             if is_intact:
@@ -223,6 +221,10 @@ class Batches(Epochs):
         feed.read_instead(fed, spec)
         if isinstance(held := feed.caller.names.get("validation_data"), Batches):
             _model.check_feed(feed, held._layout, held._batching.shapes(held._plan))
+
+    def _item_of(self, view: "Batches", index: int) -> Any:
+        view._order, view._waiting_thread = self._order, self._waiting_thread
+        return view[index]
 
     def _weighing_for(self, feed: feeding.Feed, is_intact: bool) -> Weighing:
         if is_intact:
