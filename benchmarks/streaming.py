@@ -69,7 +69,7 @@ def stream(gigabytes: float, folder: str) -> None:
             frames[first : first + len(block)] = block[: len(frames) - first]
         seen, start = [resident()], time.perf_counter()
         watch = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: seen.append(resident())
+            on_train_batch_end=lambda batch, logs: seen.append(resident())
         )
         batches = kv.data.Batches(Recordings(frames, lengths), labels, lengths=lengths, workers=2)
         model.fit(batches, callbacks=[watch], verbose=0)

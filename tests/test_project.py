@@ -173,6 +173,13 @@ def test_the_transformer_benchmark(capsys, monkeypatch):
     assert capsys.readouterr().out.count("±") == 4
 
 
+def test_the_streaming_benchmark(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr(sys, "argv", ["", "--rows", "100", "--gigabytes", "0.001"])
+    importlib.import_module("benchmarks.streaming").main()
+    assert len(re.findall(r"\d \|$", capsys.readouterr().out, re.M)) == 4
+
+
 @pytest.mark.slow
 def test_the_labelling_benchmark(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
