@@ -1,10 +1,13 @@
 """Deals the examples of a plan out to batches, anew in each epoch."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_varlen.data._plan import Batching, Plan
+
+_Kind = tuple[int, int]  # A bucket, and a number of rows
 
 
 class Slot(NamedTuple):
@@ -42,10 +45,24 @@ class Schedule:
             first = end
         self._places = np.concatenate(places)  # Among the examples, sorted by bucket
 
+        def unlikeness(pair: tuple[_Kind, _Kind]) -> tuple[int, bool]:
+            (a, a_rows), (b, b_rows) = pair
+            return int(np.sum(plan.widths[a] != plan.widths[b])), a_rows != b_rows
+
+        # TensorFlow traces a step again for each axis that it first sees change. Two batches that
+        # differ on all of them lead each epoch, so that the second trace is the last.
+        self._kinds = [
+            (s.bucket, s.rows if batching.fill else s.stop - s.start) for s in self.slots
+        ]
+        pairs = itertools.combinations(sorted(set(self._kinds)), 2)
+        self._leading = max(pairs, key=unlikeness, default=())
+
     def order(self, epoch: int) -> Order:
         examples, slots = np.arange(len(self._places)), np.arange(len(self.slots))
         if self._seed is not None:
             rng = np.random.default_rng([self._seed, epoch])
             examples, slots = rng.permutation(examples), rng.permutation(slots)
+        first = [next(i for i in slots if self._kinds[i] == kind) for kind in self._leading]
+        slots = np.array([*first, *(i for i in slots if i not in first)])
         by_bucket = examples[np.argsort(self._buckets[examples], kind="stable")]
         return Order(epoch, [self.slots[i] for i in slots], by_bucket[self._places])

@@ -100,6 +100,8 @@ def test_by_default_only_shards_need_empty_rows(lengths, sizes, shards):
         assert rows % shards == 0
         assert rows <= sizes.get("batch_size", 40)
         assert rows * max(widths) <= sizes.get("max_tokens", 6 * 12)
+    for widths in list(zip(*shapes, strict=True))[1:]:  # The first two show each axis that varies.
+        assert len(set(widths[:2])) == min(len(set(widths)), 2)
     padded = sum(rows * (a + b) for rows, a, b in shapes)
     assert batches.padding_share == pytest.approx(1 - np.sum(lengths) / padded)
 
