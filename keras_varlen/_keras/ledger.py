@@ -18,14 +18,14 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 from keras import ops, tree
 
 from keras_varlen._backend import keep_mask_for_metrics, native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._keras import callers, get_mask, in_symbolic_scope, set_mask
+from keras_varlen._keras import callers, get_mask, in_symbolic_scope, set_mask, training
 from keras_varlen._keras.assumptions import relies_on
 
 _WEIGHTS = "varlen_weights"
@@ -202,17 +202,18 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
 
 def _require_rows(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor) -> None:
     """A user's loss that takes the mean of the batch itself would count the empty rows in it."""
-    source = getattr(getattr(loss, "fn", type(loss)), "__module__", None) or ""
-    if source.startswith(("keras.", "keras_varlen.")) or loss in _by_rows:
+    if _is_ours(getattr(loss, "fn", type(loss))) or loss in _by_rows:
         return
-    if not len(
-        loss.call(*tree.map_structure(lambda x: ops.cast(x, loss.dtype), (y, y_pred))).shape
-    ):
-        raise ValueError(
-            f"Loss {loss.name!r} returns one number for the batch, in which its empty rows would "
-            "count. Have it return a value for each row, as with `axis=-1` in its mean."
-        )
+    if not len(loss.call(*(ops.cast(x, loss.dtype) for x in (y, y_pred))).shape):
+        _refuse_scalar(loss)
     _by_rows.add(loss)
+
+
+def _refuse_scalar(score: Any) -> NoReturn:
+    raise ValueError(
+        f"{score.name!r} returns one number for the batch, in which its empty rows would count. "
+        "Have it return a value for each row, as with `axis=-1` in its mean."
+    )
 
 
 def _number(repeated: Tensor, like: Tensor) -> Tensor:
@@ -261,7 +262,22 @@ def _update_metrics(
 
 
 def _update(metric: Any, y: Tensor, y_pred: Tensor, weights: Tensor | None, part: _Part) -> None:
-    if weights is not None and part.steps is not None and isinstance(metric, keras.metrics.Mean):
+    if weights is None or not isinstance(metric, keras.metrics.Mean):
+        return metric.update_state(y, y_pred, sample_weight=weights)
+    if (function := training.wrapped_function(metric)) is not None and not _is_ours(function):
+        values = ops.convert_to_tensor(function(y, y_pred, **training.loss_options(metric)))
+        rank = len(values.shape)
+        if part.steps is not None and rank < 2:  # It takes a mean itself, and answers for padding.
+            own = ops.max(weights, axis=1) if rank else ops.sum(weights)
+            return keras.metrics.Mean.update_state(metric, values, own)
+        if not rank and part.rows is not None:
+            _refuse_scalar(metric)
+    if part.steps is not None:
         # Keras takes each row's mean over its width, by which a step of a narrow batch weighs more.
         weights = weights * ops.cast(math.prod(ops.shape(part.steps)[1:]), weights.dtype)
-    metric.update_state(y, y_pred, sample_weight=weights)
+    return metric.update_state(y, y_pred, sample_weight=weights)
+
+
+def _is_ours(code: Any) -> bool:
+    """Whether a function or a class is Keras' or this package's, and not a user's."""
+    return str(getattr(code, "__module__", "")).startswith(("keras.", "keras_varlen."))

@@ -180,6 +180,18 @@ def test_several_outputs_and_a_penalty_on_activities(is_listed):
     assert_close(np.array(found), np.array([2 * row + step + penalty, row, step]))
 
 
+@pytest.mark.portable
+def test_a_function_that_leaves_out_the_padding_itself():
+    def mean_label(y_true, y_pred):
+        valid = ops.cast(y_true >= 0, "float32")
+        return ops.sum(ops.cast(y_true, "float32") * valid) / ops.sum(valid)
+
+    model = padded_model(keras.layers.Lambda(lambda x: x))
+    model.compile(loss=mean_label, metrics=[mean_label])
+    batches = Batches(ROWS, TAGS, target_padding_value=-1, batch_size=4, max_shapes=2)
+    assert_close(np.array(model.evaluate(batches, verbose=0)), np.concatenate(TAGS).mean())
+
+
 def test_a_loss_that_reduces_the_batch_refuses_empty_rows():
     model = padded_model(kv.layers.GlobalAveragePooling1D())
     model.compile(loss=lambda y, y_pred: ops.mean(y_pred**2), run_eagerly=True)
