@@ -223,7 +223,8 @@ def test_ragged_labels_after_a_plain_compile_take_xla_for_one_batch(name):
     data = tf.data.Dataset.from_tensor_slices((kv.pad(ROWS), labels)).batch(2)
 
     def train():
-        model = keras.Sequential([layers.SequenceMask(), layers.Conv1D(3, 1, activation="softmax")])
+        head = layers.Conv1D(3, 1, activation=None if name == "CTC" else "softmax")
+        model = keras.Sequential([layers.SequenceMask(), head])
         model(kv.pad(ROWS))
         randomize(model)
         model.compile("sgd", loss)
