@@ -1,6 +1,7 @@
 """The error and the warning for predictions that have steps, but no mask."""
 
 import warnings
+import weakref
 
 import keras
 from keras import tree
@@ -11,6 +12,11 @@ from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._keras import callers, get_mask, in_symbolic_scope, ledger, sublayers
 from keras_varlen.layers._lost import where_lost
+
+# For each output of a model. Finding it takes a reading, and an eager loss asks at every step.
+_findings: weakref.WeakKeyDictionary[keras.Model, dict[int, str | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def refuse_lost_mask(name: str, y_pred: Tensor) -> None:
@@ -26,8 +32,12 @@ def refuse_lost_mask(name: str, y_pred: Tensor) -> None:
 
 
 def _in_graph(model: keras.Model, shape: Shape) -> str | None:
-    alike = [y for y in model.outputs if y.ndim == len(shape) and get_mask(y) is None]
-    lost = [where_lost(y) for y in alike if sizes_agree(y.shape[1:], shape[1:])]
+    known, lost = _findings.setdefault(model, {}), []
+    for index, y in enumerate(model.outputs):
+        if y.ndim == len(shape) and get_mask(y) is None and sizes_agree(y.shape[1:], shape[1:]):
+            if index not in known:
+                known[index] = where_lost(y)
+            lost.append(known[index])
     return lost[0] if lost and all(lost) else None
 
 
