@@ -102,6 +102,11 @@ def pending_losses() -> list[Any]:
     return get_stateless_scope().losses
 
 
+def from_keras(code: Any) -> bool:
+    """Whether Keras itself defines a function or a class, or the class of an object."""
+    return str(getattr(code, "__module__", "")).startswith("keras.")
+
+
 def takes_training(operation: Any) -> bool:
     """Whether an operation may act otherwise in training. A model only passes the flag on."""
     passes_on = isinstance(operation, keras.Sequential | keras.Function)

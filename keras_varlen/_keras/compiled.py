@@ -7,13 +7,12 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import call_that_made
+from keras_varlen._keras import call_that_made, from_keras
 
 
 def is_stock(model: keras.Model, *methods: str) -> bool:
     """Whether the model leaves these methods to Keras."""
-    found = (getattr(getattr(model, name), "__module__", None) for name in methods)
-    return all(str(module).startswith("keras.") for module in found)
+    return all(from_keras(getattr(model, name)) for name in methods)
 
 
 def count_losses(model: keras.Model) -> int:

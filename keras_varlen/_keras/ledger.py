@@ -25,7 +25,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import keep_mask_for_metrics, native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._keras import callers, get_mask, in_symbolic_scope, set_mask, training
+from keras_varlen._keras import callers, from_keras, get_mask, in_symbolic_scope, set_mask, training
 from keras_varlen._keras.assumptions import relies_on
 
 _WEIGHTS = "varlen_weights"
@@ -253,7 +253,7 @@ def _update_metrics(
     lists = metrics._flat_metrics, metrics._flat_weighted_metrics
     for plain, weighted, y, y_p, part in zip(*lists, *columns, strict=False):
         for metric in plain.metrics if plain else ():
-            is_stock = type(metric).__module__.startswith("keras.")
+            is_stock = from_keras(metric)
             _update(
                 metric, y, y_p, part.steps if is_stock and part.rows is None else part.rows, part
             )

@@ -19,7 +19,7 @@ from keras_varlen.data._options import Options
 from keras_varlen.data._plan import Batching
 from keras_varlen.data._schedule import Order, Schedule, Slot
 from keras_varlen.data._source import InMemory, Source, Transform
-from keras_varlen.data._weighing import MEASURED, Arrays, Weighing, use_of
+from keras_varlen.data._weighing import MEASURED, Arrays, Weighing, for_feed
 
 _NUMPY = Arrays(lambda x: np.sum(x, dtype="float32"), lambda x: np.asarray(x, "float32"))
 
@@ -227,9 +227,7 @@ class Batches(Epochs):
         return view[index]
 
     def _weighing_for(self, feed: feeding.Feed, is_intact: bool) -> Weighing:
-        if is_intact:
-            _model.check_feed(feed, self._layout, self._batching.shapes(self._plan))
-        model, use = _model.taker(feed, self._layout, is_intact), use_of(feed, is_intact)
+        model, use = for_feed(feed, self._layout, self._batching.shapes(self._plan), is_intact)
         weighing = Weighing.of(self._layout, model, use, self._batching.has_empty_rows)
         self._typical_counts(weighing)  # Before any workers start, each of which would count
         return weighing

@@ -13,7 +13,7 @@ from keras_varlen.data import _datasets, _model
 from keras_varlen.data._layout import Layout
 from keras_varlen.data._options import Options
 from keras_varlen.data._plan import Batching, Plan
-from keras_varlen.data._weighing import Use, Weighing, use_of
+from keras_varlen.data._weighing import Use, Weighing, for_feed
 
 
 def bucket(
@@ -130,9 +130,8 @@ def bucket(
         return found.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
 
     def remake(feed: Feed, is_intact: bool) -> Any:
-        if is_intact:
-            _model.check_feed(feed, layout, shapes)
-        return batches(_model.taker(feed, layout, is_intact) or model, use_of(feed, is_intact))
+        taker, use = for_feed(feed, layout, shapes, is_intact)
+        return batches(taker or model, use)
 
     result = _datasets.followed(batches(model, "scaled"), remake)
     result.padding_share = share

@@ -14,7 +14,7 @@ from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_signature
 from keras_varlen._graph import kinds
 from keras_varlen._host.signature import names_of, numbered
-from keras_varlen._keras import compiled, sublayers
+from keras_varlen._keras import compiled, from_keras, sublayers
 from keras_varlen._keras.feeding import Feed
 from keras_varlen.data._layout import Layout, for_each
 from keras_varlen.data._options import Form, Options
@@ -179,14 +179,6 @@ def check_feed(feed: Feed, layout: Layout, shapes: set[tuple[int, ...]]) -> None
         check(feed.caller.model, layout, shapes)
 
 
-def taker(feed: Feed, layout: Layout, is_intact: bool) -> keras.Model | None:
-    """The model whose losses get the targets. After a map, that is known only if there is one."""
-    is_known = is_intact or len(layout.target_names) == 1 == compiled.count_losses(
-        feed.caller.model
-    )
-    return feed.caller.model if is_known else None
-
-
 def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> None:
     """Raises if batches contradict the model. A shape has the rows, then a width for each axis."""
 
@@ -214,8 +206,8 @@ def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> N
     if _needs_lengths(first) and not has_lengths:
         refuse("its first layer needs lengths, but they have none", "with_lengths=True")
     if _shows_no_inputs(model):
-        is_stock = first is not None and type(first).__module__.startswith("keras.")
-        if has_lengths and is_stock and not isinstance(first, keras.Model | keras.layers.Lambda):
+        is_container = isinstance(first, keras.Model | keras.layers.Lambda)
+        if has_lengths and from_keras(first) and not is_container:
             refuse("they have lengths, but its first layer takes none", "with_lengths=False")
         if len(layout.sequences) == 1:
             check_input(layout.sequences[0], _pads_left(model), _padding_values(model))

@@ -17,7 +17,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._keras import compiled, ledger, training
 from keras_varlen._keras.feeding import Feed
 from keras_varlen.data._layout import Layout, Parts, expand
-from keras_varlen.data._model import is_ctc
+from keras_varlen.data._model import check_feed, is_ctc
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._targets import OVERLAPS
 
@@ -122,7 +122,21 @@ class Weighing:
         return [*found, rows]
 
 
-def use_of(feed: Feed, is_intact: bool = True) -> Use:
+def for_feed(
+    feed: Feed, layout: Layout, shapes: set[tuple[int, ...]], is_intact: bool
+) -> tuple[keras.Model | None, Use]:
+    """Checks batches against a call of Keras. Gives the model whose losses get them, and how.
+
+    After a map, the loss of a target is known only if there is one of each.
+    """
+    model = feed.caller.model
+    if is_intact:
+        check_feed(feed, layout, shapes)
+    is_known = is_intact or len(layout.target_names) == 1 == compiled.count_losses(model)
+    return model if is_known else None, _use(feed, is_intact)
+
+
+def _use(feed: Feed, is_intact: bool) -> Use:
     """Only Keras' own steps take an entry, and only if no map has changed the batches since."""
     model = feed.caller.model
     if feed.step == "predict_step":

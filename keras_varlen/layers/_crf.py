@@ -12,7 +12,7 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, check_count
 from keras_varlen._engine.labelling.chain import Chain
-from keras_varlen._keras import callers, compiled
+from keras_varlen._keras import callers, compiled, from_keras
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 _OUTPUT_MODES = ("one_hot", "tags", "marginals")
@@ -221,7 +221,7 @@ class CRF(SequenceLayer):
 
 
 def _is_stock(score: Any) -> bool:
-    return isinstance(score, str) or str(score.__module__).startswith("keras.")
+    return isinstance(score, str) or from_keras(score)
 
 
 def _allowed_transitions(forbidden: Iterable[Any], count: int) -> np.ndarray:

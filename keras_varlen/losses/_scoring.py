@@ -15,7 +15,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
-from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions, training
+from keras_varlen._keras import LossFunctionWrapper, from_keras, get_mask, map_predictions, training
 from keras_varlen._reading import Call, Spec, read
 from keras_varlen.losses import _targets
 
@@ -83,7 +83,7 @@ def _each_step(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tenso
 def _require_stepwise(loss: keras.losses.Loss, specs: list[Spec]) -> None:
     """Reads a user's function, once. Its value at a step must not depend on any other step."""
     function = loss.fn if isinstance(loss, LossFunctionWrapper) else type(loss).call
-    if loss in _stepwise or str(getattr(function, "__module__", "")).startswith("keras."):
+    if loss in _stepwise or from_keras(function):
         return
     specs = [spec._replace(is_zeroed=False) for spec in specs]
     found = read(Call(lambda pair, _: loss.call(*pair), specs), training=(False,))
