@@ -2,6 +2,7 @@
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
 from keras_varlen._convert.convert import convert
+from keras_varlen._convert.weights import copy_weights
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.recurrent.unroll import unroll
@@ -21,6 +22,7 @@ __all__ = [
     "Stream",
     "cells",
     "convert",
+    "copy_weights",
     "data",
     "decoding",
     "export",

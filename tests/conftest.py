@@ -1,8 +1,11 @@
 import gc
+import importlib.util
 import os
 import runpy
 from pathlib import Path
 
+# `make test-hub` runs these, on a Keras that keras-hub supports.
+collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["hub"]
 STARTUP = Path(__file__).with_name("startup")
 runpy.run_path(STARTUP / "sitecustomize.py")
 os.environ["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(STARTUP)])

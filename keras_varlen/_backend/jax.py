@@ -196,7 +196,7 @@ def differentiate(
 
 
 def staged_with(
-    function: Callable[..., Any], variables: Sequence[keras.Variable]
+    function: Callable[..., Any], variables: Sequence[keras.Variable], jit: bool = False
 ) -> Callable[..., Any]:
     @jax.jit
     def pure(values: list[Tensor], *args: Nest) -> Nest:

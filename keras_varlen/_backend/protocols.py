@@ -147,9 +147,16 @@ class Primitives(Protocol):
         """
 
     def staged_with(
-        self, function: Callable[..., Any], variables: Sequence[keras.Variable], /
+        self,
+        function: Callable[..., Any],
+        variables: Sequence[keras.Variable],
+        jit: bool = False,
+        /,
     ) -> Callable[..., Any]:
-        """Stages a function that reads the current values of `variables`, with no gradient."""
+        """Stages a function that reads the current values of `variables`, with no gradient.
+
+        With `jit`, XLA compiles it wherever it can.
+        """
 
 
 class Dynamic(Protocol):

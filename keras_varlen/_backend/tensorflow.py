@@ -11,6 +11,7 @@ from keras import tree
 
 from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
+from keras_varlen._backend.tensorflow_xla import jit as compiled
 from keras_varlen._backend.tensorflow_xla import set_block, staged
 from keras_varlen._backend.tensorflow_xla import shapes_are_static as shapes_are_static
 from keras_varlen._backend.types import Nest, Size, Tensor
@@ -272,7 +273,7 @@ def differentiate(
 
 
 def staged_with(
-    function: Callable[..., Any], variables: Sequence[keras.Variable]
+    function: Callable[..., Any], variables: Sequence[keras.Variable], jit: bool = False
 ) -> Callable[..., Any]:
-    graph = staged(function)
+    graph = (compiled if jit and not xla_obstacle() else staged)(function)
     return lambda *args: (function if target.runtime() else graph)(*args)

@@ -190,6 +190,6 @@ def differentiate(
 
 
 def staged_with(
-    function: Callable[..., Any], variables: Sequence[keras.Variable]
+    function: Callable[..., Any], variables: Sequence[keras.Variable], jit: bool = False
 ) -> Callable[..., Any]:
     return torch.no_grad()(function)  # Else the state would hold every chunk's graph.

@@ -67,10 +67,11 @@ def repeated_to_width(model: keras.Model) -> str | None:
     inputs = getattr(model, "inputs", [])
     widths = {x.shape[1] for x in inputs if len(x.shape) > 2 - ("int" in x.dtype)} - {None}
     for layer in sublayers(model):
-        if isinstance(layer, keras.layers.RepeatVector) and layer.n in widths:
+        if type(layer) is keras.layers.RepeatVector and layer.n in widths:
             return (
                 f"The layer {layer.name!r} (RepeatVector) repeats to the padded width, whatever a "
-                "row's length. Use `kv.layers.RepeatVector()(vector, like=sequence)`."
+                "row's length. Use `kv.layers.RepeatVector()(vector, like=sequence)`, or if every "
+                f"row has {layer.n} outputs, `kv.layers.RepeatVector({layer.n})`."
             )
     return None
 

@@ -83,6 +83,7 @@ def call_directly(
     signature = examples.signature
     x = examples.batch(indices).x
     lengths: dict[Axes, Tensor] = {}
+    masks: dict[Axes, Tensor] = {}
     for place, (each, column) in enumerate(zip(signature.data, examples.columns, strict=True)):
         if not each.axes:
             x[place] = to_tensor(x[place])
@@ -106,11 +107,12 @@ def call_directly(
         x[place] = to_tensor(each.in_shape(padded))
         step = np.arange(padded.shape[column.depth])
         mask = (step if side == "right" else step[::-1]) < counts[-1][..., None]
+        masks[each.axes] = to_tensor(mask)
         if each.ragged:
             x[place] = native.to_ragged(x[place], lengths[each.axes[:1]])
         elif signature.attaches_mask(each) and not mask.all():
-            set_mask(x[place], to_tensor(mask))
-    inputs, keywords = signature.arguments(x, lengths)
+            set_mask(x[place], masks[each.axes])
+    inputs, keywords = signature.arguments(x, lengths, masks)
     with quiet_about_masks():
         # `call` skips the check of the declared width.
         call = model.call if unpadded and isinstance(model, keras.Function) else model

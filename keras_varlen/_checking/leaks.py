@@ -1,8 +1,10 @@
 """Finds the layer of a model at which padding first changes a result."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import keras
@@ -14,7 +16,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
 from keras_varlen._checking.direct import EAGER_STEPS, Value, keeping_state
 from keras_varlen._checking.recording import Call, recording
-from keras_varlen._checking.verdict import judge
+from keras_varlen._checking.verdict import COUNTS, Verdict, judge
 from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host, is_float
 from keras_varlen._feeding.examples import Batch, Examples
@@ -32,11 +34,26 @@ class Finder:
 
     def __init__(self, model: keras.Model, examples: Examples, tolerance: float) -> None:
         self.model, self.examples, self.tolerance = model, examples, tolerance
+        self._is_mirrored = False
         self.feeder = Feeder(model, examples.signature, as_given=True)
         self.left, self.rows = examples.signature.pads_left, examples.filled()
         self.longest = max((int(n.max()) for n in examples.longest.values()), default=0)
         self.alone: list[Run] = []
         self.verdict = judge(model, examples.signature, training=True)
+
+    def on_the_left(self) -> "Finder | None":
+        """After `find`, the same search with padding on the left, if the model can take that."""
+        signature = self.examples.signature.on_the_left()
+        if signature is None or not self.alone:
+            return None
+        other = copy.copy(self)
+        other.examples = replace(self.examples, signature=signature)
+        other.feeder = Feeder(self.model, signature, as_given=True)
+        other.left, other.batches, other._is_mirrored = True, self.batches[1:2], True
+        # A layer that takes the mask may count steps in a way that padding cannot shift.
+        reading = self.verdict.reading
+        other.verdict = Verdict(COUNTS if reading.lag and not reading.trusts else None, reading)
+        return other
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -51,7 +68,7 @@ class Finder:
                 leak and f"Padding can change the results: {leak}. {advice.needs_width(self.model)}"
             )
         with self.running():
-            for row in self.rows:
+            for row in self.rows[len(self.alone) :]:
                 calls: list[Call] = []
                 batch = self.examples.batch([row])
                 try:
@@ -67,6 +84,8 @@ class Finder:
     def _read(self, calls: list[Call]) -> str | None:
         """A leak that other data would show."""
         leak, reading = self.verdict
+        if leak and self._is_mirrored:
+            return f"Padding on the left can change the results, though not on these rows: {leak}."
         if leak:
             cure = (
                 advice.for_reading(reading.path[-1], calls, self._by_call()) if reading.path else ""
@@ -115,7 +134,10 @@ class Finder:
         return " and ".join(map(str, batch.widths(self.examples.signature).values()))
 
     def case(self, batch: Batch) -> str:
-        return f"with rows padded to {self._steps(batch)} steps" if batch.lengths else "in a batch"
+        padded = "padded on the left" if self.left else "padded"
+        return (
+            f"with rows {padded} to {self._steps(batch)} steps" if batch.lengths else "in a batch"
+        )
 
     def _all_nan(self) -> str | None:
         for index, same in enumerate(
@@ -136,6 +158,8 @@ class Finder:
             for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
                 if change := self._change(call.outputs, [each.outputs for each in same]):
                     what = f"Padding changes the outputs of {call} {change}, {case}."
+                    if self._is_mirrored:
+                        return f"{what} It takes only padding that follows the valid steps."
                     return f"{what} {advice.for_last(calls[: index + 1], rows)}"
             return f"Padding changes the model's outputs, {case}."
         if difference(run.losses, tight.losses, self.tolerance, like=np.ones(1)):

@@ -7,9 +7,13 @@ import keras
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
+from keras_varlen._host.signature import Axes
 from keras_varlen._keras import SymbolicScope
 from keras_varlen._reading import Call, Reading, Spec, read
 from keras_varlen._reading.shapes import tied
+
+COUNTS = "it counts steps from the start of the padding"
+_UNPADDED_WIDTH = 4
 
 
 class Verdict(NamedTuple):
@@ -18,10 +22,18 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    model: keras.Model, signature: ModelSignature, attach: bool = False, training: bool = False
+    model: keras.Model,
+    signature: ModelSignature,
+    attach: bool = False,
+    training: bool = False,
+    unpadded: Axes = (),
 ) -> Verdict:
-    """With `attach`, the inputs carry masks, as they do in `kv.predict` and `kv.export`."""
+    """With `attach`, the inputs carry masks, as they do in `kv.predict` and `kv.export`.
+
+    The axis `unpadded` is read as one that never has padding.
+    """
     levels, data = signature.levels, signature.data
+    masks = [each for each in signature.inputs if each.is_mask]
     # Outer axes have even numbers, and inner ones odd numbers.
     numbers = {level: 2 * index + len(level) - 1 for index, level in enumerate(levels)}
     # The model pads raw strings itself, to a width that no trace shows.
@@ -29,12 +41,17 @@ def judge(
         return Verdict(None, Reading([], trusts=True))
 
     def spec(each: ModelInput) -> Spec:
+        shape = (signature.fixed_width(each.axes),) if each.is_mask else each.shape
+        if unpadded and each.axes == unpadded:
+            return Spec((None, shape[0] or _UNPADDED_WIDTH, *shape[1:]), each.dtype)
+        if each.is_mask:
+            return Spec((None, *shape), each.dtype, axes=(numbers[each.axes],), is_mask=True)
         is_masked = each.ragged or (attach and signature.attaches_mask(each))
         is_filled = (
             attach or each.padding_value is not None or not signature.takes_lengths(each.axes)
         )
         return Spec(
-            (None, *each.shape),
+            (None, *shape),
             each.dtype,
             len(each.axes) + 1 if each.axes and is_masked else 0,
             tuple(numbers[level] for level in each.levels),
@@ -42,14 +59,15 @@ def judge(
             is_raw=each.padding_value is not None,
         )
 
-    def lengths(level: tuple[str, ...]) -> Spec:
+    def lengths(level: Axes) -> Spec:
         outer = (numbers[level[:1]],) if len(level) > 1 else ()
         shape = (None, *[signature.fixed_width(level[:1])] * len(outer))
         return Spec(shape, "int32", axes=outer, is_lengths=True)
 
     def function(tensors: list[Tensor], training: bool) -> Nest:
-        given = dict(zip(levels, tensors[len(data) :], strict=True))
-        inputs, keywords = signature.arguments(tensors[: len(data)], given)
+        rest = iter(tensors[len(data) :])
+        told = {level: next(rest) for level in levels}, {each.axes: next(rest) for each in masks}
+        inputs, keywords = signature.arguments(tensors[: len(data)], *told)
         # In a symbolic call, layers that were built on ragged rows take dense ones.
         with SymbolicScope() if any(each.ragged for each in data) else contextlib.nullcontext():
             # `call` skips the check of the declared width.
@@ -60,7 +78,7 @@ def judge(
         call = Call(function, specs, [model])
         return read(call, training=(False, True)[: 1 + training], losses=training)
 
-    specs = [*map(spec, data), *map(lengths, levels)]
+    specs = [*map(spec, data), *map(lengths, levels), *map(spec, masks)]
     found = reading(specs)
     if not found.outputs and any(None in each.shape[2:] for each in specs):
         square = reading(tied(specs))  # As for a matrix of neighbours
@@ -68,4 +86,4 @@ def judge(
     if found.problem:
         return Verdict(found.finding, found)
     counts = signature.pads_left and found.lag
-    return Verdict("it counts steps from the start of the padding" if counts else None, found)
+    return Verdict(COUNTS if counts else None, found)

@@ -8,11 +8,38 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest
+from keras_varlen._convert import old_weights
 from keras_varlen._keras import Functional
 
 
+class Copy(keras.Model):
+    """What `kv.convert` returns. It knows the place of each of its weights among the original's."""
+
+    origins: tuple[int, ...] | None = None
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. The file may also come from an earlier release's copy of the same model."""
+        with old_weights.as_of_today(self, filepath) as path:
+            super().load_weights(path, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "origins": self.origins and list(self.origins)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Copy":
+        rest = {key: value for key, value in config.items() if key != "origins"}
+        copy = super().from_config(rest, custom_objects)
+        copy.origins = config.get("origins") and tuple(config["origins"])
+        return copy
+
+
 @keras.saving.register_keras_serializable("keras_varlen")
-class WithLengths(Functional):
+class FunctionalCopy(Copy, Functional):
+    pass
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class WithLengths(FunctionalCopy):
     """A model of `(x, valid_length)` that takes `x` as a dict by name, as its original did.
 
     Keras matches names only at the top level. Below that, it would sort the keys.
@@ -43,12 +70,11 @@ class _HandsMasksOn(keras.Layer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class NestedSequential(_HandsMasksOn, keras.Sequential):
-    """A `Sequential` inside a converted model.
+    """A `Sequential` in a converted model.
 
-    It is also the converted model itself, if that takes a pair `(x, valid_length)` and has a
-    user's layers. Keras cannot build a `Sequential` for a pair, so a layer that makes its
-    weights in its first call would have none to load. This class therefore calls its layers on
-    symbols that `pair` describes.
+    Keras cannot build a `Sequential` for a pair `(x, valid_length)`, so a user's layer that makes
+    its weights in its first call would have none to load. This class therefore calls its layers
+    on symbols that `pair` describes.
     """
 
     pair: tuple[Any, ...] | None = None  # The shape and dtype of `x`, then of each level's lengths
@@ -67,6 +93,11 @@ class NestedSequential(_HandsMasksOn, keras.Sequential):
         for layer in self.layers:
             y = layer(y)
         return None
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SequentialCopy(Copy, NestedSequential):
+    pass
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -21,6 +21,7 @@ class Copies:
         self._layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
         self._weights: dict[int, tuple[keras.Variable, parts.Weight]] = {}
         self._containers: list[tuple[keras.Layer, keras.Layer]] = []
+        self.sources: dict[int, keras.Variable] = {}  # After `finish`, by the `id` of each copy
 
     def layer(self, old: keras.Layer, keep_class: bool = False) -> keras.Layer:
         """The copy, as its namesake in this package if it has one."""
@@ -78,6 +79,9 @@ class Copies:
         """Gives the built copies their weights, vocabularies and frozen parts."""
         pairs = [(old, new) for old, new in self._layers.values() if new.built or not old.built]
         inner = [pair for old, new in pairs for pair in _parts(old, new)]
+        for old, new in inner:
+            if getattr(old, "lora_enabled", False) and not new.lora_enabled:
+                new.enable_lora(old.lora_rank, old.lora_alpha)
         # Setting `trainable` reaches all that a layer holds, so the outer ones go first.
         for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
             new.trainable = old.trainable
@@ -100,7 +104,7 @@ class Copies:
             *((old, new.value) for old, new in self._weights.values()),
         ]:
             copy.assign(keras.ops.convert_to_numpy(source))
-            copy.trainable = source.trainable
+            copy.trainable, self.sources[id(copy)] = source.trainable, source
         for _, new in inner:
             if isinstance(new, keras.layers.Normalization):
                 new.finalize_state()

@@ -5,6 +5,7 @@ wrappers. So the groups of the file are matched to today's by the shapes that th
 """
 
 import collections
+import contextlib
 import pathlib
 import re
 import tempfile
@@ -16,8 +17,9 @@ import h5py
 import keras
 
 
-def load_weights(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    """`keras.Model.load_weights`."""
+@contextlib.contextmanager
+def as_of_today(model: keras.Model, filepath: Any) -> Iterator[Any]:
+    """A file with the same weights that Keras can load into the model, or else the given one."""
     with tempfile.TemporaryDirectory() as folder:
         path, today = str(filepath), pathlib.Path(folder, "today.weights.h5")
         if path.endswith(".keras") and zipfile.is_zipfile(path):
@@ -26,7 +28,7 @@ def load_weights(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -
         if path.endswith(".weights.h5") and h5py.is_hdf5(path):
             model.save_weights(today)
             filepath = today if _transfer(path, today) else filepath
-        type(model).load_weights(model, filepath, *args, **kwargs)
+        yield filepath
 
 
 def _transfer(source: str, target: pathlib.Path) -> bool:

@@ -3,13 +3,14 @@
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._keras import get_mask
+from keras_varlen.layers._attention import MaskedAttention
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -93,6 +94,28 @@ class FramesFirst(SequenceLayer):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class MaskInput(SequenceLayer):
+    """Turns a model's mask input into the Keras mask of all inputs on its axis."""
+
+    time_behaviour = "stepwise"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.autocast = False
+
+    def call(self, inputs: list[Tensor], mask: Tensor) -> list[Tensor]:
+        valid = ops.cast(mask, "bool")
+        masked = [self._masked_input(x, None, valid) for x in inputs]
+        return [with_mask(masking.fill(*pair), valid) for pair in masked]
+
+    def compute_output_spec(self, inputs: list[Tensor], mask: Tensor) -> list[keras.KerasTensor]:
+        return [keras.KerasTensor(x.shape, x.dtype) for x in inputs]
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
+        return None  # `call` attaches it.
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class Weight(keras.Layer):
     """Holds a weight that a subclassed layer had, and returns it for any input."""
 
@@ -128,35 +151,5 @@ class Weight(keras.Layer):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class GroupQueryAttention(SequenceLayer, keras.layers.GroupQueryAttention):
-    """Keras' layer honours masks, but its own projections warn that they destroy them."""
-
-    time_behaviour = "global"
-
-    def call(
-        self,
-        query: Tensor,
-        value: Tensor,
-        key: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-        use_causal_mask: bool = False,
-    ) -> Nest:
-        masks = query_mask, value_mask, key_mask
-        inputs = [
-            x if m is None else masking.fill(x, m)
-            for x, m in zip((query, value, key), masks, strict=True)
-        ]
-        results = super().call(
-            *inputs, *masks, attention_mask, return_attention_scores, training, use_causal_mask
-        )
-        y, *scores = tree.flatten(results)
-        y = y if query_mask is None else with_mask(masking.fill(y, query_mask), query_mask)
-        return (y, *scores) if scores else y
-
-    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
-        return tree.flatten(outputs)[:1] if input_is_masked else []
+class GroupQueryAttention(MaskedAttention, keras.layers.GroupQueryAttention):
+    """`keras.layers.GroupQueryAttention` that never reads padding."""

@@ -78,7 +78,8 @@ class Proof:
         """Raises if padding can reach the copy's results, or if an example refutes it."""
         signature = self._signature_of(copy)
         leak, reading = judge(copy, signature, training=True)
-        if not leak and reading.lag and not any(each.is_length for each in signature.inputs):
+        is_right = any(each.is_length and not each.is_mask for each in signature.inputs)
+        if not leak and reading.lag and not is_right:
             leak = "it counts steps before it has a mask" if signature.levels else None
         if leak:
             raise ValueError(f"Padding reaches its results, as {leak}.")
@@ -87,10 +88,14 @@ class Proof:
         self.compare(copy, signature)
 
     def compare(self, copy: keras.Model, signature: ModelSignature | None = None) -> None:
-        """Raises unless the copy gives, on a padded batch, what the original gives on each row."""
+        """Raises unless the copy gives, on a padded batch, what the original gives on each row.
+
+        Where the copy allows it, the padding is on the left, which fewer layers get right.
+        """
         if self._examples is None:
             return
-        examples = Examples(signature or self._signature_of(copy), self._examples.columns)
+        signature = signature or self._signature_of(copy)
+        examples = Examples(signature.on_the_left() or signature, self._examples.columns)
         with keeping_state():
             actual = self._run(copy, examples, list(self._expected))
         for index, (y, *alone) in enumerate(zip(actual, *self._expected.values(), strict=True)):

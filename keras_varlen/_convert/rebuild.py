@@ -17,14 +17,14 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._convert import containers, rules
 from keras_varlen._convert.copies import Copies
 from keras_varlen._convert.regions import Readings, Region
-from keras_varlen._convert.shield import Shielded, has_own_mask
+from keras_varlen._convert.shield import Shielded
 from keras_varlen._convert.symbols import fresh, marked, one_or_all
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls, traced
 from keras_varlen._graph.opening import opened
 from keras_varlen._keras import sublayers
 from keras_varlen._reading import Reading, declared, origin
-from keras_varlen._reading.nodes import Node, history, mask_rank, node_of, symbols
+from keras_varlen._reading.nodes import Node, history, is_mask_input, mask_rank, node_of, symbols
 from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
 from keras_varlen.layers._stepwise import places_of
@@ -46,18 +46,21 @@ class Rebuilder:
     """Builds the copy's graph, and holds what it has copied.
 
     Args:
-        own_source: Whether the model makes its own masks, which may be on the left or have holes.
+        own_source: Whether the model makes its own masks.
+        any_side: Whether the padding may be on the left or in holes.
         merges_masks: Whether several inputs share an axis. A step that one of them masks then
             counts if another makes it valid.
         may_need_width: Whether the inputs have lost a width that the original declares.
     """
 
-    def __init__(self, own_source: bool, merges_masks: bool, may_need_width: bool) -> None:
+    def __init__(
+        self, own_source: bool, any_side: bool, merges_masks: bool, may_need_width: bool
+    ) -> None:
         self.copies, self._readings = Copies(), Readings()
         self.chained: dict[int, Nest] = {}  # The outputs of each layer of a `Sequential`, by `id`
         self.findings: list[str] = []  # Why each `Unpadded` is needed
         self._own_source, self._merges_masks = own_source, merges_masks
-        self._may_need_width = may_need_width
+        self._any_side, self._may_need_width = any_side, may_need_width
         self._has_moved = False  # Whether a call so far may have moved valid steps to the front
         self._depth, self._may_open = 0, True
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
@@ -123,6 +126,7 @@ class Rebuilder:
 
     def _is_attention_mask(self, region: Region, node: Node) -> bool:
         only_masks = all(y.dtype == "bool" for y in symbols(region.outputs))
+        only_masks = only_masks or all(map(is_mask_input, region.inputs))
         if not (only_masks and kinds.attends(node.operation)):
             return False
         reading = self._readings.of(region)
@@ -135,7 +139,8 @@ class Rebuilder:
             return self._inside(lambda: self._nested(node))
         if isinstance(old, keras.layers.TimeDistributed):
             return self._inside(lambda: self._time_distributed(node))
-        if is_container(old) and declared(old) is None:
+        # One that is given a mask input answers for its own layers, unless reading refutes that.
+        if is_container(old) and declared(old) is None and not any(map(is_mask_input, node.inputs)):
             holds_stock = any(kinds.needs_replacing(part) for part in sublayers(old)[1:])
             is_lambda = is_masked and isinstance(old, keras.layers.Lambda)
             if (holds_stock or is_lambda) and (found := self._opened(node)):
@@ -183,7 +188,7 @@ class Rebuilder:
             [by_input[id(x)] for x in symbols(argument)],
             places_of(reading),
             None if reading.is_stepwise else "zero",
-            self._own_source and self._has_moved and is_flat and not self._merges_masks,
+            self._any_side and self._has_moved and is_flat and not self._merges_masks,
             reading.takes_mask,
         )
         made = self._shared(region, wrapper, argument)
@@ -360,7 +365,7 @@ def _keeps_mask(old: Any, reading: Reading) -> bool:
 def _masks_by_value(node: Node) -> bool:
     """Whether a user's `compute_mask` looks at the inputs, which a graph of `call` omits."""
     old = node.operation
-    if not has_own_mask(old) or kinds.has_mask_source(old) or not node.args:
+    if not kinds.has_own_mask(old) or kinds.has_mask_source(old) or not node.args:
         return False
     inputs = tree.map_structure(lambda x: fresh(x) if symbols(x) else x, node.args[0])
     masks = tree.map_structure(lambda x: keras.Input(batch_shape=x.shape[:2], dtype="bool"), inputs)

@@ -60,6 +60,11 @@ class Readings:
 
     def of(self, region: Region) -> Reading:
         call, key = region.call, _key(region)
+        if any(spec.is_mask for spec in call.specs):
+            # The call is told of the padding as in the original, and needs no Keras mask.
+            specs = [spec._replace(mask_rank=0) for spec in call.specs]
+            parts = sum(bool(spec.axes) and not spec.is_mask for spec in specs) > 1
+            return replace(read_wrapped(replace(call, specs=specs), parts), takes_mask=False)
         if key is None:
             return read_wrapped(call, parts=True)
         if key not in self._known:

@@ -10,6 +10,7 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
+from keras_varlen._graph.kinds import has_own_mask
 from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Spec
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
@@ -90,11 +91,6 @@ class Shielded(KeepMask):
             if old in config:
                 config[new] = [0 if timed else None for timed in config.pop(old)]
         return super().from_config(config)
-
-
-def has_own_mask(layer: keras.Layer) -> bool:
-    """Whether a user gave the layer a `compute_mask`."""
-    return not type(layer).compute_mask.__module__.startswith(("keras.", "keras_varlen."))
 
 
 def _aligned(x: Tensor, own: Tensor, mask: Tensor) -> Tensor:

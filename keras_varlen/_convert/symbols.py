@@ -6,14 +6,14 @@ from typing import Any
 import keras
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._reading.nodes import mask_rank, symbols
+from keras_varlen._reading.nodes import as_mask_input, is_mask_input, mask_rank, symbols
 from keras_varlen.layers._base import with_symbolic_mask
 
 
 def fresh(x: keras.KerasTensor, masked: bool = True) -> keras.KerasTensor:
     """An input that stands for `x` in a nested model."""
     new = keras.Input(batch_shape=x.shape, dtype=x.dtype, ragged=x.ragged)
-    return marked(new, [mask_rank(x) * masked])
+    return marked(as_mask_input(new) if is_mask_input(x) else new, [mask_rank(x) * masked])
 
 
 def marked(outputs: Nest, ranks: list[int]) -> Nest:

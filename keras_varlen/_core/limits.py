@@ -2,6 +2,7 @@
 
 STEPS = 2**28  # An hour and a half of sound at 48 kHz
 DECODED_STEPS = 2**20
+MASKED_STEPS = 2**14  # For a stream whose model builds a mask of all pairs of steps
 
 BY_ARGUMENT = {
     "batch_size": 2**24,

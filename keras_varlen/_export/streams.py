@@ -29,7 +29,7 @@ class StreamService(Service):
 
     def __init__(self, stream: Stream, examples: Examples, output_lengths: bool) -> None:
         super().__init__(stream._model, examples)
-        self._stream, self._output_lengths = stream, output_lengths or stream._has_strides
+        self._stream, self._output_lengths = stream, output_lengths or stream._machine.has_strides
         self._state_specs = state = {
             name: tf.TensorSpec((None, *value.shape[1:]), value.dtype, name)
             for name, value in stream.initial_state(1).items()
@@ -45,14 +45,21 @@ class StreamService(Service):
         }
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
-        [lengths] = batch.lengths.values()
-        start = self._eagerly("initial_state", np.array(len(lengths), "int32"))
+        lengths, later = self._two_chunks(batch)
+        start = self._eagerly("initial_state", np.array(len(probe), "int32"))
         state = {name: value.array for name, value in start.expected.items()}
-        first = self._eagerly("step", *batch.x, state, lengths)
+        first = self._eagerly("step", *batch.x, state, *lengths)
         state = {name: first.expected[name].array for name in state}
         yield from (start, first._replace(whole_rows=True))
-        yield self._eagerly("step", *batch.x, state, lengths)
-        yield self._eagerly("reset", state, np.arange(len(lengths)) % 2 == 0)
+        yield self._eagerly("step", *batch.x, state, *later)
+        yield self._eagerly("reset", state, np.arange(len(probe)) % 2 == 0)
+
+    def _two_chunks(self, batch: Batch) -> list[list[np.ndarray]]:
+        """The lengths of a batch, and those with which it can follow itself within `max_length`."""
+        later, axis = dict(batch.lengths), self._stream._axis
+        if most := self._stream._max_length:
+            later[axis] = np.minimum(later[axis], most - later[axis])
+        return [[each[level] for level in self.signature.levels] for each in (batch.lengths, later)]
 
     def _eagerly(self, name: str, *args: Nest) -> Call:
         results = self.endpoints[name].function(*tree.map_structure(tf.constant, args))
@@ -60,9 +67,11 @@ class StreamService(Service):
 
     @inlined_without_xla
     def _main(self, *inputs: Nest) -> dict[str, Tensor]:
-        *x, state, valid_length = inputs
-        chunk = {each.name: part for each, part in zip(self.signature.data, x, strict=True)}
-        outputs, state = self._stream.step(chunk, state, valid_length)
+        signature = self.signature
+        chunk = {each.name: part for each, part in zip(signature.data, inputs, strict=False)}
+        state, *given = inputs[len(chunk) :]
+        lengths = {e.name: given[signature.levels.index(e.axes)] for e in signature.sequences}
+        outputs, state = self._stream.step(chunk, state, lengths if given[1:] else given[0])
         outputs = named(outputs)
         for name, y in list(outputs.items()):
             if self._output_lengths and get_mask(y) is not None:
@@ -84,15 +93,16 @@ class OneGraphStreamService(StreamService):
         self.endpoints = {"step": Endpoint(self._step, specs)}
 
     def calls(self, probe: Examples, batch: Batch) -> Iterator[Call]:
-        [lengths] = batch.lengths.values()
-        initial = tree.map_structure(np.asarray, self._stream.initial_state(len(lengths)))
-        zeros, flags = tree.map_structure(np.zeros_like, initial), np.ones(len(lengths), bool)
+        chunks = iter(self._two_chunks(batch))
+        initial = tree.map_structure(np.asarray, self._stream.initial_state(len(probe)))
+        zeros, flags = tree.map_structure(np.zeros_like, initial), np.ones(len(probe), bool)
 
         def call(given: Nest, started: np.ndarray, meant: Nest) -> Call:
-            results = self._main(*tree.map_structure(tf.constant, [*batch.x, meant, lengths]))
+            lengths = next(chunks)
+            results = self._main(*tree.map_structure(tf.constant, [*batch.x, meant, *lengths]))
             results = self._renamed(results | {_STARTED: tf.constant(flags)})
             expected = {key: Value.of(y) for key, y in results.items()}
-            return Call("step", [*batch.x, given | {_STARTED: started}, lengths], expected)
+            return Call("step", [*batch.x, given | {_STARTED: started}, *lengths], expected)
 
         first = call(zeros, ~flags, initial)
         yield first._replace(whole_rows=True)
@@ -100,10 +110,11 @@ class OneGraphStreamService(StreamService):
         yield call(state, flags, state)
 
     def _step(self, *inputs: Nest) -> dict[str, Tensor]:
-        *x, given, valid_length = inputs
+        count = len(self.signature.data)
+        x, (given, *lengths) = inputs[:count], inputs[count:]
         started = given[_STARTED]
         state = self._stream.reset({name: given[name] for name in self._state_specs}, ~started)
-        results = self._main(*x, state, valid_length)
+        results = self._main(*x, state, *lengths)
         return self._renamed(results | {_STARTED: tf.ones_like(started)})
 
     def _renamed(self, results: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ class Evidence:
 
     inputs: ModelInputs
     declared: dict[int, Input]  # The inputs that `axes=` declares
-    lengths: set[int]  # The inputs that hold lengths
+    lengths: set[int]  # The inputs that hold lengths or a mask
     columns: dict[int, Column]  # The user's data, if there are any
     has_data: bool  # Whether the user gave data, which may not have been read yet
     one_axis: bool  # Whether sequences share their lengths where nothing else tells
@@ -41,6 +41,12 @@ class Evidence:
     def given(self) -> list[int]:
         """The inputs that take data."""
         return [index for index in range(len(self.inputs)) if index not in self.lengths]
+
+    def is_mask(self, index: int) -> bool:
+        """Whether one of `lengths` is a mask."""
+        return (
+            self.declared[index].is_mask if index in self.declared else self.inputs.is_mask(index)
+        )
 
     def depth(self, index: int) -> int:
         if index in self.declared:
@@ -111,7 +117,7 @@ class Evidence:
         measured = [
             self.uses[index].measures
             for index in self.lengths
-            if self.uses[index].lengths_level == level
+            if self.uses[index].lengths_level == level or (self.is_mask(index) and not level)
         ]
 
         def certainly(a: int, b: int) -> bool:

@@ -12,12 +12,15 @@ from keras_varlen._host.signature import Axes
 
 def check_signature(signature: ModelSignature) -> None:
     for each in signature.inputs:
+        told = f"Input {each.name!r} holds {'a mask' if each.is_mask else 'lengths'}"
         if each.axes == OPEN and not signature.levels:
-            raise signature.error(f"Input {each.name!r} holds lengths, but no input is a sequence.")
+            raise signature.error(f"{told}, but no input is a sequence.")
         if each.axes == OPEN:
             level = signature.levels[0]
-            problem = f"Input {each.name!r} holds lengths, but it is open of which axis."
+            problem = f"{told}, but it is open of which axis."
             raise signature.error(problem, replace(each, axes=level))
+        if each.is_mask and len(each.shape) != len(each.axes):
+            raise signature.error(f"{told}, so it must have the shape (batch, time).")
         if not each.is_length and len(each.axes) > len(each.shape):
             problem = f"Input {each.name!r} has too few axes for {each.entry!r}."
             raise signature.error(problem, replace(each, axes=each.axes[: len(each.shape)]))

@@ -20,8 +20,8 @@ from keras_varlen._keras.hooks import quiet_about_masks
 class Feeder:
     """Gives every model the same form: `feeder(batch)`, on tensors padded on the right.
 
-    The model may take the lengths as inputs, as a `valid_length` argument, as ragged rows
-    or as a padding value, and may want its padding on the left.
+    The model may take the lengths as inputs, as a `valid_length` argument, as a mask, as ragged
+    rows or as a padding value, and may want its padding on the left.
 
     With `as_given`, the model gets no more help than `predict` would give it: no mask
     is attached, and batches keep their width even if the model declares another.
@@ -33,20 +33,24 @@ class Feeder:
         self.model, self.signature, self._as_given = model, signature, as_given
 
     def __call__(self, batch: Batch, **kwargs: Any) -> Nest:
-        signature = self.signature
-        x, lengths = [to_tensor(part) for part in batch.x], dict(batch.lengths)
-        for level in signature.levels:
-            self._fit_level(level, x, lengths)
-        masks = {level: self._mask(level, x, lengths) for level in signature.levels}
-        for index, each in enumerate(signature.data):
-            if each.axes:
-                x[index] = self._present(each, x[index], lengths, masks[each.axes])
-        inputs, keywords = signature.arguments(x, lengths)
+        inputs, keywords = self.signature.arguments(*self.laid_out(batch))
         # `call` skips the check of the declared width.
         unchecked = self._as_given and isinstance(self.model, keras.Function)
         # The attached mask is our addition, which a model may well do without.
         with quiet_about_masks():
             return (self.model.call if unchecked else self.model)(inputs, **keywords, **kwargs)
+
+    def laid_out(self, batch: Batch) -> tuple[list[Tensor], dict[Axes, Tensor], dict[Axes, Tensor]]:
+        """The inputs as the model takes them, then the lengths and masks of the batch's axes."""
+        x, lengths = [to_tensor(part) for part in batch.x], dict(batch.lengths)
+        levels = [level for level in self.signature.levels if level in lengths]
+        for level in levels:
+            self._fit_level(level, x, lengths)
+        masks = {level: self._mask(level, x, lengths) for level in levels}
+        for index, each in enumerate(self.signature.data):
+            if each.axes in masks:
+                x[index] = self._present(each, x[index], lengths, masks[each.axes])
+        return x, lengths, masks
 
     def _fit_level(self, level: Axes, x: list[Tensor], lengths: dict[Axes, Tensor]) -> None:
         """Checks the lengths of one axis, and gives it the model's width and side, in place."""

@@ -17,6 +17,7 @@ from keras_varlen._host.signature import match, names_of, numbered, prune
 from keras_varlen._keras import sublayers
 
 _LENGTH_WORDS = {"len", "lens", "length", "lengths"}
+_MASK_KINDS = {"attention", "padding"}
 
 
 class ModelInputs:
@@ -43,6 +44,10 @@ class ModelInputs:
         # A `call` that fails on one tensor of lengths takes them nested like its sequences.
         self.nests_lengths = self.keyword and not ran and self._follow_nested(specs, lengths)
         self.names = self._names()
+        for index in filter(self.is_mask, range(len(self))):
+            own = self.words(index) - _MASK_KINDS - {"mask"}  # Such as "encoder"
+            namesakes = {i for i in range(len(self)) if i != index and own & self.words(i)}
+            self.uses[index].measures = self.uses[index].measures or namesakes
 
     def __len__(self) -> int:
         return len(self.specs)
@@ -98,6 +103,12 @@ class ModelInputs:
 
     def is_named_lengths(self, index: int) -> bool:
         return self.is_scalar(index) and bool(self.words(index) & _LENGTH_WORDS)
+
+    def is_mask(self, index: int) -> bool:
+        """Whether an input is used as a mask, or is named like `padding_mask`."""
+        is_named = "mask" in self.words(index) and bool(self.words(index) & _MASK_KINDS)
+        has_form = len(self) > 1 and len(self.specs[index].shape) == 2
+        return has_form and (is_named or self.uses[index].is_mask)
 
     def is_named_only_lengths(self, index: int) -> bool:
         """Whether its name is like `valid_length` or `title_len`, and not `length_of_stay`."""

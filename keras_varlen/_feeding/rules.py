@@ -20,10 +20,17 @@ from keras_varlen._host.frames import aligned
 from keras_varlen._host.signature import Axes, declared_inputs
 
 
-def read_examples(inputs: ModelInputs, data: Any, axes: Any = None) -> Examples:
-    """A user's data for a model, with the signature that they and the model show."""
+def read_examples(
+    inputs: ModelInputs, data: Any, axes: Any = None, makes_masks: bool = False
+) -> Examples:
+    """A user's data for a model, with the signature that they and the model show.
+
+    A mask input that the data cover is a sequence like any other, unless `makes_masks`.
+    """
     reading = _Reading(inputs, axes, has_data=True, one_axis=False)
+    masks = set(filter(reading.is_mask, reading.lengths))
     reading.take(data)
+    reading.lengths |= masks if makes_masks else set()
     signature = reading.signature()
     check_signature(signature)
     examples = Examples(signature, [reading.columns[each.index] for each in signature.data])
@@ -54,13 +61,13 @@ class _Reading(Evidence):
     def __init__(self, inputs: ModelInputs, axes: Any, has_data: bool, one_axis: bool) -> None:
         every = set(range(len(inputs)))
         certain = set(filter(inputs.reaches_lengths, every))
-        named = set(filter(inputs.is_named_lengths, every)) - certain
+        named = {i for i in every if inputs.is_named_lengths(i) or inputs.is_mask(i)} - certain
         structures = [inputs.nest(every - certain - named), inputs.nest(every - certain)]
         declared = declared_inputs(axes, [*structures, inputs.structure], inputs.names)
         lengths = (certain | named) - set(declared)
         lengths |= {index for index, each in declared.items() if each.is_length}
         super().__init__(inputs, declared, lengths, {}, has_data, one_axis)
-        self.named = named - set(declared)  # Lengths by their name alone
+        self.named = named - set(declared)  # Lengths or masks, unless they are given data
         self.scalars = set(filter(inputs.is_scalar, every - lengths - set(declared)))
 
     def take(self, data: Any) -> None:
@@ -96,7 +103,7 @@ class _Reading(Evidence):
         keys = f", not {list(data)}" if isinstance(data, Mapping) else ""
         raise self.signature().error(
             f"Model {self.inputs.model.name!r} takes data for the inputs {names}{keys}. Give them "
-            "in a dict with those keys, or in a tuple in that order, without any lengths."
+            "in a dict with those keys, or in a tuple in that order, without lengths or masks."
         )
 
     def _columns(self, parts: dict[int, Any]) -> dict[int, Column]:
@@ -120,7 +127,7 @@ class _Reading(Evidence):
             )
 
     def doubt_names(self) -> None:
-        for index in self.named:
+        for index in (index for index in self.named if not self.is_mask(index)):
             if self.uses[index].as_feature and not self.inputs.is_named_only_lengths(index):
                 name = self.inputs.names[index]
                 warnings.warn(
@@ -136,15 +143,16 @@ class _Reading(Evidence):
         axes = self.label()
         found = {index: self._data_input(index, axes.get(index, ())) for index in self.given}
         for index in self.lengths:
-            shape = self.inputs.specs[index].shape[1:]
-            level = self.level(index, axes)
+            spec, is_mask = self.inputs.specs[index], self.is_mask(index)
             found[index] = ModelInput(
                 self.inputs.names[index],
-                level,
-                True,
+                self.level(index, axes),
+                is_length=True,
+                is_mask=is_mask,
                 index=index,
-                shape=shape,
-                measures=self.uses[index].lengths_level is not None,
+                shape=spec.shape[1:],
+                dtype=spec.dtype,
+                measures=is_mask or self.uses[index].lengths_level is not None,
             )
         inputs = tuple(found[index] for index in sorted(found))
         return ModelSignature(
@@ -170,6 +178,7 @@ class _Reading(Evidence):
         return replace(
             each,
             side=uses.side,
+            only_trailing=uses.only_trailing,
             ragged=self.inputs.is_ragged(index),
             padding_value=values[0] if values else None,
             rival_values=tuple(values[1:]),

@@ -1,13 +1,14 @@
 """The signature of a model: what each input is, and the form in which the model takes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core.values import dtype_of
 from keras_varlen._host.signature import Axes, Input, Signature
 
 
@@ -18,8 +19,17 @@ class ModelInput(Input):
     dtype: str = "float32"
     holds: str | None = None  # "ids", "tokens" or "text", if a layer takes it as such
     ragged: bool = False
-    measures: bool = False  # Whether these lengths reach a `valid_length` argument
+    measures: bool = False  # Whether it is a mask, or lengths that reach a `valid_length`
+    only_trailing: bool = False  # Whether `padding_value` marks padding only at a row's end
     rival_values: tuple[Any, ...] = ()  # Padding values that conflict with `padding_value`
+
+    def told(self, lengths: Mapping[Axes, Tensor], masks: Mapping[Axes, Tensor]) -> Tensor:
+        """The value of an input that tells the lengths."""
+        if self.is_mask:
+            mask = masks[self.axes]
+            return mask if dtype_of(mask) == self.dtype else ops.cast(mask, self.dtype)
+        is_column = len(self.shape) == len(self.axes)
+        return ops.expand_dims(lengths[self.axes], -1) if is_column else lengths[self.axes]
 
     def in_shape(self, x: np.ndarray) -> np.ndarray:
         """Adds or drops a last axis of size 1, and gives empty rows the model's features."""
@@ -50,6 +60,20 @@ class ModelSignature(Signature[ModelInput]):
     def pads_left(self) -> bool:
         return any(each.side == "left" for each in self.sequences)
 
+    def on_the_left(self) -> "ModelSignature | None":
+        """The same inputs padded on the left, if the model can be told of such padding."""
+
+        def may_move(each: ModelInput) -> bool:
+            told = [e for e in self.inputs if e.is_length and e.axes == each.axes]
+            if told or self.keyword or each.ragged or len(each.axes) > 1:
+                return bool(told) and all(e.is_mask for e in told)
+            valued = [e for e in self._on(each.axes) if e.padding_value is not None]
+            return bool(valued) and not any(e.only_trailing for e in valued)
+
+        if self.pads_left or not self.sequences or not all(map(may_move, self.sequences)):
+            return None
+        return replace(self, inputs=tuple(replace(each, side="left") for each in self.inputs))
+
     def attaches_mask(self, each: ModelInput) -> bool:
         """Whether a padded input gets a Keras mask, because the model makes none from lengths.
 
@@ -60,18 +84,12 @@ class ModelSignature(Signature[ModelInput]):
         return not (self.keyword or measured or makes_own)
 
     def arguments(
-        self, x: list[Tensor], lengths: Mapping[Axes, Tensor]
+        self, x: list[Tensor], lengths: Mapping[Axes, Tensor], masks: Mapping[Axes, Tensor]
     ) -> tuple[Nest, dict[str, Nest]]:
         """The model's first argument and its keywords, from a tensor for each of `data`."""
         data = iter(x)
-
-        def argument(each: ModelInput) -> Tensor:
-            if not each.is_length:
-                return next(data)
-            column = len(each.shape) == len(each.axes)
-            return ops.expand_dims(lengths[each.axes], -1) if column else lengths[each.axes]
-
-        inputs = tree.pack_sequence_as(self.structure, list(map(argument, self.inputs)))
+        flat = [each.told(lengths, masks) if each.is_length else next(data) for each in self.inputs]
+        inputs = tree.pack_sequence_as(self.structure, flat)
         if not (self.keyword and self.levels):
             return inputs, {}
         return inputs, {"valid_length": self.valid_length(lengths, self.nests_lengths)}

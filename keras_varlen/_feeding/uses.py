@@ -19,6 +19,7 @@ class Uses:
     """What the graph shows of one input. Other inputs are named by their index."""
 
     lengths_level: int | None = None  # If it reaches a `valid_length`: 0, or 1 for the inner
+    is_mask: bool = False  # It is given to a layer as its `mask`.
     measures: set[int] = field(default_factory=set)  # The sequences that it then goes with
     as_feature: bool = False  # Its values are visibly computed with.
     unseen: bool = False  # It enters code that cannot be read, or that may want lengths.
@@ -31,6 +32,7 @@ class Uses:
     padding_values: list[Any] = field(default_factory=list)  # Those tested on the input itself
     later_values: list[Any] = field(default_factory=list)  # Those tested on what follows from it
     side: str = "right"
+    only_trailing: bool = False  # A layer looks for its padding at the end of each row alone.
     joined: set[int] = field(default_factory=set)  # It is combined with these step by step.
     maybe_joined: set[int] = field(default_factory=set)  # Likewise, but perhaps not aligned
 
@@ -103,6 +105,8 @@ class _Walk:
             self.visit(each, inner)
         if not found.complete:
             self.unseen(node, flows, ran=True)
+        if given and given[0].unchanged and given[0].source is not None:
+            self.uses[given[0].source].padding_values += kinds.masked_values(layer)
         for y, own in zip(symbols(node.outputs), symbols(found.outputs), strict=False):
             flows[id(y)] = inner.get(id(own), flows.get(id(y), _Flow()))
         return True
@@ -112,6 +116,7 @@ class _Walk:
         given = self._operands(node, flows)
         inner = sublayers(node.operation)
         values = [v for layer in inner for v in kinds.padding_values(layer)]
+        values += [v for layer in inner for v in kinds.masked_values(layer)]
         steps = {i for _, flow in given for i in flow.steps}
         for index in steps:
             self.uses[index].later_values += values
@@ -131,6 +136,10 @@ class _Walk:
             self._lengths(x, valid_length, flows)
         if not (given := self._operands(node, flows)):
             return
+        mask = flows.get(id(node.kwargs.get("mask")), _Flow())
+        if mask.source is not None and mask.unchanged and node.kwargs["mask"].ndim == 2:
+            self.uses[mask.source].is_mask = True
+            self.uses[mask.source].measures |= given[0][1].steps - {mask.source}
         if isinstance(operation, layers.KeepMask | keras.layers.TimeDistributed):
             self._wrapped(node, flows)
         passes = kinds.passes_values(operation)
@@ -233,8 +242,10 @@ class _Walk:
             )
 
     def _side(self, index: int, operations: list[Any]) -> None:
-        if any(isinstance(op, layers.SequenceMask) and op.side == "left" for op in operations):
-            self.uses[index].side = "left"
+        for op in (op for op in operations if isinstance(op, layers.SequenceMask)):
+            if op.side == "left":
+                self.uses[index].side = "left"
+            self.uses[index].only_trailing |= op.side == "right" and op.infer_from is not None
 
 
 def _keeps_axis(x: keras.KerasTensor, y: keras.KerasTensor, may_resize: bool = False) -> bool:

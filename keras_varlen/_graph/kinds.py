@@ -1,6 +1,5 @@
 """What stock layers and operations tell of their inputs, and which layers replace them."""
 
-import inspect
 import numbers
 from typing import Any
 
@@ -8,8 +7,8 @@ import keras
 
 from keras_varlen import layers
 from keras_varlen._keras import sublayers
-from keras_varlen._reading.nodes import Node, symbols
-from keras_varlen._reading.stand_ins import ATTENTION
+from keras_varlen._reading.nodes import Node, history, symbols
+from keras_varlen._reading.stand_ins import ATTENTION, by_name
 from keras_varlen.layers._base import SequenceLayer
 from keras_varlen.layers._masking import ValueMask
 
@@ -54,8 +53,26 @@ def has_mask_source(model: keras.Layer) -> bool:
         isinstance(layer, sources)
         or getattr(layer, "mask_zero", False)
         or getattr(layer, "padding_id", None) is not None
+        or bool(masked_values(layer))
         for layer in sublayers(model)
     )
+
+
+def has_own_mask(layer: keras.Layer) -> bool:
+    """Whether a user gave the layer a `compute_mask`."""
+    return not type(layer).compute_mask.__module__.startswith(("keras.", "keras_varlen."))
+
+
+def masked_values(layer: keras.Layer) -> list[Any]:
+    """The value for which a user's `compute_mask` tests ids, if that is all that it does."""
+    if not has_own_mask(layer):
+        return []
+    ids = keras.Input((None,), dtype="int32")
+    try:
+        [node] = history(layer.compute_mask(ids, None))
+    except Exception:  # It does something else, so no value is known.
+        return []
+    return padding_values(node.operation, node.args)
 
 
 def padding_values(operation: Any, args: Any = ()) -> list[Any]:
@@ -90,7 +107,7 @@ def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
         if name == "crf_log_likelihood":
             return [(args[0], args[3]), (args[1], args[3])]
         return [(args[0], args[1])] if name.startswith("sequence_") else []
-    given = _by_name(operation, args, kwargs)
+    given = by_name(operation.call, args, kwargs)
     pairs = [
         (next(iter(given.values())), given.get("valid_length")),
         (given.get("memory"), given.get("memory_length")),
@@ -106,12 +123,8 @@ def skipped_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def row_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments of a layer's call that are values for each row, though it runs along time."""
-    given = _by_name(operation, args, kwargs) if isinstance(operation, keras.Layer) else {}
+    given = by_name(operation.call, args, kwargs) if isinstance(operation, keras.Layer) else {}
     return [given.get("initial_state"), given.get("constants")]
-
-
-def _by_name(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(inspect.signature(layer.call).parameters, args, strict=False)) | kwargs
 
 
 def passes_values(operation: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What each input of a model or a data set is: a sequence, lengths, or a value for each row."""
+"""What each input of a model or a data set is: a sequence, its lengths or mask, or a value."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,8 @@ class Input:
 
     name: str
     axes: Axes = ()
-    is_length: bool = False  # Whether it holds the lengths of its last axis
+    is_length: bool = False  # Whether it tells the lengths of its last axis
+    is_mask: bool = False  # Whether it does so as a mask, which is 1 at valid steps
     padding_value: Any = None  # None if nothing tells the padding by its value
     side: str = "right"
 
@@ -35,12 +36,13 @@ class Input:
     def entry(self) -> Any:
         """How `axes=` would declare it."""
         if self.is_length:
-            return f"len({self.axes[-1]})"
+            return f"{'mask' if self.is_mask else 'len'}({self.axes[-1]})"
         return self.axes if len(self.axes) > 1 else next(iter(self.axes), None)
 
     def __str__(self) -> str:
         if self.is_length:
-            return f"{self.name}: the lengths of axis {self.axes[-1]!r}"
+            kind = "mask" if self.is_mask else "lengths"
+            return f"{self.name}: the {kind} of axis {self.axes[-1]!r}"
         if not self.axes:
             return f"{self.name}: a value for each row"
         kind = "a sequence on axis" if len(self.axes) == 1 else "two levels, on axes"
@@ -60,7 +62,7 @@ class Signature(Generic[AnyInput]):
 
     @property
     def data(self) -> list[AnyInput]:
-        """The inputs that a user gives: all but those for lengths."""
+        """The inputs that a user gives: all but those for lengths and masks."""
         return [each for each in self.inputs if not each.is_length]
 
     @property
@@ -196,15 +198,16 @@ def declared_inputs(
     raise ValueError(
         f"`axes` must be a dict with keys among {list(names)}, or a tuple in that order. Each "
         "entry is a label such as 't' for a sequence, a pair such as ('t', 'c') for two levels, "
-        f"None for a value for each row, or 'len(t)' for an input of lengths. Received: {axes=}"
+        "None for a value for each row, 'len(t)' for an input of lengths, or 'mask(t)' for a "
+        f"mask. Received: {axes=}"
     )
 
 
 def _declared(name: str, entry: Any) -> Input | None:
     if isinstance(entry, list | tuple) and len(entry) == 1:
         return _declared(name, entry[0])
-    if isinstance(entry, str) and (length := re.fullmatch(r"len\((.+)\)", entry)):
-        return Input(name, (length[1],), is_length=True)
+    if isinstance(entry, str) and (told := re.fullmatch(r"(len|mask)\((.+)\)", entry)):
+        return Input(name, (told[2],), is_length=True, is_mask=told[1] == "mask")
     labels = tuple(entry) if isinstance(entry, list | tuple) else () if entry is None else (entry,)
-    plain = all(isinstance(label, str) and not label.startswith("len(") for label in labels)
+    plain = all(isinstance(label, str) and "(" not in label for label in labels)
     return Input(name, labels) if plain and len(set(labels)) == len(labels) <= 2 else None

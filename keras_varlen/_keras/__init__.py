@@ -210,8 +210,3 @@ class CustomMoments:
         if mask is None:
             return keras.layers.BatchNormalization._moments(self, inputs, mask)
         return self._masked_moments(inputs, mask)
-
-
-def run_graph(model: keras.Model, inputs: Any, call: Callable[..., Any]) -> Any:
-    """Walks a functional model, with `call(operation, *args, **kwargs)` at each node."""
-    return model._run_through_graph(inputs, operation_fn=lambda op: op, call_fn=call)

@@ -19,6 +19,14 @@ ASSUMPTIONS = {
         "keep padding out of batch statistics",
         "layers.normalization.batch_normalization:BatchNormalization.call",
     ),
+    "_compute_sliding_window_mask": (
+        "count only valid steps in a sliding window",
+        "layers.attention.multi_head_attention:MultiHeadAttention._compute_attention_mask",
+    ),
+    "_compute_attention": (
+        "give attention its cache",
+        "layers.attention.multi_head_attention:MultiHeadAttention.call",
+    ),
     "_keras_logits": ("mask the logits of a softmax", "activations.activations:softmax"),
     "current_call_ctx": ("inherit `training`", "layers.layer:Layer._get_call_context"),
     "zero_output_for_mask": (

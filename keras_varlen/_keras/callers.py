@@ -6,6 +6,8 @@ with `relies_on`, so a Keras that has dropped it raises an error and gives no wr
 """
 
 import inspect
+import itertools
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -55,6 +57,43 @@ def reading() -> tuple[Caller, Any] | None:
     return None
 
 
+def is_evaluating() -> bool:
+    """Whether the caller runs within `evaluate`, or prepares the validation of `fit`."""
+    return _evaluates(list(_keras_frames()))
+
+
+def evaluates_through_wrapper(dataset: Any) -> bool:
+    """Whether a data set that Keras does not see is being read for an evaluation.
+
+    Its reader may be another thread, and may read ahead. So this looks at all threads, and the
+    first answer holds until the outermost call ends.
+    """
+    own = list(_keras_frames())
+    others = (list(_keras_frames(top)) for top in sys._current_frames().values())
+    for frames in itertools.chain([own], others):
+        if loops := [frame for frame in frames if frame.f_code.co_name in _LOOPS]:
+            answers = loops[-1].f_locals.setdefault("_varlen_evaluates", {})
+            first = answers.setdefault(id(dataset), _evaluates(frames))
+            asks = any(".trainers.data_adapters." in each.f_globals["__name__"] for each in own)
+            if asks and not first and _evaluates(own):
+                raise ValueError(
+                    "Training and validation read one `Batches` through code of yours, but need "
+                    "different weights. Give each its own `Batches`."
+                )
+            return first
+    return False
+
+
+def _evaluates(frames: list[FrameType]) -> bool:
+    relies_on("epoch")
+    is_new = False  # Whether Keras is making an iterator, which in an epoch is for validation
+    for frame in frames:
+        if (method := frame.f_code.co_name) in _LOOPS:
+            return method == "evaluate" or (is_new and "epoch" in frame.f_locals)
+        is_new |= method == "__init__"
+    return False
+
+
 def has_class_weight() -> bool:
     """Whether the calling loss runs, or is being traced, for `fit(class_weight=...)`.
 
@@ -84,6 +123,6 @@ def _innermost(methods: tuple[str, ...]) -> Caller | None:
     return next((Caller(frame.f_code.co_name, frame.f_locals) for frame in frames), None)
 
 
-def _keras_frames() -> Iterator[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+def _keras_frames(top: FrameType | None = None) -> Iterator[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(top or inspect.currentframe()))
     return (each for each in frames if each.f_globals.get("__name__", "").startswith("keras.src."))

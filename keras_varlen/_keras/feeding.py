@@ -5,6 +5,7 @@ but also around a peek at one batch, before the first epoch, and in the middle o
 that `steps_per_epoch` cuts up. Only the caller tells these apart.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from keras_varlen._backend import NAME
 from keras_varlen._keras import callers
 from keras_varlen._keras.assumptions import relies_on
 
-__all__ = ["Feed", "find", "get_tensor_spec"]
+__all__ = ["Feed", "before_evaluating", "find", "get_tensor_spec"]
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,23 @@ class Feed:
                 stale.get()
         if self.method == "fit" and self.epochs_per_pass > 1:
             adapter.enqueuer = None  # The workers would start the pass anew in each epoch.
+
+
+@functools.cache
+def before_evaluating(check: Callable[[list[Any]], None]) -> None:
+    """From now on, shows `check` each `tf.data.Dataset` that Keras evaluates, then its sources."""
+    start = TFDatasetAdapter.__init__
+
+    @functools.wraps(start)
+    def checked(adapter: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+        if callers.is_evaluating():
+            found = [dataset]
+            for each in found:
+                found += each._inputs() if hasattr(each, "_inputs") else []
+            check(found)
+        start(adapter, dataset, *args, **kwargs)
+
+    TFDatasetAdapter.__init__ = checked
 
 
 def find(dataset: Any) -> Feed | None:

@@ -53,6 +53,7 @@ Watcher = Callable[..., Any]
 _watcher: ContextVar[tuple[frozenset[int], Any]] = ContextVar(
     "watcher", default=(frozenset(), None)
 )
+_attender: ContextVar[Any] = ContextVar("attender", default=None)
 _early: ContextVar[frozenset[int]] = ContextVar("early", default=frozenset())
 _is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
 
@@ -79,6 +80,28 @@ def _watched(operation: Any, call: Callable[..., Any], /, *args: Any, **kwargs: 
     if id(operation) in watched:
         return watcher(operation, call, *args, **kwargs)
     return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def attending(layers: Sequence[keras.Layer], watcher: Watcher) -> Iterator[None]:
+    """`watching`, for the part of attention layers that lies between their projections."""
+    relies_on("_compute_attention")
+    with contextlib.ExitStack() as stack:
+        stack.callback(_attender.reset, _attender.set(watcher))
+        for each in layers:
+            stack.enter_context(_hooking(each, "_compute_attention", _attended))
+        yield
+
+
+def _attended(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    watcher = _attender.get()
+    return call(*args, **kwargs) if watcher is None else watcher(layer, call, *args, **kwargs)
+
+
+def attends_as_keras(layer: keras.Layer) -> bool:
+    """Whether that part of an attention layer is Keras' own, and so knows no positions."""
+    parts = type(layer)._compute_attention, type(layer)._masked_softmax
+    return all(each.__module__.startswith("keras.") for each in parts)
 
 
 @contextlib.contextmanager

@@ -94,20 +94,18 @@ def is_booking() -> bool:
 
 def weights_are_plain() -> bool:
     """Whether the calling loss is known to get weights that hold no scale of their batch."""
-    if is_booking():
+    if is_booking() or callers.is_evaluating():
         return True
     caller = callers.running()
-    data = (
-        tree.flatten(caller.names["x"]) if caller and caller.method in ("fit", "evaluate") else []
-    )
+    data = tree.flatten(caller.names["x"]) if caller and caller.method == "fit" else []
     has_arrays = bool(data) and all(hasattr(x, "shape") for x in data)
     return has_arrays or any(getattr(x, "_varlen_is_followed", False) for x in data)
 
 
-def note_count(loss: keras.losses.Loss, count: Tensor, has_step_weights: bool) -> None:
+def note_count(loss: keras.losses.Loss, count: Tensor) -> None:
     """Has `evaluate` weigh a mean that is given no entry by the `count` that it divides by."""
     step = None if is_booking() else callers.running_step()
-    if step is None or step.method != "test_step" or (has_step_weights and not weights_are_plain()):
+    if step is None or step.method != "test_step":
         return
     compiled = getattr(step.model._compile_loss, "_flat_losses", None) or []
     if any(getattr(each.loss, "__wrapped__", each.loss) is loss for each in compiled):

@@ -75,5 +75,14 @@ def plan_unpadded(examples: Examples, batching: Batching) -> list[Planned] | Non
     return plan
 
 
+def rounded_width(width: int) -> int:
+    return int(_rung(width, _WIDTHS))
+
+
+def rounded_rows(rows: int) -> int:
+    """For one batch of any size: a power of two, or from 8 on a multiple of 8."""
+    return int(_rung(rows, np.array([1, 2, 4, -(-rows // 8) * 8])))
+
+
 def _rung(sizes: np.ndarray | int, rungs: np.ndarray) -> np.ndarray:
     return rungs[np.searchsorted(rungs, sizes)]

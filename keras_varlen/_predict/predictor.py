@@ -2,8 +2,8 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -22,6 +22,8 @@ from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compile_state, sublayers
 from keras_varlen._predict.ladder import Planned
+
+Made = TypeVar("Made")
 
 
 class Predictor:
@@ -103,23 +105,26 @@ class Kept:
     def __init__(self, model: keras.Model) -> None:
         self.inputs = ModelInputs(model)
         self.state: list[Any] = []
-        self._predictors: dict[tuple[Any, ...], Predictor] = {}
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    def get(self, key: tuple[Any, ...], make: Callable[[], Made]) -> Made:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def predictor(self, signature: ModelSignature) -> Predictor:
         key = tuple(map(repr, signature.inputs))  # A padding value of NaN is unequal to itself.
-        if key not in self._predictors:
-            self._predictors[key] = Predictor(self.inputs.model, signature)
-        return self._predictors[key]
+        return self.get(key, lambda: Predictor(self.inputs.model, signature))
 
 
 @contextlib.contextmanager
-def kept_with(model: keras.Model) -> Iterator[Kept]:
+def kept_with(model: keras.Model, may_be_stateful: bool = False) -> Iterator[Kept]:
     """What the model kept from its last call, unless the model has changed since."""
     kept = vars(model).get("_kv_kept") if isinstance(model, keras.Model) else None
     if kept is None or not _same(kept.state, _state(model)):
         kept = Kept(model)
         vars(model)["_kv_kept"] = kept
-    if stateful := stateful_layers(model):
+    if not may_be_stateful and (stateful := stateful_layers(model)):
         raise ValueError(
             f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
             "batching. Use `kv.stream`."

@@ -43,6 +43,7 @@ class Fact(NamedTuple):
     knows_mask: bool = False  # Whether it is computed from a mask or from lengths
     is_seeded: bool = False  # Whether it is computed from a seed that advances
     is_raw: bool = False  # Whether it holds the values of a model's input
+    has_data: bool = False  # Whether it is computed from more than positions and constants
 
 
 class Given(NamedTuple):
@@ -69,13 +70,14 @@ class Flow:
         mixes: Whether steps are mixed in a way that right padding does not change.
         trusts: Whether that is so only if a layer uses its mask rightly.
         lag: The greatest `Mark.lag` of the steps that were mixed.
+        looks_back: Whether a step reads the data of another, and not only its own position.
         most_steps: The width at which the constants that grow with it would be too large.
     """
 
     def __init__(self, rows: int) -> None:
         self._rows = rows  # In the wider trace, where no width is the same
         self._facts: dict[tuple[Value, Value], Fact] = {}
-        self.mixes = self.trusts = self.reads_mask = False
+        self.mixes = self.trusts = self.reads_mask = self.looks_back = False
         self.lag, self.most_steps = 0.0, math.inf
 
     def fact(self, wide: Value, narrow: Value) -> Fact:
@@ -134,7 +136,8 @@ class Flow:
             self.reads_mask |= knows_mask
             zeroed = wide.detail.is_zeroed
             marks = [m._replace(is_zeroed=True) if zeroed and m.axis else m for m in marks]
-        return Fact(tuple(marks), None, knows_mask, is_seeded, is_raw)
+        has_data = wide.kind in ("given", "state", "random") or any(f.has_data for f in facts)
+        return Fact(tuple(marks), None, knows_mask, is_seeded, is_raw, has_data)
 
     def _mix(self, marks: list[Mark], is_trusted: bool) -> None:
         self.mixes, self.trusts = True, self.trusts or is_trusted
@@ -190,6 +193,7 @@ class Flow:
                     self._mix([mark._replace(lag=math.inf) for mark in marks], is_trusted=False)
                 elif isinstance(route, Shift) and (marks or wide.kind != "join"):
                     sizes = x.shape[axis], other.shape[axis]
+                    self.looks_back |= bool(marks) and facts[index].has_data
                     yield from _shifted(marks, route, other_route, sizes, wide, narrow)
                 elif marks:
                     self._drop(marks, wide, index)

@@ -7,7 +7,7 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._keras import call_that_made, get_mask
+from keras_varlen._keras import call_that_made, get_mask, get_tensor_attr, set_tensor_attr
 from keras_varlen._reading.tracing import Call, Spec
 
 
@@ -60,6 +60,16 @@ def mask_rank(x: keras.KerasTensor) -> int:
     return len(getattr(get_mask(x), "shape", ()))
 
 
+def as_mask_input(x: keras.KerasTensor) -> keras.KerasTensor:
+    """Notes that a symbol's values are its own mask, as those of a `padding_mask` input are."""
+    set_tensor_attr(x, "_varlen_is_mask", True)
+    return x
+
+
+def is_mask_input(x: keras.KerasTensor) -> bool:
+    return bool(get_tensor_attr(x, "_varlen_is_mask"))
+
+
 def history(x: keras.KerasTensor, follows: Callable[[Any], bool] = lambda _: True) -> list[Node]:
     """The calls that made a symbol, in order, going back only through inputs that it `follows`."""
     found: dict[int, Node] = {}
@@ -89,7 +99,7 @@ def specs_of(inputs: Sequence[keras.KerasTensor]) -> list[Spec]:
 
     def spec(x: keras.KerasTensor) -> Spec:
         if mask_rank(x) > 1:
-            return Spec.of(x, get_mask(x))
+            return Spec.of(x, get_mask(x))._replace(is_mask=is_mask_input(x))
         is_beside = any(
             x.shape[1:2] == m.shape[1:2] != (1,)
             and (m.shape[1] is None or x.ndim >= max(m.ndim, 3))

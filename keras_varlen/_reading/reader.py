@@ -36,6 +36,7 @@ class Output(NamedTuple):
     mask_rank: int  # Of the mask that it carries, or 0
     levels: int  # Its number of axes of time
     has_logits: bool = False
+    has_data: bool = True  # False if positions alone decide it
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Reading:
     problem: str | None = None  # Completes a sentence that starts with the last of `path`
     path: tuple[Any, ...] = ()  # The operation with the problem, after those that it is inside
     lag: float = 0  # How many earlier steps a step reads. Infinite if it may know its place.
+    looks_back: bool = False  # Whether it reads the data of those steps, and not only its place
     mixes: bool = False  # Whether it mixes steps under the mask, or sums the zeros of the padding
     trusts: bool = False  # Whether that is exact only if a layer uses its mask rightly
     takes_mask: bool = False
@@ -254,6 +256,7 @@ class _Reader:
                 spec.mask_rank,
                 sum(a != b for a, b in zip(y.shape[1:], other.shape[1:], strict=False)),
                 spec.has_logits,
+                flow.fact(y, other).has_data,
             )
             for y, other, spec in pairs
         ]
@@ -276,6 +279,7 @@ class _Reader:
             found,
             problem=problem,
             lag=lag,
+            looks_back=found.looks_back or flow.looks_back,
             mixes=found.mixes or flow.mixes,
             trusts=found.trusts or flow.trusts,
             takes_mask=found.takes_mask or flow.reads_mask or wide.hands_masks,

@@ -128,7 +128,7 @@ class StandIns:
     def __call__(self, operation: Any, call: Callable[..., Nest], args: Any, kwargs: Any) -> Nest:
         if not isinstance(operation, keras.Layer):
             return call(*args, **kwargs)
-        named = _by_name(call, args, kwargs)
+        named = by_name(call, args, kwargs)
         is_told = any(_tensors(v) for k, v in named.items() if k.endswith(("mask", "length")))
         is_masked = is_told or any(get_mask(x) is not None for x in _tensors(named))
         if origin(operation) != "user" and isinstance(operation, keras.layers.TimeDistributed):
@@ -225,7 +225,8 @@ def _may_give_logits(layer: keras.Layer, operands: list[Tensor]) -> bool:
     )
 
 
-def _by_name(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, with those that were given by position under their names."""
     names = [*inspect.signature(call).parameters, *map(str, range(len(args)))]
     return dict(zip(names, args, strict=False)) | kwargs
 

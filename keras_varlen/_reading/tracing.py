@@ -1,5 +1,6 @@
 """Traces a call at one number of rows and one width for each axis of time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Spec(NamedTuple):
     axes: tuple[int | None, ...] = ()
     is_zeroed: bool = True  # Whether its padding holds zeros
     is_lengths: bool = False
+    is_mask: bool = False  # Whether its values are the mask of its axis
     has_rows: bool = True
     is_raw: bool = False  # Whether it is a model's input, in which a value may mark the padding
     has_logits: bool = False  # Whether it is an output that may come from a softmax or a sigmoid
@@ -75,6 +77,8 @@ class Call:
     specs: Sequence[Spec]
     owners: Sequence[Any] = ()
     held: Sequence[keras.Variable] = ()  # The variables that it uses besides the owners'
+    # It may replace any inner call, as in `hooks.watching`.
+    watcher: hooks.Watcher = lambda _, call, /, *args, **kwargs: call(*args, **kwargs)
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -126,7 +130,8 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
 
     def watched(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
         running.append(operation)
-        outputs = stand_ins(operation, own, args, kwargs)
+        usual = functools.wraps(own)(lambda *a, **k: stand_ins(operation, own, a, k))
+        outputs = call.watcher(operation, usual, *args, **kwargs)
         tensors = [y for y in tree.flatten(outputs) if ops.is_tensor(y)]
         ended.append((tuple(running), tensors))
         if getattr(running.pop(), "activity_regularizer", None) is not None:  # Those come next.
@@ -135,7 +140,8 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
 
     def argument(spec: Spec) -> Tensor:
         shape, is_zeroed = spec.sized(rows, widths), spec.is_zeroed and not spec.is_lengths
-        given = Given(is_zeroed=is_zeroed, knows_mask=spec.is_lengths, is_raw=spec.is_raw)
+        knows_mask = spec.is_lengths or spec.is_mask
+        given = Given(is_zeroed=is_zeroed, knows_mask=knows_mask, is_raw=spec.is_raw)
         x = stand_ins.blank(shape, spec.dtype, given._replace(steps=tuple(spec.time_axes)))
         if spec.mask_rank:
             given = Given(is_zeroed=True, knows_mask=True, steps=tuple(range(1, spec.mask_rank)))

@@ -43,7 +43,9 @@ def refutes(call: Call, holes: bool = False) -> str | None:
         tensors, masks = [], []
         for x, spec in zip(arrays, call.specs, strict=True):
             rows = (slice(2), steps)[: 1 + bool(spec.axes)] if alone else ...
-            if spec.axes and not holes:
+            if spec.is_mask:
+                x = valid
+            elif spec.axes and not holes:
                 x = (x.T * valid.T).T
             tensors.append(ops.cast(to_tensor(np.array(x[rows])), spec.dtype))
             mask = np.ones(x.shape[: spec.mask_rank], bool).T & valid.T

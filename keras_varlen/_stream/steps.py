@@ -42,6 +42,14 @@ class Step:
         """The clock of the outputs, from the clock of the inputs."""
         return given
 
+    def sized(self, max_length: int | None) -> "Step":
+        """This step, for rows of at most so many steps."""
+        return self
+
+    def for_one_memory(self) -> "Step":
+        """This step, for calls that all have the same values for each row."""
+        return self
+
     def initial_state(self, batch: Size) -> Nest:
         return ()
 
@@ -67,6 +75,13 @@ class Entry(Step):
 
     def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
         return Result(cast_floats(args[0], self.operation.compute_dtype), mask)
+
+
+class Entries(Step):
+    """A converted model's `MaskInput`, likewise."""
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        return Result(list(args[0]), mask)
 
 
 class Last(Summary):

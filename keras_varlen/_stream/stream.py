@@ -1,7 +1,5 @@
 """`kv.stream`: a model that takes its sequences a chunk at a time."""
 
-import collections
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,26 +8,24 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._checking.verdict import judge
 from keras_varlen._core import lengths as _lengths
-from keras_varlen._core import masking
+from keras_varlen._core import limits, masking
 from keras_varlen._core.rows import row_mask
-from keras_varlen._core.values import (
-    check_count,
-    sizes_agree,
-    to_tensor,
-)
+from keras_varlen._core.values import check_count, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import protocol, unroll
+from keras_varlen._feeding.examples import Batch
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_signature
+from keras_varlen._feeding.signature import ModelSignature
+from keras_varlen._host.signature import Axes, match
 from keras_varlen._keras import set_mask, sublayers
-from keras_varlen._reading.nodes import symbols
-from keras_varlen._stream import steps
+from keras_varlen._stream.machine import Machine, State
 from keras_varlen._stream.program import Program
+from keras_varlen._stream.survey import HEADED
 
-State = dict[str, Tensor]
 
-
-def stream(model: keras.Model, axes: Any = None) -> "Stream":
+def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = None) -> "Stream":
     """Returns a `kv.Stream`, which runs a model on its sequences one chunk at a time.
 
     The chunks together give the results of one call on the whole sequences. The stream shares
@@ -38,11 +34,13 @@ def stream(model: keras.Model, axes: Any = None) -> "Stream":
 
     Args:
         model: A built model whose layers never look ahead: layers that treat each step on its
-            own, convolutions and pooling with `"causal"` or `"valid"` padding, forward
-            recurrent layers, and any layer that reads a fixed number of earlier steps. They
-            may come from Keras or from this package.
-        axes: What each input is, where the model does not show it, as in `kv.predict`. All
-            sequences of a stream share their lengths.
+            own, convolutions and pooling with `"causal"` or `"valid"` padding, forward recurrent
+            layers, causal attention, attention to a memory, tables of positions, and any other
+            layer that reads only earlier steps. They may come from Keras or from this package.
+        axes: What each input is, where the model does not show it, as in `kv.predict`. The stream
+            advances along the axis that the outputs follow. A sequence on another is a memory.
+        max_length: The most steps that a row may have, for a model with causal attention or
+            positions. A longer row raises an error or, under XLA, gives NaN.
 
     Raises:
         ValueError: If a layer looks ahead. The message names that layer.
@@ -55,7 +53,31 @@ def stream(model: keras.Model, axes: Any = None) -> "Stream":
         >>> keras.ops.convert_to_numpy(outputs).item()
         7.0
     """
-    return Stream(model, axes)
+    return Stream(model, axes, max_length=max_length)
+
+
+def program_of(inputs: ModelInputs, axes: Any) -> tuple[ModelSignature, Program]:
+    """Reads a model, of whose axes all but the one that its outputs follow are memories."""
+    model = inputs.model
+    attends = any(isinstance(layer, HEADED) for layer in sublayers(model))
+    signature = read_signature(inputs, axes, one_axis=not attends)
+    levels = signature.levels
+    if len(levels) == 1:
+        return signature, Program(inputs, signature, levels[0])
+    axis: Axes = ("t",)
+    if attends and levels:
+        places = (each.place for each in judge(model, signature, attach=True).reading.outputs)
+        axis = next((levels[place // 2] for place in places if isinstance(place, int)), axis)
+    if not attends or signature.keyword or axis not in levels or max(map(len, levels)) > 1:
+        raise signature.error(
+            f"A stream advances along one axis, but {model.name!r} has {len(levels)}."
+        )
+    if leak := judge(model, signature, attach=True, unpadded=axis).leak:
+        raise ValueError(
+            f"Cannot stream this model, as the padding of its memory changes the results: {leak}. "
+            "`kv.convert` mends most leaks."
+        )
+    return signature, Program(inputs, signature, axis)
 
 
 class Stream:
@@ -65,15 +87,15 @@ class Stream:
     a stream. A state is a flat dict of tensors, each with the rows on axis 0.
     """
 
-    def __init__(self, model: keras.Model, axes: Any = None) -> None:
-        self._model, self._inputs = model, ModelInputs(model)
-        self._signature = signature = read_signature(self._inputs, axes, one_axis=True)
-        if len(signature.levels) != 1:
-            raise signature.error(
-                f"A stream advances along one axis, but {model.name!r} has {len(signature.levels)}."
-            )
-        self._declared_axes = {each.name: each.entry for each in signature.inputs}
-        self._program = Program(self._inputs, signature)
+    def __init__(
+        self, model: keras.Model, axes: Any = None, *, max_length: int | None = None
+    ) -> None:
+        check_count("max_length", max_length, 1, limits.DECODED_STEPS)
+        self._model, self._inputs, self._max_length = model, ModelInputs(model), max_length
+        self._signature, program = program_of(self._inputs, axes)
+        self._axis = program.axis
+        self._declared_axes = {each.name: each.entry for each in self._signature.inputs}
+        self._machine = Machine(model, self._signature, program, max_length)
         self._infers_padding = any(
             getattr(layer, "infer_from", None) is not None for layer in sublayers(model)
         )
@@ -83,7 +105,7 @@ class Stream:
         """Returns the state of `batch_size` rows that have not seen any step."""
         if not ops.is_tensor(batch_size):
             check_count("batch_size", batch_size, 0)
-        return self._named(self._initial(batch_size))
+        return self._machine.initial_state(batch_size)
 
     def step(self, chunk: Nest, state: State, valid_length: Any = None) -> tuple[Nest, State]:
         """Advances each row by its valid steps in a chunk, of which there may be none.
@@ -91,12 +113,12 @@ class Stream:
         Args:
             chunk: The next steps, of shape `(batch, time, ...)` and padded on the right. For a
                 model with several inputs, give a dict or tuple that also holds the inputs with
-                one value for each row. If such a value sets an initial state, it is read at the
-                row's first step.
+                one value for each row, and any memory whole. If such a value sets an initial
+                state, it is read at the row's first step.
             state: A result of `initial_state`, `reset` or the previous `step`. It is not
                 changed.
             valid_length: Each row's number of steps in this chunk. By default all steps are
-                valid.
+                valid. With a memory, give a dict or tuple with lengths for each sequence.
 
         Returns:
             The model's outputs, and the next state. An output with a time axis covers this
@@ -104,19 +126,28 @@ class Stream:
             all the steps that a row has seen so far.
         """
         x = self._split(chunk)
-        first = next(part for part, each in zip(x, self._signature.data, strict=True) if each.axes)
-        batch, time = ops.shape(first)[:2]
-        if valid_length is not None:
-            mask = _lengths.mask_from_lengths(valid_length, batch, time)
+        data = self._signature.data
+        firsts = {each.axes: part for part, each in zip(x, data, strict=True) if each.axes}
+        given = self._lengths_by_axis(valid_length)
+        batch, time = ops.shape(firsts[self._axis])[:2]
+        memories = {
+            axes: _lengths.tensor_lengths(given[axes], *ops.shape(part)[:2])
+            if axes in given
+            else masking.count(masking.full_mask(part))
+            for axes, part in firsts.items()
+            if axes != self._axis
+        }
+        if self._axis in given:
+            mask = _lengths.mask_from_lengths(given[self._axis], batch, time)
         elif self._infers_padding:
             raise ValueError(
                 "Pass `valid_length`. The model infers its padding from the end of a row, "
                 "which a chunk does not show."
             )
         else:
-            mask = masking.full_mask(first)
+            mask = masking.full_mask(firsts[self._axis])
         state = _conformed(state, self.initial_state(batch))
-        outputs, masks, state = self._advance(x, mask, state)
+        outputs, masks, state = self._advance(x, mask, list(memories.values()), state)
         for index, y in enumerate(tree.flatten(outputs)):
             set_mask(y, masks.get(index))
         return outputs, state
@@ -138,6 +169,19 @@ class Stream:
             _conformed(state, initial),
         )
 
+    def _lengths_by_axis(self, valid_length: Any) -> dict[Axes, Any]:
+        signature = self._signature
+        if valid_length is None or len(signature.levels) == 1:
+            return {} if valid_length is None else {self._axis: valid_length}
+        nest = self._inputs.nest(each.index for each in signature.sequences)
+        is_nested = isinstance(valid_length, Mapping | tuple)
+        if not is_nested or (found := match(valid_length, nest, self._inputs.names)) is None:
+            raise signature.error(
+                "`valid_length` must be a dict or tuple with lengths for each of "
+                f"{[each.name for each in signature.sequences]}."
+            )
+        return {signature.inputs[i].axes: own for i, own in found.items() if own is not None}
+
     def _split(self, chunk: Nest) -> list[Tensor]:
         """A checked tensor for each of the signature's `data`."""
         data = self._signature.data
@@ -148,7 +192,9 @@ class Stream:
                 "those keys or a tuple in that order."
             )
         x = [to_tensor(parts[each.index]) for each in data]
-        unroll.check_inputs([part for part, each in zip(x, data, strict=True) if each.axes])
+        unroll.check_inputs(
+            [part for part, each in zip(x, data, strict=True) if each.axes == self._axis]
+        )
         rows = next(part.shape[0] for part, each in zip(x, data, strict=True) if each.axes)
         for place, (part, each) in enumerate(zip(x, data, strict=True)):
             if not each.axes and len(part.shape) == 1 and each.shape == (1,):
@@ -163,64 +209,30 @@ class Stream:
                 )
         return x
 
-    @property
-    def _has_strides(self) -> bool:
-        found = (instruction.step for instruction in self._program.instructions)
-        return any(step.clock(steps.Clock()) != steps.Clock() for step in found)
-
-    def _initial(self, batch: Size) -> list[Nest]:
-        return [instruction.step.initial_state(batch) for instruction in self._program.instructions]
-
-    def _named(self, states: list[Nest]) -> State:
-        named: State = {}
-        seen: collections.Counter[str] = collections.Counter()
-        for instruction, state in zip(self._program.instructions, states, strict=True):
-            # Serving signatures take only lowercase identifiers.
-            name = re.sub(r"\W", "_", instruction.step.operation.name, flags=re.ASCII).lower()
-            for value in tree.flatten(state):
-                named[f"state_{name}_{seen[name]}"] = value
-                seen[name] += 1
-        return named
-
-    def _run(self, x: list[Tensor], mask: Tensor, state: State) -> tuple[Nest, Nest, State]:
-        program, (batch, time) = self._program, ops.shape(mask)
+    def _run(
+        self, x: list[Tensor], mask: Tensor, lengths: list[Tensor], state: State
+    ) -> tuple[Nest, Nest, State]:
+        signature, (batch, time) = self._signature, ops.shape(mask)
         # As in the layers, an empty axis gets one masked entry.
-        mask, extra = masking.never_empty(mask), masking.shortfall(batch)
-        values, masks = {}, {}
-        for symbol, part in zip(program.inputs, x, strict=True):
-            if id(symbol) in program.sequences:
-                values[id(symbol)] = masking.fill(masking.never_empty(part), mask)
-                masks[id(symbol)] = mask
-            else:
-                values[id(symbol)] = masking.extend(part, extra, 0)
-        initial = self._initial(batch)
-        flat = [masking.extend(state[key], extra, 0) for key in self._named(initial)]
-        states = tree.pack_sequence_as(initial, flat)
+        x, lengths, state = tree.map_structure(
+            lambda part: masking.extend(part, masking.shortfall(batch), 0), (x, lengths, state)
+        )
+        memories = (level for level in signature.levels if level != self._axis)
+        advance = self._machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
+        pairs = zip(x, signature.data, strict=True)
+        chunk = [masking.never_empty(part) for part, each in pairs if each.axes == self._axis]
+        outputs, masks, state = advance(chunk, masking.never_empty(mask), state)
 
-        for index, (step, *arguments, own_mask, takes_lengths) in enumerate(program.instructions):
-            sources = program.inputs if takes_lengths else symbols(arguments)
-            given = [masks.get(id(s)) for s in sources]
-            given.append(None if own_mask is None else ops.cast(values[id(own_mask)], "bool"))
-            args, kwargs = tree.map_structure(lambda s: values.get(id(s), s), arguments)
-            outputs, mask, states[index] = step(
-                args, kwargs, _lengths.one_mask(given), states[index]
-            )
-            for symbol, y in zip(tree.flatten(step.outputs), tree.flatten(outputs), strict=True):
-                set_mask(y, None)  # Stock layers would act on a mask, each in its own way.
-                values[id(symbol)] = y
-            masks.update(dict.fromkeys(map(id, step.sequences()), mask))
-
-        results, result_masks = [], {}
-        for index, symbol in enumerate(tree.flatten(program.outputs)):
-            y, valid = values[id(symbol)], masks.get(id(symbol))
-            if valid is None:
-                results.append(masking.crop(y, (batch,)))
+        results = tree.flatten(outputs)
+        for index, y in enumerate(results):
+            if index not in masks:
+                results[index] = masking.crop(y, (batch,))
                 continue
-            kept = batch, ops.shape(valid)[1] - masking.shortfall(time)
-            results.append(masking.crop(masking.fill(y, valid), kept))
-            result_masks[index] = masking.crop(valid, kept)
-        state = {key: masking.crop(s, (batch,)) for key, s in self._named(states).items()}
-        return tree.pack_sequence_as(program.outputs, results), result_masks, state
+            kept = batch, ops.shape(masks[index])[1] - masking.shortfall(time)
+            results[index] = masking.crop(masking.fill(y, masks[index]), kept)
+            masks[index] = masking.crop(masks[index], kept)
+        state = {key: masking.crop(s, (batch,)) for key, s in state.items()}
+        return tree.pack_sequence_as(outputs, results), masks, state
 
 
 def _conformed(state: State, expected: State) -> State:

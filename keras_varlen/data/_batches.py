@@ -4,13 +4,14 @@ import copy
 import functools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 from keras import tree
 
-from keras_varlen._keras import feeding
+from keras_varlen._keras import callers, feeding, hub
 from keras_varlen.data import _datasets, _model, _table
 from keras_varlen.data._epochs import Epochs
 from keras_varlen.data._fed import Fed
@@ -110,6 +111,7 @@ class Batches(Epochs):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        hub.let_tasks_take(Batches)
         batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
         batching.check_seed(shuffle or transform is not None, seed)
         self._shuffle, self._may_shorten = shuffle, transform is not None
@@ -141,6 +143,7 @@ class Batches(Epochs):
             _model.check(model, layout, self._batching.shapes(self._plan))
         self._typical: dict[Any, list[float]] = {}
         self._weighing = Weighing.of(layout, model, "scaled", self._batching.has_empty_rows)
+        self._is_view = False
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -171,27 +174,33 @@ class Batches(Epochs):
 
         epoch = self._order.epoch
 
-        def dataset(weighing: Weighing) -> Any:
+        def dataset(weighing: Weighing | None) -> Any:
             def items() -> Iterator[Any]:
                 nonlocal epoch
                 order = self._schedule.order(epoch)
                 for index in range(len(self)):
-                    item = self._item(weighing, index, order)
+                    item = self._item(weighing or self._for_reader(), index, order)
                     epoch = order.epoch + (index == len(self) - 1)
                     yield item
 
-            found = tf.data.Dataset.from_generator(items, output_signature=self._spec(weighing))
+            spec = self._spec(weighing or self._weighing)
+            found = tf.data.Dataset.from_generator(items, output_signature=spec)
             return found.apply(tf.data.experimental.assert_cardinality(len(self)))
 
         return _datasets.followed(
-            dataset(self._weighing), lambda feed, intact: dataset(self._weighing_for(feed, intact))
+            dataset(None), lambda feed, intact: dataset(self._weighing_for(feed, intact))
         )
 
     def __len__(self) -> int:
         return len(self._schedule.slots)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return self._item(self._weighing, index)
+        return self._item(self._weighing if self._is_view else self._for_reader(), index)
+
+    def _for_reader(self) -> Weighing:
+        """The weighing for code that hands the batches on, of which Keras tells nothing."""
+        is_plain = callers.evaluates_through_wrapper(self)
+        return replace(self._weighing, use="plain") if is_plain else self._weighing
 
     @property
     def num_batches(self) -> int:
@@ -205,7 +214,7 @@ class Batches(Epochs):
         """Gives a call of Keras a view of these batches, weighed for its model and its purpose."""
         is_intact = type(self).__getitem__ is Batches.__getitem__  # A subclass may change them.
         view = copy.copy(self)
-        view._weighing = self._weighing_for(feed, is_intact)
+        view._weighing, view._is_view = self._weighing_for(feed, is_intact), True
         item = functools.partial(self._item_of, view)  # Workers in processes may pickle it.
 
         def spec() -> Any:

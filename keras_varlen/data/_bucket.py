@@ -133,7 +133,7 @@ def bucket(
         taker, use = for_feed(feed, layout, shapes, is_intact)
         return batches(taker or model, use)
 
-    result = _datasets.followed(batches(model, "scaled"), remake)
+    result = _datasets.followed(_datasets.scaled(batches(model, "scaled")), remake)
     result.padding_share = share
     return result
 

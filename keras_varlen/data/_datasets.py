@@ -13,6 +13,22 @@ _KEEPING = "prefetch", "repeat", "shard", "shuffle", "skip", "take", "with_optio
 _CHANGING = "apply", "cache", "filter", "map", "rebatch"
 
 
+def scaled(dataset: Any) -> Any:
+    """Marks batches whose weights hold a scale wherever `followed` loses sight of them."""
+    feeding.before_evaluating(_refuse_scaled)
+    dataset._varlen_is_scaled = True
+    return dataset
+
+
+def _refuse_scaled(datasets: list[Any]) -> None:
+    is_followed = hasattr(datasets[0], "_varlen_is_followed")
+    if not is_followed and any(hasattr(each, "_varlen_is_scaled") for each in datasets):
+        raise ValueError(
+            "This dataset is derived from `kv.data.bucket` in a way that keeps the weights of "
+            "training, so its scores would be wrong. Combine the examples before `bucket`."
+        )
+
+
 def followed(dataset: Any, remake: Remake) -> Any:
     """Gives Keras `remake(...)` in place of this dataset, or of one that its methods derive."""
 

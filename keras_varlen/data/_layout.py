@@ -11,7 +11,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._host.signature import Axes, Signature
-from keras_varlen.data._options import Options
+from keras_varlen.data._options import Mask, Options
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:
@@ -140,15 +140,15 @@ class Layout:
         self,
         padded: Mapping[str, Tensor],
         lengths: Mapping[str, Sequence[Tensor]],
-        step_weights: Callable[[str, int], Tensor],
+        steps: Callable[[str, int, str], Tensor],
         real: Tensor,
         filled: Tensor,
     ) -> Parts:
-        """Puts padded columns together. `step_weights(name, level)` is 1 at valid steps."""
-        found = Parts(self._inputs(padded, lengths), {}, {}, {}, {}, real, filled)
+        """Puts padded columns together. `steps(name, level, dtype)` is 1 at valid steps."""
+        found = Parts(self._inputs(padded, lengths, steps), {}, {}, {}, {}, real, filled)
         for name in self.target_names:
             if self.loss_depths[name]:
-                valid = step_weights(name, self.loss_depths[name] - 1)
+                valid = steps(name, self.loss_depths[name] - 1, "float32")
             else:
                 # A stock loss drops the last axis only. Keras would align the weights of
                 # rows with what is then the last one, such as the horizon.
@@ -161,17 +161,24 @@ class Layout:
         return found
 
     def described(self) -> Nest:
-        """A batch's inputs, with each column's name in its place, and `""` for lengths."""
+        """A batch's inputs, with each column's name in its place, and `""` for all else."""
         names = {name: name for name in self.depths}
-        return self._inputs(names, {name: [""] * depth for name, depth in self.depths.items()})
+        lengths = {name: [""] * depth for name, depth in self.depths.items()}
+        return self._inputs(names, lengths, lambda *_: "")
 
-    def _inputs(self, padded: Mapping[str, Any], lengths: Mapping[str, Sequence[Any]]) -> Nest:
+    def _inputs(
+        self,
+        padded: Mapping[str, Any],
+        lengths: Mapping[str, Sequence[Any]],
+        steps: Callable[[str, int, str], Any],
+    ) -> Nest:
         names = tree.flatten(self.inputs)
         levels: dict[Axes, Tensor] = {}
         for name, each in zip(names, self.signature.inputs, strict=True):
             levels.update(zip(each.levels, lengths[name], strict=True))
         if (form := self.options.form) is not None:
-            leaves = [padded[x] if isinstance(x, str) else levels[x] for x in form.leaves]
+            known: dict[Any, Any] = {**padded, **levels}
+            leaves = [steps(*x) if isinstance(x, Mask) else known[x] for x in form.leaves]
             return tree.pack_sequence_as(form.structure, leaves)
         x = tree.map_structure(padded.get, self.inputs)
         if not self.options.with_lengths:

@@ -12,12 +12,13 @@ from keras_varlen import layers, losses
 from keras_varlen._backend.types import Nest
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_signature
+from keras_varlen._feeding.signature import ModelInput
 from keras_varlen._graph import kinds
 from keras_varlen._host.signature import names_of, numbered
 from keras_varlen._keras import compiled, from_keras, sublayers
 from keras_varlen._keras.feeding import Feed
 from keras_varlen.data._layout import Layout, for_each
-from keras_varlen.data._options import Form, Options
+from keras_varlen.data._options import Form, Mask, Options
 
 
 def fitted(options: Options, model: keras.Model | None, inputs: Nest, targets: Nest) -> Options:
@@ -116,15 +117,15 @@ def _from_layers(options: Options, model: keras.Model, inputs: Nest) -> Options:
 
 def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
     taken = ModelInputs(model)
-    lengths = [
-        i for i in range(len(taken)) if taken.reaches_lengths(i) or taken.is_named_lengths(i)
-    ]
-    signature = read_signature(taken, options.axes, one_axis=len(lengths) == 1)
+    tests = taken.reaches_lengths, taken.is_named_lengths, taken.is_mask
+    told = [index for index in range(len(taken)) if any(test(index) for test in tests)]
+    signature = read_signature(taken, options.axes, one_axis=len(told) == 1)
     names = _placed(taken, inputs, [each.index for each in signature.data])
     if names is None:
         raise signature.error(
             f"Model {model.name!r} takes data for the inputs {[x.name for x in signature.data]}. "
-            "Give them in a dict with those keys, or in a tuple in that order, without any lengths."
+            "Give them in a dict with those keys, or in a tuple in that order, without any lengths "
+            "or masks."
         )
     own = {names[each.index]: each for each in signature.data}
     values = for_each(options.padding_value, inputs, "padding_value")
@@ -137,16 +138,20 @@ def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
         joins = (taken.uses[index].padding_values for index in taken.uses[each.index].joined)
         if values[name] is None and not is_told and not any(joins):
             raise _cannot_tell(model, name)
+
+    def leaf(each: ModelInput) -> Any:
+        if not each.is_mask:
+            return each.axes if each.is_length else names[each.index]
+        column = next(name for name, x in own.items() if each.axes in x.levels)
+        return Mask(column, len(each.axes) - 1, each.dtype)
+
     entries = (own[name].entry for name in tree.flatten(inputs))
     return replace(
         options,
         axes=dict(zip(names_of(numbered(inputs)), entries, strict=True)),
         padding_value=tree.map_structure(values.get, inputs),
         with_lengths=len(own) < len(signature.inputs),
-        form=Form(
-            tree.lists_to_tuples(signature.structure),
-            [each.axes if each.is_length else names[each.index] for each in signature.inputs],
-        ),
+        form=Form(tree.lists_to_tuples(signature.structure), list(map(leaf, signature.inputs))),
         left=frozenset(n for n, x in own.items() if x.axes and signature.side(x.axes) == "left"),
         widths={
             (name, len(level) - 1): width
@@ -220,6 +225,9 @@ def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> N
         if taken.has_dtypes and _placed(taken, other.described(), every):
             problem = "they have lengths, but it takes none" if has_lengths else "it takes lengths"
             refuse(problem, f"with_lengths={not has_lengths}")
+        unmasked = [index for index in every if not taken.is_mask(index)]
+        if len(unmasked) < len(every) and _placed(taken, layout.inputs, unmasked):
+            refuse("it takes a mask, but they have none")
         return  # Keras or the model itself says what else is amiss.
     if (rows := _fixed_rows(taken)) and (other_rows := {shape[0] for shape in shapes} - {rows}):
         problem = f"it takes {rows} rows, but a batch has {min(other_rows)}"

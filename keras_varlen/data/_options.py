@@ -8,11 +8,17 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._host.signature import Axes
 
 
+class Mask(NamedTuple):
+    column: str
+    level: int
+    dtype: str
+
+
 class Form(NamedTuple):
     """A model's first argument."""
 
     structure: Nest  # Holds indices into `leaves`
-    leaves: list[str | Axes]  # The name of a column, or the axes whose lengths go there
+    leaves: list[str | Mask | Axes]  # A column's name, its mask, or the axes of lengths
 
 
 @dataclass(frozen=True)

@@ -97,13 +97,13 @@ def parts(examples: Any, layout: Layout, plan: Plan, batching: Batching, fillers
                 valid[name][1:] = [_to_left(inner, valid[name][0]) for inner in valid[name][1:]]
                 padded[name] = functools.reduce(_to_left, valid[name], padded[name])
 
-        def step_weights(name: str, level: int) -> Tensor:
-            weights = tf.sequence_mask(valid[name][level], width[name][level], "float32")
+        def valid_steps(name: str, level: int, dtype: str) -> Tensor:
+            weights = tf.sequence_mask(valid[name][level], width[name][level], dtype)
             return tf.reverse(weights, [-1]) if layout.side(name) == "left" else weights
 
         filled = tf.reduce_any([valid[name][0] > 0 for name in layout.sequences], axis=0)
         real = tf.sequence_mask(count, rows, "float32")
-        return layout.parts(padded, valid, step_weights, real, tf.cast(filled, "float32"))
+        return layout.parts(padded, valid, valid_steps, real, tf.cast(filled, "float32"))
 
     groups = grouped(examples.map(assign))
     if batching.fill is None and len(plan.sizes) > 1:

@@ -58,13 +58,13 @@ class Table:
             )
             padded[name] = native.from_strings(x) if column.is_text else x
 
-        def step_weights(name: str, level: int) -> np.ndarray:
+        def valid_steps(name: str, level: int, dtype: str) -> np.ndarray:
             steps = np.arange(own[name][level])[:: -1 if layout.side(name) == "left" else 1]
-            return (steps < lengths[name][level][..., None]).astype("float32")
+            return (steps < lengths[name][level][..., None]).astype(dtype)
 
         real = np.arange(rows) < len(examples)
         filled = np.any([lengths[name][0] for name in layout.sequences], axis=0)
-        return layout.parts(padded, lengths, step_weights, *np.array([real, filled], "float32"))
+        return layout.parts(padded, lengths, valid_steps, *np.array([real, filled], "float32"))
 
 
 def read(

@@ -1,8 +1,9 @@
-"""From scores to tokens: a decoder with its searches, Viterbi, and CTC."""
+"""From scores to tokens: generation, a decoder with its searches, Viterbi, and CTC."""
 
 from keras_varlen._host.tags import bio_forbidden
 from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.decoding._decoder import Decoder
+from keras_varlen.decoding._generate import generate
 from keras_varlen.decoding._labels import ctc_beam_search, ctc_greedy, viterbi
 from keras_varlen.decoding._search import beam_search, greedy
 
@@ -13,6 +14,7 @@ __all__ = [
     "bio_forbidden",
     "ctc_beam_search",
     "ctc_greedy",
+    "generate",
     "greedy",
     "viterbi",
 ]

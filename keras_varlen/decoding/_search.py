@@ -1,18 +1,18 @@
-"""Greedy decoding and beam search, as one loop that XLA can compile."""
+"""Greedy decoding and beam search with a `Decoder`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import limits, masking
-from keras_varlen._core.values import at_least_float32, check_count, check_integer, to_tensor
+from keras_varlen._core.values import check_count, check_integer, to_tensor
 from keras_varlen.cells._attention import Attention
 from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.decoding._decoder import Decoder, as_argument, replace_attention
+from keras_varlen.decoding._loop import Beams, Loop
 from keras_varlen.layers._base import with_mask
 
 
@@ -77,16 +77,6 @@ def _decode(search: "Search", memory: Tensor, memory_length: Any, initial_state:
     return Decoded(*search(memory=memory, **given))
 
 
-class _Beams(NamedTuple):
-    """Each is `(batch, beams)`, and `tokens` has time too."""
-
-    tokens: Tensor
-    last: Tensor
-    lengths: Tensor
-    log_probability: Tensor
-    ended: Tensor
-
-
 @keras.saving.register_keras_serializable("keras_varlen")
 class Search(keras.Layer):
     """A search as a layer, so that a functional model can hold it.
@@ -135,12 +125,13 @@ class Search(keras.Layer):
         state = tree.map_structure(
             lambda s: ops.take(masking.extend(s, masking.shortfall(batch), 0), source, 0), state
         )
-        beams = self._run(rows, width, state)
+        loop = Loop(width, self.max_length, self.decoder.end_id, self.length_penalty)
+        beams = self._run(loop, rows, state)
 
         alive = beams.log_probability != -math.inf
         lengths = masking.fill(beams.lengths, alive)
         valid = masking.first_steps(lengths, self.max_length)
-        scores = beams.log_probability / self._penalty(beams.lengths)
+        scores = beams.log_probability / loop.penalty(beams.lengths)
         tokens, lengths, scores, valid = (
             masking.crop(y, (batch,))
             for y in (masking.fill(beams.tokens, valid), lengths, scores, valid)
@@ -149,59 +140,20 @@ class Search(keras.Layer):
             return tokens, lengths, scores
         return with_mask(tokens[:, 0], valid[:, 0]), lengths[:, 0], scores[:, 0]
 
-    def _run(self, rows: Any, width: int, state: Nest) -> _Beams:
+    def _run(self, loop: Loop, rows: Any, state: Nest) -> Beams:
         # A row's beams share its memory, so that stays out of the loop.
         flat = tree.flatten(state)
         roles = tree.flatten(replace_attention(state, Attention(True, None, None, None)))
         moving = [index for index, role in enumerate(roles) if role is not None]
 
-        def advance(step: Tensor, beams: _Beams, carried: list[Tensor]) -> Any:
+        def step(_: Tensor, last: Tensor, carried: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             current = dict(enumerate(flat)) | dict(zip(moving, carried, strict=True))
             whole = tree.pack_sequence_as(state, list(current.values()))
-            logits, whole = self.decoder._step(ops.reshape(beams.last, (-1,)), whole)
-            logits = ops.reshape(logits, (rows, width, logits.shape[-1]))
-            beams, parents = self._extend(beams, logits, step)
-            source = ops.reshape(parents + width * ops.arange(rows, dtype="int32")[:, None], (-1,))
-            after = tree.flatten(whole)
-            return step + 1, beams, [ops.take(after[index], source, 0) for index in moving]
+            logits, whole = self.decoder._step(last, whole)
+            return logits, [tree.flatten(whole)[index] for index in moving]
 
-        zeros = ops.zeros((rows, width), "int32")
-        # Only the first beam starts alive, since equal beams would find equal continuations.
-        unused = ops.arange(width, dtype="int32") + zeros > 0
-        start = _Beams(
-            tokens=ops.zeros((rows, width, self.max_length), "int32"),
-            last=zeros + self.decoder.start_id,
-            lengths=zeros,
-            log_probability=ops.where(unused, -math.inf, ops.cast(zeros, "float32")),
-            ended=unused,
-        )
-        return ops.while_loop(
-            lambda step, beams, _: ops.logical_and(step < self.max_length, ops.any(~beams.ended)),
-            advance,
-            (ops.zeros((), "int32"), start, [flat[index] for index in moving]),
-        )[1]
-
-    def _extend(self, beams: _Beams, logits: Tensor, step: Tensor) -> tuple[_Beams, Tensor]:
-        """The best continuations, and the beam that each came from."""
-        width, size = logits.shape[1:]
-        # A hypothesis that has ended has one continuation, which costs nothing.
-        stay = ops.where(ops.arange(size, dtype="int32") == self.decoder.end_id, 0.0, -math.inf)
-        choices = ops.cast(ops.log_softmax(at_least_float32(logits)), "float32")
-        choices = masking.select(~beams.ended, choices, ops.cast(stay, "float32"))
-        totals = ops.expand_dims(beams.log_probability, 2) + choices
-        lengths = beams.lengths + ops.cast(~beams.ended, "int32")
-        scores = totals / ops.expand_dims(self._penalty(lengths), 2)
-        best = ops.cast(ops.top_k(ops.reshape(scores, (-1, width * size)), width)[1], "int32")
-        parents, last = best // size, best % size
-
-        total = native.take_steps(ops.reshape(totals, (-1, width * size)), best)
-        now = ops.arange(self.max_length, dtype="int32") == step
-        tokens = ops.where(now, ops.expand_dims(last, 2), native.take_steps(beams.tokens, parents))
-        ended = (last == self.decoder.end_id) | (total == -math.inf)
-        return _Beams(tokens, last, native.take_steps(lengths, parents), total, ended), parents
-
-    def _penalty(self, lengths: Tensor) -> Tensor:
-        return ((5 + ops.cast(lengths, "float32")) / 6) ** self.length_penalty
+        first = ops.zeros((rows,), "int32") + self.decoder.start_id
+        return loop.run(step, first, [flat[index] for index in moving], self.max_length)
 
     def compute_output_spec(
         self, memory: Tensor | None = None, memory_length: Any = None, initial_state: Nest = None

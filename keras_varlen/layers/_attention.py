@@ -7,28 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import is_traced
+from keras_varlen._keras import relies_on
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
-@keras.saving.register_keras_serializable("keras_varlen")
-class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
-    """`keras.layers.MultiHeadAttention` that never reads padding.
-
-    Outputs and attention scores are zero at padded queries, and at queries that have no key to
-    attend to. The output carries the query's mask, and the inputs keep their own masks.
-    `use_causal_mask` orders queries and keys by their place among the valid steps of their row.
-    `sliding_window` requires that all padding is on the right.
-
-    Examples:
-        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
-        >>> tuple(kv.layers.MultiHeadAttention(2, 4)(x, x).shape)
-        (2, 5, 3)
-    """
+class MaskedAttention(SequenceLayer):
+    """Keeps padding out of one of Keras' two layers of attention with several heads."""
 
     time_behaviour = "global"
 
@@ -50,8 +37,8 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         (value, key), key_mask = self._masked_input(
             (value, value if key is None else key), None, (value_mask, key_mask)
         )
-        sizes = (*query.shape[:2], value.shape[1])
-        if query_mask is None and key_mask is None and attention_mask is None and 0 not in sizes:
+        limits = query_mask, key_mask, attention_mask, self._window
+        if all(each is None for each in limits) and 0 not in (*query.shape[:2], value.shape[1]):
             return super().call(query, value, key, use_causal_mask=use_causal_mask, **options)
         if len(query.shape) != 3:
             if query_mask is not None or key_mask is not None:
@@ -72,9 +59,9 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
             extended = masking.extend(extended, masking.shortfall(size), axis)
         with contextlib.ExitStack() as stack:
             # Keras gives the activity regularizer to each projection.
-            for dense in (self.query_dense, self.output_dense):
+            for dense in (self._query_dense, self._output_dense):
                 stack.enter_context(_inner.counting(dense, masking.never_empty(asking)))
-            for dense in (self.key_dense, self.value_dense):
+            for dense in (self._key_dense, self._value_dense):
                 stack.enter_context(_inner.counting(dense, masking.never_empty(offered)))
             results = super().call(
                 *(masking.never_empty(masking.fill(x, mask)) for x, mask in inputs),
@@ -84,11 +71,11 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
 
         y, scores = results if return_attention_scores else (results, None)
         y = masking.fill(masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))
-        y = with_mask(self._checked_window(y, asking, offered), query_mask)
+        y = with_mask(y, query_mask)
         if scores is None:
             return y
         return y, ops.where(
-            allowed, masking.crop(scores, (batch, self.num_heads, queries, keys)), 0
+            allowed, masking.crop(scores, (batch, scores.shape[1], queries, keys)), 0
         )
 
     def _allowed(self, asking: Tensor, offered: Tensor, given: Any, causal: bool) -> Tensor:
@@ -101,6 +88,7 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
         if causal:
             allowed = allowed & (distance >= 0)
         if self._window is not None:
+            relies_on("_compute_sliding_window_mask")
             allowed = allowed & (ops.abs(distance) < self._window)
         if given is None:
             return allowed
@@ -111,15 +99,26 @@ class MultiHeadAttention(SequenceLayer, keras.layers.MultiHeadAttention):
     def _window(self) -> int | None:
         return self.get_config().get("sliding_window")
 
-    def _checked_window(self, y: Tensor, *masks: Tensor) -> Tensor:
-        """Keras measures a sliding window in positions, padded ones included."""
-        if self._window is None:
-            return y
-        ok = ops.all(ops.stack([ops.all(mask == masking.prefix_mask(mask)) for mask in masks]))
-        message = f"With `sliding_window`, layer {self.name!r} needs padding on the right only."
-        if not is_traced(ok) and not ok:
-            raise ValueError(message)
-        return ops.where(ok, native.checked(y, ok, lambda: [message]), float("nan"))
+    def _compute_sliding_window_mask(self, query: Tensor, value: Tensor | None = None) -> Tensor:
+        """Keras would count padded positions, so for sequences the window is in `_allowed`."""
+        if len(query.shape) == 3:
+            return ops.ones((1, 1, 1), "bool")
+        return super()._compute_sliding_window_mask(query, value)
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return keras.tree.flatten(outputs)[:1] if input_is_masked else []
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class MultiHeadAttention(MaskedAttention, keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention` that never reads padding.
+
+    Outputs and attention scores are zero at padded queries, and at queries that have no key to
+    attend to. The output carries the query's mask, and the inputs keep their own masks.
+    `use_causal_mask` and `sliding_window` count only the valid steps of a row.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((2, 5, 3)), [5, 2])
+        >>> tuple(kv.layers.MultiHeadAttention(2, 4)(x, x).shape)
+        (2, 5, 3)
+    """

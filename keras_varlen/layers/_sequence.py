@@ -89,7 +89,8 @@ class SequenceMask(_OneSequenceLayer):
         infer_from: The value that marks padding in the input, which may be NaN. A step matches
             if all its features have this value. Only the run of matching steps at a row's
             padded end is padding, so a match between valid steps stays valid.
-        side: Where the padding is, `"right"` or `"left"`.
+        side: Where the padding is, `"right"` or `"left"`. With `infer_from` it may be `"both"`,
+            and lengths then count from the start.
 
     Examples:
         >>> model = keras.Sequential()
@@ -107,22 +108,22 @@ class SequenceMask(_OneSequenceLayer):
     def __init__(
         self, padding_value: Any = 0, *, infer_from: Any = None, side: str = "right", **kwargs: Any
     ) -> None:
-        check_choice("side", side, _lengths.SIDES)
+        check_choice("side", side, (*_lengths.SIDES, *["both"] * (infer_from is not None)))
         super().__init__(**kwargs)
         self.padding_value = _plain("padding_value", padding_value)
         self.infer_from = _plain("infer_from", infer_from)
-        self.side = side
+        self.side, self._side_of_lengths = side, "left" if side == "left" else "right"
 
     def _prepare_lengths(self, lengths: Any) -> Any:
         if not _lengths.is_two_levels(lengths):
             return super()._prepare_lengths(lengths)
         if not any(map(is_traced, lengths)):
-            return _lengths.host_two_levels(lengths, self.side)
+            return _lengths.host_two_levels(lengths, self._side_of_lengths)
         outer, inner = lengths
         return super()._prepare_lengths(outer), inner if is_traced(inner) else to_tensor(inner)
 
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
-        x, mask = self._masked_input(inputs, valid_length, mask, self.side)
+        x, mask = self._masked_input(inputs, valid_length, mask, self._side_of_lengths)
         if mask is None and self.infer_from is not None:
             mask = self._infer(x)
         x = cast_floats(x, self.compute_dtype)
@@ -140,7 +141,10 @@ class SequenceMask(_OneSequenceLayer):
             )
         real = masking.steps_of(~ops.isnan(x) if is_nan else x != native.from_numpy(held))
         seen = masking.running_count(real)
-        return seen > 0 if self.side == "left" else real | (seen < masking.count(real)[:, None])
+        has_begun, goes_on = seen > 0, real | (seen < masking.count(real)[:, None])
+        if self.side == "both":
+            return has_begun & goes_on
+        return has_begun if self.side == "left" else goes_on
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return [outputs] if input_is_masked or self.infer_from is not None else []

@@ -68,7 +68,7 @@ class MaskedLoss(keras.losses.Loss):
         divisor = native.sum_over_replicas(
             ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         )
-        ledger.note_count(self, divisor, has_steps)
+        ledger.note_count(self, divisor)
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
 

@@ -29,8 +29,9 @@ def assert_padding_invariant(
     The check covers the model's outputs and their masks, its `losses`, its batch statistics and
     its gradients. Each sequence runs alone, and then all run together in batches of several
     widths. If the model takes lengths, the padding holds several values, including NaN.
-    Otherwise the padding holds the value that the model masks, or zero. The model is also read,
-    which finds a leak that only other data would show. It is not changed.
+    Otherwise the padding holds the value that the model masks, or zero. Where a mask input or such
+    a value can mark padding on the left, that side is tried too. The model is also read, which
+    finds a leak that only other data would show. It is not changed.
 
     Args:
         model: Any built Keras model, made of Keras' layers or of this package's.
@@ -62,6 +63,8 @@ def assert_padding_invariant(
     if not finder.longest and len(rows) < 2:
         raise ValueError("The model pads its own batches, so give it texts of several lengths.")
     problem = finder.find() or _changed_gradient(finder)
+    if not problem and (left := finder.on_the_left()):
+        problem = left.find() or _changed_gradient(left)
     if problem:
         raise AssertionError(f"{problem} `kv.convert` mends most leaks for you.")
 

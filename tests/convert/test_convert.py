@@ -278,9 +278,11 @@ def test_a_layer_may_declare_its_behaviour_or_be_read_for_a_stream():
         kv.stream(model)
 
 
-def test_repeating_to_the_width_is_named():
-    with pytest.warns(kv.PaddingWarning, match="like="):
+def test_repeating_to_the_width_is_refused_until_the_count_is_meant():
+    with pytest.raises(ValueError, match=r"like=.*RepeatVector\(6\)"):
         kv.convert(functional(lambda x: stock.RepeatVector(6)(mean()(x)), (6, 4)))
+    copy = kv.convert(functional(lambda x: kv.layers.RepeatVector(6)(mean()(x)), (6, 4)))
+    assert_close(copy(kv.pad(ROWS)), np.stack([[row.mean(0)] * 6 for row in ROWS]))
 
 
 def test_a_copy_that_differs_from_the_original_raises():

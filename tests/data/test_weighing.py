@@ -139,6 +139,54 @@ def test_the_weights_serve_a_loop_of_ones_own(shards):
     assert_close(found, one_batch(True)[0]["loss"])
 
 
+class Wrapped(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+def endless(batches):
+    while True:
+        yield from batches
+
+
+@pytest.mark.parametrize("wrap", marked([Wrapped, endless], jax=[Wrapped], torch=[endless]))
+def test_code_round_the_batches_trains_and_evaluates_exactly(wrap):
+    train, held = (Batches(ROWS, TAGS, sample_weight=WEIGHTS, max_tokens=9) for _ in "ab")
+    (figures, weights), model, steps = one_batch(True), padded_model(head()), len(train)
+    model.compile(sgd(steps), kv.losses.Masked(CE), weighted_metrics=[kv.metrics.Masked(CE)])
+    found = model.evaluate(wrap(train), steps=steps, verbose=0)
+    assert_close(np.array(found), np.array([figures["loss"], figures[CE]]))
+    options = {"steps_per_epoch": steps, "validation_steps": steps, "shuffle": False, "verbose": 0}
+    logs = model.fit(wrap(train), validation_data=wrap(held), **options).history
+    assert_close(model.get_weights(), weights)
+    scores = np.concatenate([host(model(kv.pad([row])))[0] for row in ROWS])
+    right = scores[np.arange(len(scores)), np.concatenate(TAGS)]
+    assert_close(np.array(logs["val_loss"][0]), np.mean(-np.log(right) * WEIGHTS.repeat(LENGTHS)))
+    with pytest.raises(ValueError, match="its own `Batches`"):
+        model.fit(wrap(train), validation_data=wrap(train), **options)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.oldest
+def test_combined_datasets_evaluate_exactly_or_raise():
+    model = padded_model(head())
+    model.compile(loss=kv.losses.Masked(CE))
+    own = Batches(ROWS, TAGS, sample_weight=WEIGHTS, max_tokens=9).to_dataset()
+    assert_close(
+        np.array(model.evaluate(own.concatenate(own), verbose=0)), one_batch(True)[0]["loss"]
+    )
+    bucketed = bucket(examples(TAGS), max_tokens=9)
+    with pytest.raises(ValueError, match="Combine the examples before"):
+        model.evaluate(bucketed.concatenate(bucketed), verbose=0)
+
+
 def test_a_crf_counts_rows_though_its_tags_are_steps():
     model, loss = padded_model(kv.layers.CRF(3)), kv.losses.CRF()
     alone = [

@@ -7,6 +7,7 @@ import weakref
 import keras
 import numpy as np
 import pytest
+from causal_models import HAS_WINDOWS
 from fake_gpu import fake_gpu
 from helpers import BACKEND, NormalizingCell, assert_close, host, sequences
 from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
@@ -269,7 +270,8 @@ def test_clear_session_frees_a_discarded_model(monkeypatch):
 @pytest.mark.oldest
 def test_keras_still_has_the_private_names_that_we_rely_on():
     for name, (_, user) in assumptions.ASSUMPTIONS.items():
-        if BACKEND == "tensorflow" or "tensorflow" not in user:
+        is_there = HAS_WINDOWS or "sliding_window" not in name
+        if is_there and (BACKEND == "tensorflow" or "tensorflow" not in user):
             assert assumptions.relies_on(name) is None
 
 

@@ -128,7 +128,7 @@ def test_keep_mask_runs_a_layer_that_changes_time_unpadded():
     assert_close(valid(y), np.concatenate([host(layer(row[None]))[0] for row in ROWS]))
 
 
-def test_a_sliding_window_needs_padding_on_the_right():
+def test_a_sliding_window_counts_valid_steps():
     if "sliding_window" not in inspect.signature(keras.layers.MultiHeadAttention).parameters:
         with pytest.raises(ValueError, match="sliding_window"):  # As in this version of Keras
             kv.layers.MultiHeadAttention(1, 2, sliding_window=2)
@@ -138,5 +138,9 @@ def test_a_sliding_window_needs_padding_on_the_right():
         valid(layer(masked(), masked())),
         np.concatenate([host(layer(r[None], r[None]))[0] for r in ROWS]),
     )
-    with pytest.raises(ValueError, match="padding on the right"):
-        layer(masked(side="left"), masked(side="left"))
+    stock = keras.layers.MultiHeadAttention(1, 2, sliding_window=2)
+    expected = stock(ROWS[0][None], ROWS[0][None])
+    layer.set_weights(stock.get_weights())
+    steps = np.arange(2 * len(ROWS[0]))[None] % 2 == 1  # Padding on the left, and in holes
+    x = kv.layers.SequenceMask()(ROWS[0].repeat(2, axis=0)[None], mask=steps)
+    assert_close(layer(x, x)[:, 1::2], expected)

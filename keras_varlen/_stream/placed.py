@@ -1,0 +1,251 @@
+"""Streams a call that knows positions or attends, such as a Transformer's block.
+
+The call runs as it was written, on rows of the full width that hold the chunk's steps at their
+places. So each table, rotation and mask that it derives from positions is the true one. Only its
+heavy layers are handed the chunk alone, and attention reads the earlier steps from a cache.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._checking.advice import summary
+from keras_varlen._core import limits, masking, pure
+from keras_varlen._core.checks import checked_rows
+from keras_varlen._core.values import dtype_of, is_float, to_numpy
+from keras_varlen._keras import get_mask, hooks, own_call, set_mask
+from keras_varlen._reading import Call, origin
+from keras_varlen._reading.stand_ins import by_name
+from keras_varlen._stream.places import Places
+from keras_varlen._stream.steps import Result, Step
+from keras_varlen._stream.survey import HEADED, MASKS, Survey, Unstreamable, window_of
+
+
+class Placed(Step):
+    """Its arguments are the tensors of `call`. Its state has each row's position, and buffers."""
+
+    def __init__(self, operation: Any, outputs: Nest, call: Call, survey: Survey) -> None:
+        super().__init__(operation, outputs)
+        self.call, self.survey, self.width = call, survey, 0
+        self.projected: dict[int, Nest] | None = None  # The keys and values of each memory
+        self._buffers: list[tuple[Any, str]] = []
+
+    def sized(self, max_length: int | None) -> Step:
+        if self.survey.is_stepwise:
+            return self
+        if max_length is None:
+            raise Unstreamable(
+                "knows positions or reads any earlier step, so it needs `max_length`, the most "
+                "steps that a row may have"
+            )
+        if self.survey.has_masks and max_length > limits.MASKED_STEPS:
+            raise Unstreamable(f"builds a mask, so its limit is {limits.MASKED_STEPS:,} steps")
+        new = copy.copy(self)
+        new.width = max_length
+        new._buffers = pure.outside_traces(new._rehearse)
+        return new
+
+    def _rehearse(self) -> list[tuple[Any, str]]:
+        """Runs one step, which shows the buffers and the masks at the full width."""
+        run = _Rehearsal(
+            self, Places(ops.zeros((1,), "int32"), ops.ones((1, 1), "bool"), self.width)
+        )
+        tensors = [ops.ones(spec.sized(1, [1]), spec.dtype) for spec in self.call.specs]
+        for x, spec in zip(tensors, self.call.specs, strict=True):
+            set_mask(x, ops.ones(x.shape[: spec.mask_rank], "bool") if spec.mask_rank else None)
+        try:
+            with keras.StatelessScope():
+                run(tensors)
+        except Exception as error:  # Each backend refuses in its own way.
+            cause = summary(error).rstrip(".")
+            raise Unstreamable(f"does not take {self.width} steps ({cause})") from error
+        if run.ahead:
+            raise Unstreamable(f"looks ahead, as the `attention_mask` of {run.ahead!r} allows")
+        return [(tuple(x.shape[1:]), dtype_of(x)) for x in run.buffers]
+
+    def for_one_memory(self) -> Step:
+        new = copy.copy(self)
+        new.projected = {}
+        return new
+
+    def initial_state(self, batch: Size) -> Nest:
+        if self.survey.is_stepwise:
+            return ()
+        buffers = [ops.zeros((batch, *shape), dtype) for shape, dtype in self._buffers]
+        return ops.zeros((batch,), "int32"), buffers
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        if self.survey.is_stepwise:
+            return Result(_Run(self, None)(args), mask)
+        seen, buffers = state
+        places = Places(seen, mask, self.width)
+        total, run = seen + places.count, _Run(self, places, buffers)
+        problem = f"steps, more than max_length={self.width}. Reset the row, or raise that."
+        total = checked_rows(total, total <= self.width, "The stream", "has had", total, problem)
+        fits = places.positions < ops.expand_dims(ops.minimum(total, self.width), 1)
+
+        def shown(y: Tensor) -> Tensor:
+            y = places.chunk(y)
+            return masking.fill(y, fits | ~mask, math.nan) if is_float(y.dtype) else y
+
+        outputs = run(args)
+        found = (get_mask(y) for y in tree.flatten(outputs))
+        own = [places.chunk(masking.steps_of(each)) for each in found if each is not None]
+        valid = functools.reduce(ops.logical_and, own, mask)
+        return Result(tree.map_structure(shown, outputs), valid, (total, run.buffers))
+
+
+class _Run:
+    """One call on a chunk. Without `places`, the chunk stands for the full width."""
+
+    def __init__(self, step: Placed, places: Places | None, old: Nest = ()) -> None:
+        self._step, self._old = step, iter(old)
+        self._places: Any = places
+        self._calls = iter(enumerate(step.survey.attention))
+        self._inside: Callable[..., Nest] | None = None  # While Keras' own attention runs
+        self.buffers: list[Tensor] = []
+
+    def __call__(self, tensors: list[Tensor]) -> Nest:
+        call, survey = self._step.call, self._step.survey
+        pairs = zip(tensors, call.specs, strict=True)
+        tensors = [self._wide(x) if spec.axes else x for x, spec in pairs]
+        headed = list({id(layer): layer for layer, _ in survey.attention}.values())
+        watched = [*survey.narrow, *(layer for layer in headed if origin(layer) != "user")]
+        with (
+            own_call(False),
+            hooks.quiet_about_masks(),
+            hooks.watching(watched if self._places else [], self._watch),
+            hooks.attending(headed if self._places else [], self._between_projections),
+        ):
+            return call.function(tensors, False)
+
+    def _kept(self, x: Tensor) -> Tensor:
+        """All steps so far of a tensor, of which these are the chunk's."""
+        old = next(self._old)
+        self.buffers.append(self._places.written(ops.cast(x, old.dtype), old))
+        return self.buffers[-1]
+
+    def _wide(self, x: Tensor) -> Tensor:
+        if self._places is None:
+            return x
+        return self._kept(x) if self._step.survey.remembers else self._places.spread(x)
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        chunk = self._places.chunk(x)
+        set_mask(chunk, None)
+        return chunk
+
+    def _watch(self, layer: Any, call: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        if self._inside is not None:
+            return call(*args, **kwargs)
+        named = by_name(call, args, kwargs)
+        if not isinstance(layer, HEADED):
+            name = next(iter(named))
+            if named.pop("mask", None) is not None:  # An embedding must not see padding's ids.
+                return call(*args, **kwargs)
+            return self._wide(call(**named | {name: self._narrow(named[name])}))
+
+        index, (_, kind) = next(self._calls)
+        if kind == "fixed":
+            return self._within(lambda own, *a, **k: own(*a, **k), call, named)
+        allowed = self._allowed(layer, kind, named)
+        given = {name: named[name] for name in ("query", "value", "key") if name in named}
+        for name in ["query"] if kind == "cross" else [n for n in given if given[n] is not None]:
+            given[name] = self._narrow(given[name])
+
+        def attend(
+            own: Callable[..., Nest], q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+        ) -> Nest:
+            return self._attend(index, own, q, k, v, allowed)
+
+        y = self._within(attend, call, given)
+        if origin(layer) == "keras_varlen" and allowed is not None:
+            y = masking.fill(y, ops.any(allowed, axis=(1, 3)))
+        y = self._wide(y)
+        set_mask(y, get_mask(named["query"]))
+        return y
+
+    def _within(self, attend: Callable[..., Nest], call: Callable[..., Nest], named: Any) -> Nest:
+        self._inside = attend
+        try:
+            return call(**named)
+        finally:
+            self._inside = None
+
+    def _between_projections(
+        self, layer: keras.Layer, own: Callable[..., Nest], /, *args: Any, **kwargs: Any
+    ) -> Nest:
+        if self._inside is not None:
+            return self._inside(own, *args, **kwargs)
+        index, (_, kind) = next(self._calls)  # A subclass has computed at the full width.
+        if kind == "fixed":
+            return own(*args, **kwargs)
+        named = by_name(own, args, kwargs)
+        q, k, v = (named[name] for name in ("query", "key", "value"))
+        if kind == "self":
+            k, v = self._narrow(k), self._narrow(v)
+        y, _ = self._attend(index, own, self._narrow(q), k, v, self._allowed(layer, kind, named))
+        return self._wide(y), None
+
+    def _attend(
+        self, index: int, own: Callable[..., Nest], q: Tensor, k: Tensor, v: Tensor, allowed: Any
+    ) -> Nest:
+        """The chunk's queries, with the keys and values of all steps so far or of a memory."""
+        (layer, kind), projected = self._step.survey.attention[index], self._step.projected
+        if kind == "cross":
+            k, v = (k, v) if projected is None else projected.setdefault(index, (k, v))
+        elif origin(layer) != "user" and (times := getattr(layer, "num_repeats", 1)) > 1:
+            k, v = (ops.repeat(self._kept(x[:, :, ::times]), times, 2) for x in (k, v))
+        else:
+            k, v = self._kept(k), self._kept(v)
+        return own(q, k, v, attention_mask=allowed, training=False)
+
+    def _allowed(self, layer: keras.Layer, kind: str, named: dict[str, Any]) -> Tensor | None:
+        """Which keys each of the chunk's queries may read: `(batch, heads or 1, queries, keys)`."""
+        places, parts = self._places, []
+        if kind == "self":
+            distance = ops.expand_dims(places.positions, 2) - ops.arange(
+                places.width, dtype="int32"
+            )
+            near = (distance >= 0) & (distance < (window_of(layer) or places.width))
+            parts.append(ops.expand_dims(near, 1))
+        for name in (name for name in MASKS if named.get(name) is not None):
+            mask = ops.convert_to_tensor(named[name])
+            if name != "attention_mask":
+                mask = ops.expand_dims(mask, 2 if name == "query_mask" else 1)
+            while len(mask.shape) < 4:
+                mask = ops.expand_dims(mask, -3)
+            parts.append(ops.cast(self._of_queries(mask), "bool"))
+        return functools.reduce(ops.logical_and, parts) if parts else None
+
+    def _of_queries(self, mask: Tensor) -> Tensor:
+        if mask.shape[2] == 1:
+            return mask
+        positions = ops.minimum(self._places.positions, self._places.width - 1)
+        mask = ops.swapaxes(mask, 1, 2)
+        rows = ops.take(mask[0], positions, 0) if mask.shape[0] == 1 else self._places.chunk(mask)
+        return ops.swapaxes(rows, 1, 2)
+
+
+class _Rehearsal(_Run):
+    """A run that makes its own buffers, and notes attention whose mask is not causal."""
+
+    ahead: str | None = None
+
+    def _kept(self, x: Tensor) -> Tensor:
+        self._old = iter([ops.zeros_like(self._places.spread(x))])
+        return super()._kept(x)
+
+    def _allowed(self, layer: keras.Layer, kind: str, named: dict[str, Any]) -> Tensor | None:
+        if kind == "self" and not named.get("use_causal_mask"):
+            width, mask = self._places.width, to_numpy(named["attention_mask"]).astype(bool)
+            if np.triu(np.broadcast_to(mask, (*mask.shape[:-2], width, width)), 1).any():
+                self.ahead = layer.name
+        return super()._allowed(layer, kind, named)

@@ -1,0 +1,228 @@
+"""`kv.decoding.generate`: continues prompts with the stream of a causal model."""
+
+import functools
+import math
+import numbers
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import limits, masking
+from keras_varlen._core.values import check_count, check_integer, to_numpy, to_tensor
+from keras_varlen._feeding.examples import Batch, Examples
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._feeding.rules import read_examples
+from keras_varlen._keras import sublayers
+from keras_varlen._predict.ladder import rounded_rows, rounded_width
+from keras_varlen._predict.predictor import kept_with
+from keras_varlen._stream.machine import Machine
+from keras_varlen._stream.stream import program_of
+from keras_varlen.decoding._loop import Loop
+from keras_varlen.decoding._sampling import Sampling, noisy
+
+_ROUNDING = 32  # A cache's length is a multiple of this, so that few lengths are compiled.
+
+
+def generate(
+    model: keras.Model,
+    prompts: Any,
+    *,
+    max_new_tokens: int,
+    end_id: int | None = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    axes: Any = None,
+) -> list[np.ndarray]:
+    """Continues prompts of any lengths with a causal model, which computes each token once.
+
+    The model may be anything that `kv.stream` takes: a Transformer, or a recurrent or
+    convolutional model. All prompts run as one batch, in one compiled loop that stops when all
+    rows have ended. Each row's greedy tokens are those that the model gives for that prompt alone.
+
+    Args:
+        model: A built model from ids to one output: the logits or the probabilities of the next
+            token, at each step or at the last.
+        prompts: The unpadded ids of each prompt. If the model has other inputs, such as a source
+            to translate, give a dict or tuple as for `kv.predict`.
+        max_new_tokens: The most tokens that a row gains.
+        end_id: The id that ends a row. It is the last of that row's tokens.
+        temperature: With 0, the likeliest token is taken. Otherwise tokens are sampled, from the
+            logits divided by this.
+        top_k: Sample only among so many of the likeliest tokens.
+        top_p: Sample only among the fewest of those that have this share of their probability.
+        seed: Makes a call's samples repeat. By default it is drawn from the seed that
+            `keras.utils.set_random_seed` sets.
+        axes: What each input is, where the model does not show it, as in `kv.stream`.
+
+    Returns:
+        Each prompt's new tokens, as an int32 array.
+
+    Raises:
+        ValueError: If the model cannot stream, or a row would outgrow its table of positions.
+
+    Examples:
+        >>> successor = keras.layers.Embedding(4, 4, weights=[np.roll(np.eye(4), 1, axis=1)])
+        >>> model = keras.Sequential([keras.Input((None,), dtype="int32"), successor])
+        >>> found = kv.decoding.generate(model, [[0], [3, 2]], max_new_tokens=5, end_id=3)
+        >>> [row.tolist() for row in found]
+        [[1, 2, 3], [3]]
+    """
+    check_integer("max_new_tokens", max_new_tokens)
+    check_count("max_new_tokens", max_new_tokens, 1, limits.DECODED_STEPS)
+    for name, value, least in (("end_id", end_id, 0), ("top_k", top_k, 1), ("seed", seed, 0)):
+        check_count(name, value, least)
+    if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+        raise ValueError(f"`temperature` must be 0 or more. Received: {temperature=}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"`top_p` must be above 0, and at most 1. Received: {top_p=}")
+    if not temperature and (top_k is not None or top_p is not None):
+        raise ValueError("`top_k` and `top_p` limit sampling. Give a `temperature` above 0 too.")
+
+    with kept_with(model, may_be_stateful=True) as kept:
+        signature = read_examples(kept.inputs, prompts, axes, makes_masks=True).signature
+        if len(signature.levels) > 1:  # The data show a memory, which the model alone may not.
+            axes = {each.name: each.entry for each in signature.inputs}
+        generator = kept.get(("generate", repr(axes)), lambda: _Generator(kept.inputs, axes))
+        examples = read_examples(kept.inputs, prompts, generator.axes, makes_masks=True)
+        if end_id is not None and end_id >= generator.vocabulary:
+            raise ValueError(f"The model has {generator.vocabulary} ids, so none is {end_id=}.")
+        start = random.getrandbits(30) if seed is None else random.Random(seed).getrandbits(30)
+        sampling = Sampling(np.float32(temperature), np.float32(top_p or 1), np.int32(start))
+        way = _Way(bool(temperature), top_k, (top_p or 1) < 1)
+        return generator(examples, max_new_tokens, -1 if end_id is None else end_id, way, sampling)
+
+
+class _Way(NamedTuple):
+    """The options that decide what is compiled."""
+
+    samples: bool
+    top_k: int | None
+    has_top_p: bool
+
+
+class _Generator:
+    """The program of a model, and its compiled loops."""
+
+    def __init__(self, inputs: ModelInputs, axes: Any) -> None:
+        self._model = inputs.model
+        self._signature, self._program = signature, program = program_of(inputs, axes)
+        self.axes = {each.name: each.entry for each in signature.inputs}
+        own = [index for index, each in enumerate(signature.data) if each.axes == program.axis]
+        if len(own) > 1 or len(signature.data[own[0]].shape) > 1:
+            raise signature.error(
+                "`generate` can supply only one sequence, of ids of shape (batch, time). Give a "
+                "memory its own label."
+            )
+        self._place, self._ids = own[0], signature.data[own[0]]
+        y, *others = tree.flatten(program.outputs)
+        if others or y.ndim != 2 + (id(y) in program.sequences):
+            raise ValueError(
+                f"Model {self._model.name!r} must have one output, with a score for each id."
+            )
+        self.vocabulary, self._dtype = y.shape[-1], y.dtype
+        tables = (
+            x.input_dim for x in sublayers(self._model) if isinstance(x, keras.layers.Embedding)
+        )
+        self._known = max([self.vocabulary, *tables])
+        self._machine = functools.cache(functools.partial(Machine, self._model, signature, program))
+        self._compiled = functools.cache(self._compile)
+        self._source = keras.random.SeedGenerator(0)
+        self._too_long: set[int] = set()
+
+    def __call__(
+        self, examples: Examples, steps: int, end_id: int, way: _Way, sampling: Sampling
+    ) -> list[np.ndarray]:
+        count, axis = len(examples), self._program.axis
+        indices = [*range(count), *[count - 1] * (rounded_rows(count) - count)]
+        longest = {level: max(int(n.max()), 1) for level, n in examples.longest.items()}
+        length = self._cache_length(longest[axis] + steps - 1)
+        widths = longest | {axis: min(rounded_width(longest[axis]), length)}
+        x, lengths = examples.batch(indices, widths)
+        ids, valid = x[self._place], np.arange(widths[axis]) < lengths.pop(axis)[:, None]
+        if self._ids.padding_value is not None and not self._signature.takes_lengths(axis):
+            valid &= ids != self._ids.padding_value
+        if not valid.any(axis=1).all():
+            row = valid.any(axis=1).argmin()
+            raise ValueError(f"Prompt {row} has no token. Give it the id that starts a row.")
+        if (unknown := valid & ((ids < 0) | (ids >= self._known))).any():  # XLA would not raise.
+            row = unknown.any(axis=1).argmax()
+            raise ValueError(
+                f"Prompt {row} has the id {ids[unknown][0]}, but the model knows {self._known}."
+            )
+        # The loop begins with each prompt's last token, so the others need no logits.
+        last = np.arange(len(ids)), widths[axis] - 1 - valid[:, ::-1].argmax(axis=1)
+        valid[last] = False
+        numbers = ids[last].astype("int32"), np.int32(steps), np.int32(end_id), sampling
+        given = tree.map_structure(to_tensor, (x, list(lengths.values()), valid, *numbers))
+        tokens, counts, scores = map(to_numpy, self._compiled(length, way)(*given))
+        if np.isnan(scores).any():
+            raise ValueError(
+                f"Model {self._model.name!r} gave NaN for prompt {np.isnan(scores).argmax()}. Look "
+                "for a NaN in its weights, or a row longer than its table of positions."
+            )
+        return [row[:n].copy() for row, n in zip(tokens[:count], counts, strict=False)]
+
+    def _cache_length(self, needed: int) -> int:
+        """A rounded length, unless the model's table of positions ends before that."""
+        check_count("prompt length + max_new_tokens", needed, 1, limits.DECODED_STEPS)
+        rounded = -(-needed // _ROUNDING) * _ROUNDING
+        if rounded not in self._too_long:
+            try:
+                self._machine(rounded)
+                return rounded
+            except ValueError:  # Any other cause raises again below.
+                self._too_long.add(rounded)
+        self._machine(needed)
+        return needed
+
+    def _compile(self, length: int, way: _Way) -> Callable[..., Any]:
+        if self._machine(length).has_strides:
+            raise ValueError(
+                f"Model {self._model.name!r} must give one output for each token. Give its windows "
+                "`padding='causal'` and no strides."
+            )
+        return native.staged_with(
+            functools.partial(self._run, length, way), self._model.variables, True
+        )
+
+    def _run(
+        self,
+        length: int,
+        way: _Way,
+        x: list[Tensor],
+        lengths: list[Tensor],
+        valid: Tensor,
+        first: Tensor,
+        steps: Tensor,
+        end_id: Tensor,
+        sampling: Sampling,
+    ) -> tuple[Tensor, ...]:
+        machine, ids, rows = self._machine(length), x[self._place], first.shape[0]
+        memories = (level for level in self._signature.levels if level != self._program.axis)
+        advance = machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
+        state = advance([ids], valid, machine.initial_state(rows))[2]
+        one = masking.first_steps(ops.ones((rows,), "int32"), 1)
+
+        def step(
+            number: Tensor, last: Tensor, carried: list[Tensor]
+        ) -> tuple[Tensor, list[Tensor]]:
+            before, *parts = carried
+            chunk = ops.cast(ops.expand_dims(last, 1), ids.dtype)
+            outputs, masks, new = advance([chunk], one, dict(zip(state, parts, strict=True)))
+            [y] = tree.flatten(outputs)
+            if masks:  # The model skips an id that it takes for padding.
+                y = masking.select(masks[0][:, 0], y[:, 0], before)
+            scores = noisy(y, number, self._source, sampling, *way[1:]) if way.samples else y
+            return scores, [y, *(new[key] for key in state)]
+
+        carried = [ops.zeros((rows, self.vocabulary), self._dtype), *state.values()]
+        beams = Loop(1, length, end_id).run(step, first, carried, steps)
+        return beams.tokens[:, 0], beams.lengths[:, 0], beams.log_probability[:, 0]

@@ -1,0 +1,166 @@
+"""Small causal models from ids to logits, written in the ways that users write them."""
+
+import inspect
+
+import keras
+import numpy as np
+from helpers import randomize
+from keras import layers as stock
+from keras import ops
+
+import keras_varlen as kv
+
+IDS, UNITS, TABLE = 11, 8, 40
+HAS_WINDOWS = "sliding_window" in inspect.signature(stock.MultiHeadAttention).parameters
+
+
+class Positions(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.tokens, self.places = stock.Embedding(IDS, UNITS), stock.Embedding(TABLE, UNITS)
+
+    def call(self, ids):
+        return self.tokens(ids) + self.places(ops.arange(ops.shape(ids)[1]))
+
+
+class MaskingPositions(Positions):
+    def compute_mask(self, ids, mask=None):
+        return ops.not_equal(ids, 0)
+
+
+class Rotary(keras.Layer):
+    def call(self, x):
+        angles = ops.outer(
+            ops.arange(ops.shape(x)[1], dtype="float32"), np.float32([1, 0.5, 0.2, 0.1])
+        )
+        a, b = ops.split(x, 2, axis=-1)
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        return ops.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+class Block(keras.Layer):
+    """With `reach`, it builds its own mask, of so many steps back and `ahead` forward."""
+
+    def __init__(self, reach=None, ahead=0, **kwargs):
+        super().__init__(**kwargs)
+        self.reach, self.ahead, self.supports_masking = reach, ahead, True
+        self.attention, self.norm = stock.MultiHeadAttention(2, 4), stock.LayerNormalization()
+        self.dense = stock.Dense(UNITS, "tanh")
+
+    def call(self, x):
+        if self.reach is None:
+            x = self.norm(x + self.attention(x, x, use_causal_mask=True))
+        else:
+            steps = ops.arange(ops.shape(x)[1])
+            distance = steps[:, None] - steps
+            allowed = (distance >= -self.ahead) & (distance <= self.reach)
+            x = self.norm(x + self.attention(x, x, attention_mask=allowed[None]))
+        return x + self.dense(x)
+
+
+class WholeModel(keras.Model):
+    """It counts positions in the same `call` that holds its blocks."""
+
+    def __init__(self, middle=None):
+        super().__init__()
+        self.tokens, self.places = stock.Embedding(IDS, UNITS), stock.Embedding(TABLE, UNITS)
+        self.blocks, self.head = [Block(), *filter(None, [middle]), Block(3)], stock.Dense(IDS)
+
+    def call(self, ids):
+        x = self.tokens(ids) + self.places(ops.arange(ops.shape(ids)[1]))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class CrossBlock(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.own, self.cross = stock.MultiHeadAttention(2, 4), stock.MultiHeadAttention(2, 4)
+        self.supports_masking = True
+
+    def call(self, inputs, mask=None):
+        x, memory = inputs
+        x = x + self.own(x, x, use_causal_mask=True)
+        return x + self.cross(x, ops.tanh(memory), value_mask=mask and mask[1])
+
+    def compute_mask(self, inputs, mask=None):
+        return mask and mask[0]
+
+
+def ids(name=None):
+    return keras.Input((None,), dtype="int32", name=name)
+
+
+def ready(model):
+    if not isinstance(model, keras.Function):
+        model(np.ones((1, 3), "int32"))
+    randomize(model)
+    return model
+
+
+def chain(*layers):
+    return ready(keras.Sequential([ids(), *layers, stock.Dense(IDS)]))
+
+
+def attending(attention, *first):
+    x = y = ids()
+    for layer in first or [Positions()]:
+        y = layer(y)
+    return ready(keras.Model(x, stock.Dense(IDS)(y + attention(y, y, use_causal_mask=True))))
+
+
+def with_mask_input():
+    x, mask = ids("ids"), ids("attention_mask")
+    y = Positions()(x)
+    attention = stock.MultiHeadAttention(2, 4)
+    y += attention(y, y, attention_mask=mask[:, None, :], use_causal_mask=True)
+    return ready(keras.Model({"ids": x, "attention_mask": mask}, stock.Dense(IDS)(y)))
+
+
+def translator(in_block=False):
+    source, target = ids("source"), ids("target")
+    memory = stock.Embedding(IDS, UNITS, mask_zero=True)(source)
+    memory = stock.MultiHeadAttention(2, 4)(memory, memory)
+    x = MaskingPositions()(target)
+    if in_block:
+        x = CrossBlock()([x, memory])
+    else:
+        x = stock.MultiHeadAttention(2, 4)(Block()(x), memory)
+    return ready(keras.Model({"source": source, "target": target}, stock.Dense(IDS)(x)))
+
+
+def embedding(**options):
+    return stock.Embedding(IDS, UNITS, **options)
+
+
+WINDOW = {"sliding_window": 3} if HAS_WINDOWS else {}
+MODELS = {
+    "attention": lambda: attending(stock.MultiHeadAttention(2, 4)),
+    "ours": lambda: attending(
+        kv.layers.MultiHeadAttention(2, 4, **WINDOW),
+        kv.layers.Embedding(IDS, UNITS),
+        kv.layers.PositionEmbedding(TABLE),
+    ),
+    "grouped": lambda: attending(
+        stock.GroupQueryAttention(2, 4, 2, **WINDOW), embedding(), Rotary()
+    ),
+    "blocks": lambda: chain(MaskingPositions(), Block(), Block(2)),
+    "subclass": lambda: ready(WholeModel()),
+    "subclass with a window": lambda: ready(WholeModel(stock.Conv1D(UNITS, 2, padding="causal"))),
+    "mask input": with_mask_input,
+    "running sum": lambda: chain(embedding(), stock.Lambda(lambda x: ops.cumsum(x, axis=1))),
+    "recurrent": lambda: chain(embedding(mask_zero=True), stock.GRU(UNITS, return_sequences=True)),
+    "last step": lambda: chain(embedding(), stock.SimpleRNN(UNITS)),
+    "convolutional": lambda: chain(embedding(), stock.Conv1D(UNITS, 3, padding="causal")),
+}
+
+
+def on_row(model, row, **others):
+    """The stock model's outputs for one row of ids, unpadded."""
+    x = np.array([row], "int32")
+    if any(each.name == "attention_mask" for each in getattr(model, "inputs", [])):
+        x = {"ids": x, "attention_mask": np.ones_like(x)}
+    elif others:
+        x = {"target": x, **{name: np.array([each], "int32") for name, each in others.items()}}
+    return ops.convert_to_numpy(model(x))[0]
