@@ -24,6 +24,11 @@ class Timing(NamedTuple):
     spread: float  # Interquartile range over the median
     first: float  # Seconds, with tracing and compiling
 
+    @classmethod
+    def of(cls, times: list[float], first: float) -> "Timing":
+        low, middle, high = np.percentile(times, [25, 50, 75])
+        return cls(middle, (high - low) / middle, first)
+
     def __str__(self) -> str:
         median = f"{self.median:.3g}" if self.median < 100 else f"{self.median:.0f}"
         return f"{median} ±{self.spread / 2:.0%}"
@@ -76,10 +81,7 @@ def race(
             times[key].append(1e3 * seconds(contenders[key], lengths)[0])
             if key[0] == "PyTorch":
                 time.sleep(0.02)  # Its threads go on spinning, at the next one's cost.
-    quartiles = {key: np.percentile(values, [25, 50, 75]) for key, values in times.items()}
-    return {
-        k: Timing(mid, (high - low) / mid, first[k]) for k, (low, mid, high) in quartiles.items()
-    }
+    return {key: Timing.of(times[key], first[key]) for key in keys}
 
 
 def _host(x: Any) -> np.ndarray:

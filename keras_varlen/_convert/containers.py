@@ -9,6 +9,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert import old_weights
+from keras_varlen._convert.configs import savable
 from keras_varlen._keras import Functional
 
 
@@ -23,7 +24,8 @@ class Copy(keras.Model):
             super().load_weights(path, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "origins": self.origins and list(self.origins)}
+        with savable(self):
+            return {**super().get_config(), "origins": self.origins and list(self.origins)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Copy":

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_varlen._convert import parts
+from keras_varlen._convert.configs import config_of
 from keras_varlen._graph import kinds
 from keras_varlen._keras import copy_vocabulary, sublayers
 from keras_varlen.layers._masking import Masking
@@ -62,7 +63,7 @@ class Copies:
             return {key: refer(part) for key, part in value.items()}
 
         with keras.saving.custom_object_scope({"Held": Held}):
-            return _made(kind, refer(old.get_config()), old)
+            return _made(kind, refer(config_of(old)), old)
 
     def weight(self, old: keras.Variable) -> keras.Layer:
         if id(old) not in self._weights:

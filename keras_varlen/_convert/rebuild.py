@@ -18,7 +18,7 @@ from keras_varlen._convert import containers, rules
 from keras_varlen._convert.copies import Copies
 from keras_varlen._convert.regions import Readings, Region
 from keras_varlen._convert.shield import Shielded
-from keras_varlen._convert.symbols import fresh, marked, one_or_all
+from keras_varlen._convert.symbols import all_fresh, fresh, marked, one_or_all
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls, traced
 from keras_varlen._graph.opening import opened
@@ -289,7 +289,7 @@ class Rebuilder:
         old, x = node.operation, node.args[0] if node.args else node.kwargs["inputs"]
 
         def make() -> tuple[keras.Layer, list[int]]:
-            inputs = tree.map_structure(fresh, x)
+            inputs = all_fresh(x)
             if isinstance(old, keras.Sequential):
                 copies, outputs = self.chain(old.layers, inputs)
                 first = [] if tree.is_nested(x) else [fresh(x, False)]

@@ -57,8 +57,14 @@ class Readings:
 
     def __init__(self) -> None:
         self._known: dict[str, Reading] = {}
+        self._last: tuple[Region, Reading] | None = None  # Each is asked about more than once.
 
     def of(self, region: Region) -> Reading:
+        if self._last is None or self._last[0] is not region:
+            self._last = region, self._read(region)
+        return self._last[1]
+
+    def _read(self, region: Region) -> Reading:
         call, key = region.call, _key(region)
         if any(spec.is_mask for spec in call.specs):
             # The call is told of the padding as in the original, and needs no Keras mask.

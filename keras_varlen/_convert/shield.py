@@ -76,6 +76,10 @@ class Shielded(KeepMask):
             own = None if mask is None else keras.KerasTensor(mask.shape, "bool")
             return with_mask(keras.KerasTensor(x.shape, x.dtype), own if self.hands_masks else None)
 
+        pairs = list(zip(tree.flatten(inputs), self.axes, strict=True))
+        for axis in set(self.axes) - {None}:
+            if len({x.shape[1] for x, own in pairs if own == axis} - {None}) > 1:
+                raise ValueError(f"Layer {self.name!r} received sequences of different widths.")
         with hooks.quiet_about_masks():
             outputs = self.layer(tree.map_structure(lambda x: fresh(x, get_mask(x)), inputs))
         return tree.map_structure(fresh, outputs)

@@ -10,7 +10,7 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert.containers import NestedFunctional, NestedSequential
-from keras_varlen._convert.symbols import fresh, marked, one_or_all
+from keras_varlen._convert.symbols import all_fresh, fresh, marked, one_or_all
 from keras_varlen._engine.grouping import cost
 from keras_varlen._engine.grouping.job import UnfitError
 from keras_varlen._graph.graph import graph_of, needed_calls
@@ -124,7 +124,7 @@ class Skipper:
         if not isinstance(old, NestedSequential | NestedFunctional):
             return old
         if id(old) not in self._made:
-            x = tree.map_structure(fresh, node.args[0])
+            x = all_fresh(node.args[0])
             if isinstance(old, NestedSequential):
                 first = [] if tree.is_nested(x) else [fresh(x, False)]
                 new = NestedSequential([*first, *self.chain(old.layers, x)], name=old.name)

@@ -12,7 +12,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core.checks import first_failure
-from keras_varlen._core.masking import as_prefix, first_steps, prefix_lengths
+from keras_varlen._core.masking import as_copy_of, as_prefix, first_steps, prefix_lengths
 from keras_varlen._core.values import (
     check_choice,
     dtype_of,
@@ -276,7 +276,7 @@ def tensor_mask(mask: Any, *sizes: Size) -> Tensor:
             f"`mask` must have the input's shape ({axes}) = {expected}. Received "
             f"shape {tuple(mask.shape)}. {advice}"
         )
-    checked = with_sizes(mask, sizes, "`mask`")
+    checked = as_copy_of(with_sizes(mask, sizes, "`mask`"), mask)
     lengths = prefix_lengths(mask)
     if lengths is not None and checked is not mask:
         return as_prefix(checked, lengths)

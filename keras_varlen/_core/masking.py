@@ -4,6 +4,7 @@ Masks here are checked `(batch, time)` booleans, and may have holes.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -33,6 +34,23 @@ def as_prefix(mask: Tensor, lengths: Tensor) -> Tensor:
 def prefix_lengths(mask: Tensor) -> Tensor | None:
     """The int32 lengths that `as_prefix` noted, if it did."""
     return get_tensor_attr(mask, "_varlen_lengths")
+
+
+def as_copy_of(mask: Tensor, source: Tensor) -> Tensor:
+    """Notes that a mask has the values of another, so that `merged` can tell."""
+    if mask is not source and not native.CHANGES_IN_PLACE:
+        set_tensor_attr(mask, "_varlen_source", _source(source))
+    return mask
+
+
+def merged(masks: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The masks, with one tensor for all that are known to be equal."""
+    first: dict[int, Tensor] = {}
+    return [m if m is None else first.setdefault(id(_source(m)), m) for m in masks]
+
+
+def _source(mask: Tensor) -> Tensor:
+    return mask if (source := get_tensor_attr(mask, "_varlen_source")) is None else source
 
 
 def as_alternatives(mask: Tensor) -> Tensor:
@@ -72,6 +90,8 @@ def constant(value: Any, like: Tensor) -> Tensor:
 
 def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
     """Overwrites the padding, with zeros by default."""
+    if value is None and dtype_of(x) == "bool":  # onnxruntime cannot select among booleans.
+        return ops.logical_and(to_rank(mask, len(x.shape)), x)
     return select(mask, x, constant(value, x))
 
 

@@ -148,6 +148,11 @@ def added_loss(
     return _hooking(layer, "add_loss", hook)
 
 
+def config(layer: keras.Layer, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Makes `hook(layer, original)` give a layer's config."""
+    return _hooking(layer, "get_config", hook)
+
+
 def regularizer(layer: keras.Layer) -> Any:
     """A layer's own activity regulariser, whether or not it is hooked."""
     with _lock:

@@ -136,7 +136,8 @@ class Flow:
             self.reads_mask |= knows_mask
             zeroed = wide.detail.is_zeroed
             marks = [m._replace(is_zeroed=True) if zeroed and m.axis else m for m in marks]
-        has_data = wide.kind in ("given", "state", "random") or any(f.has_data for f in facts)
+        is_source = wide.kind in ("state", "random") or (wide.kind == "given" and not facts)
+        has_data = is_source or any(each.has_data for each in facts)
         return Fact(tuple(marks), None, knows_mask, is_seeded, is_raw, has_data)
 
     def _mix(self, marks: list[Mark], is_trusted: bool) -> None:

@@ -111,7 +111,9 @@ def specs_of(inputs: Sequence[keras.KerasTensor]) -> list[Spec]:
             axes[1] = 1
         while axes and axes[-1] is None:
             axes.pop()
-        return Spec.of(x, None)._replace(axes=tuple(axes), has_rows=x.shape[:1] != (1,))
+        is_weight = x.shape[:1] != (None,) and any(m.shape[0] is None for m in masked)
+        has_rows = x.shape[:1] != (1,) and not is_weight
+        return Spec.of(x, None)._replace(axes=tuple(axes), has_rows=has_rows)
 
     return list(map(spec, inputs))
 

@@ -138,7 +138,10 @@ class StandIns:
             takes_it = is_told or origin(operation) != "user"
             self.hands_masks |= is_masked and takes_it and behaviour != "stepwise"
             return self._replaced(operation, behaviour, args, kwargs, named)
-        if not is_told or isinstance(operation, keras.Sequential | keras.Function):
+        # The weights of attention are zero at padding, which the sum that follows relies on.
+        is_weighing = isinstance(operation, keras.layers.Softmax) and is_told
+        is_weighing = is_weighing and len(_tensors(named.get("mask"))[0].shape) > 2
+        if not is_told or is_weighing or isinstance(operation, keras.Sequential | keras.Function):
             return call(*args, **kwargs)
         # The layer answers for what it computes from its mask, but not for what follows it.
         self.hands_masks = True

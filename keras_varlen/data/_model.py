@@ -220,14 +220,15 @@ def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> N
 
     taken = ModelInputs(model)
     every = range(len(taken))
+    unmasked = [index for index in every if not taken.is_mask(index)]
+    has_mask = layout.options.form is not None or len(unmasked) == len(every)
+    if not has_mask and _placed(taken, layout.inputs, unmasked):
+        refuse("it takes a mask, but they have none")
     if (names := _placed(taken, layout.described(), every)) is None:
         other = replace(layout, options=replace(layout.options, with_lengths=not has_lengths))
         if taken.has_dtypes and _placed(taken, other.described(), every):
             problem = "they have lengths, but it takes none" if has_lengths else "it takes lengths"
             refuse(problem, f"with_lengths={not has_lengths}")
-        unmasked = [index for index in every if not taken.is_mask(index)]
-        if len(unmasked) < len(every) and _placed(taken, layout.inputs, unmasked):
-            refuse("it takes a mask, but they have none")
         return  # Keras or the model itself says what else is amiss.
     if (rows := _fixed_rows(taken)) and (other_rows := {shape[0] for shape in shapes} - {rows}):
         problem = f"it takes {rows} rows, but a batch has {min(other_rows)}"

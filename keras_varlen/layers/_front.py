@@ -39,6 +39,7 @@ def in_front(
         hands_masks: Whether the function's inputs carry masks.
     """
     valid, prefixes, inner = {}, {}, {}
+    masks = masking.merged(masks)
     for axis in {axis for axis in axes if axis is not None}:
         own = {id(m): m for m, a in zip(masks, axes, strict=True) if a == axis and m is not None}
         valid[axis] = inner[axis] = functools.reduce(ops.logical_or, own.values())

@@ -69,6 +69,7 @@ class SkipPadding(Regrouping):
     ) -> Nest:
         if not isinstance(way, Reading):
             return self._run_exactly(way, function, tensors, masks)
+        masks = masking.merged(masks)
         overhead = cost.overhead(self.layer, [x.shape for x in tensors])
         job = grouping.Job(
             function, *_never_empty(tensors, masks), way, self.layer.variables, overhead

@@ -41,7 +41,7 @@ def as_an_argument(x, mask):
 
 
 def with_mask(body, name="padding_mask", dtype="int32"):
-    x = {"ids": models.ids(), name: keras.Input((None,), dtype=dtype)}
+    x = {"ids": models.ids("ids"), name: keras.Input((None,), dtype=dtype, name=name)}
     return models.ready(keras.Model(x, body(models.Positions()(x["ids"]), x[name])))
 
 
@@ -84,7 +84,7 @@ def test_a_mask_may_still_be_given_as_data():
 
 def test_each_mask_belongs_to_its_namesake():
     names = "title_ids", "title_padding_mask", "body_ids", "body_padding_mask"
-    x = {name: models.ids() for name in names}
+    x = {name: models.ids(name) for name in names}
     title, body = (in_a_block(models.embedding()(x[a]), x[b]) for a, b in (names[:2], names[2:]))
     model = models.ready(keras.Model(x, title * body))
     expected = [
@@ -179,6 +179,7 @@ class Scaled(keras.Model):
         self.late, self.early = stock.Dense(3), stock.Conv1D(3, 1)
         self.norm, self.unused = stock.Normalization(), stock.Dense(1)
         self.unused.build((None, 1))
+        self.norm.build((None, None, 3))
         self.scale = self.add_weight(shape=(3,))
 
     def call(self, x):

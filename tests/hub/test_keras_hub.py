@@ -87,7 +87,7 @@ def test_the_check_fails_a_table_of_positions_and_passes_each_copy(name):
     if name == "Llama":  # Its positions are relative, so a shift changes nothing.
         kv.testing.assert_padding_invariant(model, data(model, ROWS[:2]))
     else:
-        with pytest.raises(AssertionError, match="position_embedding.* padded on the left"):
+        with pytest.raises(AssertionError, match=r"position_embedding.* padded on the left"):
             kv.testing.assert_padding_invariant(model, data(model, ROWS[:2]))
 
 
@@ -158,7 +158,7 @@ def test_a_backbone_with_lora_converts():
     model = BACKBONES["GPT-2"]()
     model.enable_lora(2)
     copy = kv.convert(ready(model))
-    assert len(copy.trainable_weights) == len(model.trainable_weights) == 8
+    assert len(copy.trainable_weights) == len(model.trainable_weights) == 12
     assert_right_anywhere(copy, model)
 
 
