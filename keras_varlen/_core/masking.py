@@ -92,7 +92,13 @@ def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
     """Overwrites the padding, with zeros by default."""
     if value is None and dtype_of(x) == "bool":  # onnxruntime cannot select among booleans.
         return ops.logical_and(to_rank(mask, len(x.shape)), x)
-    return select(mask, x, constant(value, x))
+    if value is not None or native.CHANGES_IN_PLACE:
+        return select(mask, x, constant(value, x))
+    # One layer zeroes its outputs, and the next its inputs. The second pass would change nothing.
+    is_done = get_tensor_attr(x, "_varlen_zeroed_by") is _source(mask)
+    y = native.alias(x) if is_done else select(mask, x, constant(None, x))
+    set_tensor_attr(y, "_varlen_zeroed_by", _source(mask))
+    return y
 
 
 def fill_output(y: Tensor, mask: Tensor, value: Any = None) -> Tensor:

@@ -20,6 +20,7 @@ from keras_varlen._keras.assumptions import relies_on
 
 _LOOPS = "fit", "evaluate", "predict"
 _ON_BATCH = "train_on_batch", "test_on_batch", "predict_on_batch"
+_FUNCTIONS = {f"{kind}_step": f"{kind}_function" for kind in ("train", "test", "predict")}
 
 
 class Caller(NamedTuple):
@@ -41,6 +42,13 @@ def running() -> Caller | None:
 def running_step() -> Caller | None:
     """The innermost of Keras' own `train_step` and `test_step`. Replicas' threads see it too."""
     return _innermost(("train_step", "test_step"))
+
+
+def shared_by_traces() -> dict[Any, Any] | None:
+    """Within one of Keras' steps, a dict that lasts until the model is compiled again."""
+    step = _innermost(tuple(_FUNCTIONS))
+    function = step and getattr(step.model, _FUNCTIONS[step.method])
+    return vars(function).setdefault("_varlen_shared", {}) if function else None
 
 
 def reading() -> tuple[Caller, Any] | None:

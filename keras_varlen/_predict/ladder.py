@@ -42,12 +42,14 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
     plan = []
     for bucket, size in enumerate(batching.sizes(boundaries).tolist()):
         members = order[buckets == bucket]
-        widths = {
-            level: signature.fixed_width(level) or int(rounded(own[members].max()))
-            for level, own in needed.items()
-        }
         for start in range(0, len(members), size):
             indices = members[start : start + size].tolist()
+            # Without XLA a new width costs nothing, so each batch is as narrow as its rows.
+            widths = {
+                level: signature.fixed_width(level)
+                or int(rounded(own[members if ladder else indices].max()))
+                for level, own in needed.items()
+            }
             rows = min(int(_rung(len(indices), _ROWS)), size) if ladder else len(indices)
             extra = batching.whole_shards(rows) - len(indices)
             plan.append(Planned(indices + indices[-1:] * extra, widths))

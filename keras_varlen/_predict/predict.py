@@ -43,7 +43,7 @@ def predict(
         batch_size: The number of rows in a batch, or with `max_tokens` the most rows. If
             neither argument is given, batches have 32 rows.
         max_tokens: The limit on a batch's rows times its padded width.
-        max_shapes: The limit on the number of different widths among the batches.
+        max_shapes: The limit on the number of buckets. Under XLA, each has one width.
         verbose: As in `keras.Model.predict`. 0 hides the progress bar.
         axes: What each input is, where the model does not show it. A label marks a sequence,
             and sequences with the same label share their lengths. A pair of labels marks a

@@ -1,6 +1,6 @@
 """The wrapper that runs a layer on groups of rows, each cropped to its own width."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from keras_varlen._reading import Call, Reading, read_wrapped
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._unpadded import Regrouping
+from keras_varlen.layers._wrapped_call import WrappedCall
 from keras_varlen.layers._wrapper import Way
 
 
@@ -65,14 +66,15 @@ class SkipPadding(Regrouping):
         return found if found.runs_in_front else self._without_padding(call, found)
 
     def _run(
-        self, way: Any, function: Callable[[list[Tensor]], Nest], tensors: Nest, masks: Nest
+        self, way: Any, call: WrappedCall, training: bool | None, tensors: Nest, masks: Nest
     ) -> Nest:
         if not isinstance(way, Reading):
-            return self._run_exactly(way, function, tensors, masks)
+            return super()._run(way, call, training, tensors, masks)
+        function = functools.partial(call, training=training)
         masks = masking.merged(masks)
         overhead = cost.overhead(self.layer, [x.shape for x in tensors])
         job = grouping.Job(
-            function, *_never_empty(tensors, masks), way, self.layer.variables, overhead
+            function, *_never_empty(tensors, masks), way, self.layer.variables, overhead, training
         )
         with _inner.regrouped(), hooks.quiet_about_masks():
             outputs = job.finish(job.whole() if in_symbolic_scope() else grouping.run(job))

@@ -59,15 +59,15 @@ class Regrouping(Wrapper):
             return call(tensors, training)
         with self._naming_refusals():
             way = self._way(call, list(map(Spec.of, tensors, masks)))
-            return self._run(way, lambda group: call(group, training), tensors, masks)
+            return self._run(way, call, training, tensors, masks)
 
     def _read(self, call: Call) -> Way:
         return self._without_padding(call)
 
     def _run(
-        self, way: Any, function: Callable[[list[Tensor]], Nest], tensors: Nest, masks: Nest
+        self, way: Any, call: WrappedCall, training: bool | None, tensors: Nest, masks: Nest
     ) -> Nest:
-        return self._run_exactly(way, function, tensors, masks)
+        return self._run_exactly(way, lambda group: call(group, training), tensors, masks)
 
     def _masked(self, call: WrappedCall) -> tuple[list[Tensor], list[Any]]:
         """The call's tensors, made dense, and their checked masks."""

@@ -8,14 +8,17 @@ more than another call. One gather lays all groups end to end, and one scatter u
     c c c . . .
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import dynamic, native
+from keras_varlen._backend import dynamic, native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.grouping.job import Job, fold, true_places, unfold
+from keras_varlen._keras import callers
 
 
 def _ladder(rungs: int) -> np.ndarray:
@@ -39,22 +42,12 @@ def run(job: Job) -> list[Tensor]:
     whole = job.batch * sum(job.widths)
     if isinstance(whole, int) and whole <= 2 * job.overhead:  # A second group could not pay.
         return job.whole()
-    plan, values = _plan(job), job.values()
+    plan = _plan(job)
     widths = ops.unstack(plan.widths, len(job.widths), axis=1)
     slots = [_slots(plan, job.positions(axis), width) for axis, width in enumerate(widths)]
     lengths = [(prefix.lengths, None) for prefix in job.prefixes]
     given = [*zip(job.operands, job.axes, strict=True), *lengths]
     fronts = [index for index, place in enumerate(job.places) if place == "front"]
-
-    def call(index: Tensor, pieces: list[Tensor]) -> list[Tensor]:
-        tensors = [
-            x if axis is None else unfold(x, plan.rows[index], widths[axis][index])
-            for x, (_, axis) in zip(pieces, given, strict=True)
-        ]
-        results = job(tensors[: len(job.operands)], tensors[len(job.operands) :], values, index)
-        own_widths = [ops.full((1,), ops.shape(results[i])[1], "int32") for i in fronts]
-        pairs = zip(results, job.places, strict=True)
-        return [*(y if place is None else fold(y) for y, place in pairs), *own_widths]
 
     packed = [
         native.gather_rows(x, plan.order)
@@ -62,8 +55,9 @@ def run(job: Job) -> list[Tensor]:
         else native.gather_rows(fold(x), slots[axis])
         for x, axis in given
     ]
-    sizes = [plan.rows if axis is None else plan.rows * widths[axis] for _, axis in given]
-    results = dynamic.map_pieces(call, packed, sizes, job.dtypes + ["int32"] * len(fronts))
+    first, loop = _loop_for(job)
+    results = loop(packed, plan.rows, widths, job.values())
+    job.follow(first)
     own_widths = dict(zip(fronts, results[len(job.places) :], strict=True))
 
     def restore(index: int) -> Tensor:
@@ -80,6 +74,38 @@ def run(job: Job) -> list[Tensor]:
         )
 
     return list(map(restore, range(len(job.places))))
+
+
+def _loop_for(job: Job) -> tuple[Job, Callable[..., list[Tensor]]]:
+    """Keras traces a step up to three times. They share the loop of the first trace's job."""
+    loop = functools.partial(_each_group, job)
+    if (
+        native.is_concrete(job.prefixes[0].lengths)
+        or (shared := callers.shared_by_traces()) is None
+    ):
+        return job, loop
+    return shared.setdefault(job.key, (job, xla.traced_once(loop, (1, 1, 1, 0))))
+
+
+def _each_group(
+    job: Job, packed: list[Tensor], rows: Tensor, widths: list[Tensor], values: list[Tensor]
+) -> list[Tensor]:
+    """The results of all groups end to end, then the widths of those at the front."""
+    axes = [*job.axes, *[None] * len(widths)]
+    fronts = [index for index, place in enumerate(job.places) if place == "front"]
+
+    def call(index: Tensor, pieces: list[Tensor]) -> list[Tensor]:
+        tensors = [
+            x if axis is None else unfold(x, rows[index], widths[axis][index])
+            for x, axis in zip(pieces, axes, strict=True)
+        ]
+        results = job(tensors[: len(job.axes)], tensors[len(job.axes) :], values, index)
+        own_widths = [ops.full((1,), ops.shape(results[i])[1], "int32") for i in fronts]
+        pairs = zip(results, job.places, strict=True)
+        return [*(y if place is None else fold(y) for y, place in pairs), *own_widths]
+
+    sizes = [rows if axis is None else rows * widths[axis] for axis in axes]
+    return dynamic.map_pieces(call, packed, sizes, job.dtypes + ["int32"] * len(fronts))
 
 
 def _plan(job: Job) -> _Plan:

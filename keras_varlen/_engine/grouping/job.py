@@ -46,6 +46,7 @@ class Job:
         axes: The time axis of each operand, or None for a value for each row.
         places: The `Place` of each result. The results are the outputs and their logits, followed
             by the masks of those with steps. Booleans travel as int32, which every scatter takes.
+        key: Equal for the jobs of one model that treat a group alike.
         overhead: About how many steps could be computed in the time that a call takes to start.
     """
 
@@ -57,6 +58,7 @@ class Job:
         reading: Reading,
         variables: Sequence[keras.Variable],
         overhead: int,
+        training: bool | None,
     ) -> None:
         self._function, self._reading, self.overhead = function, reading, overhead
         borrowed = {id(v): v for each in reading.effects for v in each.borrowed}
@@ -76,6 +78,7 @@ class Job:
             for index, axis in enumerate(self._axes)
             if axis is not None and masks[index] is not self._valid[axis]
         ]
+        self.key = id(reading), training, tuple(self._own_masks)
         self.operands = [*tensors, *(masks[index] for index in self._own_masks)]
         self.axes = [*self._axes, *(self._axes[index] for index in self._own_masks)]
         self.prefixes = list(map(Prefix.forwards, self._valid))
@@ -118,6 +121,10 @@ class Job:
                 y = masking.fill(y, masks[-1])
             results.append(y)
         return [ops.cast(y, _carried(dtype_of(y))) for y in (*results, *masks)]
+
+    def follow(self, other: "Job") -> None:
+        """Takes over what was learnt in the calls of a job with the same `key`."""
+        self._seeds, self._logits = other._seeds, other._logits
 
     def values(self) -> list[Tensor]:
         return list(map(native.read, self.variables))
