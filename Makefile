@@ -7,11 +7,16 @@ BENCH := $(BIN)/python -m benchmarks
 OLDEST_TENSORFLOW := 2.20.0
 OLDEST_KERAS := 3.13.2
 OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
+# This keras-hub does not import on a later Keras.
+HUB_VERSION := 0.32.0
+HUB_KERAS := 3.15.1
+HUB := .venv/keras-hub-$(HUB_VERSION)-keras-$(HUB_KERAS)
+WITH_HUB := PYTHONPATH=$(CURDIR)/$(HUB)
 
 # Without cached bytecode, each process that a test starts would spend 15 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-tensorflow test-jax test-torch test-oldest lint docs notebooks bench bench-gpu bench-kernels
+.PHONY: demo quick test test-tensorflow test-jax test-torch test-oldest test-hub lint docs notebooks bench bench-pretrained bench-gpu bench-kernels
 
 demo: .venv/demo
 	$(BIN)/python docs/quickstart.py
@@ -21,8 +26,8 @@ quick: lint
 
 # The shorter jobs take turns beside the longest, so that no core idles.
 test: | $(BIN)/python
-	$(MAKE) --jobs=2 .venv/test $(OLDEST)
-	$(MAKE) --jobs=2 --output-sync test-tensorflow lint docs test-jax test-oldest test-torch
+	$(MAKE) --jobs=2 .venv/test $(OLDEST) $(HUB)
+	$(MAKE) --jobs=2 --output-sync test-tensorflow lint docs test-jax test-hub test-oldest test-torch
 
 test-tensorflow: .venv/test
 	KERAS_BACKEND=tensorflow $(PYTEST) $(BOTH_CORES)
@@ -35,6 +40,11 @@ test-oldest: .venv/test $(OLDEST)
 	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) \
 		$(PYTEST) tests -m oldest --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
 
+test-hub: .venv/test $(HUB)
+	KERAS_BACKEND=tensorflow $(WITH_HUB) $(PYTEST) tests/hub/test_*.py
+	KERAS_BACKEND=jax $(WITH_HUB) $(PYTEST) tests/hub/test_*.py -m jax
+	KERAS_BACKEND=torch $(WITH_HUB) $(PYTEST) tests/hub/test_*.py -m torch
+
 lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,8 +53,9 @@ lint: .venv/test
 docs: .venv/docs
 	$(BIN)/mkdocs build
 
-notebooks: .venv/notebooks
-	$(BIN)/python notebooks/run.py notebooks/*.ipynb
+notebooks: .venv/notebooks $(HUB)
+	$(BIN)/python notebooks/run.py $(filter-out %_pretrained.ipynb,$(wildcard notebooks/*.ipynb))
+	$(WITH_HUB) $(BIN)/python notebooks/run.py notebooks/*_pretrained.ipynb
 
 bench: export KERAS_BACKEND = tensorflow
 bench: .venv/bench
@@ -60,6 +71,10 @@ bench: .venv/bench
 	$(BENCH).serving --models LSTM --workloads text "one row"
 	$(BENCH).overhead
 	$(BENCH).streaming
+	$(MAKE) bench-pretrained
+
+bench-pretrained: .venv/peers $(HUB)
+	$(WITH_HUB) $(BENCH).pretrained
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator
@@ -71,7 +86,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Each file marks that the extra of its name is installed. seqeval builds only in isolation.
-.venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench .venv/cuda: pyproject.toml | $(BIN)/python
+.venv/demo .venv/test .venv/docs .venv/notebooks .venv/bench .venv/peers .venv/cuda: pyproject.toml | $(BIN)/python
 	$(INSTALL) --use-pep517 --editable ".[$(@F)]"
 	touch $@ $(INCLUDED)
 
@@ -80,3 +95,6 @@ $(BIN)/python:
 $(OLDEST): | $(BIN)/python
 	$(INSTALL) --no-deps --target $@ \
 		tensorflow==$(OLDEST_TENSORFLOW) keras==$(OLDEST_KERAS)
+
+$(HUB): | $(BIN)/python
+	$(INSTALL) --no-deps --target $@ keras-hub==$(HUB_VERSION) keras==$(HUB_KERAS)

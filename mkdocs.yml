@@ -42,6 +42,7 @@ nav:
       - convert.md
       - behaviour.md
       - skipping.md
+      - pretrained.md
       - inputs.md
       - data.md
       - distribution.md
@@ -57,6 +58,7 @@ nav:
       - tutorials/4_spelling_to_sound.md
       - tutorials/5_serving.md
       - tutorials/6_transformer.md
+      - tutorials/7_pretrained.md
   - Reference:
       - api/functions.md
       - api/layers.md

@@ -165,6 +165,20 @@ def labelling():
     )
 
 
+def mask_input():
+    ids, mask = (keras.Input((None,), dtype="int32", name=name) for name in ("ids", "padding_mask"))
+    x = keras.layers.Embedding(7, 2)(ids)
+    x = keras.layers.GroupQueryAttention(2, 2, 1)(x, x, attention_mask=mask[:, None])
+    by_mask = kv.convert(keras.Model([ids, mask], keras.layers.GlobalMaxPooling1D()(x)))
+    chain = [keras.layers.Embedding(7, 2), keras.layers.GlobalMaxPooling1D()]
+    by_value = kv.convert(
+        keras.Sequential([keras.Input((None,), dtype="int32"), *chain]), infer_from=99
+    )
+    inputs = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
+    valid = keras.ops.cast(keras.ops.not_equal(inputs[0], 99), "int32")
+    return keras.Model(inputs, [by_mask([inputs[0], valid]), by_value(inputs[0]), inputs[1] + 0])
+
+
 def tagger():
     inputs, x = start()
     model = keras.Model(inputs, layers.CRF(7, output_mode="tags")(x))
@@ -196,7 +210,7 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in (*makers, exact, labelling, tagger, transcriber):
+    for make in (*makers, exact, labelling, mask_input, tagger, transcriber):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

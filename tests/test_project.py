@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import json
 import os
 import pkgutil
 import re
@@ -15,10 +14,9 @@ import keras
 import numpy as np
 import pytest
 from helpers import assert_close, run_python
+from pages import ROOT, assert_notebook_runs, examples
 
 import keras_varlen as kv
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
@@ -87,14 +85,14 @@ def test_docstring_examples():
     assert sum(r.failed for r in results) == 0
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def without_hub(pattern):
+    return [path for path in sorted(ROOT.glob(pattern)) if not path.stem.endswith("pretrained")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)],
+    [page for page in (ROOT / "README.md", *without_hub("docs/*.md")) if examples(page)],
     ids=lambda page: page.stem,
 )
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
@@ -151,16 +149,9 @@ def test_the_contenders_of_the_accelerator_benchmark_agree(model, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", without_hub("notebooks/*.ipynb"), ids=lambda path: path.stem)
 def test_notebooks_run_and_hold_their_outputs(path, tmp_path):
-    def kinds_of_output(path):
-        cells = json.loads(path.read_text())["cells"]
-        return [[output["output_type"] for output in cell.get("outputs", [])] for cell in cells]
-
-    copy = Path(shutil.copy(path, tmp_path))
-    run_python(path.with_name("run.py"), copy, env={**os.environ, "QUICK": "1"})
-    assert kinds_of_output(copy) == kinds_of_output(path)
-    assert "image/png" in path.read_text()
+    assert_notebook_runs(path, tmp_path)
 
 
 @pytest.mark.slow

@@ -78,10 +78,6 @@ log = jnp.log
 stop_gradient = lax.stop_gradient
 
 
-def alias(x: Tensor) -> Tensor:
-    return jnp.copy(x)
-
-
 def from_numpy(array: np.ndarray) -> Tensor:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype != array.dtype and dtype.kind in "iu" and (array.astype(dtype) != array).any():

@@ -75,9 +75,6 @@ class Primitives(Protocol):
     def where(self, condition: Tensor, x: Tensor, y: Tensor, /) -> Tensor:
         """Selects without Keras' type promotion, which narrows 64-bit values."""
 
-    def alias(self, x: Tensor, /) -> Tensor:
-        """The same values in a tensor without a mask, which no program has to copy."""
-
     def from_numpy(self, array: np.ndarray, /) -> Tensor:
         """Converts an array, keeping its dtype if the backend has it."""
 

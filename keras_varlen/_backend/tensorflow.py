@@ -81,10 +81,6 @@ def to_ragged(x: Tensor, lengths: Tensor) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_tensor(x, lengths=tf.cast(lengths, "int64"))
 
 
-def alias(x: Tensor) -> Tensor:
-    return tf.raw_ops.Identity(input=x)  # `tf.identity` would pass Keras' mask on.
-
-
 expand_dims = tf.expand_dims
 exp = tf.exp
 log = tf.math.log

@@ -82,10 +82,6 @@ log = torch.log
 stop_gradient = torch.detach
 
 
-def alias(x: Tensor) -> Tensor:
-    return x.view_as(x)
-
-
 def from_numpy(array: np.ndarray) -> Tensor:
     return keras.ops.convert_to_tensor(array.copy(), dtype=array.dtype.name)
 

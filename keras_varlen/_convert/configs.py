@@ -2,19 +2,19 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from keras_varlen._graph.kinds import is_users
-from keras_varlen._keras import hooks, sublayers
+from keras_varlen._keras import from_keras, hooks, sublayers
 
 
-def config_of(layer: keras.Layer) -> dict[str, Any]:
-    """The layer's config or, if that reads a missing attribute, its constructor's arguments."""
+def config_of(layer: keras.Layer, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """`own()` or, if that reads a missing attribute, the arguments of the layer's constructor."""
     try:
-        return type(layer).get_config(layer)
+        return own()
     except AttributeError:
         _, *taken = inspect.signature(type(layer).__init__).parameters.values()
         names = [each.name for each in taken if each.kind is not each.VAR_KEYWORD]
@@ -29,5 +29,6 @@ def savable(model: keras.Model) -> Iterator[None]:
     """Within this, Keras takes the config of each user's layer from `config_of`."""
     with contextlib.ExitStack() as stack:
         for part in filter(is_users, sublayers(model)):
-            stack.enter_context(hooks.config(part, lambda layer, _: config_of(layer)))
+            if not from_keras(part.get_config):  # Keras' own works only while nothing replaces it.
+                stack.enter_context(hooks.config(part, config_of))
         yield

@@ -63,7 +63,7 @@ class Copies:
             return {key: refer(part) for key, part in value.items()}
 
         with keras.saving.custom_object_scope({"Held": Held}):
-            return _made(kind, refer(config_of(old)), old)
+            return _made(kind, refer(config_of(old, old.get_config)), old)
 
     def weight(self, old: keras.Variable) -> keras.Layer:
         if id(old) not in self._weights:

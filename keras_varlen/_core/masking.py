@@ -96,7 +96,7 @@ def fill(x: Tensor, mask: Tensor, value: Any = None) -> Tensor:
         return select(mask, x, constant(value, x))
     # One layer zeroes its outputs, and the next its inputs. The second pass would change nothing.
     is_done = get_tensor_attr(x, "_varlen_zeroed_by") is _source(mask)
-    y = native.alias(x) if is_done else select(mask, x, constant(None, x))
+    y = ops.copy(x) if is_done else select(mask, x, constant(None, x))
     set_tensor_attr(y, "_varlen_zeroed_by", _source(mask))
     return y
 

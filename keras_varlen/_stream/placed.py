@@ -81,7 +81,7 @@ class Placed(Step):
         buffers = [ops.zeros((batch, *shape), dtype) for shape, dtype in self._buffers]
         return ops.zeros((batch,), "int32"), buffers
 
-    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor, state: Nest) -> Result:
         if self.survey.is_stepwise:
             return Result(_Run(self, None)(args), mask)
         seen, buffers = state
@@ -156,7 +156,9 @@ class _Run:
         if kind == "fixed":
             return self._within(lambda own, *a, **k: own(*a, **k), call, named)
         allowed = self._allowed(layer, kind, named)
-        given = {name: named[name] for name in ("query", "value", "key") if name in named}
+        given: dict[str, Any] = {
+            name: named[name] for name in ("query", "value", "key") if name in named
+        }
         for name in ["query"] if kind == "cross" else [n for n in given if given[n] is not None]:
             given[name] = self._narrow(given[name])
 

@@ -121,7 +121,7 @@ class _Notes:
         if origin(layer) == "user":
             return call(*args, **kwargs)
         named = by_name(call, args, kwargs)
-        first = next(iter(named.values()), None)
+        first: Any = next(iter(named.values()), None)
         if isinstance(layer, HEADED):
             shapes = (tuple(named[name].shape) for name in ("query", "value"))
             return self._attention(layer, named, layer.compute_output_shape(*shapes), 3)

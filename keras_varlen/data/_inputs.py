@@ -31,7 +31,7 @@ def declared(inputs: Nest, axes: Any) -> dict[int, Input]:
         if each.is_length:
             raise ValueError(
                 f"`axes` declares {each.name} as {each.entry!r}, but batches measure the "
-                "lengths and make masks themselves. Leave that input out, and pass `model=`."
+                "lengths themselves. Leave that input out, and for a mask pass `model=`."
             )
     return found
 
