@@ -49,8 +49,7 @@ def survey(call: Call) -> Survey:
         raise Unstreamable(notes.refusal)
     if reading.is_fixed or not reading.outputs:
         raise Unstreamable("may look ahead, or needs a fixed width")
-    found = iter(reading.outputs)
-    results, *operands = tree.map_structure(lambda _: _Box(next(found)), reading.structure)
+    results, *operands = tree.pack_sequence_as(reading.structure, list(map(_Box, reading.outputs)))
     if reading.problem or reading.mixes or any(y.place != 0 for y in tree.flatten(results)):
         cause = f": {reading.finding}" if reading.problem else ", or has attention of its own"
         raise Unstreamable(f"looks ahead, or changes the number of steps{cause}")
