@@ -18,6 +18,9 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
+# On a GPU the workers share its memory, and the tolerances are those of float32 without TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 import hypothesis
 import keras
@@ -39,6 +42,8 @@ if keras.backend.backend() == "jax":
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
         jax.jit(abs)(1)
         os.environ["XLA_FLAGS"] = flags
+    if jax.default_backend() == "gpu":  # XLA's own kernels ignore NVIDIA's variable.
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf

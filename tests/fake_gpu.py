@@ -1,7 +1,7 @@
 """Makes a CPU pass for a GPU, with a stand-in for cuDNN that refuses what cuDNN refuses.
 
 The stand-ins read their weights from cuDNN's flat layout, as its documentation gives it,
-and leave rubbish in padded outputs.
+and leave rubbish in padded outputs. Where JAX has a GPU, the real cuDNN runs instead.
 """
 
 import contextlib
@@ -77,8 +77,7 @@ def _on_jax(calls):
     import jax.numpy as jnp
     from jax.experimental import rnn
 
-    def lstm(x, h, c, weights, lengths, *, input_size, hidden_size, num_layers, **options):
-        calls.append("lstm")
+    def stand_in(x, h, c, weights, lengths, *, input_size, hidden_size, num_layers, **options):
         assert x.size
         assert x.dtype == "float32"
         sizes = input_size, hidden_size, num_layers
@@ -86,5 +85,11 @@ def _on_jax(calls):
         y, h, c = rnn.lstm_ref(x, h, c, *parts, lengths, *sizes, **options)
         y = jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[..., None], y, RUBBISH)
         return jax.tree.map(lambda r: r + jnp.where(lengths.min() > 0, 0, jnp.nan), (y, h, c))
+
+    kernel = rnn.lstm if jax.devices()[0].platform == "gpu" else stand_in
+
+    def lstm(*args, **options):
+        calls.append("lstm")
+        return kernel(*args, **options)
 
     return [(jax, "default_backend", lambda: "gpu"), (rnn, "lstm", lstm)]

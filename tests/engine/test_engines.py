@@ -1,4 +1,4 @@
-"""Which engine runs, and the vendor engine against rows alone. A GPU is only ever faked."""
+"""Which engine runs, and the vendor engine against rows alone."""
 
 import contextlib
 import gc
@@ -217,6 +217,15 @@ class Coarse(keras.Layer):
         return previous_mask
 
 
+def default_precision():
+    """Undoes what `conftest.py` sets on a real GPU."""
+    if BACKEND != "jax":
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.default_matmul_precision(None)
+
+
 @pytest.mark.jax
 def test_the_checks_allow_for_tf32_only_on_a_gpu():
     model = keras.Sequential([kv.layers.SequenceMask(), Coarse()])
@@ -224,7 +233,7 @@ def test_the_checks_allow_for_tf32_only_on_a_gpu():
     model(kv.pad(rows))
     with pytest.raises(AssertionError, match="Padding changes"):
         kv.testing.assert_padding_invariant(model, rows)
-    with fake_gpu():
+    with fake_gpu(), default_precision():
         kv.testing.assert_padding_invariant(model, rows)
 
 
