@@ -112,7 +112,7 @@ def attending(attention, *first):
 
 def with_mask_input():
     x, mask = ids("ids"), ids("attention_mask")
-    y = Positions()(x)
+    y = embedding()(x) + stock.Embedding(TABLE + 1, UNITS)(ops.cumsum(mask, axis=1))
     attention = stock.MultiHeadAttention(2, 4)
     y += attention(y, y, attention_mask=mask[:, None, :], use_causal_mask=True)
     return ready(keras.Model({"ids": x, "attention_mask": mask}, stock.Dense(IDS)(y)))

@@ -1,0 +1,81 @@
+"""The masks that a model takes or makes for the stream's own steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._convert.parts import MaskInput
+from keras_varlen._feeding.signature import ModelInput
+from keras_varlen._graph.graph import is_container
+from keras_varlen._graph.kinds import padding_values
+from keras_varlen._keras import set_mask
+from keras_varlen._reading import Call, Spec
+from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
+
+
+class OwnMasks:
+    """Those masks, and all that operations make of them alone.
+
+    A stream skips masked steps, so at the steps that it keeps, such a mask is 1.
+    """
+
+    def __init__(self) -> None:
+        self._makers: dict[int, list[Node]] = {}  # The calls that lead to each from a mask
+        self._padding_values: dict[int, list[Any]] = {}
+
+    def __contains__(self, x: keras.KerasTensor) -> bool:
+        return id(x) in self._makers
+
+    def add_input(self, x: keras.KerasTensor, each: ModelInput) -> None:
+        if each.is_mask:
+            self._makers[id(x)] = []
+        elif x.ndim == 2:
+            self._padding_values[id(x)] = [each.padding_value]
+
+    def add_call(self, node: Node) -> None:
+        operation, given = node.operation, node.inputs
+        if isinstance(operation, MaskInput):
+            self._makers[id(node.outputs[0])] = []
+        elif isinstance(operation, keras.Layer):
+            return
+        elif all(x in self for x in given):
+            self._makers |= {id(y): self._with_makers(node) for y in symbols(node.outputs)}
+        elif padding_values(operation, node.args) == self._padding_values.get(id(given[0])):
+            self._makers[id(node.outputs)] = []
+
+    def _with_makers(self, node: Node) -> list[Node]:
+        makers = {id(each): each for x in node.inputs for each in self._makers.get(id(x), [])}
+        return [*makers.values(), node]
+
+    def split(self, node: Node) -> tuple[list[keras.KerasTensor], list[keras.KerasTensor]]:
+        """A call's other inputs, and the masks from which the rest are made.
+
+        For a call on masks alone, such as one that counts positions, they are its data.
+        """
+        inputs = inputs_of(self._with_makers(node))
+        others = [x for x in inputs if x not in self]
+        return (others, [x for x in inputs if x in self]) if others else (inputs, [])
+
+    def left_out(self, node: Node, spec_of: Callable[[Any], Spec]) -> Call:
+        """The call as a function of its other inputs, which makes those masks at any width."""
+        nodes, (data, masks) = self._with_makers(node), self.split(node)
+        whole, specs = call_of(nodes, node.outputs), list(map(spec_of, data))
+        timed = [x for x, spec in zip(data, specs, strict=True) if spec.axes]
+        # A layer that takes the mask of its memory may expect one for each of its inputs.
+        attaches = any(spec.mask_rank for spec in specs) and is_container(node.operation)
+
+        def function(tensors: list[Tensor], training: bool) -> Nest:
+            values = dict(zip(map(id, data), tensors, strict=True))
+            sizes = ops.shape(values[id(timed[0])])[:2]
+            for x in (x for x in timed if attaches and mask_rank(x)):
+                set_mask(values[id(x)], ops.ones(sizes, "bool"))
+            # A trace would fold a small constant into its results, and so differ from a wide one.
+            ones = ops.broadcast_to(ops.arange(sizes[1]) >= 0, sizes) if masks else None
+            values |= {id(x): ops.cast(ones, x.dtype) for x in masks}
+            return whole.function([values[id(x)] for x in inputs_of(nodes)], training)
+
+        return replace(whole, function=function, specs=specs)
