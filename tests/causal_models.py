@@ -58,6 +58,16 @@ class Block(keras.Layer):
         return x + self.dense(x)
 
 
+class TiledMask(Block):
+    """Its mask is made as in Keras' example of a miniature GPT."""
+
+    def call(self, x):
+        rows, steps, _ = ops.shape(x)
+        allowed = ops.arange(steps)[:, None] >= ops.arange(steps) - steps + steps
+        mask = ops.tile(ops.reshape(allowed, (1, steps, steps)), [rows, 1, 1])
+        return x + self.attention(x, x, attention_mask=mask)
+
+
 class WholeModel(keras.Model):
     """It counts positions in the same `call` that holds its blocks."""
 
@@ -92,9 +102,9 @@ def ids(name=None):
     return keras.Input((None,), dtype="int32", name=name)
 
 
-def ready(model):
+def ready(model, width=3):
     if not isinstance(model, keras.Function):
-        model(np.ones((1, 3), "int32"))
+        model(np.ones((1, width), "int32"))
     randomize(model)
     return model
 
@@ -121,12 +131,25 @@ def with_mask_input():
 def translator(in_block=False):
     source, target = ids("source"), ids("target")
     memory = stock.Embedding(IDS, UNITS, mask_zero=True)(source)
-    memory = stock.MultiHeadAttention(2, 4)(memory, memory)
+    memory = stock.Rescaling(5)(memory)
     x = MaskingPositions()(target)
     if in_block:
         x = CrossBlock()([x, memory])
     else:
-        x = stock.MultiHeadAttention(2, 4)(Block()(x), memory)
+        x = Block()(x)
+        for _ in "ab":  # Keras' first layer takes the mask off the memory.
+            x = stock.Add()([x, stock.MultiHeadAttention(2, 4)(x, memory)])
+    return ready(keras.Model({"source": source, "target": target}, stock.Dense(IDS)(x)))
+
+
+def last_index(model):
+    return keras.Model(model.input, model.output[:, -1])
+
+
+def recurrent_translator():
+    source, target = ids("source"), ids("target")
+    state = stock.GRU(UNITS)(embedding(mask_zero=True)(source))
+    x = stock.GRU(UNITS, return_sequences=True)(embedding()(target), initial_state=state)
     return ready(keras.Model({"source": source, "target": target}, stock.Dense(IDS)(x)))
 
 
@@ -146,12 +169,19 @@ MODELS = {
         stock.GroupQueryAttention(2, 4, 2, **WINDOW), embedding(), Rotary()
     ),
     "blocks": lambda: chain(MaskingPositions(), Block(), Block(2)),
+    "fixed width": lambda: ready(
+        keras.Sequential(
+            [keras.Input((9,), dtype="int32"), Positions(), TiledMask(), stock.Dense(IDS)]
+        ),
+        9,
+    ),
     "subclass": lambda: ready(WholeModel()),
     "subclass with a window": lambda: ready(WholeModel(stock.Conv1D(UNITS, 2, padding="causal"))),
     "mask input": with_mask_input,
     "running sum": lambda: chain(embedding(), stock.Lambda(lambda x: ops.cumsum(x, axis=1))),
     "recurrent": lambda: chain(embedding(mask_zero=True), stock.GRU(UNITS, return_sequences=True)),
     "last step": lambda: chain(embedding(), stock.SimpleRNN(UNITS)),
+    "last index": lambda: last_index(MODELS["attention"]()),
     "convolutional": lambda: chain(embedding(), stock.Conv1D(UNITS, 3, padding="causal")),
 }
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -40,10 +39,6 @@ def rounds_matmuls() -> bool:
 
 def no_autograph(function: Function) -> Function:
     return function
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    return jax.ensure_compile_time_eval()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

@@ -1,7 +1,6 @@
 """What each backend module must define. mypy holds the modules to it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import keras
@@ -50,9 +49,6 @@ class Primitives(Protocol):
 
     def no_autograph(self, function: Function, /) -> Function:
         """Keeps TensorFlow from rewriting a function that has no control flow on tensors."""
-
-    def eagerly(self) -> AbstractContextManager[Any]:
-        """Within this, operations on host values run at once, even during a trace."""
 
     def from_strings(self, array: np.ndarray, /) -> Tensor:
         """An array of strings, in a form that Keras' data adapters accept."""

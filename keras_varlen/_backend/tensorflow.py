@@ -1,7 +1,6 @@
 """Backend primitives on TensorFlow. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
@@ -43,10 +42,6 @@ def rounds_matmuls() -> bool:
 
 def no_autograph(function: Function) -> Function:
     return tf.autograph.experimental.do_not_convert(function)  # Converting takes a second.
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    return tf.init_scope()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

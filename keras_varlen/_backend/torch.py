@@ -1,7 +1,6 @@
 """Backend primitives on PyTorch. `protocols.py` documents them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -43,10 +42,6 @@ def rounds_matmuls() -> bool:
 
 def no_autograph(function: Function) -> Function:
     return function
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    return nullcontext()
 
 
 def from_strings(array: np.ndarray) -> Tensor:

@@ -128,7 +128,7 @@ class Start:
         if told or each.padding_value is None or each.ragged:
             return ()
         if plan.covers and each.dtype != "string":
-            return (ValueMask(each.padding_value, len(each.axes), dtype=_policy(x)),)
+            return (ValueMask(each.padding_value, len(each.axes), dtype=policy_for(x)),)
         # A value that is tested only after other layers have changed it must be tested first.
         if self._original.uses[each.index].padding_values:
             return ()
@@ -171,12 +171,12 @@ def _sequence_mask(
     each: ModelInput, x: keras.KerasTensor, infer_from: Any, side: str
 ) -> keras.Layer:
     """The layer that masks an input, from its lengths or else from `infer_from`."""
-    policy, filler = _policy(x), "" if each.dtype == "string" else 0
+    policy, filler = policy_for(x), "" if each.dtype == "string" else 0
     layer = layers.SequenceMask(filler, infer_from=infer_from, side=side, dtype=policy)
     inferred_twice = infer_from is not None and len(each.axes) == 2
     return layers.TimeDistributed(layer, dtype=policy) if inferred_twice else layer
 
 
-def _policy(x: keras.KerasTensor) -> str:
+def policy_for(x: keras.KerasTensor) -> str:
     """A policy that leaves casting to the layers that did it in the original."""
     return x.dtype if is_float(x.dtype) else "float32"

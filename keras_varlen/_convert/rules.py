@@ -43,6 +43,10 @@ def filler(node: Node) -> tuple[str, int | None] | None:
     return _FILLERS[name], 0 if name.endswith("Softmax") else None
 
 
+def takes_last_step(node: Node) -> bool:
+    return _name(node) == "GetItem" and _key(node) == (_ALL, -1)
+
+
 def substitute(node: Node) -> keras.Layer | None:
     """A layer that does to the call's first argument what the call does, and honours its mask."""
     old, name, x = node.operation, _name(node), node.inputs[0]

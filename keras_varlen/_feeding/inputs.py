@@ -107,6 +107,7 @@ class ModelInputs:
     def is_mask(self, index: int) -> bool:
         """Whether an input is used as a mask, or is named like `padding_mask`."""
         is_named = "mask" in self.words(index) and bool(self.words(index) & _MASK_KINDS)
+        is_named = is_named and "key" not in self.words(index)  # In PyTorch, that marks padding.
         has_form = len(self) > 1 and len(self.specs[index].shape) == 2
         return has_form and (is_named or self.uses[index].is_mask)
 

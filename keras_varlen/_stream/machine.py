@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import ops, tree
@@ -13,7 +14,7 @@ from keras_varlen._core import masking
 from keras_varlen._feeding.examples import Batch
 from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._feeding.signature import ModelSignature
-from keras_varlen._keras import hooks, set_mask
+from keras_varlen._keras import get_mask, hooks, set_mask
 from keras_varlen._reading.nodes import symbols
 from keras_varlen._stream import steps
 from keras_varlen._stream.program import Program
@@ -21,6 +22,23 @@ from keras_varlen._stream.program import Program
 State = dict[str, Tensor]
 Advance = Callable[[list[Tensor], Tensor, State], tuple[Nest, dict[int, Tensor], State]]
 """From a chunk's sequences, its mask and a state to outputs, their masks and the next state."""
+
+
+class _Fixed:
+    """A tensor that serves many calls, and its mask, which Keras' attention takes off it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.mask = tensor, get_mask(tensor)
+
+
+def _looked_up(nest: Nest, values: dict[int, Any]) -> Nest:
+    def value(symbol: Any) -> Any:
+        if isinstance(found := values.get(id(symbol), symbol), _Fixed):
+            set_mask(found.tensor, found.mask)
+            return found.tensor
+        return found
+
+    return tree.map_structure(value, nest)
 
 
 class Machine:
@@ -68,12 +86,12 @@ class Machine:
         for each, symbol in zip(signature.inputs, program.inputs, strict=True):
             value = None if each.is_length else next(data)
             if each.axes != program.axis:
-                fixed[id(symbol)] = each.told(lengths, masks) if each.is_length else value
+                fixed[id(symbol)] = _Fixed(each.told(lengths, masks) if each.is_length else value)
         with hooks.quiet_about_masks():
             for node in program.fixed:
-                operation, args, kwargs, _ = node.on(fixed)
+                args, kwargs = _looked_up(node[1:3], fixed)
                 kwargs.pop("training", None)
-                node.note(operation(*args, **kwargs), fixed)
+                node.note(tree.map_structure(_Fixed, node.operation(*args, **kwargs)), fixed)
         own = [each.step.for_one_memory() for each in self._instructions]
         return lambda *chunk: self._advance(own, dict(fixed), *chunk)
 
@@ -97,7 +115,7 @@ class Machine:
             sources = program.inputs if takes_lengths else symbols(arguments)
             given = [masks.get(id(s)) for s in sources]
             given += [ops.cast(values[id(s)], "bool") for s in symbols(own_masks)]
-            args, kwargs = tree.map_structure(lambda s: values.get(id(s), s), arguments)
+            args, kwargs = _looked_up(arguments, values)
             step = own[index]
             outputs, mask, states[index] = step(
                 args, kwargs, _lengths.one_mask(given), states[index]
@@ -110,7 +128,7 @@ class Machine:
         flat = tree.flatten(program.outputs)
         found = {index: masks[id(y)] for index, y in enumerate(flat) if id(y) in masks}
         return (
-            tree.map_structure(lambda y: values[id(y)], program.outputs),
+            _looked_up(program.outputs, values),
             found,
             self._named(states),
         )

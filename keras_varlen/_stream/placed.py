@@ -23,9 +23,10 @@ from keras_varlen._core.values import dtype_of, is_float, to_numpy
 from keras_varlen._keras import get_mask, hooks, own_call, set_mask
 from keras_varlen._reading import Call, origin
 from keras_varlen._reading.stand_ins import by_name
-from keras_varlen._stream.places import Places
+from keras_varlen._stream.places import InPlace, Places
 from keras_varlen._stream.steps import Result, Step
 from keras_varlen._stream.survey import HEADED, MASKS, Survey, Unstreamable, window_of
+from keras_varlen.layers._base import with_mask
 
 
 class Placed(Step):
@@ -64,10 +65,13 @@ class Placed(Step):
             with keras.StatelessScope():
                 run(tensors)
         except Exception as error:  # Each backend refuses in its own way.
-            cause = summary(error).rstrip(".")
-            raise Unstreamable(f"does not take {self.width} steps ({cause})") from error
+            problem = f"does not take {self.width} steps. Its table of positions may be shorter"
+            raise Unstreamable(f"{problem} ({summary(error).rstrip('.')})") from error
         if run.ahead:
-            raise Unstreamable(f"looks ahead, as the `attention_mask` of {run.ahead!r} allows")
+            raise Unstreamable(
+                f"looks ahead, as the `attention_mask` of {run.ahead!r} lets a step read a later "
+                "one, or none and so all"
+            )
         return [(tuple(x.shape[1:]), dtype_of(x)) for x in run.buffers]
 
     def for_one_memory(self) -> Step:
@@ -83,7 +87,7 @@ class Placed(Step):
 
     def __call__(self, args: Any, kwargs: Any, mask: Tensor, state: Nest) -> Result:
         if self.survey.is_stepwise:
-            return Result(_Run(self, None)(args), mask)
+            return Result(_Run(self, InPlace())(args), mask)
         seen, buffers = state
         places = Places(seen, mask, self.width)
         total, run = seen + places.count, _Run(self, places, buffers)
@@ -103,9 +107,9 @@ class Placed(Step):
 
 
 class _Run:
-    """One call on a chunk. Without `places`, the chunk stands for the full width."""
+    """One call on a chunk."""
 
-    def __init__(self, step: Placed, places: Places | None, old: Nest = ()) -> None:
+    def __init__(self, step: Placed, places: Places | InPlace, old: Nest = ()) -> None:
         self._step, self._old = step, iter(old)
         self._places: Any = places
         self._calls = iter(enumerate(step.survey.attention))
@@ -121,8 +125,8 @@ class _Run:
         with (
             own_call(False),
             hooks.quiet_about_masks(),
-            hooks.watching(watched if self._places else [], self._watch),
-            hooks.attending(headed if self._places else [], self._between_projections),
+            hooks.watching(watched, self._watch),
+            hooks.attending(headed, self._between_projections),
         ):
             return call.function(tensors, False)
 
@@ -133,14 +137,11 @@ class _Run:
         return self.buffers[-1]
 
     def _wide(self, x: Tensor) -> Tensor:
-        if self._places is None:
-            return x
         return self._kept(x) if self._step.survey.remembers else self._places.spread(x)
 
     def _narrow(self, x: Tensor) -> Tensor:
         chunk = self._places.chunk(x)
-        set_mask(chunk, None)
-        return chunk
+        return chunk if get_mask(chunk) is None else with_mask(ops.copy(chunk), None)
 
     def _watch(self, layer: Any, call: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
         if self._inside is not None:
@@ -175,11 +176,11 @@ class _Run:
         return y
 
     def _within(self, attend: Callable[..., Nest], call: Callable[..., Nest], named: Any) -> Nest:
-        self._inside = attend
-        try:
-            return call(**named)
-        finally:
-            self._inside = None
+        self._inside, masks = attend, [(x, get_mask(x)) for x in named.values() if ops.is_tensor(x)]
+        outputs, self._inside = call(**named), None
+        for x, mask in masks:  # Keras has taken them off, but a later layer may attend to `x` too.
+            set_mask(x, mask)
+        return outputs
 
     def _between_projections(
         self, layer: keras.Layer, own: Callable[..., Nest], /, *args: Any, **kwargs: Any
@@ -230,10 +231,7 @@ class _Run:
     def _of_queries(self, mask: Tensor) -> Tensor:
         if mask.shape[2] == 1:
             return mask
-        positions = ops.minimum(self._places.positions, self._places.width - 1)
-        mask = ops.swapaxes(mask, 1, 2)
-        rows = ops.take(mask[0], positions, 0) if mask.shape[0] == 1 else self._places.chunk(mask)
-        return ops.swapaxes(rows, 1, 2)
+        return ops.swapaxes(self._places.chunk(ops.swapaxes(mask, 1, 2)), 1, 2)
 
 
 class _Rehearsal(_Run):
@@ -246,8 +244,11 @@ class _Rehearsal(_Run):
         return super()._kept(x)
 
     def _allowed(self, layer: keras.Layer, kind: str, named: dict[str, Any]) -> Tensor | None:
-        if kind == "self" and not named.get("use_causal_mask"):
+        if kind == "self" and named.get("attention_mask") is not None:
             width, mask = self._places.width, to_numpy(named["attention_mask"]).astype(bool)
-            if np.triu(np.broadcast_to(mask, (*mask.shape[:-2], width, width)), 1).any():
+            mask = np.broadcast_to(mask, (*mask.shape[:-2], width, width))
+            reads_later = not named.get("use_causal_mask") and np.triu(mask, 1).any()
+            is_made_up = self._step.survey.remembers and named.get("use_causal_mask")
+            if reads_later or not (is_made_up or np.tril(mask).any(axis=-1).all()):
                 self.ahead = layer.name
         return super()._allowed(layer, kind, named)

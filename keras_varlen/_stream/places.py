@@ -40,8 +40,19 @@ class Places:
         """The chunk's steps of a tensor that has the full width on axis 1."""
         if id(full) in self._chunks:
             return self._chunks[id(full)][1]
-        return native.take_steps(full, ops.minimum(self.positions, self.width - 1))
+        places = ops.minimum(self.positions, self.width - 1)
+        is_shared = full.shape[0] == 1  # As a mask may be, by all rows
+        return ops.take(full[0], places, 0) if is_shared else native.take_steps(full, places)
 
     def _noted(self, full: Tensor, x: Tensor) -> Tensor:
         self._chunks[id(full)] = full, x
         return full
+
+
+class InPlace:
+    """Stands for `Places` where no position matters, so that a chunk stays as it is."""
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x
+
+    chunk = spread

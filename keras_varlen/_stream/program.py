@@ -8,6 +8,8 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
+from keras_varlen._convert.entries import policy_for
+from keras_varlen._convert.rules import takes_last_step
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
 from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls
@@ -119,7 +121,7 @@ class Program:
         graph: Graph | None
         if isinstance(layer, keras.Function):
             graph, node = graph_of(layer), node._replace(args=args[:1], kwargs={})
-        elif not self._may_open(node) or (graph := opened(node, for_inference=True)) is None:
+        elif not self._may_open(node) or (graph := opened(self._free(node), True)) is None:
             return None
         values = dict(zip(map(id, graph.inputs), node.inputs, strict=True))
         for each in graph.nodes:
@@ -134,6 +136,12 @@ class Program:
             if (refusal := self._refusal(y)) and not self._refusal(node.inputs):
                 self._refusals[id(y)] = y, ValueError(f"{refusal} It is inside {layer.name!r}.")
         return outputs
+
+    def _free(self, node: Node) -> Node:
+        """The call at any width, so that its graph freezes no positions."""
+        timed = (x for x in node.inputs if id(x) in self.sequences)
+        shapes = ((x, (x.shape[0], None, *x.shape[2:])) for x in timed)
+        return node.on({id(x): keras.KerasTensor(shape, x.dtype) for x, shape in shapes})
 
     def _may_open(self, node: Node) -> bool:
         if isinstance(node.operation, keras.Model):
@@ -150,6 +158,8 @@ class Program:
                 if (lengths := kwargs.get("valid_length")) is not None:
                     args = self._apply(layers.SequenceMask(), args[0], lengths), *args[1:]
                 return self._apply(operation.layer, *args, **skipped_keywords(kwargs))
+            if takes_last_step(node_of(operation, args, kwargs)):
+                return self._apply(layers.SequenceLast(dtype=policy_for(args[0])), args[0])
             is_wrapper = (
                 isinstance(operation, layers.KeepMask) and declared(operation) != "stepwise"
             )

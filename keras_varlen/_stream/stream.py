@@ -56,19 +56,24 @@ def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = Non
     return Stream(model, axes, max_length=max_length)
 
 
-def program_of(inputs: ModelInputs, axes: Any) -> tuple[ModelSignature, Program]:
-    """Reads a model, of whose axes all but the one that its outputs follow are memories."""
+def program_of(
+    inputs: ModelInputs, axes: Any, parts: bool = False
+) -> tuple[ModelSignature, Program]:
+    """Reads a model, of whose axes all but the one that its outputs follow are memories.
+
+    Without attention or `parts`, sequences are on one axis unless the model or `axes` parts them.
+    """
     model = inputs.model
     attends = any(isinstance(layer, HEADED) for layer in sublayers(model))
-    signature = read_signature(inputs, axes, one_axis=not attends)
+    signature = read_signature(inputs, axes, one_axis=not (attends or parts))
     levels = signature.levels
     if len(levels) == 1:
         return signature, Program(inputs, signature, levels[0])
     axis: Axes = ("t",)
-    if attends and levels:
+    if levels:
         places = (each.place for each in judge(model, signature, attach=True).reading.outputs)
         axis = next((levels[place // 2] for place in places if isinstance(place, int)), axis)
-    if not attends or signature.keyword or axis not in levels or max(map(len, levels)) > 1:
+    if signature.keyword or axis not in levels or max(map(len, levels)) > 1:
         raise signature.error(
             f"A stream advances along one axis, but {model.name!r} has {len(levels)}."
         )

@@ -34,7 +34,7 @@ class Survey(NamedTuple):
     attention: list[tuple[keras.Layer, Kind]]  # Each call, in order
     remembers: bool  # Whether the code between those layers reads earlier steps
     is_stepwise: bool  # Whether a chunk needs no state at all
-    has_masks: bool  # Whether a mask must show that attention is causal
+    has_masks: bool  # Whether it builds a mask of all pairs of steps
 
 
 class Unstreamable(Exception):
@@ -63,7 +63,7 @@ def survey(call: Call) -> Survey:
         attention.append((layer, kind := _kind(layer, named, own)))
         if kind == "self":
             remembers |= any(own[name].has_data for name in MASKS if name in own)
-            has_masks |= not named.get("use_causal_mask")
+            has_masks |= "attention_mask" in own
     has_cache = any(kind == "self" for _, kind in attention)
     narrow = [layer for layer, is_placed in placed.items() if is_placed]
     return Survey(narrow, attention, remembers, not (reading.lag or has_cache), has_masks)

@@ -113,7 +113,7 @@ class _Generator:
 
     def __init__(self, inputs: ModelInputs, axes: Any) -> None:
         self._model = inputs.model
-        self._signature, self._program = signature, program = program_of(inputs, axes)
+        self._signature, self._program = signature, program = program_of(inputs, axes, parts=True)
         self.axes = {each.name: each.entry for each in signature.inputs}
         own = [index for index, each in enumerate(signature.data) if each.axes == program.axis]
         if len(own) > 1 or len(signature.data[own[0]].shape) > 1:
@@ -131,7 +131,8 @@ class _Generator:
         tables = (
             x.input_dim for x in sublayers(self._model) if isinstance(x, keras.layers.Embedding)
         )
-        self._known = max([self.vocabulary, *tables])
+        # A model may read more ids than it gives, such as one that starts a row.
+        self._known = min((n for n in tables if n >= self.vocabulary), default=self.vocabulary)
         self._machine = functools.cache(functools.partial(Machine, self._model, signature, program))
         self._compiled = functools.cache(self._compile)
         self._source = keras.random.SeedGenerator(0)

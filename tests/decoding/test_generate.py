@@ -33,7 +33,16 @@ def lists(rows):
     return [row.tolist() for row in rows]
 
 
-NAMES = ["ours", "blocks", "subclass", "mask input", "recurrent", "last step", "convolutional"]
+NAMES = [
+    "ours",
+    "blocks",
+    "subclass",
+    "mask input",
+    "recurrent",
+    "last step",
+    "last index",
+    "convolutional",
+]
 
 
 @pytest.mark.parametrize("name", marked(NAMES, jax=["ours"], torch=NAMES, oldest=["ours"]))
@@ -48,10 +57,14 @@ def test_greedy_tokens_are_those_of_each_prompt_alone(name):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("in_block", [False, True])
-def test_a_translator(in_block):
-    model, starts = never_zero(models.translator(in_block)), [[1], [1], [1, 7]]
+@pytest.mark.parametrize("kind", ["layers", "block", "recurrent"])
+def test_a_translator(kind):
+    model = (
+        models.recurrent_translator() if kind == "recurrent" else models.translator(kind == "block")
+    )
+    model, starts = never_zero(model), [[1], [1], [1, 7]]
     expected = [uncached(model, own, 5, source=x) for x, own in zip(PROMPTS, starts, strict=True)]
+    assert expected != [uncached(model, own, 5, source=PROMPTS[0]) for own in starts]
     found = generate(model, {"source": PROMPTS, "target": starts}, max_new_tokens=5)
     assert lists(found) == expected
 

@@ -16,7 +16,7 @@ def test_the_examples_in_the_manual(monkeypatch):
     names = {}
     exec("\n".join(examples(ROOT / "docs" / "pretrained.md")), names)
     task, copy, data, kv = (names[name] for name in ("task", "copy", "data", "kv"))
-    assert_close(task.predict(names["texts"], verbose=0), kv.predict(copy, data, verbose=0))
+    assert_close(kv.predict(task, data, verbose=0), kv.predict(copy, data, verbose=0))
 
 
 def test_the_tutorial(tmp_path):

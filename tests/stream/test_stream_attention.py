@@ -14,7 +14,7 @@ import keras_varlen as kv
 ROWS = [np.random.default_rng(n).integers(1, models.IDS, n) for n in (9, 4, 7)]
 SOURCES = [[3, 1, 4, 1, 5], [9], [2, 6]]
 CHUNKS = [[1, 0, 1], [3, 4, 1], [1, 0, 1], [4, 0, 4]]
-CACHED = [name for name in MODELS if name not in ("recurrent", "last step", "convolutional")]
+CACHED = [name for name in MODELS if not name.startswith(("recurrent", "last", "conv"))]
 
 
 def streamed(stream, wrap=lambda x, lengths: (x, lengths), state=None):
@@ -29,7 +29,9 @@ def streamed(stream, wrap=lambda x, lengths: (x, lengths), state=None):
     return list(map(np.concatenate, found)), state
 
 
-@pytest.mark.parametrize("name", marked(CACHED, jax=["subclass"], torch=CACHED, oldest=["blocks"]))
+@pytest.mark.parametrize(
+    "name", marked(CACHED, jax=["subclass", "fixed width"], torch=CACHED, oldest=["blocks"])
+)
 def test_chunks_equal_whole_rows(name):
     model = MODELS[name]()
     found, _ = streamed(kv.stream(model, max_length=9))
@@ -119,12 +121,13 @@ class Unmasked(models.Block):
         (lambda: models.chain(models.embedding(), models.Block(name="b")), None, "`max_length`"),
         (lambda: models.chain(models.Positions(name="p")), 41, "'p'.* not take 41 steps"),
         (lambda: models.chain(models.embedding(), models.Block(2, 1, name="b")), 9, "'b'.* ahead"),
+        (lambda: models.chain(models.embedding(), models.Block(2, -1)), 9, "none and so all"),
         (lambda: models.chain(models.embedding(), Unmasked(name="b")), 9, "ahead.* inside 'b'"),
         (lambda: models.attending(Biased(2, 4, name="b")), 9, "'b'.* its own kind"),
         (lambda: models.chain(models.embedding(), Relative(name="r")), 9, "'r'.* width"),
         (lambda: models.chain(models.embedding(), models.Block(2)), 2**14 + 1, "limit is 16,384"),
     ],
-    ids=["no max_length", "table", "mask", "not causal", "own scores", "width", "limit"],
+    ids=["no max_length", "table", "mask", "strict", "not causal", "own scores", "width", "limit"],
 )
 def test_what_cannot_stream_is_named(make, max_length, words):
     with pytest.raises(ValueError, match=words):

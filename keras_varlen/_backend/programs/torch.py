@@ -75,7 +75,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        is_small = all(not isinstance(x, FakeTensor) and x.numel() < 3 for x in tensors)
+        most = 8 if name in ("detach", "_to_copy") else 2  # Keras reads sizes in Python too.
+        is_small = all(not isinstance(x, FakeTensor) and x.numel() <= most for x in tensors)
         of_seeds = tensors and is_small and not any(x.is_floating_point() for x in tensors)
         if name == "full" and not args[0] and type(args[1]) is int:  # It may go into a seed.
             return op(*args, **kwargs)

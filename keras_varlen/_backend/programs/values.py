@@ -45,8 +45,24 @@ def opaque(name: str, shape: Sizes, operands: Sequence[Value], detail: Any = Non
 def elementwise(
     name: str, shape: Sizes, operands: Sequence[Value], kind: str = "", detail: Any = None
 ) -> Value:
+    if kind == "add" and (places := _cancelled(name, operands)):
+        return places
     routes = [range(len(shape) - len(x.shape), len(shape)) for x in operands]
     return Value(name, shape, operands, routes, kind, detail)
+
+
+def _cancelled(name: str, operands: Sequence[Value]) -> Value | None:
+    """The range in `range - n + n`, where a common form of causal mask cancels the width."""
+    first = operands[0]
+    if not name.lower().startswith("add") or first.name.lower() != "sub" or len(operands) != 2:
+        return None
+    places, *numbers = *first.operands, operands[1]
+    is_range = "range" in (
+        places.kind,
+        *(x.kind for x in places.operands if x.shape == places.shape),
+    )
+    are_known = len(numbers) == 2 and all(x.kind == "constant" and not x.shape for x in numbers)
+    return places if is_range and are_known and numbers[0].detail == numbers[1].detail else None
 
 
 def labelled(
