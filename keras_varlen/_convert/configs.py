@@ -20,8 +20,8 @@ def config_of(layer: keras.Layer, own: Callable[[], dict[str, Any]]) -> dict[str
         names = [each.name for each in taken if each.kind is not each.VAR_KEYWORD]
         if not all(hasattr(layer, name) for name in names):
             raise
-    own = {name: getattr(layer, name) for name in names}
-    return {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy, **own}
+    given = {name: getattr(layer, name) for name in names}
+    return {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy, **given}
 
 
 @contextlib.contextmanager
