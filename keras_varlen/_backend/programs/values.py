@@ -57,10 +57,8 @@ def _cancelled(name: str, operands: Sequence[Value]) -> Value | None:
     if not name.lower().startswith("add") or first.name.lower() != "sub" or len(operands) != 2:
         return None
     places, *numbers = *first.operands, operands[1]
-    is_range = "range" in (
-        places.kind,
-        *(x.kind for x in places.operands if x.shape == places.shape),
-    )
+    sources = places.operands if places.kind in ("broadcast", "copy") else [places]
+    is_range = [x.kind for x in sources] == ["range"]
     are_known = len(numbers) == 2 and all(x.kind == "constant" and not x.shape for x in numbers)
     return places if is_range and are_known and numbers[0].detail == numbers[1].detail else None
 
