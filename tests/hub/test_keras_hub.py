@@ -176,8 +176,10 @@ def test_gpt2_generates_with_a_cache(is_converted):
 
 @pytest.mark.parametrize("name", ["BERT", "Llama"])
 def test_what_cannot_stream_is_named(name):
+    backbone = BACKBONES[name]()
+    steps = backbone.output["sequence_output"] if name == "BERT" else backbone.output
     with pytest.raises(ValueError, match="transformer_layer_0"):
-        kv.stream(BACKBONES[name](), max_length=8)
+        kv.stream(keras.Model(backbone.input, steps), max_length=8)
 
 
 @pytest.mark.parametrize("side", ["pre", "post"])
