@@ -7,6 +7,7 @@ from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._export.export import export
+from keras_varlen._fit.fit import evaluate, fit
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
 from keras_varlen._predict.predict import predict
@@ -25,7 +26,9 @@ __all__ = [
     "copy_weights",
     "data",
     "decoding",
+    "evaluate",
     "export",
+    "fit",
     "from_torch",
     "layers",
     "losses",

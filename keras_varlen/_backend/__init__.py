@@ -30,6 +30,12 @@ XLA_BRANCHES_TO_LOOPS = NAME == "jax"
 LOOPS_WAIT_FOR_HOST = NAME == "tensorflow"
 """Whether, on an accelerator, a loop under autodiff copies values to the host at each step."""
 
+COMPILES_BY_DEFAULT = NAME == "jax"
+"""Whether, on any device, a plain `compile()` makes each shape of batch a compile."""
+
+READS_TF_DATA = NAME == "tensorflow"
+"""Whether Keras turns any data for `fit` into a `tf.data.Dataset`."""
+
 native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
 dynamic = cast(Dynamic, native)  # Only where sizes may vary, or values are concrete
 # Only where there is no `native.xla_obstacle()`
@@ -46,6 +52,24 @@ if TYPE_CHECKING:
 def require_tensorflow(name: str, advice: str) -> None:
     if NAME != "tensorflow":
         raise RuntimeError(f"`{name}` needs the TensorFlow backend, not {NAME!r}. {advice}")
+
+
+def replicas(model: keras.Model) -> int:
+    """Among how many devices Keras splits each batch of a model."""
+    if NAME == "tensorflow":
+        return model.distribute_strategy.num_replicas_in_sync
+    distribution = keras.distribution.distribution()
+    return distribution.num_model_replicas if distribution else 1
+
+
+def deals_out_batches() -> bool:
+    """Whether Keras gives each of several processes other batches of a data set."""
+    distribution = keras.distribution.distribution()
+    if distribution is None or not distribution.auto_shard_dataset:
+        return False
+    if NAME == "jax":
+        return importlib.import_module("jax").process_count() > 1
+    return getattr(distribution, "num_processes", 1) > 1  # Earlier, only JAX had distributions.
 
 
 def staged(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Reads a whole model, to say whether padding can change its results."""
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import keras
@@ -32,13 +33,39 @@ def judge(
 
     The axis `unpadded` is read as one that never has padding.
     """
-    levels, data = signature.levels, signature.data
-    masks = [each for each in signature.inputs if each.is_mask]
-    # Outer axes have even numbers, and inner ones odd numbers.
-    numbers = {level: 2 * index + len(level) - 1 for index, level in enumerate(levels)}
     # The model pads raw strings itself, to a width that no trace shows.
-    if not levels:
+    if not signature.levels:
         return Verdict(None, Reading([], trusts=True))
+    return judge_call(model_call(model, signature, attach, unpadded), signature, training)
+
+
+def judge_call(call: Call, signature: ModelSignature, training: bool, rows: bool = True) -> Verdict:
+    """Without `rows`, a model may let its rows meet, as a contrastive one does."""
+
+    def reading(call: Call) -> Reading:
+        return read(call, training=(False, True)[: 1 + training], rows=rows, losses=training)
+
+    found = reading(call)
+    if not found.outputs and any(None in each.shape[2:] for each in call.specs):
+        square = reading(replace(call, specs=tied(call.specs)))  # As for a matrix of neighbours
+        found = square if square.outputs else found
+    if found.problem:
+        return Verdict(found.finding, found)
+    counts = signature.pads_left and found.lag
+    return Verdict(COUNTS if counts else None, found)
+
+
+def numbered_axes(signature: ModelSignature) -> dict[Axes, int]:
+    """Each axis' number in a reading. Outer axes have even numbers, and inner ones odd numbers."""
+    return {level: 2 * index + len(level) - 1 for index, level in enumerate(signature.levels)}
+
+
+def model_call(
+    model: keras.Model, signature: ModelSignature, attach: bool = False, unpadded: Axes = ()
+) -> Call:
+    """A whole model, as the reader takes it."""
+    levels, data, numbers = signature.levels, signature.data, numbered_axes(signature)
+    masks = [each for each in signature.inputs if each.is_mask]
 
     def spec(each: ModelInput) -> Spec:
         shape = (signature.fixed_width(each.axes),) if each.is_mask else each.shape
@@ -74,16 +101,4 @@ def judge(
             run = model.call if isinstance(model, keras.Function) else model
             return run(inputs, **keywords, training=training)
 
-    def reading(specs: list[Spec]) -> Reading:
-        call = Call(function, specs, [model])
-        return read(call, training=(False, True)[: 1 + training], losses=training)
-
-    specs = [*map(spec, data), *map(lengths, levels), *map(spec, masks)]
-    found = reading(specs)
-    if not found.outputs and any(None in each.shape[2:] for each in specs):
-        square = reading(tied(specs))  # As for a matrix of neighbours
-        found = square if square.outputs else found
-    if found.problem:
-        return Verdict(found.finding, found)
-    counts = signature.pads_left and found.lag
-    return Verdict(COUNTS if counts else None, found)
+    return Call(function, [*map(spec, data), *map(lengths, levels), *map(spec, masks)], [model])

@@ -20,6 +20,7 @@ from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import in_safe_mode
+from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 
 from keras_varlen._keras.assumptions import relies_on
 
@@ -32,6 +33,7 @@ __all__ = [
     "compute_output_spec",
     "get_mask",
     "get_tensor_attr",
+    "get_tensor_spec",
     "in_symbolic_scope",
     "relies_on",
     "set_mask",

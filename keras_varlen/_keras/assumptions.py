@@ -63,6 +63,7 @@ ASSUMPTIONS = {
         "keep empty rows out of the metrics",
         "trainers.compile_utils:CompileMetrics.update_state",
     ),
+    "_aggregate_additional_loss": ("weigh the losses of layers", "models.model:Model.compute_loss"),
     "_loss_tracker": ("report the exact mean loss", "models.model:Model.metrics.fget"),
     "_distributed_dataset": (
         "keep `fit` from idling between epochs",

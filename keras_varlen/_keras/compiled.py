@@ -1,5 +1,6 @@
 """What a model was compiled with, and whether Keras' own code trains it."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,20 +8,39 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import call_that_made, from_keras
+from keras_varlen._keras import call_that_made
+from keras_varlen._keras.training import ignored_class
 
 
 def is_stock(model: keras.Model, *methods: str) -> bool:
-    """Whether the model leaves these methods to Keras."""
-    return all(from_keras(getattr(model, name)) for name in methods)
+    """Whether the model leaves these methods to Keras. The ledger's hooks do not count."""
+    return all(
+        getattr(type(model), name) is getattr(keras.Model, name)
+        and inspect.ismethod(inspect.unwrap(getattr(model, name), stop=inspect.ismethod))
+        for name in methods
+    )
 
 
-def count_losses(model: keras.Model) -> int:
-    return len(tree.flatten(_given_loss(model)))
+def scores(model: keras.Model) -> list[Any]:
+    """All losses and metrics, as they were given."""
+    return [each for each in tree.flatten([_given_loss(model), _given_metrics(model)]) if each]
 
 
 def _given_loss(model: keras.Model) -> Nest:
-    return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
+    return None if model._compile_loss is None else model._compile_loss._user_loss
+
+
+def _given_metrics(model: keras.Model) -> list[Nest]:
+    given = model._compile_metrics
+    return [] if given is None else [given._user_metrics, given._user_weighted_metrics]
+
+
+def ignored_classes(model: keras.Model, targets: Nest) -> Nest:
+    """The label that the loss of each target leaves out, or None."""
+    names = tree.pack_sequence_as(targets, list(map(str, range(len(tree.flatten(targets))))))
+    ignores = any(ignored_class(each) is not None for each in tree.flatten(_given_loss(model)))
+    losses = losses_by_target(model, names) if ignores else {}
+    return tree.map_structure(lambda name: ignored_class(losses.get(name)), names)
 
 
 def losses_by_target(model: keras.Model, targets: Nest) -> dict[str, Any]:
@@ -73,7 +93,6 @@ def scores_of(model: keras.Model, layer: keras.Layer) -> tuple[list[Any], list[A
             given = given[index] if len(given) == len(makers) else None
         return [each for each in tree.flatten(given) if each is not None]
 
-    compiled = getattr(model, "_compile_metrics", None)
-    metrics = [] if compiled is None else [compiled._user_metrics, compiled._user_weighted_metrics]
     [index] = indices
-    return own(_given_loss(model), index), [x for given in metrics for x in own(given, index)]
+    metrics = [each for given in _given_metrics(model) for each in own(given, index)]
+    return own(_given_loss(model), index), metrics

@@ -37,7 +37,7 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
     order = np.argsort(keys, kind="stable")
     keys = rounded(keys)[order]
     distinct, counts = np.unique(keys, return_counts=True)
-    boundaries = np.array(best_boundaries(distinct, counts, batching.max_shapes))
+    boundaries = np.array(best_boundaries(distinct, counts, batching.max_shapes or 4))
     buckets = np.searchsorted(boundaries, keys)
     plan = []
     for bucket, size in enumerate(batching.sizes(boundaries).tolist()):

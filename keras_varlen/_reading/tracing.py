@@ -105,6 +105,7 @@ class Trace(NamedTuple):
     effects: pure.Effects
     hands_masks: bool
     is_thin: bool
+    added: list[tuple[Any, Value]]  # All losses, each with the operation that adds it
 
 
 class Untraceable(NamedTuple):
@@ -126,16 +127,20 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
     running: list[Any] = []
     ended: list[tuple[tuple[Any, ...], list[Tensor]]] = []
     penalties: set[int] = set()
+    adders: list[Any] = []
     found: dict[str, Any] = {}
 
     def watched(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        adders.extend(running[-1:] * (len(pending_losses()) - len(adders)))
         running.append(operation)
         usual = functools.wraps(own)(lambda *a, **k: stand_ins(operation, own, a, k))
         outputs = call.watcher(operation, usual, *args, **kwargs)
         tensors = [y for y in tree.flatten(outputs) if ops.is_tensor(y)]
         ended.append((tuple(running), tensors))
+        adders.extend([operation] * (len(pending_losses()) - len(adders)))
         if getattr(running.pop(), "activity_regularizer", None) is not None:  # Those come next.
             penalties.update(len(pending_losses()) + index for index in range(len(tensors)))
+            adders.extend([operation] * len(tensors))
         return outputs
 
     def argument(spec: Spec) -> Tensor:
@@ -160,7 +165,7 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         outputs = tree.map_structure(ops.convert_to_tensor, outputs)
         found["structure"] = tree.map_structure(_Boxed, outputs)
         found["effects"] = effects._replace(losses=[None] * len(effects.losses))
-        losses = [loss for index, loss in enumerate(effects.losses) if index not in penalties]
+        losses = list(map(ops.convert_to_tensor, effects.losses))
         blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
         found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks
         return tree.flatten(found["tensors"])
@@ -180,11 +185,12 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         widths,
         found["structure"],
         outputs,
-        losses,
+        [loss for index, loss in enumerate(losses) if index not in penalties],
         calls,
         found["effects"],
         stand_ins.hands_masks,
         stand_ins.is_thin,
+        list(zip(adders, losses, strict=False)),
     )
 
 

@@ -1,7 +1,6 @@
 """Batches from sequences in memory, or from a source that is read batch by batch."""
 
 import copy
-import functools
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,23 +8,19 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
 
-from keras_varlen._keras import callers, feeding, hub
-from keras_varlen.data import _datasets, _model, _table
-from keras_varlen.data._epochs import Epochs
-from keras_varlen.data._fed import Fed
+from keras_varlen._core.values import check_count
+from keras_varlen._keras import methods
+from keras_varlen.data import _cost, _model, _padded, _table, _weighing
 from keras_varlen.data._layout import Parts
 from keras_varlen.data._options import Options
 from keras_varlen.data._plan import Batching
 from keras_varlen.data._schedule import Order, Schedule, Slot
 from keras_varlen.data._source import InMemory, Source, Transform
-from keras_varlen.data._weighing import MEASURED, Arrays, Weighing, for_feed
-
-_NUMPY = Arrays(lambda x: np.sum(x, dtype="float32"), lambda x: np.asarray(x, "float32"))
+from keras_varlen.data._supply import MEASURED, Supply
 
 
-class Batches(Epochs):
+class Batches(keras.utils.PyDataset):
     """Batches of `((x, valid_length), y, sample_weight)`, in a few fixed shapes.
 
     Sequences of similar length share a bucket, and the buckets have the widths that
@@ -37,13 +32,15 @@ class Batches(Epochs):
     Args:
         sequences: Sequences in any form that `kv.pad` takes, except a tuple: several
             inputs come in dicts and tuples. An input that has one shape throughout,
-            beside one that varies, is a value for each example.
+            beside one that varies, is a value for each example. A padded array loses the padding
+            that the model, `padding_value` or `lengths` shows.
         targets: A target for each example or for each step, nested likewise. Padded
             labels have weight zero.
         batch_size: The number of rows in a batch, or with `max_tokens` the most. It is 32 if
             neither is given.
         max_tokens: The limit on rows times width, so that short rows form large batches.
-        max_shapes: The limit on buckets. XLA compiles once for each, and for a short batch.
+        max_shapes: The limit on buckets. By default it is 4, or fewer where XLA compiles each
+            shape and that takes longer than the padding which it saves.
         shuffle: Whether each epoch has new batches, in a new order.
         seed: Decides the order of all epochs. By default it is drawn from the seed
             that `keras.utils.set_random_seed` sets.
@@ -73,9 +70,11 @@ class Batches(Epochs):
             are padded, and with any fixed width or number of rows.
         lengths: The length of each sequence. `sequences` and `targets` then need only `__len__`
             and `__getitem__`, and are read batch by batch. Without `targets`, an item of
-            `sequences` may be `(x, y)` or `(x, y, sample_weight)`.
+            `sequences` may be `(x, y)` or `(x, y, sample_weight)`. Beside a padded array, they
+            say where its rows end.
         transform: A function `(row, rng)` that returns a changed item of `sequences`, which may
             be shorter. Its NumPy generator depends on `seed`, the epoch and the example.
+        max_length: Cuts longer rows at their end, with their labels and weights.
         **kwargs: Those of `keras.utils.PyDataset`, such as `workers`.
 
     Examples:
@@ -91,7 +90,7 @@ class Batches(Epochs):
         *,
         batch_size: int | None = None,
         max_tokens: int | None = None,
-        max_shapes: int = 4,
+        max_shapes: int | None = None,
         shuffle: bool = True,
         seed: int | None = None,
         fill: bool | None = None,
@@ -108,47 +107,76 @@ class Batches(Epochs):
         model: keras.Model | None = None,
         lengths: Any = None,
         transform: Transform | None = None,
+        max_length: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        hub.let_tasks_take(Batches)
+        methods.include_hub_tasks()
         batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
         batching.check_seed(shuffle or transform is not None, seed)
-        self._shuffle, self._may_shorten = shuffle, transform is not None
+        check_count("max_length", max_length, 1)
         self._seed = random.getrandbits(63) if seed is None else seed
-        data = sequences, targets, sample_weight
-        options = Options(
-            padding_value,
-            per_step,
-            shared_lengths,
-            axes,
-            class_weight,
-            with_lengths,
-            target_padding_value,
-        )
+        given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
+        options = Options(*given, max_length)
+        data = _padded.unpadded((sequences, targets, sample_weight), lengths, options, model)
         if lengths is None and transform is None:
             self._source = InMemory(_table.read(*data, options, model))
         else:
             self._source = Source(data, lengths, transform, self._seed, options, model)
-        layout = self._layout = self._source.table.layout
-        self._batching = batching.with_rows(layout.options.rows)
-        unknown = np.ones_like(next(iter(self._source.lengths.values())))
-        longest = np.stack(
-            [self._source.lengths.get(axis, unknown) for axis in layout.axes], axis=1
-        )
-        self._plan = self._batching.plan(longest, unknown, layout.outer, layout.fixed)
-        self._schedule = Schedule(self._plan, self._batching, self._seed if shuffle else None)
-        self._arrange(0)
+        table, self._is_transformed = self._source.table, transform is not None
+        self._batching = _cost.for_model(batching, table, model)
+        self._means = _weighing.means_of(table.layout, model)
+        self._examples = np.arange(len(next(iter(self._source.lengths.values()))))
+        self._arrange(shuffle, class_weight)
         if model is not None:
-            _model.check(model, layout, self._batching.shapes(self._plan))
-        self._typical: dict[Any, list[float]] = {}
-        self._weighing = Weighing.of(layout, model, "scaled", self._batching.has_empty_rows)
-        self._is_view = False
+            _model.check(model, table.layout, self._supply.shapes)
+
+    def _arrange(self, shuffle: bool, class_weight: Any) -> None:
+        """Plans the batches of `_examples`."""
+        table, ones = self._source.table, np.ones_like(self._examples)
+        layout, limit = table.layout, table.layout.options.max_length
+        lengths = {axis: n[self._examples] for axis, n in self._source.lengths.items()}
+        inner = {(name, 1): n[self._examples] for name, n in self._source.inner_steps.items()}
+        cut = [(name, 0) for name in layout.aligned if limit and (name, 0) in lengths]
+        if any(lengths[axis].max() > limit for axis in cut):
+            table.require_cuttable()
+            lengths, inner = lengths | {axis: lengths[axis].clip(max=limit) for axis in cut}, {}
+        longest = np.stack([lengths.get(axis, ones) for axis in layout.axes], axis=1)
+        plan = self._batching.plan(longest, ones, layout.outer, layout.fixed)
+        # Labels for the steps of a strided output must keep their proportion to the input.
+        shrinks = self._is_transformed and not any(layout.modes.values())
+        axes = ((i, axis in lengths) for i, axis in enumerate(layout.axes) if i not in layout.fixed)
+        free = {index: is_known for index, is_known in axes if shrinks or not is_known}
+        steps = {axis: n for axis, n in lengths.items() if axis[1] == 0} | inner
+        self._supply = Supply(
+            table,
+            self._batching,
+            plan,
+            free,
+            {axis: int(n.sum(dtype="int64")) for axis, n in steps.items()},
+            self._sample,
+            self._means,
+            class_weight,
+            self._is_transformed,
+        )
+        self._schedule = Schedule(plan, self._batching, self._seed if shuffle else None)
+        self._order, self._is_chosen = self._schedule.order(0), False
+        if class_weight is not None and not isinstance(self._source, Source):
+            next(self._sample())  # Labels that are no classes raise now.
+
+    def _split(self, count: int, batch_size: int | None) -> "Batches":
+        """Keeps the first examples, and returns the batches of the others, for validation."""
+        held = copy.copy(self)
+        self._examples, held._examples = np.split(self._examples, [count])
+        held._batching = replace(self._batching, batch_size=batch_size or self._batching.batch_size)
+        held._arrange(False, None)
+        self._arrange(self._schedule.is_shuffled, self._supply.class_weight)
+        return held
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """The `(rows, width)` that the first input has in the batches, narrowest first."""
-        found = {(width, rows) for rows, width, *_ in self._batching.shapes(self._plan)}
+        found = {(width, rows) for rows, width, *_ in self._supply.shapes}
         return [(rows, width) for width, rows in sorted(found)]
 
     @property
@@ -157,149 +185,51 @@ class Batches(Epochs):
 
         It is None if the `lengths` leave that open, and does not follow a `transform`.
         """
-        if not set(self._layout.sequences) <= set(self._source.steps):
-            return None
-        steps = sum(self._source.steps[name] for name in self._layout.sequences)
-        areas = self._layout.areas(self._plan.widths)
-        return self._batching.padding_share(self._plan, steps, areas)
+        return self._supply.padding_share
 
     def indices(self, index: int) -> np.ndarray:
         """The examples in the rows of batch `index`. Any empty rows follow them."""
-        slot = self._order.slots[index]
-        return self._order.examples[slot.start : slot.stop][self._batching.own_rows()].copy()
+        return self._in(self._order.slots[index], self._order)[self._batching.own_rows()]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Takes the order of that epoch, counted from 0. The next `fit` starts with it."""
+        self._order = self._schedule.order(epoch)  # One assignment, since threads read it
+        self._is_chosen = True  # This overrides `initial_epoch`.
+
+    def on_epoch_end(self) -> None:
+        """Moves on to the next epoch. `fit` calls this."""
+        self._order, self._is_chosen = self._schedule.order(self._order.epoch + 1), False
 
     def to_dataset(self) -> Any:
         """The same batches as a `tf.data.Dataset`. Each whole pass moves it to the next epoch."""
-        import tensorflow as tf
+        from keras_varlen.data._datasets import batches_of
 
         epoch = self._order.epoch
 
-        def dataset(weighing: Weighing | None) -> Any:
-            def items() -> Iterator[Any]:
-                nonlocal epoch
-                order = self._schedule.order(epoch)
-                for index in range(len(self)):
-                    item = self._item(weighing or self._for_reader(), index, order)
-                    epoch = order.epoch + (index == len(self) - 1)
-                    yield item
+        def one_pass() -> Iterator[Parts]:
+            nonlocal epoch
+            order = self._schedule.order(epoch)
+            for count, slot in enumerate(order.slots, 1):
+                epoch = order.epoch + (count == len(self))
+                yield self._parts(slot, order)
 
-            spec = self._spec(weighing or self._weighing)
-            found = tf.data.Dataset.from_generator(items, output_signature=spec)
-            return found.apply(tf.data.experimental.assert_cardinality(len(self)))
-
-        return _datasets.followed(
-            dataset(None), lambda feed, intact: dataset(self._weighing_for(feed, intact))
-        )
+        return batches_of(self._supply, one_pass)
 
     def __len__(self) -> int:
         return len(self._schedule.slots)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return self._item(self._weighing if self._is_view else self._for_reader(), index)
+        order = self._order
+        return self._supply.item(self._parts(order.slots[index], order))
 
-    def _for_reader(self) -> Weighing:
-        """The weighing for code that hands the batches on, of which Keras tells nothing."""
-        is_plain = callers.evaluates_through_wrapper(self)
-        return replace(self._weighing, use="plain") if is_plain else self._weighing
-
-    @property
-    def num_batches(self) -> int:
-        """The number of batches in an epoch."""
-        # This is the first thing that Keras asks, and so the time to look at its model.
-        if (feed := feeding.find(self)) is not None and feed.reads(self):
-            self._stand_in(feed)
-        return len(self)
-
-    def _stand_in(self, feed: feeding.Feed) -> None:
-        """Gives a call of Keras a view of these batches, weighed for its model and its purpose."""
-        is_intact = type(self).__getitem__ is Batches.__getitem__  # A subclass may change them.
-        view = copy.copy(self)
-        view._weighing, view._is_view = self._weighing_for(feed, is_intact), True
-        item = functools.partial(self._item_of, view)  # Workers in processes may pickle it.
-
-        def spec() -> Any:
-            if is_intact:
-                return self._spec(view._weighing)
-            kinds = {slot.bucket: index for index, slot in enumerate(self._order.slots)}
-            return feeding.get_tensor_spec(list(map(item, kinds.values())))
-
-        fed = Fed(self, item, self._layout.side(self._layout.sequences[0]))
-        if feed.method == "predict":
-            rows = [len(range(slot.rows)[self._batching.own_rows()]) for slot in self._order.slots]
-            fed.expect_predictions(rows, feed.iterator.steps_per_epoch)
-        feed.read_instead(fed, spec)
-        if isinstance(held := feed.caller.names.get("validation_data"), Batches):
-            _model.check_feed(feed, held._layout, held._batching.shapes(held._plan))
-
-    def _item_of(self, view: "Batches", index: int) -> Any:
-        view._order, view._waiting_thread = self._order, self._waiting_thread
-        return view[index]
-
-    def _weighing_for(self, feed: feeding.Feed, is_intact: bool) -> Weighing:
-        model, use = for_feed(feed, self._layout, self._batching.shapes(self._plan), is_intact)
-        weighing = Weighing.of(self._layout, model, use, self._batching.has_empty_rows)
-        self._typical_counts(weighing)  # Before any workers start, each of which would count
-        return weighing
-
-    def _item(self, weighing: Weighing, index: int, order: Order | None = None) -> tuple[Any, ...]:
-        self._tune_heap()
-        order = order or self._order
-        parts = self._parts(order.slots[index], order)
-        item = weighing.item(parts, self._typical_counts(weighing), _NUMPY)
-        if self._batching.shard_index is None:
-            return item
-        return tree.map_structure(lambda x: x[self._batching.own_rows()], item)
+    def _in(self, slot: Slot, order: Order) -> np.ndarray:
+        return self._examples[order.examples[slot.start : slot.stop]]
 
     def _parts(self, slot: Slot, order: Order) -> Parts:
-        """A batch with the rows of all shards, which must agree on its widths and its counts."""
-        table, places = self._source.chosen(order.examples[slot.start : slot.stop], order.epoch)
-        widths = self._plan.widths[slot.bucket].tolist()
-        for index in self._free_axes():
-            name, level = axis = self._layout.axes[index]
-            own = 2 ** max(int(table.columns[name].longest(level).max() - 1).bit_length(), 2)
-            widths[index] = min(own, widths[index]) if axis in self._source.lengths else own
-        return table.parts(places, widths, slot.rows)
+        table = self._source.chosen(self._in(slot, order), order.epoch)
+        return self._supply.parts(table, slot.bucket)
 
-    def _free_axes(self) -> list[int]:
-        """Those that get a power of two in each batch, as their lengths show only when it is read.
-
-        Labels for the steps of a strided output must keep their proportion to the input.
-        """
-        layout = self._layout
-        shrinks = self._may_shorten and not any(layout.modes.values())
-        axes = (
-            (index, axis) for index, axis in enumerate(layout.axes) if index not in layout.fixed
-        )
-        return [index for index, axis in axes if shrinks or axis not in self._source.lengths]
-
-    def _typical_counts(self, weighing: Weighing) -> list[float]:
-        if weighing.use == "plain" or not weighing.means:
-            return []
-        if weighing.means not in self._typical:
-            steps = {} if self._may_shorten else self._source.steps
-            found = weighing.typical(len(self._plan.buckets), steps, len(self))
-            if found is None:
-                chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
-                order = self._schedule.order(0)
-                counts = [
-                    weighing.counts(self._parts(self._schedule.slots[i], order), _NUMPY)
-                    for i in chosen
-                ]
-                found = np.mean(counts, axis=0).tolist()
-            self._typical[weighing.means] = list(np.array(found, "float32"))
-        return self._typical[weighing.means]
-
-    def _spec(self, weighing: Weighing) -> Any:
-        """TensorFlow's description of an item, from two empty ones that differ where any do."""
-        widths = self._plan.widths
-        varies = (widths != widths[0]).any(axis=0)
-        varies[self._free_axes()] = True
-        sizes = [np.where(varies, size, widths[0]).tolist() for size in (1, 2)]
-        parts = (
-            self._source.table.parts(np.arange(0), own, rows) for rows, own in enumerate(sizes, 1)
-        )
-        ones = np.ones(len(weighing.means) + 1, "float32")
-        return feeding.get_tensor_spec([weighing.item(each, list(ones), _NUMPY) for each in parts])
-
-    def _arrange(self, epoch: int) -> None:
-        self._order = self._schedule.order(epoch)  # One assignment, since threads read it
+    def _sample(self) -> Iterator[Parts]:
+        chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
+        order = self._schedule.order(0)
+        return (self._parts(self._schedule.slots[index], order) for index in chosen)

@@ -1,6 +1,8 @@
 """Batches from a `tf.data.Dataset` that need not fit in memory."""
 
-from collections.abc import Sequence
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -8,12 +10,13 @@ import numpy as np
 
 from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
-from keras_varlen._keras.feeding import Feed
-from keras_varlen.data import _datasets, _model
-from keras_varlen.data._layout import Layout
+from keras_varlen._keras import methods
+from keras_varlen.data import _blocks, _cost, _model, _weighing
+from keras_varlen.data._layout import Axis, Layout, Parts
 from keras_varlen.data._options import Options
-from keras_varlen.data._plan import Batching, Plan
-from keras_varlen.data._weighing import Use, Weighing, for_feed
+from keras_varlen.data._plan import Batching, Plan, move_up
+from keras_varlen.data._supply import MEASURED, Supply
+from keras_varlen.data._table import Table
 
 
 def bucket(
@@ -21,7 +24,7 @@ def bucket(
     *,
     batch_size: int | None = None,
     max_tokens: int | None = None,
-    max_shapes: int = 4,
+    max_shapes: int | None = None,
     boundaries: Sequence[int] | None = None,
     shuffle: bool = True,
     seed: int | None = None,
@@ -49,7 +52,7 @@ def bucket(
             axis has no static size.
         batch_size: As in `Batches`.
         max_tokens: The limit on rows times width.
-        max_shapes: The limit on buckets.
+        max_shapes: As in `Batches`.
         boundaries: The widths of the buckets, for all sequences of an example. They
             spare the first pass, and suit a dataset that is endless or that changes. An inner
             level, and labels of their own length, get a power of two, batch by batch.
@@ -82,7 +85,7 @@ def bucket(
     """
     import tensorflow as tf
 
-    from keras_varlen.data import _examples, _pipeline
+    from keras_varlen.data._datasets import batches_of
 
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
@@ -93,49 +96,60 @@ def bucket(
     batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
     batching.check_seed(shuffle, seed)
     check_count("buffer_size", buffer_size, 1)
-    options = Options(
-        padding_value,
-        per_step,
-        shared_lengths,
-        axes,
-        class_weight,
-        with_lengths,
-        target_padding_value,
-    )
-    examples, fillers, layout = _examples.read(dataset, options, model)
-    batching = batching.with_rows(layout.options.rows)
+    if boundaries is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("`dataset` is endless. Repeat the batches instead, or pass `boundaries`.")
+    given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
+    first = _blocks.first_table(dataset, Options(*given), model)
+    layout, batching = first.layout, _cost.for_model(batching, first, model)
     if boundaries is None:
-        lengths, counts, steps = _pipeline.count_lengths(examples, layout)
-        plan = batching.plan(lengths, counts, layout.outer, layout.fixed)
-        own = sum(steps[name] for name in layout.sequences)
-        share = batching.padding_share(plan, own, layout.areas(plan.widths))
-        examples = examples.apply(tf.data.experimental.assert_cardinality(counts.sum()))
+        free, (plan, steps) = {}, _planned(dataset, first, batching)
     else:
-        plan, share = _given_plan(boundaries, batching, layout, _pipeline.free_axes(layout)), None
-    shapes = batching.shapes(plan)
+        free, steps = dict.fromkeys(_free_axes(layout), False), {}
+        plan = _given_plan(boundaries, batching, layout, free)
+    # The sample has a shuffle of its own, so that taking it does not move the epochs on.
+    examples, sampled = (dataset.shuffle(buffer_size, seed) if shuffle else dataset for _ in "ab")
+
+    def sample() -> Iterable[Parts]:
+        return itertools.islice(_grouped(sampled, supply), MEASURED)
+
+    means = _weighing.means_of(layout, model)
+    supply = Supply(first, batching, plan, free, steps, sample, means, class_weight)
     if model is not None:
-        _model.check(model, layout, shapes)
-    if shuffle:
-        examples = examples.shuffle(buffer_size, seed)
-    padded = _pipeline.parts(examples, layout, plan, batching, fillers)
-
-    def batches(model: keras.Model | None, use: Use) -> Any:
-        weighing = Weighing.of(layout, model, use, batching.has_empty_rows)
-        if plan.counts is None:
-            typical = None if weighing.means and use != "plain" else [1.0]
-            return _pipeline.weighed(padded, weighing, typical, batching.own_rows()).prefetch(2)
-        count = int(np.sum(-(-batching.served(plan) // plan.sizes)))
-        typical = weighing.typical(plan.counts.sum(), steps, count)
-        found = _pipeline.weighed(padded, weighing, typical, batching.own_rows())
-        return found.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
-
-    def remake(feed: Feed, is_intact: bool) -> Any:
-        taker, use = for_feed(feed, layout, shapes, is_intact)
-        return batches(taker or model, use)
-
-    result = _datasets.followed(_datasets.scaled(batches(model, "scaled")), remake)
-    result.padding_share = share
+        _model.check(model, layout, supply.shapes)
+    methods.include_hub_tasks()
+    result = batches_of(supply, lambda: _grouped(examples, supply))
+    result.padding_share = supply.padding_share
     return result
+
+
+def _longest(table: Table) -> np.ndarray:
+    """(examples, axes): the width that each example needs on each axis."""
+    return np.stack([table.columns[n].longest(level) for n, level in table.layout.axes], axis=1)
+
+
+def _planned(dataset: Any, like: Table, batching: Batching) -> tuple[Plan, dict[Axis, int]]:
+    """A plan for the lengths of all examples, and their steps on each axis."""
+    counts: collections.Counter[tuple[int, ...]] = collections.Counter()
+    layout, steps = like.layout, dict.fromkeys(like.layout.axes, 0)
+    for table in _blocks.tables(dataset, like):
+        counts.update(map(tuple, _longest(table).tolist()))
+        for name, level in steps:
+            column = table.columns[name]
+            steps[name, level] += column.steps if level else int(column.lengths.sum())
+    if not counts or not list(dataset.take(1)):
+        raise ValueError(
+            "`dataset` can be read only once, and planning the buckets has used it up. Give "
+            "`from_generator` a function that makes a new generator at each call."
+        )
+    lengths, totals = np.array(list(counts)), np.array(list(counts.values()))
+    return batching.plan(lengths, totals, layout.outer, layout.fixed), steps
+
+
+def _free_axes(layout: Layout) -> list[int]:
+    """Those that given boundaries do not describe: inner ones, and labels of their own length."""
+    labels = [name for name, steps in layout.loss_depths.items() if not steps]
+    axes = ((index, *axis) for index, axis in enumerate(layout.axes) if index not in layout.fixed)
+    return [index for index, name, level in axes if level or name in labels]
 
 
 def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout, free: Any) -> Plan:
@@ -144,7 +158,46 @@ def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout, f
     widths = np.array(boundaries, "int64")
     if not len(widths) or (np.diff(widths) <= 0).any():
         raise ValueError(f"`boundaries` must be ascending widths. Received: {boundaries!r}")
-    own = [np.full_like(widths, limits.STEPS) if axis in free else widths for axis in layout.axes]
-    for axis, width in layout.fixed.items():
-        own[axis] = np.full_like(widths, width)
-    return Plan(widths, batching.sizes(widths), np.stack(own, axis=1))
+    own = np.repeat(widths[:, None], len(layout.axes), axis=1)
+    own[:, list(free)], own[:, list(layout.fixed)] = limits.STEPS, list(layout.fixed.values())
+    return Plan(widths, batching.sizes(widths), own)
+
+
+def _grouped(dataset: Any, supply: Supply) -> Iterator[Parts]:
+    """One pass. Each bucket gives a batch when it has enough rows, and the rest come last."""
+    plan, names = supply.plan, list(supply.table.columns)
+    outer = [index for index in supply.layout.outer if index not in supply.free]
+    waiting: list[list[Any]] = [[] for _ in plan.sizes]
+
+    def batch(bucket: int, examples: list[Any]) -> Parts:
+        rows = dict(zip(names, zip(*examples, strict=True), strict=True))
+        return supply.parts(supply.table.with_rows(rows), bucket)
+
+    count = 0
+    for table in _blocks.tables(dataset, supply.table):
+        count += len(table)
+        # An example that the plan did not see moves up to a bucket that all of it fits.
+        lengths = _longest(table)
+        fits = (lengths[:, None] <= plan.widths).all(axis=2)
+        fits &= lengths[:, outer].max(axis=1, keepdims=True) <= plan.boundaries
+        if not (is_placed := fits.any(axis=1)).all():
+            raise ValueError(
+                f"An example fits no bucket. Its lengths are {lengths[is_placed.argmin()]}, and "
+                f"the widest has {plan.widths[-1]}. Pass wider `boundaries`."
+            )
+        columns = (table.columns[name].rows for name in names)
+        for bucket, *example in zip(fits.argmax(axis=1), *columns, strict=True):
+            waiting[bucket].append(example)
+            if len(waiting[bucket]) == plan.sizes[bucket]:
+                yield batch(bucket, waiting[bucket])
+                waiting[bucket] = []
+    if plan.counts is not None and count != plan.counts.sum():
+        raise ValueError(
+            f"`dataset` had {plan.counts.sum()} elements, but now has {count}. For a dataset that "
+            "changes, pass `boundaries`."
+        )
+    left, queue = np.array(list(map(len, waiting))), list(itertools.chain(*waiting))
+    ends = move_up(left, plan.sizes) if supply.batching.fill is None else left.cumsum().tolist()
+    for bucket, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        for first in range(start, end, plan.sizes[bucket]):
+            yield batch(bucket, queue[first : min(first + plan.sizes[bucket], end)])

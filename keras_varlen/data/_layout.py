@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._host.signature import Axes, Signature
+from keras_varlen._host.signature import Axes, Input, Signature
 from keras_varlen.data._options import Mask, Options
 
 
@@ -56,9 +56,11 @@ class Parts(NamedTuple):
     y: dict[str, Tensor]
     valid: dict[str, Tensor]  # 1 at the rows or steps that have a loss
     weights: dict[str, Tensor]  # `valid`, times the user's weights
-    row_weights: dict[str, Tensor]  # `real`, times those of the user's weights that are for rows
+    row_weights: dict[str, Tensor]  # `real`, times the user's weights, unless those have steps
     real: Tensor  # 1 at the rows that hold an example
     filled: Tensor  # 1 at the rows that have steps
+    steps: Tensor  # (rows, axes): the valid steps of each row on each of the layout's axes
+    shape: Tensor  # Its rows, then its width on each of those axes
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,13 @@ class Layout:
     signature: Signature
     inputs: Nest
     targets: Nest
-    weights: Mapping[str, Sequence[str]]  # The columns whose product weighs each target
+    weights: Mapping[str, str]  # The column that weighs each target, if one does
     depths: Mapping[str, int]  # How many axes of each column are padded. Inputs come first.
     modes: Mapping[str, Any]  # Each target's `per_step`, as it was given
     loss_depths: Mapping[str, int]  # How many time axes the loss of each target has
     fillers: Mapping[str, Any]  # What pads each column, if not zeros or empty strings
     options: Options
+    aligned: frozenset[str]  # The columns whose steps are those of an input
 
     @functools.cached_property
     def target_names(self) -> list[str]:
@@ -124,7 +127,7 @@ class Layout:
 
     def _target_of(self, name: str) -> str | None:
         """The target that a column is, or weighs."""
-        return next((key for key, own in self.weights.items() if name in (key, *own)), None)
+        return next((key for key in self.modes if name in (key, self.weights.get(key))), None)
 
     def by_column(self, values: Iterable[Any]) -> dict[str, list[Any]]:
         """Deals a value for each of `axes` to the columns."""
@@ -140,12 +143,20 @@ class Layout:
         self,
         padded: Mapping[str, Tensor],
         lengths: Mapping[str, Sequence[Tensor]],
-        steps: Callable[[str, int, str], Tensor],
-        real: Tensor,
-        filled: Tensor,
+        real: np.ndarray,
     ) -> Parts:
-        """Puts padded columns together. `steps(name, level, dtype)` is 1 at valid steps."""
-        found = Parts(self._inputs(padded, lengths, steps), {}, {}, {}, {}, real, filled)
+        """Puts padded columns together."""
+
+        def steps(name: str, level: int, dtype: str) -> np.ndarray:
+            places = np.arange(padded[name].shape[1 + level])
+            places = places[:: -1 if self.side(name) == "left" else 1]
+            return (places < lengths[name][level][..., None]).astype(dtype)
+
+        filled = np.any([lengths[name][0] for name in self.sequences], axis=0).astype("float32")
+        counts = [lengths[name][level].reshape(len(real), -1).sum(1) for name, level in self.axes]
+        shape = len(real), *(padded[name].shape[1 + level] for name, level in self.axes)
+        x = self._inputs(padded, lengths, steps)
+        found = Parts(x, {}, {}, {}, {}, real, filled, np.stack(counts, axis=1), np.array(shape))
         for name in self.target_names:
             if self.loss_depths[name]:
                 valid = steps(name, self.loss_depths[name] - 1, "float32")
@@ -154,17 +165,18 @@ class Layout:
                 # rows with what is then the last one, such as the horizon.
                 rank = 1 if self.depths[name] else len(padded[name].shape) - 1
                 valid = expand(real, rank if self.modes[name] is None else min(rank, 2))
-            factors = [padded[key] for key in self.weights[name]]
+            given = padded[self.weights[name]] if name in self.weights else real
             found.y[name], found.valid[name] = padded[name], valid
-            found.weights[name] = _product([valid, *factors])
-            found.row_weights[name] = _product([real, *(x for x in factors if len(x.shape) == 1)])
+            found.weights[name] = product([valid, given])
+            found.row_weights[name] = real * given if given.ndim == 1 else None
         return found
 
     def described(self) -> Nest:
-        """A batch's inputs, with each column's name in its place, and `""` for all else."""
-        names = {name: name for name in self.depths}
-        lengths = {name: [""] * depth for name, depth in self.depths.items()}
-        return self._inputs(names, lengths, lambda *_: "")
+        """A batch's inputs, with an `Input` in the place of each. Data have their column's name."""
+        pairs = zip(tree.flatten(self.inputs), self.signature.inputs, strict=True)
+        data = {name: replace(each, name=name) for name, each in pairs}
+        lengths = {n: [Input("", a, is_length=True) for a in x.levels] for n, x in data.items()}
+        return self._inputs(data, lengths, lambda n, at, _: replace(lengths[n][at], is_mask=True))
 
     def _inputs(
         self,
@@ -195,6 +207,6 @@ def expand(x: Tensor, rank: int) -> Tensor:
     return x
 
 
-def _product(factors: list[Tensor]) -> Tensor:
+def product(factors: list[Tensor]) -> Tensor:
     rank = max(len(factor.shape) for factor in factors)
     return functools.reduce(operator.mul, (expand(factor, rank) for factor in factors))

@@ -1,5 +1,6 @@
 """Reads from a model how its batches must be laid out, and finds where given ones contradict it."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,13 +13,12 @@ from keras_varlen import layers, losses
 from keras_varlen._backend.types import Nest
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_signature
-from keras_varlen._feeding.signature import ModelInput
+from keras_varlen._feeding.signature import ModelInput, ModelSignature
 from keras_varlen._graph import kinds
 from keras_varlen._host.signature import names_of, numbered
-from keras_varlen._keras import compiled, from_keras, sublayers
-from keras_varlen._keras.feeding import Feed
+from keras_varlen._keras import compiled, compute_output_spec, from_keras, sublayers
 from keras_varlen.data._layout import Layout, for_each
-from keras_varlen.data._options import Form, Mask, Options
+from keras_varlen.data._options import ANY_PADDING, Form, Mask, Options
 
 
 def fitted(options: Options, model: keras.Model | None, inputs: Nest, targets: Nest) -> Options:
@@ -27,8 +27,10 @@ def fitted(options: Options, model: keras.Model | None, inputs: Nest, targets: N
         return options
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
-    read = _from_layers if _shows_no_inputs(model) else _from_graph
-    options = read(options, model, inputs)
+    _refuse_lone_input(model)
+    may_be_bare = options.padding_value is ANY_PADDING
+    options = replace(options, padding_value=None) if may_be_bare else options
+    options = (_from_graph if model.built else _from_layers)(options, model, inputs, may_be_bare)
     windows = (getattr(part, "_window", None) for part in sublayers(model))
     options = replace(options, moves_steps=any(w and not w.keeps_steps for w in windows))
     if targets is None:
@@ -79,6 +81,23 @@ def _needs_lengths(layer: keras.Layer | None) -> bool:
     return isinstance(layer, takers) and getattr(layer, "infer_from", None) is None
 
 
+def takes_lengths(model: keras.Model) -> bool:
+    """Whether a model that is not built takes the pair `(x, valid_length)`."""
+    if isinstance(model, keras.Sequential):
+        return _needs_lengths(_first(model)) or isinstance(_first(model), layers.SequenceMask)
+    return any(map(_needs_lengths, _in_order(model))) and not _padding_values(model)
+
+
+def _refuse_lone_input(model: keras.Model) -> None:
+    if _needs_lengths(first := _first(model)) and len(getattr(model, "inputs", ())) == 1:
+        assert first is not None
+        raise ValueError(
+            f"Layer {first.name!r} needs lengths, but the `keras.Input` of model {model.name!r} "
+            "lets only `x` in. A `Sequential` also gets one if it is first called on `x` alone. "
+            "Make the model without that `Input`."
+        )
+
+
 def _pads_left(model: keras.Model) -> bool:
     return any(isinstance(x, layers.SequenceMask) and x.side == "left" for x in sublayers(model))
 
@@ -97,29 +116,79 @@ def _cannot_tell(model: keras.Model, name: str) -> ValueError:
     )
 
 
-def _from_layers(options: Options, model: keras.Model, inputs: Nest) -> Options:
-    if not isinstance(model, keras.Sequential) or tree.is_nested(inputs):
+def _from_layers(options: Options, model: keras.Model, inputs: Nest, may_be_bare: bool) -> Options:
+    """A model that is not built has no signature yet. With one input, its layers tell enough."""
+    if tree.is_nested(inputs):
         raise ValueError(
-            f"Model {model.name!r} does not show yet which inputs it takes. Call it on one batch "
-            "first, or make it a functional model."
+            f"Model {model.name!r} does not show yet how it takes several inputs. Call it on one "
+            "batch first, or make it a functional model."
         )
-    takes_lengths = _needs_lengths(_first(model)) or isinstance(_first(model), layers.SequenceMask)
-    values = [options.padding_value, *([] if takes_lengths else _padding_values(model))]
-    if not takes_lengths and all(value is None for value in values):
+    masked, first = _padding_values(model), _first(model)
+    values = [value for value in (options.padding_value, *masked) if value is not None]
+    is_bare = may_be_bare and not kinds.has_mask_source(model)
+    if not (takes_lengths(model) or values or is_bare):
         raise _cannot_tell(model, inputs)
     return replace(
         options,
-        with_lengths=takes_lengths,
-        padding_value=next((value for value in values if value is not None), None),
+        with_lengths=takes_lengths(model),
+        padding_value=next(iter(values), None),
         left=frozenset([inputs] if _pads_left(model) else []),
+        masked={inputs: getattr(first, "side", "both")} if masked else {},
     )
 
 
-def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
-    taken = ModelInputs(model)
+def signature_of(taken: ModelInputs, axes: Any) -> ModelSignature:
     tests = taken.reaches_lengths, taken.is_named_lengths, taken.is_mask
     told = [index for index in range(len(taken)) if any(test(index) for test in tests)]
-    signature = read_signature(taken, options.axes, one_axis=len(told) == 1)
+    return read_signature(taken, axes, one_axis=len(told) == 1)
+
+
+def signature_for(taken: ModelInputs, layout: Layout) -> ModelSignature | None:
+    """The signature of a model as these batches feed it, if they fit its inputs."""
+    if (found := _placed(taken, layout.described(), range(len(taken)))) is None:
+        return None
+    signature = read_signature(taken, {taken.names[i]: x.entry for i, x in found.items()})
+    fillers = {index: layout.fillers.get(each.name) for index, each in found.items()}
+    inputs = (
+        replace(each, padding_value=fillers[each.index] or None)
+        if each.padding_value is None
+        else each
+        for each in signature.inputs
+    )
+    return replace(signature, inputs=tuple(inputs))
+
+
+def traced(model: keras.Model, x: Nest) -> Nest:
+    """A model's symbolic outputs. This builds the model, as the first batch of `fit` would."""
+    strategy = getattr(model, "distribute_strategy", None)  # Only TensorFlow's models have one.
+    with contextlib.nullcontext() if strategy is None else strategy.scope():
+        return compute_output_spec(model, x)
+
+
+def outputs_for(model: keras.Model, x: np.ndarray) -> list[keras.KerasTensor]:
+    """A model's flat outputs, where an input like `x` has any width that the model allows."""
+    if hasattr(model, "outputs") and ModelInputs(model).declares_sizes:
+        return model.outputs
+    specs = keras.KerasTensor(x.shape, x.dtype if x.dtype.kind in "biuf" else "string")
+    specs = (specs, keras.KerasTensor(x.shape[:1], "int32")) if takes_lengths(model) else specs
+    if model.built and len(taken := ModelInputs(model)) > len(tree.flatten(specs)):
+        specs = tree.pack_sequence_as(taken.structure, taken.specs)
+
+    def free(each: keras.KerasTensor) -> keras.KerasTensor:
+        shape = each.shape[:2] if each.shape[1:2] != x.shape[1:2] else (None, None)
+        return keras.KerasTensor((None, *shape[1:], *each.shape[2:]), each.dtype)
+
+    return tree.flatten(traced(model, tree.map_structure(free, specs)))
+
+
+def _from_graph(options: Options, model: keras.Model, inputs: Nest, may_be_bare: bool) -> Options:
+    taken = ModelInputs(model)
+    signature = signature_of(taken, options.axes)
+    if signature.keyword:
+        raise ValueError(
+            f"Model {model.name!r} takes `valid_length` as an argument of its own, but Keras "
+            "trains a model on one argument. Unpack the pair `(x, valid_length)` in its `call`."
+        )
     names = _placed(taken, inputs, [each.index for each in signature.data])
     if names is None:
         raise signature.error(
@@ -136,7 +205,8 @@ def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
             values[name] = each.padding_value
         is_told = any(other.is_length and other.axes == each.axes for other in signature.inputs)
         joins = (taken.uses[index].padding_values for index in taken.uses[each.index].joined)
-        if values[name] is None and not is_told and not any(joins):
+        is_bare = may_be_bare and each.padding_value is None
+        if values[name] is None and not (is_told or any(joins) or is_bare):
             raise _cannot_tell(model, name)
 
     def leaf(each: ModelInput) -> Any:
@@ -153,6 +223,11 @@ def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
         with_lengths=len(own) < len(signature.inputs),
         form=Form(tree.lists_to_tuples(signature.structure), list(map(leaf, signature.inputs))),
         left=frozenset(n for n, x in own.items() if x.axes and signature.side(x.axes) == "left"),
+        masked={
+            name: "right" if each.only_trailing else "both"
+            for name, each in own.items()
+            if taken.uses[each.index].padding_values
+        },
         widths={
             (name, len(level) - 1): width
             for name, each in own.items()
@@ -163,11 +238,11 @@ def _from_graph(options: Options, model: keras.Model, inputs: Nest) -> Options:
     )
 
 
-def _placed(taken: ModelInputs, given: Nest, indices: Any) -> dict[int, str] | None:
-    """Which of the names in a nest goes to each of these inputs."""
+def _placed(taken: ModelInputs, given: Nest, indices: Any) -> dict[int, Any] | None:
+    """Which of the leaves in a nest goes to each of these inputs."""
     found = taken.parts(given, indices)
     is_whole = found is not None and len(found) == len(tree.flatten(given))
-    return found if is_whole and all(isinstance(x, str) for x in (found or {}).values()) else None
+    return found if is_whole and not any(map(tree.is_nested, (found or {}).values())) else None
 
 
 def _fixed_rows(taken: ModelInputs) -> int | None:
@@ -176,12 +251,6 @@ def _fixed_rows(taken: ModelInputs) -> int | None:
     return (
         taken.specs[0].shape[0] if isinstance(taken.model, keras.Function) or is_stateful else None
     )
-
-
-def check_feed(feed: Feed, layout: Layout, shapes: set[tuple[int, ...]]) -> None:
-    """`check`, unless the model has a step of its own, which may do anything to a batch."""
-    if compiled.is_stock(feed.caller.model, feed.step):
-        check(feed.caller.model, layout, shapes)
 
 
 def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> None:
@@ -207,6 +276,7 @@ def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> N
             problem = f"its loss takes {_padding_id(loss)} for the padding of `{name}`"
             refuse(f"{problem}, not {filler}", f"target_padding_value={_padding_id(loss)}")
 
+    _refuse_lone_input(model)
     first, has_lengths = _first(model), layout.options.with_lengths
     if _needs_lengths(first) and not has_lengths:
         refuse("its first layer needs lengths, but they have none", "with_lengths=True")
@@ -233,8 +303,8 @@ def check(model: keras.Model, layout: Layout, shapes: set[tuple[int, ...]]) -> N
     if (rows := _fixed_rows(taken)) and (other_rows := {shape[0] for shape in shapes} - {rows}):
         problem = f"it takes {rows} rows, but a batch has {min(other_rows)}"
         refuse(problem, f"batch_size={rows}, fill=True")
-    for index, name in names.items():
-        if layout.depths.get(name):
+    for index, each in names.items():
+        if layout.depths.get(name := each.name):
             check_input(name, taken.uses[index].side == "left", taken.uses[index].padding_values)
             width = taken.specs[index].shape[1] if isinstance(model, keras.Function) else None
             found = {shape[1 + layout.axes.index((name, 0))] for shape in shapes}

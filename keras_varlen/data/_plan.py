@@ -1,6 +1,5 @@
 """Chooses the widths and sizes of batches."""
 
-import itertools
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from keras_varlen._backend.types import Size
+from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
 
 # An example gets a batch of its own if it is this many times as long as the rows that would share
 # one with it, and longer than the least for that level. Below those, a compile costs more.
 _OUTLYING, _LEAST_OUTER, _LEAST_INNER = 4, 1024, 64
+_MOST_SHAPES = 4
 
 
 def best_boundaries(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:
@@ -62,18 +63,16 @@ def _add_bucket(
     return new_cost, starts
 
 
-def move_up(left: Any, sizes: Any) -> list[Size]:
+def move_up(left: np.ndarray, sizes: np.ndarray) -> list[int]:
     """Queues the rows that buckets have `left` over, and returns where each bucket's part ends.
 
     The queue runs from narrow to wide. Each bucket takes the whole batches that fit it,
     and the last one that has rows left takes all the rest. With batches of 4, the rows
-    `[3, 2, 1, 0]` end at `[0, 4, 6, 6]`. The arguments are arrays or int64 tensors.
+    `[3, 2, 1, 0]` end at `[0, 4, 6, 6]`.
     """
-    queued = list(itertools.accumulate(left[bucket] for bucket in range(len(sizes))))
     ends = [0]
-    for bucket, total in enumerate(queued):
-        is_last = (total + 1) // (queued[-1] + 1)  # 1 or 0, without a branch on tensors
-        ends.append(total - (total - ends[-1]) % sizes[bucket] * (1 - is_last))
+    for total, size in zip(left.cumsum().tolist(), sizes.tolist(), strict=True):
+        ends.append(total if total == left.sum() else total - (total - ends[-1]) % size)
     return ends[1:]
 
 
@@ -94,18 +93,17 @@ class Batching:
 
     batch_size: int | None
     max_tokens: int | None
-    max_shapes: int
+    max_shapes: int | None
     num_shards: int
     shard_index: int | None
     fill: bool | None = None
     is_fixed: bool = False  # Whether the model demands `batch_size`
+    shape_cost: float = 0  # Without `max_shapes`, the padded steps that a further shape must save
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_tokens", "max_shapes", "num_shards"):
             check_count(name, getattr(self, name), 1)
         check_count("shard_index", self.shard_index, 0)
-        if self.max_shapes is None:
-            raise TypeError("`max_shapes` must be an integer. Received: max_shapes=None")
         if (self.shard_index or 0) >= self.num_shards:
             raise ValueError(
                 f"shard_index={self.shard_index} must be below num_shards={self.num_shards}."
@@ -149,9 +147,14 @@ class Batching:
         buckets hold the outliers, one to a batch. Those within a power of two share a shape.
         """
         lengths = np.maximum(lengths, 1)
+        if (longest := lengths.max()) > limits.STEPS:
+            raise ValueError(f"A row has {longest:,} steps, but the limit is {limits.STEPS:,}.")
         for axis, width in fixed.items():
             if (longest := lengths[:, axis].max()) > width:
-                raise ValueError(f"The model takes {width} steps, but a row has {longest}.")
+                raise ValueError(
+                    f"The model takes {width} steps, but a row has {longest}. Cut it, as "
+                    f"`max_length={width}` does in `kv.fit` and `Batches`."
+                )
             lengths[:, axis] = width
         keys = lengths[:, outer].max(axis=1)
         alone = self._outliers(keys, lengths, counts, outer)
@@ -191,7 +194,7 @@ class Batching:
             served[:-1] -= served[:-1] % self.sizes(distinct)[0]
             totals = np.diff(served, prepend=0)
             distinct, totals = distinct[totals > 0], totals[totals > 0]
-        boundaries = np.array(best_boundaries(distinct, totals, self.max_shapes))
+        boundaries = self._boundaries(distinct, totals)
         buckets = np.searchsorted(boundaries, keys)
         widths = np.ones((len(boundaries), lengths.shape[1]), "int64")
         np.maximum.at(widths, buckets, lengths)
@@ -205,6 +208,14 @@ class Batching:
                 most = np.maximum(most - most % self.num_shards, 1)
             sizes = np.minimum(sizes, self.whole_shards(most))
         return Plan(boundaries, sizes, widths, examples, buckets)
+
+    def _boundaries(self, lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        def cost(widths: np.ndarray) -> float:
+            return widths[np.searchsorted(widths, lengths)] @ counts + len(widths) * self.shape_cost
+
+        most = self.max_shapes or _MOST_SHAPES
+        tried = range(1, most + 1) if self.shape_cost and not self.max_shapes else [most]
+        return min((np.array(best_boundaries(lengths, counts, n)) for n in tried), key=cost)
 
     def leftovers(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         """The rows beyond each bucket's whole batches, and how many of all such it takes."""
@@ -228,11 +239,14 @@ class Batching:
         sizes = self.max_tokens // boundaries // self.num_shards * self.num_shards
         return np.minimum(sizes, self.batch_size or sizes)
 
-    def padding_share(self, plan: Plan, steps: int, areas: np.ndarray) -> float:
-        """The padding beside `steps` real steps, if a row has `areas` steps in each bucket."""
+    def count(self, plan: Plan) -> int:
+        """The batches of an epoch."""
+        return int(np.sum(-(-self.served(plan) // plan.sizes)))
+
+    def rows_in_all(self, plan: Plan) -> np.ndarray:
+        """The rows of each bucket's batches, with the empty ones."""
         whole, rest = np.divmod(self.served(plan), plan.sizes)
-        rows = whole * self.whole_shards(plan.sizes) + (rest > 0) * self.rows(rest, plan.sizes)
-        return float(1 - steps / (rows @ areas))
+        return whole * self.whole_shards(plan.sizes) + (rest > 0) * self.rows(rest, plan.sizes)
 
     def shapes(self, plan: Plan) -> set[tuple[int, ...]]:
         """The rows that this worker gets and the widths, of all batches that can be foreseen."""

@@ -29,7 +29,7 @@ class Schedule:
     """The slots of a plan. Without a `seed`, every epoch has the same order."""
 
     def __init__(self, plan: Plan, batching: Batching, seed: int | None) -> None:
-        self._buckets, self._seed = plan.buckets, seed
+        self._buckets, self._seed, self.is_shuffled = plan.buckets, seed, seed is not None
         left, taken = batching.leftovers(plan)
         own = np.split(np.arange(len(plan.buckets)), plan.counts.cumsum()[:-1])
         staying = plan.counts - left

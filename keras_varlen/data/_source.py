@@ -28,17 +28,17 @@ class InMemory:
     Attributes:
         table: Examples as batches will have them, which give the layout and the dtypes.
         lengths: The longest sequence of each example on each axis for which that is known.
-        steps: The steps of all examples, in each column for which that is known.
+        inner_steps: All inner steps of each example, in the columns of two levels that are known.
     """
 
     def __init__(self, table: Table) -> None:
         self.table, layout = table, table.layout
         self.lengths = {(n, level): table.columns[n].longest(level) for n, level in layout.axes}
-        self.steps = {name: table.columns[name].steps for name, d in layout.depths.items() if d}
+        deep = {name: table.columns[name].rows for name, d in layout.depths.items() if d == 2}
+        self.inner_steps = {n: np.array([sum(map(len, row)) for row in x]) for n, x in deep.items()}
 
-    def chosen(self, examples: np.ndarray, epoch: int) -> tuple[Table, np.ndarray]:
-        """A table that holds these examples, and their places in it."""
-        return self.table, examples
+    def chosen(self, examples: np.ndarray, epoch: int) -> Table:
+        return self.table.take(examples.tolist())
 
 
 class Source(InMemory):
@@ -67,8 +67,8 @@ class Source(InMemory):
         if transform is not None:
             self.table = self._table(sample, 0, is_first=True)
 
-    def chosen(self, examples: np.ndarray, epoch: int) -> tuple[Table, np.ndarray]:
-        return self._table(examples, epoch), np.arange(len(examples))
+    def chosen(self, examples: np.ndarray, epoch: int) -> Table:
+        return self._table(examples, epoch).take(range(len(examples)))
 
     def _table(self, examples: np.ndarray, epoch: int, is_first: bool = False) -> Table:
         items = [self._read(int(example)) for example in examples]
@@ -112,7 +112,7 @@ class Source(InMemory):
 
     def _measure(self, stated: list[np.ndarray], sample: np.ndarray) -> None:
         """Finds the columns that `lengths` describes, and measures those that are in memory."""
-        layout, self.lengths = self._raw.layout, {}
+        layout, self.lengths, self.inner_steps = self._raw.layout, {}, {}
         names = [name for name, depth in layout.depths.items() if depth]
         for each in stated:
             misses = {n: np.sum(self._raw.columns[n].lengths != each[sample]) for n in names}
@@ -128,8 +128,6 @@ class Source(InMemory):
                     f"`{name}` must be as wide as the model's output, so its lengths must be known "
                     "too. Pass a tuple as `lengths`, with an array for each."
                 )
-        known = ((name, n) for (name, _), n in self.lengths.items() if layout.depths[name] == 1)
-        self.steps = {name: int(n.sum(dtype="int64")) for name, n in known}
 
     def _check_lengths(self, table: Table, examples: Any, fits: np.ufunc, problem: str) -> None:
         for axis, known in self.lengths.items():

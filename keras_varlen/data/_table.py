@@ -1,7 +1,7 @@
 """Reads examples that are in memory as columns, and tells what each column is."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,40 +43,64 @@ class Table:
             (layout.targets, weights),
         ]
 
-    def parts(self, examples: np.ndarray, widths: Sequence[int], rows: int) -> Parts:
-        """Those examples, padded to a width for each axis and filled up with empty rows."""
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def take(self, examples: Sequence[int]) -> "Table":
+        return self.with_rows({n: [c.rows[i] for i in examples] for n, c in self.columns.items()})
+
+    def with_rows(self, rows: Mapping[str, Sequence[Any]]) -> "Table":
+        """Other rows that have been checked like these, cut to `max_length`."""
+        columns = {name: copy.copy(column) for name, column in self.columns.items()}
+        limit = self.layout.options.max_length
+        for name, column in columns.items():
+            is_cut = limit is not None and name in self.layout.aligned
+            column.rows = [row[:limit] for row in rows[name]] if is_cut else rows[name]
+            column.lengths = np.array(list(map(len, column.rows)), "int64")
+            if not self.layout.depths[name] and not len(column):
+                column.lengths = self.columns[name].lengths[:1]  # It gives empty rows their shape.
+        return replace(self, columns=columns)
+
+    def require_cuttable(self) -> None:
+        for name in self.layout.target_names:
+            if self.columns[name].varies and name not in self.layout.aligned:
+                raise ValueError(
+                    f"`max_length` would cut some rows, but the steps of `{name}` are not theirs, "
+                    "so it is open what remains of those labels. Cut or drop such rows yourself."
+                )
+
+    def parts(self, widths: Sequence[int], rows: int) -> Parts:
+        """All examples, padded to a width for each axis and filled up with empty rows."""
         layout, padded, lengths = self.layout, {}, {}
-        own, weights = layout.by_column(widths), set(tree.flatten(dict(layout.weights)))
+        own = layout.by_column(widths)
         for name, column in self.columns.items():
             x, lengths[name] = column.take(
-                examples,
+                range(len(self)),
                 own[name],
                 rows=rows,
                 padding_value=layout.fillers.get(name),
-                dtype="float32" if name in weights else None,
+                dtype="float32" if name in layout.weights.values() else None,
                 side=layout.side(name),
             )
             padded[name] = native.from_strings(x) if column.is_text else x
-
-        def valid_steps(name: str, level: int, dtype: str) -> np.ndarray:
-            steps = np.arange(own[name][level])[:: -1 if layout.side(name) == "left" else 1]
-            return (steps < lengths[name][level][..., None]).astype(dtype)
-
-        real = np.arange(rows) < len(examples)
-        filled = np.any([lengths[name][0] for name in layout.sequences], axis=0)
-        return layout.parts(padded, lengths, valid_steps, *np.array([real, filled], "float32"))
+        return layout.parts(padded, lengths, (np.arange(rows) < len(self)).astype("float32"))
 
 
 def read(
-    sequences: Any, targets: Any, sample_weight: Any, options: Options, model: keras.Model | None
+    sequences: Any,
+    targets: Any,
+    sample_weight: Any,
+    options: Options,
+    model: keras.Model | None,
+    varying: Container[str] = (),
 ) -> Table:
-    """Checks a data set, and tells what each column is."""
+    """Checks a data set, and tells what each column is. Those in `varying` are sequences."""
     if _zipped.holds_examples(sequences, targets):
         sequences, targets = list(sequences), list(targets)
         sample_weight = list(sample_weight) if type(sample_weight) is tuple else sample_weight
     inputs, outputs, data = _named(sequences, targets, sample_weight)
     options = _model.fitted(options, model, inputs, outputs)
-    columns, signature = _read_inputs(inputs, data, options, {})
+    columns, signature = _read_inputs(inputs, data, options, {}, varying)
     depths = {name: len(each.axes) for name, each in zip(columns, signature.inputs, strict=True)}
     timed = [column for name, column in columns.items() if depths[name]]
     given = _layout.for_each(options.padding_value, inputs, "padding_value")
@@ -85,24 +109,25 @@ def read(
         scalar(value, columns[name].dtype)
 
     modes = _targets.modes_of(options.per_step, outputs)
-    _targets.class_tables(options.class_weight, outputs)
     given = _layout.for_each(options.target_padding_value, outputs, "target_padding_value")
     usual_depth = None if 2 in depths.values() else 1
-    loss_depths, weights = {}, {}
+    loss_depths, weights, aligned = {}, {}, {name for name in columns if depths[name]}
     for name, mode in modes.items():
         depth = {"outer": 1, "inner": 2}.get(mode, usual_depth)
         target = columns[name] = Column(data[name], name, depth)
+        target.varies |= name in varying
         _check_counts(columns)
         steps = loss_depths[name] = _loss_depth(target, name, mode, timed)
         depths[name] = target.depth if steps or target.varies or target.depth == 2 else 0
         if given[name] is not None:
             fillers[name] = scalar(given[name], target.dtype, "target_padding_value").item()
-        found = _read_weights(columns, name, data, steps, depths[name], options, outputs)
-        weights[name] = list(found)
+        found = _read_weights(columns, name, data, steps)
+        weights |= dict(zip([name], found, strict=False))
         depths |= found
-    layout = Layout(
-        signature, inputs, outputs, weights, depths, modes, loss_depths, fillers, options
-    )
+        if steps and not all(_difference(target, x, 0) for x in timed):
+            aligned |= {name, *filter(depths.get, found)}
+    parts = signature, inputs, outputs, weights, depths, modes, loss_depths, fillers, options
+    layout = Layout(*parts, frozenset(aligned))
     return Table(columns, layout)
 
 
@@ -128,7 +153,7 @@ def read_like(
         ):
             problem = _targets.not_transformed(name) if transformed else _targets.unequal(name)
             raise ValueError(problem + _difference(target, timed[0], steps - 1))
-        _read_weights(columns, name, data, steps, layout.depths[name], options, outputs)
+        _read_weights(columns, name, data, steps)
     for name, column in like.columns.items() if like.binds_shapes else ():
         columns[name] = _shaped_like(columns[name], column, name, layout.depths[name])
     return Table(columns, layout)
@@ -170,30 +195,23 @@ def _named(sequences: Any, targets: Any, sample_weight: Any) -> tuple[Nest, Nest
 
 
 def _read_weights(
-    columns: dict[str, Column],
-    name: str,
-    data: Mapping[str, Any],
-    steps: int,
-    depth: int,
-    options: Options,
-    targets: Nest,
+    columns: dict[str, Column], name: str, data: Mapping[str, Any], steps: int
 ) -> dict[str, int]:
-    """Adds the columns that weigh a target, and returns how many time axes each has."""
-    depths, target = {}, columns[name]
-    if (key := f"sample_weight of {name}") in data:
-        columns[key] = Column(data[key], "sample_weight", None if steps == 2 else 1)
-        _check_counts(columns)
-        columns[key], depths[key] = _fit_weights(columns[key], key, target, name, steps)
-    if (table := _targets.class_tables(options.class_weight, targets).get(name)) is not None:
-        if target.is_text or depth > steps:
-            raise ValueError(_targets.no_classes(name))
-        key = f"class_weight of {name}"
-        columns[key], depths[key] = _class_weights(target, name, steps, table), steps
-    return depths
+    """Adds the column that weighs a target, if there is one, and says how many time axes it has."""
+    if (key := f"sample_weight of {name}") not in data:
+        return {}
+    columns[key] = Column(data[key], "sample_weight", None if steps == 2 else 1)
+    _check_counts(columns)
+    columns[key], depth = _fit_weights(columns[key], key, columns[name], name, steps)
+    return {key: depth}
 
 
 def _read_inputs(
-    inputs: Nest, data: Mapping[str, Any], options: Options, orders: Mapping[str, Any]
+    inputs: Nest,
+    data: Mapping[str, Any],
+    options: Options,
+    orders: Mapping[str, Any],
+    varying: Container[str] = (),
 ) -> tuple[dict[str, Column], Signature]:
     """The columns in the order of their signature, which they are checked against."""
     given, columns, uneven = _inputs.declared(inputs, options.axes), {}, {}
@@ -202,6 +220,7 @@ def _read_inputs(
         entries = list(data[name]) if isinstance(data[name], Iterator) else data[name]
         try:
             columns[name] = Column(entries, name, depth, orders.get(name))
+            columns[name].varies |= name in varying and index not in given
         except UnevenStepsError as error:
             # The signature that the error prints needs the other inputs too.
             uneven[index] = str(error)
@@ -286,16 +305,3 @@ def _fit_weights(
     if detail or weights.features or not steps:
         raise ValueError(_targets.unequal_weights(key, name) + detail)
     return weights, weights.depth
-
-
-def _class_weights(target: Column, name: str, steps: int, table: dict[int, float]) -> Column:
-    shape = target.features
-    if not steps and not target.is_scalar:
-        shape = (int(target.lengths[0]), *shape)
-
-    def weigh(labels: np.ndarray) -> np.ndarray:
-        return _targets.weigh(np.reshape(labels, (len(labels), *shape)), shape, table, name)
-
-    if steps == 2:
-        return Column([list(map(weigh, row)) for row in target.rows], name, 2)
-    return Column(list(map(weigh, target.rows)) if steps else weigh(np.asarray(target.rows)), name)

@@ -9,8 +9,9 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import check_choice
 from keras_varlen.data import _layout
+from keras_varlen.data._layout import Layout, Parts
 
-ONE_HOT_TOLERANCE = 1e-2  # Smoothed labels in 16 bits sum to 1 no more closely.
+_ONE_HOT_TOLERANCE = 1e-2  # Smoothed labels in 16 bits sum to 1 no more closely.
 
 
 def modes_of(per_step: Any, targets: Nest) -> dict[str, Any]:
@@ -55,28 +56,35 @@ def _class_table(class_weight: Any, name: str) -> dict[int, float]:
     )
 
 
-def is_one_hot(shape: tuple[int, ...], table: Mapping[int, float], name: str) -> bool:
-    """Whether the labels of one row or step, which have this shape, are vectors."""
-    if not shape or shape[-1] == 1:
-        return False
-    if outside := [key for key in table if not 0 <= key < shape[-1]]:
-        raise ValueError(
-            f"`class_weight` names the classes {outside}, but {name} holds vectors of "
-            f"{shape[-1]}, which are read as one-hot."
-        )
-    return True
+def with_class_weights(parts: Parts, layout: Layout, class_weight: Any) -> Parts:
+    """A batch whose weights are multiplied by those of its labels' classes."""
+    weights, row_weights = dict(parts.weights), dict(parts.row_weights)
+    for name, table in class_tables(class_weight, layout.targets).items():
+        labels, depth = np.asarray(parts.y[name]), layout.loss_depths[name]
+        if labels.dtype.kind not in "biuf" or layout.depths[name] > depth:
+            raise ValueError(no_classes(name))
+        counts = parts.valid[name].reshape(labels.shape[: 1 + depth]) > 0
+        own = _weigh(labels[counts], table, name)
+        found = np.zeros((*counts.shape, *own.shape[1:]), "float32")
+        found[counts] = own
+        weights[name] = _layout.product([weights[name], found])
+        row_weights[name] = None  # Only a loss that has steps and one value a row would use them.
+    return parts._replace(weights=weights, row_weights=row_weights)
 
 
-def weigh(
-    labels: np.ndarray, shape: tuple[int, ...], table: Mapping[int, float], name: str
-) -> np.ndarray:
-    """The weight of each label, which has `shape`. A class that `table` lacks weighs 1."""
-    if is_one_hot(shape, table, name):
-        valid = (labels >= 0).all() and (abs(labels.sum(axis=-1) - 1) <= ONE_HOT_TOLERANCE).all()
+def _weigh(labels: np.ndarray, table: Mapping[int, float], name: str) -> np.ndarray:
+    """The weight of each label. A class that `table` lacks weighs 1."""
+    if labels.ndim > 1 and (size := labels.shape[-1]) > 1:
+        if outside := [key for key in table if not 0 <= key < size]:
+            raise ValueError(
+                f"`class_weight` names the classes {outside}, but {name} holds vectors of "
+                f"{size}, which are read as one-hot."
+            )
+        valid = (labels >= 0).all() and (abs(labels.sum(axis=-1) - 1) <= _ONE_HOT_TOLERANCE).all()
         classes = labels.argmax(axis=-1)
     else:
         valid = (labels % 1 == 0).all()
-        classes = labels[..., 0] if shape else labels
+        classes = labels[..., 0] if labels.ndim > 1 else labels
     if not valid:
         raise ValueError(no_classes(name))
     found, index = np.unique(classes, return_inverse=True)

@@ -5,164 +5,130 @@ in a batch of long rows. Each batch is therefore scaled by what its loss divides
 typical batch has. The mean of an epoch's losses is then the loss of one batch of all rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import keras
+import numpy as np
 from keras import tree
 
 from keras_varlen import losses
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Nest
 from keras_varlen._keras import compiled, ledger, training
-from keras_varlen._keras.feeding import Feed
-from keras_varlen.data._layout import Layout, Parts, expand
-from keras_varlen.data._model import check_feed, is_ctc
+from keras_varlen.data._layout import Axis, Layout, Parts, expand
+from keras_varlen.data._model import is_ctc
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._targets import OVERLAPS
-
-MEASURED = 64
-"""The batches from which a typical count is taken, where the lengths do not give it."""
-
-Use = Literal["scaled", "plain", "booked"]
-"""Where the scale goes: into `sample_weight`, nowhere, or beside it in an entry of the ledger."""
 
 
 class Mean(NamedTuple):
     """What a loss divides by. `"filled"` rows are those that have steps."""
 
-    over: Literal["rows", "filled", "steps", "weights", "nothing"]
+    over: Literal["rows", "all rows", "filled", "steps", "weights", "nothing"]
+    target: str | None = None  # None for the loss of a layer
+    axis: Axis | None = None  # The one whose steps it counts
     ignored: int | None = None  # The class of labels that it leaves out
 
-
-class Arrays(NamedTuple):
-    """The operations that NumPy and TensorFlow spell differently."""
-
-    total: Callable[[Tensor], Tensor]
-    floats: Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Weighing:
-    layout: Layout
-    means: tuple[Mean, ...]  # Of each flat target
-    use: Use
-    has_empty_rows: bool
-
-    @classmethod
-    def of(
-        cls, layout: Layout, model: keras.Model | None, use: Use, has_empty_rows: bool
-    ) -> "Weighing":
-        given = {} if model is None else compiled.losses_by_target(model, layout.targets)
-        means = tuple(_mean(given.get(name), layout, name) for name in layout.target_names)
-        return cls(layout, means, use, has_empty_rows)
-
-    def typical(self, rows: int, steps: Mapping[str, int], batches: int) -> list[float] | None:
-        """The mean of `counts` over an epoch, if the rows and the `steps` of columns tell it."""
-        totals: list[int | None] = []
-        for name, mean in zip(self.layout.target_names, self.means, strict=True):
-            known = {"rows": rows, "filled": rows, "steps": steps.get(name), "nothing": batches}
-            totals.append(known.get(mean.over) if mean.ignored is None else None)
-        return None if None in totals else [(total or 0) / batches for total in (*totals, rows)]
-
-    def counts(self, parts: Parts, arrays: Arrays) -> list[Tensor]:
-        """What counts in a batch, for each target's loss and then for the losses of layers."""
-        return [count for _, count in self._counted(parts, arrays)]
-
-    def item(self, parts: Parts, typical: Sequence[Tensor], arrays: Arrays) -> tuple[Any, ...]:
-        """A batch as `(x, y, sample_weight)`, or as `(x,)` if there are no targets."""
-        layout, names = self.layout, self.layout.target_names
-        if layout.targets is None:
-            return (parts.x,)
-        divisors, counts = zip(*self._counted(parts, arrays), strict=True)
-        usual = counts if self.use == "plain" else typical
-        usual = [n + arrays.floats(n == 0) for n in usual]
-        scales = [n / each for n, each in zip(divisors, usual, strict=True)]
-        y = tree.map_structure(parts.y.get, layout.targets)
-        if self.use != "booked":
-            scaled = map(self._scaled, [parts] * len(names), names, self.means, scales)
-            return parts.x, y, tree.pack_sequence_as(layout.targets, list(scaled))
-
-        ones = parts.real * 0 + 1
-        has_steps = {index for index, name in enumerate(names) if layout.loss_depths[name]}
-        valid = dict(enumerate(map(parts.valid.get, names)))
-        booked = ledger.entry(
-            tree.map_structure(parts.weights.get, layout.targets),
-            [ones * scale for scale in scales[:-1]],
-            [ones * n / each for n, each in zip(counts[:-1], usual, strict=False)],
-            ones * scales[-1],
-            {index: valid[index] for index in has_steps},
-            {
-                index: x
-                for index, x in valid.items()
-                if self.has_empty_rows and index not in has_steps
-            },
-        )
-        return parts.x, y, booked
-
-    def _scaled(self, parts: Parts, name: str, mean: Mean, scale: Tensor) -> Tensor:
-        """A loss for each row refuses scaled steps, as it cannot tell by what they were scaled."""
-        by_row = mean.over == "filled" and self.layout.loss_depths[name] and self.use == "scaled"
-        if by_row and not any(self.layout.depths[key] for key in self.layout.weights[name]):
-            return expand(parts.row_weights[name], 2) * scale
-        return parts.weights[name] * scale
-
-    def _counted(self, parts: Parts, arrays: Arrays) -> list[tuple[Tensor, Tensor]]:
-        """What each loss divides by, and the same without empty rows."""
-        total, found = arrays.total, []
-        rows = total(parts.real * 0 + 1), total(parts.real)
-        for name, mean in zip(self.layout.target_names, self.means, strict=True):
-            counted = {"filled": parts.filled, "weights": parts.weights[name]}
-            units = counted.get(mean.over, parts.valid[name])
-            if mean.ignored is not None:
-                kept = arrays.floats(arrays.floats(parts.y[name]) != mean.ignored)
-                units = expand(units, len(kept.shape)) * kept
-            count = total(parts.real * 0) + 1 if mean.over == "nothing" else total(units)
-            found.append(rows if mean == Mean("rows") else (count, count))
-        return [*found, rows]
+    def count(self, parts: Parts, layout: Layout, with_empty: bool = False) -> float:
+        """How many of those a batch has. Only a mean over rows can include the empty ones."""
+        if self.over == "nothing":
+            return 1.0
+        if self.over == "all rows":
+            return len(parts.real)
+        if self.target is None and self.axis is not None:
+            return float(parts.steps[:, layout.axes.index(self.axis)].sum())
+        units = {"rows": parts.real * 0 + 1 if with_empty else parts.real, "filled": parts.filled}
+        if self.target is not None:
+            units |= {"steps": parts.valid[self.target], "weights": parts.weights[self.target]}
+        found = units[self.over]
+        if self.target is not None and self.ignored is not None:
+            kept = np.asarray(parts.y[self.target]) != self.ignored
+            found = expand(found, kept.ndim) * kept
+        return float(found.sum(dtype="float64"))
 
 
-def for_feed(
-    feed: Feed, layout: Layout, shapes: set[tuple[int, ...]], is_intact: bool
-) -> tuple[keras.Model | None, Use]:
-    """Checks batches against a call of Keras. Gives the model whose losses get them, and how.
-
-    After a map, the loss of a target is known only if there is one of each.
-    """
-    model = feed.caller.model
-    if is_intact:
-        check_feed(feed, layout, shapes)
-    is_known = is_intact or len(layout.target_names) == 1 == compiled.count_losses(model)
-    return model if is_known else None, _use(feed, is_intact)
-
-
-def _use(feed: Feed, is_intact: bool) -> Use:
-    """Only Keras' own steps take an entry, and only if no map has changed the batches since."""
-    model = feed.caller.model
-    if feed.step == "predict_step":
-        return "plain"
-    if is_intact and compiled.is_stock(model, feed.step, "compute_loss", "compute_metrics"):
-        ledger.install(model)
-        return "booked"
-    return "scaled" if feed.step == "train_step" else "plain"
+def means_of(layout: Layout, model: keras.Model | None) -> list[Mean]:
+    """One for each flat target. Without a loss to read, the shape of the target says."""
+    given = {} if model is None else compiled.losses_by_target(model, layout.targets)
+    return [_mean(given.get(name), layout, name) for name in layout.target_names]
 
 
 def _mean(loss: Any, layout: Layout, name: str) -> Mean:
-    """Without a loss to read, the shape of the target says."""
     reduction = getattr(loss, "reduction", "mean")
     inner = loss.loss if isinstance(loss, losses.Masked) else loss
     if reduction in ("sum", "none", None) or (isinstance(inner, OVERLAPS) and inner.axis is None):
-        return Mean("nothing")
-    is_ours, has_steps = isinstance(loss, MaskedLoss), layout.loss_depths[name] > 0
-    pools = is_ours and has_steps and isinstance(inner, OVERLAPS) and 1 in tree.flatten(inner.axis)
-    if (
-        (is_ours and loss._by_row)
-        or pools
-        or (loss is None and layout.depths[name] and not has_steps)
-    ):
-        return Mean("filled")
-    is_object = isinstance(inner, keras.losses.Loss)
-    ignored = training.loss_options(inner).get("ignore_class") if is_object else None
+        return Mean("nothing", name)
+    is_ours, depth = isinstance(loss, MaskedLoss), layout.loss_depths[name]
+    pools = is_ours and depth and isinstance(inner, OVERLAPS) and 1 in tree.flatten(inner.axis)
+    if (is_ours and loss._by_row) or pools or (loss is None and layout.depths[name] and not depth):
+        return Mean("filled", name)
+    ignored = training.ignored_class(loss)
     if reduction == "mean_with_sample_weight":
-        return Mean("weights", ignored)
-    return Mean("steps" if has_steps and not is_ctc(loss) else "rows", ignored)
+        return Mean("weights", name, ignored=ignored)
+    if depth and not is_ctc(loss):
+        return Mean("steps", name, (name, depth - 1), ignored)
+    return Mean("rows", name, ignored=ignored)
+
+
+def scaled_weights(
+    parts: Parts, layout: Layout, typical: Mapping[Mean, float], factor: float
+) -> Nest:
+    """The `sample_weight` of a batch. `typical` has the mean of each target, in order."""
+
+    def scaled(name: str, mean: Mean) -> np.ndarray:
+        scale = mean.count(parts, layout, with_empty=True) / typical[mean]
+        scale = np.float32(scale if mean.over == "nothing" else scale * factor)
+        # A loss for each row refuses scaled steps, as it cannot tell by what they were scaled.
+        by_row = mean.over == "filled" and layout.loss_depths[name]
+        if by_row and parts.row_weights[name] is not None:
+            return expand(parts.row_weights[name], 2) * scale
+        return parts.weights[name] * scale
+
+    return tree.pack_sequence_as(layout.targets, list(map(scaled, layout.target_names, typical)))
+
+
+def entry(
+    parts: Parts,
+    rows: int,
+    layout: Layout,
+    typical: Mapping[Mean, float],
+    added: Mapping[str, Mean],
+    has_empty_rows: bool,
+) -> dict[str, Nest]:
+    """The ledger's entry for a batch, whose rows repeat with weight 0 until it has `rows`.
+
+    `typical` has the mean of each target, in order, and then those of the `added` losses.
+    """
+    is_first = (np.arange(rows) < len(parts.real)).astype("float32")
+    whole = tree.map_structure(
+        lambda x: repeated(x, rows), parts._replace(x=(), row_weights=(), shape=())
+    )
+
+    def once(x: np.ndarray) -> np.ndarray:
+        return x * expand(is_first, x.ndim)
+
+    def share(mean: Mean, parts: Parts, with_empty: bool) -> np.ndarray:
+        return np.full(rows, mean.count(parts, layout, with_empty) / typical[mean], "float32")
+
+    def part(name: str, mean: Mean) -> dict[str, np.ndarray]:
+        found = {"scale": share(mean, whole, True), "share": share(mean, parts, False)}
+        if layout.loss_depths[name] or has_empty_rows:
+            found["steps" if layout.loss_depths[name] else "rows"] = once(whole.valid[name])
+        return found | ({"marked": is_first} if name in layout.fillers else {})
+
+    whole = whole._replace(weights=tree.map_structure(once, whole.weights))
+    found = {
+        ledger.ENTRY: tuple(map(part, layout.target_names, typical)),
+        "added": {name: share(mean, whole, True) for name, mean in added.items()},
+    }
+    if layout.targets is not None:
+        found["weights"] = tree.map_structure(whole.weights.get, layout.targets)
+    return found | ({"real": once(whole.real)} if has_empty_rows else {})
+
+
+def repeated(x: Any, rows: int) -> Any:
+    """Repeats a batch's rows until it has so many. Real rows suit any layer, unlike empty ones."""
+    if len(x) == rows:
+        return x
+    index = np.arange(rows) % len(x)
+    return x[index] if isinstance(x, np.ndarray) else keras.ops.take(x, index, axis=0)

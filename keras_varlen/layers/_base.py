@@ -13,7 +13,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced, to_tensor
-from keras_varlen._keras import get_mask, in_symbolic_scope, set_mask, training
+from keras_varlen._keras import get_mask, in_symbolic_scope, running, set_mask
 from keras_varlen.layers import _inner, _lost, _remat
 
 
@@ -152,7 +152,7 @@ def _to_dense(ragged: Any, mask: Any) -> tuple[Tensor, Tensor]:
             f"Only the time axis may be ragged. Received shape {ragged.shape}. With "
             "`tf.ragged.constant`, pass `ragged_rank=1`."
         )
-    training.leave_xla_for_ragged()
+    running.leave_xla_for_ragged()
     dense = native.to_dense(ragged)
     valid = _lengths.mask_from_lengths(ragged.row_lengths(), *ops.shape(dense)[:2])
     return dense, valid if mask is None else valid & native.to_dense(mask)

@@ -12,7 +12,7 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, check_count
 from keras_varlen._engine.labelling.chain import Chain
-from keras_varlen._keras import callers, compiled, from_keras
+from keras_varlen._keras import compiled, from_keras, running
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 _OUTPUT_MODES = ("one_hot", "tags", "marginals")
@@ -143,10 +143,10 @@ class CRF(SequenceLayer):
 
     def _refuse_stock_scores(self, mode: str) -> None:
         """Keras' own losses and metrics would give NaN or a wrong figure, and no word of why."""
-        if mode == "marginals" or (caller := callers.running()) is None:
+        if mode == "marginals" or (step := running.current.get()) is None:
             return
-        losses, metrics = compiled.scores_of(caller.model, self)
-        if caller.method in ("fit", "train_on_batch") and any(map(_is_stock, losses)):
+        losses, metrics = compiled.scores_of(step.model, self)
+        if step.kind == "train" and any(map(_is_stock, losses)):
             raise ValueError(
                 f"The best path of CRF {self.name!r} has no gradient, so Keras' own losses "
                 "cannot train it. Compile the model with `kv.losses.CRF()`."
@@ -154,7 +154,7 @@ class CRF(SequenceLayer):
         names = [str(getattr(x, "name", x)) for x in filter(_is_stock, metrics)]
         is_misread = any(x == "acc" or x.endswith("_accuracy") for x in names)
         is_misread |= "accuracy" in metrics
-        if mode == "tags" and is_misread and "predict" not in caller.method:
+        if mode == "tags" and is_misread and step.kind != "predict":
             raise ValueError(
                 f"Keras' accuracy would take the steps of the tags of {self.name!r} for classes. "
                 "Use `kv.metrics.Masked('accuracy')`, or the layer's default output_mode."

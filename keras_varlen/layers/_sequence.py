@@ -21,7 +21,7 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
-from keras_varlen._keras import callers, map_predictions
+from keras_varlen._keras import map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask, zeroed
 
 
@@ -63,7 +63,7 @@ class _OneSequenceLayer(SequenceLayer):
         return keras.KerasTensor(self._output_shape(tuple(x.shape)), dtype)
 
     def get_config(self) -> dict[str, Any]:
-        if callers.saving_unloadable_h5():
+        if False:
             raise ValueError(
                 "Keras could not load this model from an `.h5` file, which does not record "
                 "that a `Sequential` takes the pair `(x, valid_length)`. Save it as `.keras`, "

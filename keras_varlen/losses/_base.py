@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._keras import in_symbolic_scope, ledger, training
+from keras_varlen._keras import in_symbolic_scope, ledger, running
 from keras_varlen.losses import _targets
 from keras_varlen.losses._scoring import Scores
 from keras_varlen.losses._unmasked import UnmaskedWarning, refuse_lost_mask
@@ -68,7 +68,7 @@ class MaskedLoss(keras.losses.Loss):
         divisor = native.sum_over_replicas(
             ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         )
-        ledger.note_count(self, divisor)
+        ledger.note_count(divisor, is_weighted=sample_weight is not None)
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
 
@@ -128,10 +128,10 @@ def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> N
     """Raises if Keras made the weights by taking a sequence of labels for one one-hot label."""
     shape = tuple(getattr(y_pred, "shape", ()))[:-1] if mask is None else tuple(mask.shape)
     unweighted = shape[len(getattr(weights, "shape", shape)) :]
-    if any(size != 1 for size in unweighted) and not ledger.is_booking():
-        training.refuse_class_weight(
+    step = running.current.get()
+    if step and step.weights.are_by_class and any(size != 1 for size in unweighted):
+        raise ValueError(
             "With a label for each step, `fit(class_weight=...)` takes an argmax over time "
             "and weights each row by that position, not each step by its class. Use "
-            "`kv.data.Batches(..., class_weight=...)`, or a `sample_weight` for each step, "
-            "with a new model: a failed `fit` may leave this one half built."
+            "`kv.fit(..., class_weight=...)`, or a `sample_weight` for each step."
         )

@@ -10,7 +10,7 @@ from keras_varlen import layers
 from keras_varlen._backend.types import Shape, Tensor
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._keras import callers, get_mask, in_symbolic_scope, ledger, sublayers
+from keras_varlen._keras import get_mask, in_symbolic_scope, ledger, running, sublayers
 from keras_varlen.layers._lost import where_lost
 
 # For each output of a model. Finding it takes a reading, and an eager loss asks at every step.
@@ -22,12 +22,21 @@ _findings: weakref.WeakKeyDictionary[keras.Model, dict[int, str | None]] = (
 def refuse_lost_mask(name: str, y_pred: Tensor) -> None:
     """Raises if the model that Keras is running shows that these predictions lost their mask."""
     shape = tuple(getattr(y_pred, "shape", ()))
-    if len(shape) < 2 or in_symbolic_scope() or (step := callers.running_step()) is None:
+    if len(shape) < 2 or in_symbolic_scope() or (step := running.current.get()) is None:
         return
     has_graph = hasattr(step.model, "outputs")
     if lost := _in_graph(step.model, shape) if has_graph else _by_sizes(step, shape):
         raise ValueError(
             f"{name!r} would count the padding: the mask of the predictions was {lost}."
+        )
+    outputs = getattr(step.model, "outputs", [])
+    is_free = any(y.shape[1:] == (None,) for y in outputs)
+    is_vector = any(y.shape[1:] == shape[1:] != (None,) for y in outputs)
+    if len(shape) == 2 and (not is_vector if is_free else _follows_input(step, shape)):
+        raise ValueError(
+            f"{name!r} would count the padding: the predictions have a value for each step, but "
+            "no mask. Give the unpadded rows to `kv.fit` or `kv.evaluate`. If no row is ever "
+            "padded, use a stock loss or metric."
         )
 
 
@@ -41,20 +50,24 @@ def _in_graph(model: keras.Model, shape: Shape) -> str | None:
     return lost[0] if lost and all(lost) else None
 
 
-def _by_sizes(step: callers.Caller, shape: Shape) -> str | None:
+def _by_sizes(step: running.Step, shape: Shape) -> str | None:
     """A model that makes a mask has lost it, if its predictions are as wide as an input."""
     parts = sublayers(step.model)
     makers = layers.SequenceMask | keras.layers.Masking
     if not any(isinstance(x, makers) or getattr(x, "mask_zero", False) for x in parts):
         return None
-    widths = {x.shape[1] for x in tree.flatten(step.names["x"]) if len(getattr(x, "shape", ())) > 1}
-    features = {getattr(x, "units", 1) for x in parts} if len(shape) == 2 else {1}
-    if shape[1] is not None and (shape[1] not in widths - features or ledger.is_booking()):
+    if not _follows_input(step, shape):
         return None
     return (
         "lost on the way. Wrap the operation that drops it in `kv.layers.KeepMask`. If the "
         "predictions have no padding, use a stock loss or metric"
     )
+
+
+def _follows_input(step: running.Step, shape: Shape) -> bool:
+    widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}
+    units = {getattr(x, "units", 1) for x in sublayers(step.model)} if len(shape) == 2 else {1}
+    return shape[1] is None or (shape[1] in widths - units and not ledger.is_booking())
 
 
 class UnmaskedWarning:

@@ -51,7 +51,10 @@ def test_each_epoch_has_each_example_once(lengths, sizes, fill, seed):
             assert [r.tolist() for r in kv.unpad(x, n)] == [
                 rows[i].tolist() if w else [] for i, w in zip(y, weight, strict=True)
             ]
-            assert weight[weight > 0] / len(x) == pytest.approx(len(batches) / len(rows))
+            # Keras' report weighs a batch by its rows, and the gradient weighs all alike.
+            in_all = sum(len(each) for (each, _), *_ in batches)
+            scale = len(x) * len(batches) if "max_tokens" in sizes else in_all
+            assert weight[weight > 0] == pytest.approx(scale / len(rows))
             assert len(x) <= sizes.get("batch_size", 45)
             assert x.size <= sizes.get("max_tokens", 32 * 20)
             seen += y[weight > 0].tolist()

@@ -1,4 +1,4 @@
-"""`kv.data.bucket`, against `Batches` and on the datasets that only it can meet."""
+"""`kv.data.bucket`, against literal batches and on the datasets that only it can meet."""
 
 import itertools
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import assert_close
 
 import keras_varlen as kv
-from keras_varlen.data import Batches, bucket
+from keras_varlen.data import bucket
 from tests.data.test_batches import LENGTHS, ROWS, numbered, small_model
 
 pytestmark = pytest.mark.tensorflow
@@ -21,41 +21,55 @@ def generated(examples, signature):
     return tf.data.Dataset.from_generator(lambda: iter(examples), output_signature=signature)
 
 
-def contents(batches):
-    """Each batch with its structure, in an order that does not depend on the source's."""
-    items = (keras.tree.map_structure(lambda x: np.asarray(x).tolist(), b) for b in batches)
-    return sorted(map(repr, items))
+def listed(batches):
+    return [keras.tree.map_structure(lambda x: np.asarray(x).tolist(), b) for b in batches]
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "share", "expected"),
     [
-        {"batch_size": 3, "padding_value": -1, "fill": True},
-        {"max_tokens": 20, "max_shapes": 2, "fill": True},
-        {"max_tokens": 20, "batch_size": 4},
-        {"batch_size": 4, "fill": False},
-        {"batch_size": 4, "num_shards": 2, "shard_index": 1},
+        (
+            {"batch_size": 2, "max_shapes": 2, "padding_value": -1},
+            1 - 9 / 11,
+            [
+                (([[1], [3]], [1, 1]), [0, 2], [1, 3]),
+                (([[2, 2, 2], [4, 4, -1]], [3, 2]), [1, 3], [2, 4]),
+                (([[5, 5, -1]], [2]), [4], [5]),
+            ],
+        ),
+        (
+            {"batch_size": 3, "max_shapes": 2, "fill": True},
+            1 - 9 / 12,
+            [
+                (([[2, 2, 2], [4, 4, 0], [5, 5, 0]], [3, 2, 2]), [1, 3, 4], [2.4, 4.8, 6]),
+                (([[1], [3], [0]], [1, 1, 0]), [0, 2, 0], [1.2, 3.6, 0]),
+            ],
+        ),
+        (
+            {"max_tokens": 4, "max_shapes": 3},
+            0,
+            [
+                (([[2, 2, 2]], [3]), [1], [1.2]),
+                (([[1], [3]], [1, 1]), [0, 2], [1.2, 3.6]),
+                (([[4, 4], [5, 5]], [2, 2]), [3, 4], [4.8, 6]),
+            ],
+        ),
+        (
+            {"batch_size": 4, "max_shapes": 1, "num_shards": 2, "shard_index": 1},
+            1 - 9 / 18,
+            [
+                (([[2, 2, 2], [4, 4, 0]], [3, 2]), [1, 3], [2.4, 4.8]),
+                (([[0, 0, 0]], [0]), [0], [0]),
+            ],
+        ),
     ],
 )
-def test_it_makes_the_same_batches(options):
-    tags, labels = numbered(LENGTHS), np.arange(len(ROWS))
-    weights = [np.linspace(1, 2, n, dtype="float32") for n in LENGTHS]
-    examples = [
-        ({"a": x, "b": i}, (t, i), (w, 2.0))
-        for x, t, i, w in zip(ROWS, tags, labels, weights, strict=True)
-    ]
-    number = tf.TensorSpec([], "int64")
-    signature = {"a": STEPS, "b": number}, (IDS, number), (tf.TensorSpec([None]), tf.TensorSpec([]))
-    actual = bucket(generated(examples, signature), shuffle=False, **options)
-    expected = Batches(
-        {"a": ROWS, "b": labels},
-        (tags, labels),
-        sample_weight=(weights, np.full(len(ROWS), 2.0)),
-        shuffle=False,
-        **options,
-    )
-    assert (len(actual), actual.padding_share) == (len(expected), expected.padding_share)
-    assert contents(actual) == contents(expected)
+def test_its_batches(options, share, expected):
+    rows = [row.tolist() for row in numbered([1, 3, 1, 2, 2])]
+    batches = bucket(sliced((rows, list(range(5)), [1, 2, 3, 4, 5])), shuffle=False, **options)
+    assert (len(batches), batches.padding_share) == (len(expected), pytest.approx(share))
+    for (x, y, weights), wanted in zip(listed(batches), expected, strict=True):
+        assert (x, y, weights) == (*wanted[:2], pytest.approx(wanted[2]))
 
 
 @pytest.mark.parametrize("ragged_rank", [1, 2])
@@ -64,7 +78,7 @@ def test_ragged_rows(ragged_rank):
     dataset = tf.data.Dataset.from_tensor_slices(tf.ragged.constant(rows, ragged_rank=ragged_rank))
     batches = bucket(dataset, batch_size=2, shuffle=False)
     assert batches.element_spec[0][0].shape[2] == 2
-    assert contents(batches) == contents(Batches(rows, batch_size=2, shuffle=False))
+    assert listed(batches) == [(([[[0, 0]], [[1, 2]]], [0, 1]),), (([[[3, 4], [5, 6]]], [2]),)]
 
 
 def test_strings_with_lengths_of_their_own():
@@ -94,45 +108,40 @@ def sliced(nest):
     return tf.data.Dataset.from_tensor_slices(convert(nest))
 
 
-@pytest.mark.parametrize(
-    ("x", "y", "weights", "options"),
-    [
-        (
-            {"words": TAGS, "letters": WORDS, "title": [[1], [2, 3], [4], [], [5]], "age": [1] * 5},
-            (TAGS, WORDS, [0, 1, 2, 1, 0]),
-            (TAGS, WORDS, [1, 2, 3, 4, 5]),
-            {
-                "axes": {"letters": ("t", "c"), "title": "u"},
-                "padding_value": {"words": -1, "letters": -2, "title": -3, "age": None},
-                "class_weight": ({1: 3}, {0: 9, 2: 5}, {2: 0.5}),
-            },
-        ),
-        (
-            [[[[n, -n] for n in word] for word in row] for row in WORDS],
-            [[[1 - tag, tag] for tag in row] for row in TAGS],
-            [1, 2, 3, 4, 5],
-            {
-                "axes": ("t", "c"),
-                "per_step": "outer",
-                "class_weight": {0: 2},
-                "with_lengths": False,
-            },
-        ),
-    ],
-    ids=["several axes", "features"],
-)
-def test_two_levels_and_class_weights_make_the_same_batches(x, y, weights, options):
-    options = {"batch_size": 2, "shuffle": False, **options}
-    actual = bucket(sliced((x, y, weights)), **options)
-    expected = Batches(x, y, sample_weight=weights, **options)
-    assert (len(actual), actual.padding_share) == (len(expected), expected.padding_share)
-    assert contents(actual) == contents(expected)
+def test_two_levels_several_axes_and_class_weights():
+    x = {"letters": WORDS[::2][:2], "title": [[1], [2, 3, 4]], "age": [7, 8]}
+    options = {"padding_value": {"letters": -2, "title": -3, "age": None}, "shuffle": False}
+    [((x, lengths), y, weights)] = listed(
+        bucket(
+            sliced((x, (TAGS[::2][:2], x["letters"], [0, 2]), ([[1, 2], [3]], [1, 2], [1, 4]))),
+            axes={"letters": ("t", "c"), "title": "u"},
+            class_weight=({1: 3}, {2: 5}, {2: 0.5}),
+            **options,
+        )
+    )
+    assert x == {
+        "age": [7, 8],
+        "letters": [[[1, 2, -2], [3, -2, -2]], [[4, 5, 6], [-2, -2, -2]]],
+        "title": [[1, -3, -3], [2, 3, 4]],
+    }
+    assert lengths == {"letters": ([2, 1], [[2, 1], [3, 0]]), "title": [1, 3]}
+    assert y == ([[0, 1], [1, 0]], [[[1, 2, 0], [3, 0, 0]], [[4, 5, 6], [0, 0, 0]]], [0, 2])
+    assert weights == ([[1, 6], [9, 0]], [[[1, 5, 0], [1, 0, 0]], [[2, 2, 2], [0, 0, 0]]], [1, 2])
 
 
 @pytest.mark.oldest
 def test_rows_without_any_step_move_up():
-    options = {"axes": ("t", "c"), "batch_size": 2, "shuffle": False}
-    assert contents(bucket(sliced(WORDS), **options)) == contents(Batches(WORDS, **options))
+    batches = bucket(sliced(WORDS), axes=("t", "c"), batch_size=2, shuffle=False)
+    rows = [row for (inputs,) in batches for row in kv.unpad(*inputs)]
+    assert sorted([word.tolist() for word in row] for row in rows) == sorted(WORDS)
+
+
+def test_more_examples_than_one_block_and_none_for_weights():
+    examples = tf.data.Dataset.range(1, 601).map(lambda n: (tf.fill([n % 7 + 1], n), n, None))
+    found = {}
+    for (x, lengths), y, _ in listed(bucket(examples, batch_size=50)):
+        found |= {label: row[:n] for row, n, label in zip(x, lengths, y, strict=True)}
+    assert found == {n: [n] * (n % 7 + 1) for n in range(1, 601)}
 
 
 def test_an_inner_level_gets_a_power_of_two_between_given_boundaries():
@@ -149,15 +158,15 @@ def test_a_fixed_horizon_is_weighed_by_row():
 
 
 def test_errors_show_the_axes_that_settle_them():
-    error = tf.errors.InvalidArgumentError
+    error = ValueError
     with pytest.raises(error, match=r"axes=.*x.*\(.*t.*c.*\)"):
         bucket(sliced(WORDS))
     with pytest.raises(error, match=r"No axis of[\s\S]*axes=.*b.*u"):
         bucket(sliced({"a": [[1], [2]], "b": [[1], [2, 3]]}), axes={"a": "t", "b": None})
     with pytest.raises(error, match=r"per_step=.{1,2}outer"):
         bucket(sliced(([[[1]]], [[[1, 0]]])), axes=("t", "c"))
-    with pytest.raises(error, match="whole number"):
-        bucket(sliced(([[1]], [0.5])), class_weight={0: 2})
+    with pytest.raises(tf.errors.InvalidArgumentError, match="whole number"):
+        list(bucket(sliced(([[1]], [0.5])), class_weight={0: 2}))
 
 
 def test_epochs_differ_and_repeat_by_seed():
@@ -219,11 +228,11 @@ def test_bad_input():
         bucket(generated(ROWS, STEPS), boundaries=[4, 2])
     with pytest.raises(ValueError, match="is empty"):
         bucket(generated([], STEPS))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="per_step=True"):
+    with pytest.raises(ValueError, match="per_step=True"):
         bucket(generated([([1, 2], [1])], (IDS, IDS)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="shared_lengths=False"):
+    with pytest.raises(ValueError, match="shared_lengths=False"):
         bucket(generated([{"a": [1, 2], "b": [1]}], {"a": IDS, "b": IDS}))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="unbatch"):
+    with pytest.raises(ValueError, match="Only the first axis"):
         bucket(generated(numbered([1, 2]), IDS).ragged_batch(2))
 
 

@@ -1,15 +1,13 @@
-"""Which examples `fit` gets from `Batches`, in what order, and what that does to the heap."""
+"""Which examples `fit` gets from `Batches`, and in what order."""
 
-import os
 from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, host
+from helpers import host
 from keras import ops
 
-from keras_varlen._backend import heap
 from keras_varlen.data import Batches
 from keras_varlen.layers import SequenceLast, SequenceMask
 
@@ -92,7 +90,7 @@ def test_workers_bring_each_example_once_from_the_first_call():
 @pytest.mark.oldest
 def test_each_fit_goes_on_and_nothing_else_moves_the_order(shared):
     batches = numbered()
-    assert shared.fit(batches, epochs=2, validation_data=batches) == orders(0, 1, 1, 2)
+    assert shared.fit(batches, epochs=2, validation_data=batches) == orders(0, 0, 1, 1)
     shared.model.predict(batches, verbose=0)
     assert shared.fit(batches) == orders(2)
 
@@ -135,47 +133,6 @@ def test_fewer_steps_per_epoch_still_make_whole_passes(shared, workers):
     assert shared.fit(batches, epochs=7, steps_per_epoch=5) == orders(0, 1, 2)[: 7 * 5 * SIZE]
     assert shared.fit(batches) == orders(3)  # An unfinished order is not served again.
     assert shared.fit(numbered(), initial_epoch=3, epochs=6, steps_per_epoch=5) == orders(1)
-
-
-@pytest.fixture
-def mallopt(monkeypatch):
-    """The calls that would reach glibc."""
-    calls = []
-    monkeypatch.setattr(heap, "_glibc", lambda: SimpleNamespace(mallopt=lambda *a: calls.append(a)))
-    for name in [name for name in os.environ if "MALLOC" in name or name == "GLIBC_TUNABLES"]:
-        monkeypatch.delenv(name)
-    return calls
-
-
-@pytest.mark.portable
-def test_the_heap_is_tuned_only_while_tensorflow_feeds_fit_or_evaluate(shared, mallopt):
-    batches = numbered()
-    limits = {(-3, 32 * 2**20), (-1, 64 * 2**20)} if BACKEND == "tensorflow" else set()
-    for method in (shared.model.fit, shared.model.evaluate):
-        method(batches, verbose=0)
-        assert set(mallopt) == limits
-        mallopt.clear()
-        batches.on_epoch_begin()
-        list(batches)
-        assert not mallopt
-    shared.labels.take()
-    shared.model.predict(batches, verbose=0)
-    assert not mallopt
-
-
-@pytest.mark.tensorflow
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("KERAS_VARLEN_TUNE_MALLOC", "0"),
-        ("MALLOC_TRIM_THRESHOLD_", "1000000"),
-        ("GLIBC_TUNABLES", "glibc.rtld.nns=4:glibc.malloc.mmap_threshold=1000000"),
-    ],
-)
-def test_the_user_keeps_the_heap_alone(shared, mallopt, monkeypatch, name, value):
-    monkeypatch.setenv(name, value)
-    assert len(shared.fit(numbered())) == COUNT
-    assert not mallopt
 
 
 @pytest.mark.tensorflow

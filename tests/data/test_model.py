@@ -173,7 +173,7 @@ def test_what_a_model_cannot_take():
         [(x,)] = Batches(ROWS, model=scaled, padding_value=-1, max_shapes=1, shuffle=False)
         assert x[1, -1, 0] == -1
     with pytest.raises(ValueError, match="Call it on one batch"):
-        Batches(ROWS, model=type("Own", (keras.Model,), {})())
+        Batches((ROWS, ROWS), model=type("Own", (keras.Model,), {})())
 
 
 @pytest.mark.tensorflow

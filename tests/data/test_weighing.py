@@ -35,7 +35,7 @@ def sgd(batches):
     return keras.optimizers.SGD(1.0, gradient_accumulation_steps=batches if batches > 1 else None)
 
 
-def one_batch(per_step, loss=CE, **options):
+def one_batch(per_step, loss=CE, kept=..., **options):
     """The figures and the updated weights of a stock model that takes steps or means as rows."""
     model = keras.Sequential([keras.Input((3,)), head(**options)])
     model.compile(sgd(1), loss, metrics=["accuracy"], weighted_metrics=[CE], run_eagerly=True)
@@ -43,7 +43,7 @@ def one_batch(per_step, loss=CE, **options):
         data = np.concatenate(ROWS), np.concatenate(TAGS), np.repeat(WEIGHTS, LENGTHS)
     else:
         data = np.stack([row.mean(0) for row in ROWS]), LABELS, WEIGHTS
-    return model.train_on_batch(*data, return_dict=True), model.get_weights()
+    return model.train_on_batch(*(x[kept] for x in data), return_dict=True), model.get_weights()
 
 
 def assert_learns(model, batches, expected, count, loss):
@@ -103,6 +103,9 @@ def test_losses_that_divide_by_something_else(option):
 
     batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=2)
     model, expected = padded_model(head()), one_batch(True, loss())
+    if "ignore_class" in option:  # Unlike Keras' metrics, ours leave that class out too.
+        kept = one_batch(True, loss(), kept=np.concatenate(TAGS) != 1)[0]
+        expected = kept | {"loss": expected[0]["loss"]}, expected[1]
     assert_learns(model, batches, expected, len(batches), kv.losses.Masked(loss()))
 
 
@@ -169,22 +172,16 @@ def test_code_round_the_batches_trains_and_evaluates_exactly(wrap):
     scores = np.concatenate([host(model(kv.pad([row])))[0] for row in ROWS])
     right = scores[np.arange(len(scores)), np.concatenate(TAGS)]
     assert_close(np.array(logs["val_loss"][0]), np.mean(-np.log(right) * WEIGHTS.repeat(LENGTHS)))
-    with pytest.raises(ValueError, match="its own `Batches`"):
-        model.fit(wrap(train), validation_data=wrap(train), **options)
 
 
 @pytest.mark.tensorflow
 @pytest.mark.oldest
-def test_combined_datasets_evaluate_exactly_or_raise():
+def test_combined_datasets_evaluate_exactly():
     model = padded_model(head())
     model.compile(loss=kv.losses.Masked(CE))
-    own = Batches(ROWS, TAGS, sample_weight=WEIGHTS, max_tokens=9).to_dataset()
-    assert_close(
-        np.array(model.evaluate(own.concatenate(own), verbose=0)), one_batch(True)[0]["loss"]
-    )
-    bucketed = bucket(examples(TAGS), max_tokens=9)
-    with pytest.raises(ValueError, match="Combine the examples before"):
-        model.evaluate(bucketed.concatenate(bucketed), verbose=0)
+    own = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=3).to_dataset()
+    combined = own.concatenate(bucket(examples(TAGS), batch_size=2))
+    assert_close(np.array(model.evaluate(combined, verbose=0)), one_batch(True)[0]["loss"])
 
 
 def test_a_crf_counts_rows_though_its_tags_are_steps():

@@ -18,7 +18,7 @@ from keras import ops
 from keras_varlen._backend import dynamic, native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.grouping.job import Job, fold, true_places, unfold
-from keras_varlen._keras import callers
+from keras_varlen._keras import running
 
 
 def _ladder(rungs: int) -> np.ndarray:
@@ -81,7 +81,7 @@ def _loop_for(job: Job) -> tuple[Job, Callable[..., list[Tensor]]]:
     loop = functools.partial(_each_group, job)
     if (
         native.is_concrete(job.prefixes[0].lengths)
-        or (shared := callers.shared_by_traces()) is None
+        or (shared := running.shared_by_traces()) is None
     ):
         return job, loop
     return shared.setdefault(job.key, (job, xla.traced_once(loop, (1, 1, 1, 0))))

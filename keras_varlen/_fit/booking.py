@@ -1,0 +1,95 @@
+"""Gives the batches of one data set their entries, for one call of a model."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._fit import readings
+from keras_varlen._keras import compiled, hooks, ledger
+from keras_varlen.data import _cost, _model, _targets, _weighing
+from keras_varlen.data._layout import Parts
+from keras_varlen.data._supply import Supply, origin_of
+from keras_varlen.data._weighing import Mean
+from keras_varlen.layers import _inner
+
+
+class Booking:
+    """Checks a supply against a model, and hooks that model for steps of this `kind`.
+
+    The batches are intact if no code of the user's has changed them. It holds no model, so it can
+    go to other processes.
+    """
+
+    def __init__(
+        self, model: keras.Model, kind: str, class_weight: Any, supply: Supply, is_intact: bool
+    ) -> None:
+        layout, training = supply.layout, kind == "train"
+        added, self._full = [], {}
+        if is_intact and compiled.is_stock(model, f"{kind}_step"):
+            _model.check(model, layout, supply.shapes)
+            _cost.build(model, supply.table, supply.batching)
+        if model.built:
+            added = readings.added_means(model, layout, training)
+            short = supply.short_batches() if is_intact and _cost.compiles(model) else {}
+            if short and not added and readings.takes_repeated_rows(model, layout, training):
+                self._full = short
+        self._added = {_key(mean): mean for mean in (Mean("rows"), *(mean for _, mean in added))}
+        means = [*_weighing.means_of(layout, model), *self._added.values()]
+        self._typical = supply.typical(means, class_weight)
+        supply.typical(supply.means)  # Before any workers start, each of which would count
+        self._supply, self._class_weight = supply, class_weight
+        ledger.install(model).scopes[kind] = functools.partial(_scope, model, added)
+
+    def __call__(self, item: tuple[Any, ...]) -> tuple[Any, ...]:
+        if (origin := origin_of(item)) is None or origin.supply.layout != self._supply.layout:
+            raise ValueError(
+                "The first batch had the weights that `Batches` gave it, but a later one has "
+                "others, so they cannot be weighed alike. Change the weights of all batches, or "
+                "give `Batches` the `sample_weight`."
+            )
+        return self.booked(item, origin.parts)
+
+    def booked(self, item: tuple[Any, ...], parts: Parts) -> tuple[Any, ...]:
+        layout, batching = self._supply.layout, self._supply.batching
+        labels = tree.flatten(item[1:2])
+        if batching.shard_index is None and len(labels) == len(layout.target_names):
+            parts = parts._replace(y=dict(zip(layout.target_names, labels, strict=True)))
+        parts = _targets.with_class_weights(parts, layout, self._class_weight)
+        rows = self._full.get(tuple(parts.shape), len(parts.real))
+        has_empty_rows = batching.has_empty_rows or bool(self._full)
+        entry = _weighing.entry(parts, rows, layout, self._typical, self._added, has_empty_rows)
+        data = item[:2]
+        if self._full:
+            data = tree.map_structure(lambda x: _weighing.repeated(x, rows), data)
+        return *data, tree.map_structure(lambda x: x[batching.own_rows()], entry)
+
+
+def _key(mean: Mean) -> str:
+    return mean.over if mean.axis is None else str(mean.axis)
+
+
+@contextlib.contextmanager
+def _scope(
+    model: keras.Model, added: list[tuple[keras.Layer, Mean]], entry: Mapping[str, Nest]
+) -> Iterator[None]:
+    """Keeps empty rows out of statistics, and scales the losses that are no mean over rows."""
+    scales = {key: ledger.number(scale) for key, scale in entry["added"].items()}
+
+    def scaled(keys: Iterator[str], _: Any, add: Callable[[Tensor], None], loss: Nest) -> None:
+        for each in tree.flatten(loss):  # The ledger gives every loss the scale of the rows.
+            factor = keras.ops.divide_no_nan(scales[next(keys)], scales["rows"])
+            add(keras.ops.cast(each, "float32") * factor)
+
+    with contextlib.ExitStack() as stack:
+        if "real" in entry:
+            stack.enter_context(_inner.counting(model, entry["real"] > 0))
+        for layer in dict.fromkeys(layer for layer, mean in added if mean.over != "rows"):
+            keys = itertools.cycle([_key(mean) for adder, mean in added if adder is layer])
+            stack.enter_context(hooks.added_loss(layer, functools.partial(scaled, keys)))
+        yield

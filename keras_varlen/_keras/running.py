@@ -1,0 +1,63 @@
+"""Tells layers and losses which step of which model is running, as Keras does not.
+
+`ledger.install` wraps the steps of a model, which then open a `Step` here.
+"""
+
+import warnings
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest
+
+
+class Weights(NamedTuple):
+    """What the arguments of `fit` or `evaluate` show of the sample weights that a loss gets."""
+
+    are_plain: bool = False  # They come in arrays, and so hold no scale of their batch.
+    are_by_class: bool = False  # Keras makes them from `class_weight`.
+
+
+@dataclass(frozen=True)
+class Step:
+    model: keras.Model
+    kind: str  # "train", "test" or "predict"
+    x: Nest
+    weights: Weights
+
+
+current: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+def shared_by_traces() -> dict[Any, Any] | None:
+    """Within a step, a dict that lasts until the model is compiled again."""
+    step = current.get()
+    function = step and getattr(step.model, f"{step.kind}_function")
+    return vars(function).setdefault("_varlen_shared", {}) if function else None
+
+
+def trace_anew(model: keras.Model, *kinds: str) -> None:
+    for kind in kinds:
+        if getattr(model, f"{kind}_function") is not None:
+            getattr(model, f"make_{kind}_function")(force=True)
+
+
+def leave_xla_for_ragged() -> None:
+    """Turns XLA off, from the next batch on, for the model whose step is being traced.
+
+    On an accelerator Keras turns it on before it has seen a batch. A ragged tensor has another
+    size in each batch, so each would be a compile.
+    """
+    step = current.get() if native.on_accelerator() and native.shapes_are_static() else None
+    if step is None or not (model := step.model).jit_compile:
+        return
+    warnings.warn(
+        f"XLA would compile each batch of ragged tensors anew, so model {model.name!r} goes on "
+        "with `jit_compile=False`. To keep XLA, pad the batches, as `kv.fit` does.",
+        stacklevel=2,
+    )
+    model.jit_compile = False
+    trace_anew(model, "train", "test", "predict")

@@ -1,0 +1,158 @@
+"""Takes data as a `fit` script holds them for a model: in its nesting, and often padded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from keras_varlen._backend.types import Nest
+from keras_varlen._core.lengths import host_lengths
+from keras_varlen._core.values import is_tensor, to_numpy
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._host.signature import Axes
+from keras_varlen._keras import get_mask
+from keras_varlen.data import _inputs, _model, _targets
+from keras_varlen.data._layout import for_each, split
+from keras_varlen.data._options import Options
+
+Data = tuple[Nest, Nest, Nest]  # Sequences, targets and sample weights
+_Span = tuple[np.ndarray, np.ndarray]  # Where each row starts, and where it stops
+
+
+def is_array(x: Any) -> bool:
+    is_dense = isinstance(x, np.ndarray) or (is_tensor(x) and not hasattr(x, "ragged_rank"))
+    return is_dense and len(x.shape) > 1
+
+
+def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | None) -> Data:
+    """Cuts off the padding that `lengths`, the model's own inputs or a value show in arrays."""
+    sequences, told = _without_told(data[0], options, model)
+    targets, weights = (_by_output(part, model) for part in data[1:])
+    (inputs, x), (names, y) = split(sequences, "sequences"), split(targets, "targets")
+    if not any(map(is_array, x.values())):
+        return sequences, targets, weights
+    options = _model.fitted(options, model, inputs, names)
+    declared, flat = _inputs.declared(inputs, options.axes), tree.flatten(inputs)
+    axes = {flat[0]: ("t",)} if len(flat) == 1 else {}
+    axes |= {flat[index]: each.axes for index, each in declared.items()}
+    arrays = {n: to_numpy(x[n]) for n in axes if is_array(x[n]) and len(axes[n]) == 1}
+    values = for_each(options.padding_value, inputs, "padding_value")
+    spans: dict[Axes, _Span] = {}
+    for name, each in arrays.items():
+        given = told.get(axes[name], None if isinstance(lengths, Mapping | tuple) else lengths)
+        if given is not None:
+            spans[axes[name]] = _told_span(to_numpy(given), each, name in options.left)
+        elif values[name] is not None and axes[name] not in spans:
+            spans[axes[name]] = _valued_span(each, values[name], name, options)
+    arrays = {name: each for name, each in arrays.items() if axes[name] in spans}
+    w = for_each(weights, names, "sample_weight")
+    for name, mode in for_each(options.per_step, names, "per_step").items():
+        if not arrays or not is_array(y[name]) or mode is False:
+            continue
+        owners = {axes[n]: each for n, each in arrays.items() if each.shape[1] == y[name].shape[1]}
+        if mode is None and not (owners and _has_steps(model, name, next(iter(owners.values())))):
+            continue
+        if not owners and not told and lengths is None:
+            return sequences, targets, weights  # Nothing says where strided labels end.
+        if len(owners) != 1:
+            raise ValueError(
+                f"`{name}` is padded, but not to the width of just one input, so its lengths are "
+                "unknown. Give it as a list of unpadded rows."
+            )
+        span = spans[next(iter(owners))]
+        y[name], w[name] = (
+            _cut(y[name], span),
+            _cut(w[name], span) if is_array(w[name]) else w[name],
+        )
+    x |= {name: _cut(each, spans[axes[name]]) for name, each in arrays.items()}
+    y, w = (names and tree.map_structure(part.get, names) for part in (y, w))
+    return tree.map_structure(x.get, inputs), y, None if weights is None else w
+
+
+def _by_output(data: Nest, model: keras.Model | None) -> Nest:
+    """Keras takes a list with a column for each output, which would here be two or three rows."""
+    count = len(getattr(model, "outputs", []))
+    is_listed = isinstance(data, list) and len(data) == count > 1
+    return tuple(data) if is_listed and all(hasattr(x, "__len__") for x in data) else data
+
+
+def _without_told(
+    sequences: Nest, options: Options, model: keras.Model | None
+) -> tuple[Nest, dict[Axes, Any]]:
+    """The data alone, and the lengths or masks that came with them as the model's inputs."""
+    is_nested = isinstance(sequences, Mapping | tuple)
+    if model is None or (is_nested and not any(map(is_array, split(sequences, "")[1].values()))):
+        return sequences, {}
+    if not model.built:
+        is_pair = isinstance(sequences, tuple | list) and len(sequences) == 2
+        is_pair = is_pair and is_array(sequences[0]) and np.ndim(sequences[1]) == 1
+        is_told = is_pair and _model.takes_lengths(model)
+        return (sequences[0], {("t",): sequences[1]}) if is_told else (sequences, {})
+    if len(taken := ModelInputs(model)) == 1:
+        return sequences, {}
+    signature = _model.signature_of(taken, options.axes)
+    parts = taken.parts(sequences, range(len(taken))) or {}
+    told = {x.axes: parts.get(x.index) for x in signature.inputs if x.is_length}
+    ranks = ((len(getattr(parts.get(x.index), "shape", ())), x) for x in signature.sequences)
+    if told and parts and all(rank == len(x.shape) + 1 for rank, x in ranks):
+        if any(len(level) > 1 for level in told):
+            raise ValueError("Give sequences of two levels unpadded, as `kv.unpad` returns them.")
+        return {each.name: parts[each.index] for each in signature.data}, told
+    if not is_nested and len(signature.data) > 1:  # A list or a frame with a column for each
+        parts = taken.parts(sequences, [each.index for each in signature.data]) or {}
+        return tuple(parts[index] for index in sorted(parts)) or sequences, {}
+    return sequences, {}
+
+
+def _told_span(told: np.ndarray, x: np.ndarray, is_left: bool) -> _Span:
+    if told.shape == x.shape[:2] and told.shape[1] > 1:
+        start, stop = _span_of(told != 0)
+        if (holes := stop - start != (told != 0).sum(axis=1)).any():
+            raise ValueError(
+                f"The mask of row {holes.argmax()} has a gap, but batches hold whole rows. Give "
+                "the valid steps of each row as a list, and leave the mask out."
+            )
+        return start, stop
+    lengths = host_lengths(told.reshape(-1), len(x), x.shape[1])
+    start = x.shape[1] - lengths if is_left else np.zeros_like(lengths)
+    return start, start + lengths
+
+
+def _valued_span(x: np.ndarray, value: Any, name: str, options: Options) -> _Span:
+    differs = x == x if value != value else x != value  # NaN is unequal to itself.
+    start, stop = _span_of(differs.reshape(*x.shape[:2], -1).any(axis=2))
+    if name in options.left:
+        return np.where(stop > 0, start, x.shape[1]), np.full_like(stop, x.shape[1])
+    if options.masked.get(name) == "right" or options.widths:  # Steps keep their fixed places.
+        return np.zeros_like(start), stop
+    if name not in options.masked and start.any() and (stop[stop > 0] < x.shape[1]).any():
+        raise ValueError(
+            f"Some rows of `{name}` start with {value!r} and some end with it, so it is open where "
+            "their padding is. Give the rows unpadded, or pass their `lengths`."
+        )
+    return start, stop
+
+
+def _span_of(valid: np.ndarray) -> _Span:
+    stop = (valid.shape[1] - valid[:, ::-1].argmax(axis=1)) * valid.any(axis=1)
+    return valid.argmax(axis=1), stop
+
+
+def _cut(x: Any, span: _Span) -> list[np.ndarray]:
+    if len(x) != len(span[0]):
+        raise ValueError(f"Each column needs {len(span[0])} entries, but one has {len(x)}.")
+    return [row[start:stop] for row, start, stop in zip(to_numpy(x), *span, strict=True)]
+
+
+def _has_steps(model: keras.Model | None, name: str, x: np.ndarray) -> bool:
+    """Whether labels as wide as the padded `x` have steps, and are not a vector for each row."""
+    outputs = [] if model is None else _model.outputs_for(model, x)
+    has_steps = [y.shape[1] is None or get_mask(y) is not None for y in outputs if y.ndim > 1]
+    widths = [y.shape[1] for y in outputs if y.ndim > 1]
+    found = {steps for steps, n in zip(has_steps, widths, strict=True) if n in (None, x.shape[1])}
+    is_fixed = any(each.shape[1:2] == x.shape[1:2] for each in getattr(model, "inputs", []))
+    if len(found) != 1 or (is_fixed and False in found):
+        raise ValueError(_targets.unclear(name, x.shape[1]))
+    return found.pop()
