@@ -25,7 +25,7 @@ from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of
 from keras_varlen._graph.opening import opened
-from keras_varlen._keras import hooks, sublayers
+from keras_varlen._keras import from_keras, hooks, sublayers
 from keras_varlen._reading.nodes import node_of
 from keras_varlen.layers._wrapper import DECLARE
 
@@ -106,7 +106,7 @@ def convert(
     places = {id(weight): origin for origin, weight in by_origin(model).items()}
     copy.origins = tuple(places[id(sources[id(weight)])] for weight in copy.weights)
     for name in _STEPS:
-        if not getattr(type(model), name).__module__.startswith("keras."):
+        if not from_keras(getattr(type(model), name)):
             vars(copy)[name] = functools.partial(_refuse_step, type(model).__name__, name)
     return copy
 

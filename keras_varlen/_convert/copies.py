@@ -11,7 +11,7 @@ import numpy as np
 from keras_varlen._convert import parts
 from keras_varlen._convert.configs import config_of
 from keras_varlen._graph import kinds
-from keras_varlen._keras import copy_vocabulary, sublayers
+from keras_varlen._keras import acts_as, copy_vocabulary, sublayers
 from keras_varlen.layers._masking import Masking
 
 
@@ -29,7 +29,7 @@ class Copies:
         if isinstance(old, keras.layers.Lambda):
             return old  # It has no state, and a copy would lose its function's globals.
         if id(old) not in self._layers:
-            kind = type(old) if keep_class else _CLASSES.get(type(old), type(old))
+            kind = type(old) if keep_class else _CLASSES.get(acts_as(type(old)), type(old))
             self._layers[id(old)] = old, self._from_config(old, kind)
         return self._layers[id(old)][1]
 

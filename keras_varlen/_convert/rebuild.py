@@ -22,7 +22,7 @@ from keras_varlen._convert.symbols import all_fresh, fresh, marked, one_or_all
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls, traced
 from keras_varlen._graph.opening import opened
-from keras_varlen._keras import sublayers
+from keras_varlen._keras import author, sublayers
 from keras_varlen._reading import Reading, declared, origin
 from keras_varlen._reading.nodes import Node, history, is_mask_input, mask_rank, node_of, symbols
 from keras_varlen.layers._base import with_symbolic_mask
@@ -161,8 +161,7 @@ class Rebuilder:
         old = node.operation
         if isinstance(old, keras.Layer) and not isinstance(old, keras.layers.Lambda):
             old = self._copy(old, node.inputs) if kinds.is_stock(old) else old
-        is_derived = origin(old) == "keras_varlen"
-        return is_derived or type(old).__module__.startswith("keras_varlen.")
+        return "keras_varlen" in (origin(old), author(old))
 
     def _wrapped(self, region: Region) -> Made:
         """Reads a region, and runs it in the fastest way that is exact."""

@@ -120,7 +120,7 @@ def _in_two_slices(key: tuple[Any, ...]) -> Callable[[Tensor], Tensor] | None:
 
 
 def _name(node: Node) -> str:
-    return type(node.operation).__name__ if kinds.is_stock(node.operation) else ""
+    return kinds.stock_name(node.operation)
 
 
 def _axes(node: Node) -> set[int]:

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_varlen import layers
-from keras_varlen._keras import sublayers
+from keras_varlen._keras import acts_as, author, from_keras, sublayers
 from keras_varlen._reading.nodes import Node, history, symbols
-from keras_varlen._reading.stand_ins import ATTENTION, by_name
+from keras_varlen._reading.stand_ins import ATTENTION, by_name, origin
 from keras_varlen.layers._base import SequenceLayer
 from keras_varlen.layers._masking import ValueMask
 
@@ -38,12 +38,17 @@ _PRIME = 1009
 
 
 def is_stock(operation: keras.Operation) -> bool:
-    return type(operation).__module__.startswith("keras.")
+    return from_keras(operation)
+
+
+def stock_name(operation: keras.Operation) -> str:
+    """The name of the class of Keras that an operation acts as, or else `""`."""
+    return acts_as(type(operation)).__name__ if is_stock(operation) else ""
 
 
 def is_users(operation: keras.Operation) -> bool:
     """Whether its class comes from neither Keras nor this package."""
-    return not type(operation).__module__.startswith(("keras.", "keras_varlen."))
+    return author(operation) == "user" or acts_as(type(operation)) is not type(operation)
 
 
 def has_mask_source(model: keras.Layer) -> bool:
@@ -60,7 +65,7 @@ def has_mask_source(model: keras.Layer) -> bool:
 
 def has_own_mask(layer: keras.Layer) -> bool:
     """Whether a user gave the layer a `compute_mask`."""
-    return not type(layer).compute_mask.__module__.startswith(("keras.", "keras_varlen."))
+    return author(type(layer).compute_mask) == "user"
 
 
 def masked_values(layer: keras.Layer) -> list[Any]:
@@ -77,7 +82,7 @@ def masked_values(layer: keras.Layer) -> list[Any]:
 
 def padding_values(operation: Any, args: Any = ()) -> list[Any]:
     """The value that a layer or a comparison takes for padding in its input, if any."""
-    if type(operation).__name__ == "NotEqual":
+    if stock_name(operation) == "NotEqual":
         return [x for x in args if isinstance(x, int | float | str)]
     if isinstance(operation, keras.layers.TextVectorization):
         return []
@@ -98,7 +103,7 @@ def takes(operation: Any) -> str | None:
 
 def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
     """The pairs `(sequence, its lengths)` in a call of one of this package's operations."""
-    if not type(operation).__module__.startswith("keras_varlen."):
+    if origin(operation) != "keras_varlen":
         return []
     if not isinstance(operation, keras.Layer):
         name = getattr(operation, "function", "")
@@ -181,7 +186,7 @@ def keeps_steps(node: Node) -> bool:
 
 
 def _named(operation: Any, names: list[str]) -> bool:
-    return is_stock(operation) and type(operation).__name__ in names
+    return stock_name(operation) in names
 
 
 def needs_replacing(layer: keras.Layer) -> bool:
@@ -189,7 +194,6 @@ def needs_replacing(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.Embedding):
         return bool(layer.mask_zero)
     stock = is_stock(layer) and not isinstance(layer, keras.Model)
-    along_time = (
-        type(layer) in NAMESAKES or attends(layer) or isinstance(layer, keras.layers.Masking)
-    )
+    has_namesake = acts_as(type(layer)) in NAMESAKES
+    along_time = has_namesake or attends(layer) or isinstance(layer, keras.layers.Masking)
     return stock and (along_time or layer.activity_regularizer is not None)

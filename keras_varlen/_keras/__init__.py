@@ -23,6 +23,7 @@ from keras.src.saving.serialization_lib import in_safe_mode
 from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 
 from keras_varlen._keras.assumptions import relies_on
+from keras_varlen._keras.authors import acts_as, author
 
 __all__ = [
     "AutocastScope",
@@ -30,6 +31,8 @@ __all__ = [
     "Functional",
     "LossFunctionWrapper",
     "SymbolicScope",
+    "acts_as",
+    "author",
     "compute_output_spec",
     "get_mask",
     "get_tensor_attr",
@@ -105,8 +108,8 @@ def pending_losses() -> list[Any]:
 
 
 def from_keras(code: Any) -> bool:
-    """Whether Keras itself defines a function or a class, or the class of an object."""
-    return str(getattr(code, "__module__", "")).startswith("keras.")
+    """Whether Keras itself wrote a function, a method, a class, or the class of an object."""
+    return author(code) == "keras"
 
 
 def takes_training(operation: Any) -> bool:

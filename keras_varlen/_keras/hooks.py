@@ -16,6 +16,7 @@ from keras.src.layers import layer as layer_module
 from keras.src.ops import nn as nn_module
 
 from keras_varlen._keras.assumptions import relies_on
+from keras_varlen._keras.authors import author
 
 _lock = threading.Lock()
 _users: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -101,7 +102,7 @@ def _attended(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwa
 def attends_as_keras(layer: keras.Layer) -> bool:
     """Whether that part of an attention layer is Keras' own, and so knows no positions."""
     parts = type(layer)._compute_attention, type(layer)._masked_softmax
-    return all(each.__module__.startswith("keras.") for each in parts)
+    return all(author(each) == "keras" for each in parts)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, dtype_of
 from keras_varlen._keras import (
+    author,
     forgetting_calls,
     get_mask,
     has_logits,
@@ -50,8 +51,7 @@ _current: ContextVar["StandIns | None"] = ContextVar("stand_ins", default=None)
 
 def origin(operation: Any) -> str:
     """Who wrote the `call` of an operation: `"keras"`, `"keras_varlen"` or `"user"`."""
-    package = type(operation).call.__module__.partition(".")[0]
-    return package if package in ("keras", "keras_varlen") else "user"
+    return author(type(operation).call)
 
 
 def declared(operation: Any) -> str | None:
