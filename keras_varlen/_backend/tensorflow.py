@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
+from tensorflow.python.autograph.core import config as autograph
 
 from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
@@ -20,6 +21,10 @@ FREES_PROGRAMS = False
 CHANGES_IN_PLACE = False
 COMPILES_EAGER_OPS = False
 LOSES_METRIC_MASKS = False
+
+# Like Keras, which is on this list, the package has no control flow on tensors for AutoGraph to
+# rewrite. In a user's `tf.function` it would take seconds to try, and warn about each `:=`.
+autograph.CONVERSION_RULES += (autograph.DoNotConvert("keras_varlen"),)
 
 
 def xla_obstacle() -> str | None:
