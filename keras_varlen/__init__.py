@@ -1,7 +1,5 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
-import keras as _stock
-
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
 from keras_varlen._convert.convert import convert
 from keras_varlen._convert.weights import copy_weights
@@ -12,19 +10,12 @@ from keras_varlen._export.export import export
 from keras_varlen._fit.fit import evaluate, fit
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
-from keras_varlen._keras.authors import claim as _claim
+from keras_varlen._keras.authors import claim_ours as _claim_ours
 from keras_varlen._predict.predict import predict
 from keras_varlen._stream.stream import Stream, stream
 from keras_varlen.cells._from_torch import from_torch
 
-_claim(
-    "keras_varlen",
-    (
-        x
-        for name, x in _stock.saving.get_custom_objects().items()
-        if name.startswith("keras_varlen>")
-    ),
-)
+_claim_ours()
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,13 @@ from keras.src.api_export import REGISTERED_OBJS_TO_NAMES
 _authors: dict[Any, str] = {}
 
 
-def claim(name: str, exported: Iterable[Any]) -> None:
+def claim_ours() -> None:
+    """Notes what the package has registered, before a user can register anything more."""
+    known = keras.saving.get_custom_objects()
+    _claim("keras_varlen", (known[name] for name in known if name.startswith("keras_varlen>")))
+
+
+def _claim(name: str, exported: Iterable[Any]) -> None:
     """Gives an author some functions and classes, with their bases, methods and helpers.
 
     This runs on import, so that a method which a user replaces later is the user's.
@@ -51,4 +57,4 @@ def author(code: Any) -> str:
     return _authors.get(code, "user")
 
 
-claim("keras", REGISTERED_OBJS_TO_NAMES)
+_claim("keras", REGISTERED_OBJS_TO_NAMES)

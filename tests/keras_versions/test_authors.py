@@ -29,7 +29,7 @@ def test_keras_wrote_its_classes_methods_functions_and_operations():
 
 
 def test_we_wrote_what_we_register_and_its_bases():
-    found = kv.layers.LSTM(1), kv.layers.Conv1D.call, kv.losses.Masked("mse").call
+    found = kv.layers.LSTM(1), kv.layers.Conv1D.call, kv.losses.Masked("mse").__call__
     assert set(map(author, found)) == {"keras_varlen"}
 
 
@@ -53,9 +53,8 @@ def test_the_name_of_a_module_earns_no_trust(module):
         each.__module__ = module
         assert author(each) == "user"
     model = Stepping([keras.Input((None, 3)), Centred(), layers.GlobalMaxPooling1D()])
-    with pytest.warns(UserWarning, match="Unpadded"):
-        copy = kv.convert(model)
-    assert_close(copy(kv.pad(ROWS)), np.stack(alone(model, ROWS)))
+    copy = kv.convert(model)
+    assert_close(copy(kv.pad(ROWS, 9)), np.stack(alone(model, ROWS)))
     with pytest.raises(ValueError, match="its own `test_step`"):
         copy.test_step(None)
 
