@@ -7,6 +7,7 @@ BENCH := $(BIN)/python -m benchmarks
 OLDEST_TENSORFLOW := 2.20.0
 OLDEST_KERAS := 3.13.2
 OLDEST := .venv/tensorflow-$(OLDEST_TENSORFLOW)-keras-$(OLDEST_KERAS)
+ON_OLDEST := PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
 # This keras-hub does not import on a later Keras.
 HUB_VERSION := 0.32.0
 HUB_KERAS := 3.15.1
@@ -37,8 +38,8 @@ test-jax test-torch: test-%: .venv/test
 	KERAS_BACKEND=$* $(PYTEST) -m "portable or $*"
 
 test-oldest: .venv/test $(OLDEST)
-	KERAS_BACKEND=tensorflow PYTHONPATH=$(CURDIR)/$(OLDEST) \
-		$(PYTEST) tests -m oldest --versions=$(OLDEST_TENSORFLOW),$(OLDEST_KERAS)
+	KERAS_BACKEND=tensorflow $(ON_OLDEST) -m oldest
+	KERAS_BACKEND=torch $(ON_OLDEST) -m "oldest and (portable or torch)"
 
 test-hub: .venv/test $(HUB)
 	KERAS_BACKEND=tensorflow $(WITH_HUB) $(PYTEST) tests/hub/test_*.py

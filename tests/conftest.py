@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import runpy
+from importlib.metadata import version
 from pathlib import Path
 
 # `make test-hub` runs these, on a Keras that keras-hub supports.
@@ -60,7 +61,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     wanted = config.getoption("--versions")
-    if wanted and wanted != (found := f"{tf.__version__},{keras.__version__}"):
+    if wanted and wanted != (found := f"{version('tensorflow')},{keras.__version__}"):
         raise pytest.UsageError(f"Found the versions {found}.")
 
 

@@ -43,8 +43,13 @@ __all__ = [
     "set_tensor_attr",
 ]
 
-AVERAGES_PENALTIES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
+_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+
+AVERAGES_PENALTIES = _VERSION >= (3, 14)
 """Whether Keras divides an activity penalty by the rows of the batch."""
+
+POOLS_REPEATED_EDGES = _VERSION < (3, 16) and keras.backend.backend() == "torch"
+"""Whether Keras' average pooling counts copies of the edges where `"same"` pads unevenly."""
 
 
 def session_cache(size: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -170,7 +170,7 @@ class _Run:
 
         y = self._within(attend, call, given)
         if origin(layer) == "keras_varlen" and allowed is not None:
-            y = masking.fill(y, ops.any(allowed, axis=(1, 3)))
+            y = masking.fill(y, ops.any(allowed, axis=(3, 1)))  # As in `MaskedAttention`
         y = self._wide(y)
         set_mask(y, get_mask(named["query"]))
         return y

@@ -70,7 +70,8 @@ class MaskedAttention(SequenceLayer):
             )
 
         y, scores = results if return_attention_scores else (results, None)
-        y = masking.fill(masking.crop(y, (batch, queries)), ops.any(allowed, axis=(1, 3)))
+        # On torch, older Keras drops the axes one by one, so the last must come first.
+        y = masking.fill(masking.crop(y, (batch, queries)), ops.any(allowed, axis=(3, 1)))
         y = with_mask(y, query_mask)
         if scores is None:
             return y

@@ -9,6 +9,7 @@ from keras import ops
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_count
+from keras_varlen._keras import POOLS_REPEATED_EDGES
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._window import WindowLayer, refuse_channels_first, slide
 
@@ -46,6 +47,11 @@ class _MaxPooling(_WindowPooling):
 
 
 class _AveragePooling(_WindowPooling):
+    def _operate(self, x: Tensor) -> Tensor:
+        if POOLS_REPEATED_EDGES and self.padding == "same" and self.data_format == "channels_last":
+            return self._slide(x, masking.full_mask(x))[0]
+        return super()._operate(x)
+
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         def pool(buffer: Tensor, inside: Tensor) -> Tensor:
             if self._window.padding == "valid":  # Each window that is kept lies inside its row.
