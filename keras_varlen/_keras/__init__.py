@@ -120,7 +120,7 @@ def from_keras(code: Any) -> bool:
 def takes_training(operation: Any) -> bool:
     """Whether an operation may act otherwise in training. A model only passes the flag on."""
     passes_on = isinstance(operation, keras.Sequential | keras.Function)
-    return not passes_on and getattr(operation, "_call_has_training_arg", False)
+    return isinstance(operation, keras.Layer) and not passes_on and operation._call_has_training_arg
 
 
 def operations_in(operation: Any) -> list[Any]:
@@ -148,6 +148,7 @@ def backend_rnn(name: str) -> Any:
 
 def call_that_made(x: keras.KerasTensor) -> tuple[Any, Any, dict[str, Any], Any] | None:
     """The call whose output a symbol is, as in `graph_calls`, or None for an input."""
+    relies_on("_keras_history")
     operation, index, _ = getattr(x, "_keras_history", (None, 0, 0))
     nodes = [] if operation is None else operation._inbound_nodes[index : index + 1]
     return next((_call(node) for node in nodes if not node.is_input), None)

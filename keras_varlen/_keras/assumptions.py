@@ -37,6 +37,12 @@ ASSUMPTIONS = {
         "draw new dropout masks for each sequence",
         "layers.rnn.dropout_rnn_cell:DropoutRNNCell.reset_dropout_mask",
     ),
+    "_recurrent_dropout_mask": (
+        "give each row its own dropout mask",
+        "layers.rnn.dropout_rnn_cell:DropoutRNNCell.reset_recurrent_dropout_mask",
+    ),
+    "_keras_history": ("find the call that made a symbol", "ops.node:Node.__init__"),
+    "_remat_mode": ("suspend `keras.RematScope`", "layers.layer:Layer.rematerialized_call"),
     "_compile_config": ("notice a new `compile`", "models.model:Model.compile"),
     "_fn_kwargs": ("read the axis of a loss", "losses.losses:LossFunctionWrapper.__init__"),
     "use_legacy_config": (
@@ -63,7 +69,10 @@ ASSUMPTIONS = {
         "keep empty rows out of the metrics",
         "trainers.compile_utils:CompileMetrics.update_state",
     ),
-    "_aggregate_additional_loss": ("weigh the losses of layers", "models.model:Model.compute_loss"),
+    "_aggregate_additional_loss": (
+        "weigh the losses that layers add",
+        "models.model:Model.compute_loss",
+    ),
     "_loss_tracker": ("report the exact mean loss", "models.model:Model.metrics.fget"),
     "_distributed_dataset": (
         "keep `fit` from idling between epochs",

@@ -173,6 +173,7 @@ def owner_of_moments(layer: keras.Layer) -> type:
 
 def running_once(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     """Suspends `keras.RematScope`, whose second run would come after the hooks are gone."""
+    relies_on("_remat_mode")
     if not getattr(layer, "_remat_mode", None):
         return contextlib.nullcontext()
     return _hooking(layer, "rematerialized_call", lambda _, __, call, /, *args, **kwargs: call)
