@@ -13,7 +13,7 @@ from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import is_tensor, to_tensor
 from keras_varlen._keras import in_symbolic_scope, ledger, running
 from keras_varlen.losses import _targets
-from keras_varlen.losses._scoring import Scores
+from keras_varlen.losses._targets import Scores
 from keras_varlen.losses._unmasked import UnmaskedWarning, refuse_lost_mask
 
 
@@ -35,9 +35,9 @@ class MaskedLoss(keras.losses.Loss):
             self._unmasked.consider(self.name, y_pred, is_sequence=self._by_row)
             return self._without_mask(y_true, y_pred, sample_weight)
         keep_mask_for_metrics(y_pred, mask)
-        return self._reduce(self._score(y_true, y_pred, mask), mask, sample_weight)
+        return self._reduce(self._score(y_true, y_pred, mask, sample_weight), sample_weight)
 
-    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any) -> Scores:
         raise NotImplementedError
 
     def _without_mask(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
@@ -46,19 +46,20 @@ class MaskedLoss(keras.losses.Loss):
         y_pred = y_pred if is_tensor(y_pred) else to_tensor(y_pred)
         mask = _targets.all_steps(y_pred, self.name)
         keep_mask_for_metrics(y_pred, mask)
-        return self._reduce(self._score(y_true, y_pred, mask), mask, sample_weight)
+        return self._reduce(self._score(y_true, y_pred, mask, sample_weight), sample_weight)
 
-    def _reduce(self, scores: Scores, mask: Tensor, sample_weight: Any) -> Tensor:
+    def _reduce(self, scores: Scores, sample_weight: Any) -> Tensor:
         values, valid = ops.cast(scores.values, self.dtype), scores.valid
         if len(values.shape) == 0:  # Keras neither weights nor reduces a pooled scalar.
             return values / native.sum_over_replicas(ops.ones_like(values))
-        weights = weights_of(scores, mask, sample_weight, self.dtype)
+        weights = weights_of(scores, sample_weight, self.dtype)
         has_steps = any(size != 1 for size in getattr(sample_weight, "shape", ())[1:2])
         if has_steps and len(valid.shape) == 1 and not ledger.weights_are_plain():
             weights = _refuse_scaled(weights)
         shape = ops.shape(values)
         # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
-        usable = valid & ~ops.isnan(weights) if len(valid.shape) == 1 else valid
+        usable = ops.not_equal(weights, 0)
+        usable = usable & ~ops.isnan(weights) if len(valid.shape) == 1 else usable
         weighted = masking.fill(values, usable) * masking.spread(weights, shape)
         if self.reduction in (None, "none"):
             return weighted
@@ -72,11 +73,11 @@ class MaskedLoss(keras.losses.Loss):
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
 
-def weights_of(scores: Scores, mask: Tensor, sample_weight: Any, dtype: str) -> Tensor:
+def weights_of(scores: Scores, sample_weight: Any, dtype: str) -> Tensor:
     """The weight of each step or row of `scores`, and zero where it does not count."""
     if len(scores.valid.shape) > 1:
         return _targets.step_weights(sample_weight, scores.valid, dtype)
-    weights = row_weights(sample_weight, mask if scores.aligned else None, dtype)
+    weights = row_weights(sample_weight, scores.steps, dtype)
     return ops.where(scores.valid, weights, 0)
 
 

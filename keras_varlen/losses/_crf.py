@@ -9,7 +9,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._ragged import on_valid_steps
-from keras_varlen.losses._scoring import Scores, filled_rows
+from keras_varlen.losses._targets import Scores, filled_rows
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "CRFLoss")
@@ -40,7 +40,7 @@ class CRF(MaskedLoss):
     ) -> None:
         super().__init__(name, reduction, dtype)
 
-    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any) -> Scores:
         chain = Chain.attached_to(y_pred)
         if chain is None:
             raise ValueError(
@@ -51,4 +51,4 @@ class CRF(MaskedLoss):
         if (seen := native.as_metrics_see(y_pred)) is not y_pred:
             chain.attach_to(seen)
         tags = on_valid_steps(y_true, chain.mask, "y_true")
-        return Scores(-chain.allowed_log_likelihood(tags, "y_true"), filled_rows(chain.mask), True)
+        return Scores(-chain.allowed_log_likelihood(tags, "y_true"), filled_rows(chain.mask), mask)

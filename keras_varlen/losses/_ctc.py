@@ -14,7 +14,7 @@ from keras_varlen._engine.labelling import ctc
 from keras_varlen._keras import has_logits
 from keras_varlen.losses import _labels
 from keras_varlen.losses._base import MaskedLoss
-from keras_varlen.losses._scoring import Scores, filled_rows
+from keras_varlen.losses._targets import Scores, filled_rows
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "CTCLoss")
@@ -69,7 +69,7 @@ class CTC(MaskedLoss):
             )
         return super().__call__(y_true, y_pred, sample_weight)
 
-    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any) -> Scores:
         if len(mask.shape) > 2:
             raise ValueError(
                 "`CTC` aligns labels along one axis, but the predictions have a mask of "

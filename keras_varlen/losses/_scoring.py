@@ -6,7 +6,7 @@
 import functools
 import inspect
 import weakref
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import keras
 from keras import ops
@@ -15,23 +15,17 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
-from keras_varlen._keras import LossFunctionWrapper, from_keras, get_mask, map_predictions, training
+from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions, training
 from keras_varlen._reading import Call, Spec, read
-from keras_varlen.losses import _targets
+from keras_varlen.losses import _functions, _last_axis, _targets
+from keras_varlen.losses._targets import Scores, filled_rows
 
 _OTHER_LABELS = "For labels that do not follow the steps, pass per_step=False."
 _ties_labels: weakref.WeakKeyDictionary[keras.losses.Loss, bool] = weakref.WeakKeyDictionary()
-_stepwise: weakref.WeakSet[keras.losses.Loss] = weakref.WeakSet()
-
-
-class Scores(NamedTuple):
-    values: Tensor  # For each step, for each row, or a scalar for the batch
-    valid: Tensor  # Which of the values count, along their leading axes
-    aligned: bool = False  # Whether a row's value comes from labels for each of its steps
 
 
 class Scorer(Protocol):
-    def __call__(self, y_true: Any, y_pred: Tensor, mask: Tensor, /) -> Scores: ...
+    def __call__(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any, /) -> Scores: ...
 
 
 def takes_mask(loss: Any) -> bool:
@@ -59,45 +53,44 @@ def scorer_of(loss: keras.losses.Loss, per_step: bool | None) -> Scorer:
     return functools.partial(_overlap if isinstance(loss, _targets.OVERLAPS) else _each_step, loss)
 
 
-def filled_rows(mask: Tensor) -> Tensor:
-    return ops.any(masking.steps_of(mask), axis=1)
-
-
-def _each_step(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
-    rank, axis = len(y_pred.shape), training.loss_axis(loss)
-    pair = _targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
+def _each_step(
+    loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any
+) -> Scores:
+    function, options = _functions.of_loss(loss), training.loss_options(loss)
+    if (rows := _last_axis.score(function, options, y_true, y_pred, mask, weights)) is not None:
+        return rows
+    given = _targets.cast(y_true, y_pred, mask, loss.dtype)
+    pair = _targets.hide_padding(*given, _targets.counted(mask, weights))
     values = loss.call(*pair)
+    rank, axis = len(pair[1].shape), training.loss_axis(loss)
     levels = range(1, len(mask.shape))  # Time, and the inner axis if there is one
-    along_time = rank > len(mask.shape) and isinstance(axis, int) and axis % rank in levels
-    if len(values.shape) < len(mask.shape) or along_time:
+    if len(values.shape) < len(mask.shape) or (isinstance(axis, int) and axis % rank in levels):
         raise ValueError(
             f"`Masked` needs a value for each step, but {loss.name!r} reduces over time, "
             "padding included. Have it reduce the last axis only. For one value a row, give it "
             "the parameters `(y_true, y_pred, mask)`."
         )
-    _require_stepwise(loss, [Spec.of(y, mask)._replace(mask_rank=0) for y in pair])
-    ignored = get_mask(values)  # From `ignore_class`
-    return Scores(values, mask if ignored is None else mask & ignored)
-
-
-def _require_stepwise(loss: keras.losses.Loss, specs: list[Spec]) -> None:
-    """Reads a user's function, once. Its value at a step must not depend on any other step."""
-    function = loss.fn if isinstance(loss, LossFunctionWrapper) else type(loss).call
-    if loss in _stepwise or from_keras(function):
-        return
-    specs = [spec._replace(is_zeroed=False) for spec in specs]
-    found = read(Call(lambda pair, _: loss.call(*pair), specs), training=(False,))
-    if not found.is_stepwise:
-        finding = found.finding if found.problem else "it depends on the places of the steps"
+    if finding := _functions.mixing(loss, pair, mask):
         raise ValueError(
             f"`Masked` needs a value for each step alone, but padding can change {loss.name!r}: "
             f"{finding}. Give it the parameters `(y_true, y_pred, mask)`, "
             "and return one value a row."
         )
-    _stepwise.add(loss)
+    if len(y_pred.shape) == len(mask.shape) and not _functions.is_known(function):
+        _functions.require_elementwise(loss, loss.call, pair, mask)
+    kept = get_mask(values)  # From `ignore_class`
+    if kept is not None and weights is not None:  # The divisor goes by the labels as given.
+        given = _targets.hide_padding(*given, mask)
+        if (ignored := options.get("ignore_class")) is None:
+            kept = get_mask(loss.call(*given))
+        else:
+            kept = ops.reshape(given[0] != ignored, ops.shape(kept))
+    return Scores(values, mask if kept is None else mask & kept)
 
 
-def _overlap(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Scores:
+def _overlap(
+    loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any
+) -> Scores:
     """`Dice` and `Tversky` sum over some axes, to which zeros add nothing."""
     rank, levels = len(y_pred.shape), set(range(1, len(mask.shape)))
     axes = range(rank) if loss.axis is None else keras.tree.flatten(loss.axis)
@@ -106,15 +99,21 @@ def _overlap(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor)
         raise ValueError(f"`Masked` cannot pool rows along axis={loss.axis}. Use axis=None.")
     if 1 in pooled and not levels <= pooled:
         raise ValueError(f"`Masked` cannot pool steps but not inner steps, along axis={loss.axis}.")
-    pair = _targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), mask)
-    values = loss.call(*(masking.fill(y, mask) for y in pair))
+    steps = _targets.counted(mask, weights)
+    pair = _targets.hide_padding(*_targets.cast(y_true, y_pred, mask, loss.dtype), steps)
+    values = loss.call(*(masking.fill(y, steps) for y in pair))
     if 1 in pooled:
         return Scores(values, filled_rows(mask))
     return Scores(values, masking.steps_of(mask) if levels & pooled else mask)
 
 
 def _with_mask(
-    loss: keras.losses.Loss, per_step: bool | None, y_true: Any, y_pred: Tensor, mask: Tensor
+    loss: keras.losses.Loss,
+    per_step: bool | None,
+    y_true: Any,
+    y_pred: Tensor,
+    mask: Tensor,
+    weights: Any,
 ) -> Scores:
     """A user's loss that reads the mask itself, and gives one value a row."""
     if not native.is_ragged(y_true):
@@ -123,9 +122,17 @@ def _with_mask(
     if aligned and per_step is None and not native.is_ragged(y_true):
         aligned = _follows_steps(loss, y_true, y_pred, mask)
     if aligned:
-        y_true = _targets.zeros_at_padding(y_true, mask, loss.dtype, _OTHER_LABELS)
-    y_pred = map_predictions(lambda y: masking.fill(ops.cast(y, loss.dtype), mask), y_pred)
-    values = _call_with_mask(loss, y_true, y_pred, mask)
+        steps = _targets.counted(mask, weights)
+        y_true = masking.fill(
+            _targets.zeros_at_padding(y_true, mask, loss.dtype, _OTHER_LABELS), steps
+        )
+    elif weights is None or native.is_ragged(y_true):
+        steps = mask
+    else:
+        rows = _targets.weighted_rows(weights, ops.shape(mask)[0])
+        y_true, steps = masking.fill(y_true, rows), masking.fill(mask, rows)
+    y_pred = map_predictions(lambda y: masking.fill(ops.cast(y, loss.dtype), steps), y_pred)
+    values = _call_with_mask(loss, y_true, y_pred, steps)
     values = values[:, 0] if tuple(values.shape[1:]) == (1,) else values
     if len(values.shape) != 1 or not sizes_agree(values.shape, mask.shape):
         raise ValueError(
@@ -133,7 +140,7 @@ def _with_mask(
             f"(batch,). Received shape {tuple(values.shape)}. For a value at each step, leave "
             "out the parameter `mask`."
         )
-    return Scores(values, filled_rows(mask), aligned)
+    return Scores(values, filled_rows(mask), steps if aligned else None)
 
 
 def _call_with_mask(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """What masked losses and metrics share: naming a loss, and hiding padded targets."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
@@ -14,6 +15,12 @@ from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions
 from keras_varlen.losses._ragged import on_valid_steps
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
+
+
+class Scores(NamedTuple):
+    values: Tensor  # For each step, for each row, or a scalar for the batch
+    valid: Tensor  # Which of the values count, along their leading axes
+    steps: Tensor | None = None  # Those whose labels give a row its value, and so share a weight
 
 
 def as_loss(identifier: Any) -> keras.losses.Loss:
@@ -48,6 +55,15 @@ def label_kind(y_true: Tensor, y_pred: Tensor) -> str:
 def crossentropy(y_true: Tensor, y_pred: Tensor, from_logits: bool = False) -> Tensor:
     function = getattr(keras.losses, f"{label_kind(y_true, y_pred)}_crossentropy")
     return function(y_true, y_pred, from_logits=from_logits)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+def accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    return getattr(keras.metrics, f"{label_kind(y_true, y_pred)}_accuracy")(y_true, y_pred)
+
+
+def filled_rows(mask: Tensor) -> Tensor:
+    return ops.any(masking.steps_of(mask), axis=1)
 
 
 def prediction_mask(y_pred: Tensor) -> Tensor | None:
@@ -146,3 +162,38 @@ def step_weights(sample_weight: Any, mask: Tensor, dtype: str) -> Tensor:
     if len(weights.shape) == rank + 1 and weights.shape[rank] == 1:
         weights = ops.squeeze(weights, rank)
     return masking.fill(masking.to_rank(weights, rank), mask)
+
+
+def counted(mask: Tensor, sample_weight: Any) -> Tensor:
+    """The valid steps whose weight is not 0. The labels of all others may hold anything."""
+    if sample_weight is None:
+        return mask
+    has_weight = ops.not_equal(step_weights(sample_weight, mask, "float32"), 0)
+    features = tuple(range(len(mask.shape), len(has_weight.shape)))
+    return ops.any(has_weight, axis=features) if features else has_weight
+
+
+def weighted_rows(sample_weight: Any, batch: Size) -> Tensor:
+    """The rows that have any weight."""
+    weights = native.to_dense(sample_weight) if native.is_ragged(sample_weight) else sample_weight
+    return counted(ops.ones((batch,), "bool"), weights)
+
+
+def weighted_labels(y_true: Tensor, weights: Tensor) -> Tensor | None:
+    """Without a mask, the labels that have a weight. None if those do not follow their axes."""
+    while len(weights.shape) > 1 and weights.shape[-1] == 1:
+        weights = ops.squeeze(weights, -1)
+    weights, rank = masking.to_rank(weights, 1), max(len(weights.shape), 1)
+    shape = tuple(None if size == 1 else size for size in weights.shape)
+    if rank > len(y_true.shape) or not sizes_agree(shape, y_true.shape):
+        return None
+    return ops.broadcast_to(ops.not_equal(weights, 0), ops.shape(y_true)[:rank])
+
+
+def hide_labels(y_true: Tensor, kept: Tensor) -> Tensor:
+    """Gives the labels that are not `kept` the value of one that is, or else zero."""
+    shape, rank = ops.shape(y_true), len(kept.shape)
+    sizes = (1, math.prod(shape[:rank]))
+    flat = masking.never_empty(ops.reshape(y_true, (*sizes, *shape[rank:])))
+    flat = masking.fill_with_valid(flat, masking.never_empty(ops.reshape(kept, sizes)))
+    return ops.reshape(masking.crop(masking.fill(flat, ops.any(kept)), sizes), shape)

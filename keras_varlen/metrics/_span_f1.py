@@ -57,7 +57,10 @@ class SpanF1(Ratio):
         if mask is None:
             note_missing_mask(self.name, y_pred, self._unmasked)
             mask = masking.full_mask(y_pred)
+        weights = _targets.step_weights(sample_weight, mask, self.dtype)
         y_true = _targets.zeros_at_padding(y_true, mask, "float32")
+        mask = _targets.counted(mask, sample_weight)
+        y_true = masking.fill(y_true, mask)
         if len(y_true.shape) == 3:  # One-hot labels, or a column of tags
             y_true = y_true[..., 0] if y_true.shape[2] == 1 else native.argmax(y_true)
         y_pred = masking.fill(y_pred if len(y_pred.shape) == 2 else native.argmax(y_pred), mask)
@@ -77,7 +80,7 @@ class SpanF1(Ratio):
 
         spans = ops.cast(masking.count(starts) + masking.count(found[0]), self.dtype)
         spans = masking.fill(spans, true_known & known, math.nan)
-        self._add(2 * hits, spans, row_weights(sample_weight, mask, self.dtype))
+        self._add(2 * hits, spans, row_weights(weights, mask, self.dtype))
 
     def _marks(self, tags: Tensor, valid: Tensor) -> list[Tensor]:
         """For tags padded on the right: whether a span starts, whether one ends, and its type."""
