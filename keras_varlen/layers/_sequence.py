@@ -21,12 +21,14 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
-from keras_varlen._keras import map_predictions
+from keras_varlen._keras import legacy, map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask, zeroed
 
 
 class _OneSequenceLayer(SequenceLayer):
     """A layer without weights, called as `layer(x, valid_length)` or on that pair."""
+
+    _took_pair = False
 
     def _prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -38,7 +40,7 @@ class _OneSequenceLayer(SequenceLayer):
                     f"`(x, valid_length)`. Received a {type(args[0]).__name__} of "
                     f"{len(args[0])} entries. Pad sequences with `kv.pad`."
                 )
-            args = tuple(args[0])
+            args, self._took_pair = tuple(args[0]), True
             # A Sequential passes one mask for each entry of the pair.
             if isinstance(kwargs.get("mask"), list | tuple):
                 kwargs = {**kwargs, "mask": kwargs["mask"][0]}
@@ -62,8 +64,16 @@ class _OneSequenceLayer(SequenceLayer):
         dtype = self.compute_dtype if is_float(x.dtype) else dtype_of(x)
         return keras.KerasTensor(self._output_shape(tuple(x.shape)), dtype)
 
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        return {**config, "pair": True} if config and self._took_pair else config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._took_pair = "pair" in config
+        super().build_from_config(config)
+
     def get_config(self) -> dict[str, Any]:
-        if False:
+        if self._took_pair and legacy.saving_h5_outside_graph(self):
             raise ValueError(
                 "Keras could not load this model from an `.h5` file, which does not record "
                 "that a `Sequential` takes the pair `(x, valid_length)`. Save it as `.keras`, "
