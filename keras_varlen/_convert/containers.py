@@ -10,7 +10,7 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert import old_weights
 from keras_varlen._convert.configs import savable
-from keras_varlen._keras import Functional
+from keras_varlen._keras import Functional, legacy, sublayers
 
 
 class Copy(keras.Model):
@@ -18,12 +18,39 @@ class Copy(keras.Model):
 
     origins: tuple[int, ...] | None = None
 
+    def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
+        self._refuse_x_alone(inputs)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_x_alone(args[2:3])  # On JAX, Keras' steps call this and not `__call__`.
+        return super().stateless_call(*args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Nest:
+        if hasattr(x, "shape"):  # On JAX, an error within a step costs a model its weights.
+            self._refuse_x_alone(x)
+        return super().predict(x, *args, **kwargs)
+
+    def _refuse_x_alone(self, inputs: Nest) -> None:
+        if taken := getattr(self, "inputs", None):
+            takes_lengths = len(taken) > 1 and taken[-1].name.endswith("_length")
+        else:  # A `SequentialCopy` of a pair has neither a graph nor an `Input`.
+            takes_lengths = not isinstance(sublayers(self, False)[1], keras.layers.InputLayer)
+        if takes_lengths and len(tree.flatten(inputs)) == 1:
+            raise ValueError(
+                f"Model {self.name!r} takes `(x, valid_length)`, but received `x` alone. Pass the "
+                "lengths too, or give unpadded rows to `kv.predict`, or to `kv.data.Batches` with "
+                "`model=`."
+            )
+
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The file may also come from an earlier release's copy of the same model."""
         with old_weights.as_of_today(self, filepath) as path:
             super().load_weights(path, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
+        if legacy.saving_h5_outside_graph(self):  # It would record the class without our prefix.
+            raise ValueError("Keras could not load a copy from an `.h5` file. Save it as `.keras`.")
         with savable(self):
             return {**super().get_config(), "origins": self.origins and list(self.origins)}
 
@@ -72,11 +99,15 @@ class _HandsMasksOn(keras.Layer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class NestedSequential(_HandsMasksOn, keras.Sequential):
-    """A `Sequential` in a converted model.
+    """A `Sequential` in a converted model."""
 
-    Keras cannot build a `Sequential` for a pair `(x, valid_length)`, so a user's layer that makes
-    its weights in its first call would have none to load. This class therefore calls its layers
-    on symbols that `pair` describes.
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class SequentialCopy(Copy, NestedSequential):
+    """The copy of a `Sequential`, if it has one input.
+
+    In a file of an earlier release it may take `(x, valid_length)`, for which Keras builds no
+    graph. It then calls its layers on symbols that `pair` describes, so that they make weights.
     """
 
     pair: tuple[Any, ...] | None = None  # The shape and dtype of `x`, then of each level's lengths
@@ -95,11 +126,6 @@ class NestedSequential(_HandsMasksOn, keras.Sequential):
         for layer in self.layers:
             y = layer(y)
         return None
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class SequentialCopy(Copy, NestedSequential):
-    pass
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -166,7 +166,7 @@ def _rebuild(
         outputs = rebuilder.graph(graph, x)
     else:
         chain, outputs = rebuilder.chain(model.layers if sequential else [model], x)
-    if sequential:
+    if is_stack := sequential and not tree.is_nested(given):  # A `Sequential` has just one input.
         copy = _sequential([*start.layers, *chain], given, model)
     else:
         listed = (
@@ -178,7 +178,7 @@ def _rebuild(
 
     def with_skipping() -> keras.Model:
         skipper = Skipper(rebuilder.chained)
-        if sequential:
+        if is_stack:
             new = _sequential(skipper.chain(copy.layers, given), given, model)
         else:
             new = type(copy)(given, skipper.graph(copy, copy.inputs), name=model.name)
@@ -190,14 +190,8 @@ def _rebuild(
 
 
 def _sequential(chain: list[keras.Layer], given: Nest, original: keras.Model) -> keras.Sequential:
-    if not tree.is_nested(given):
-        first = keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)
-        return SequentialCopy([first, *chain], name=original.name)
-    copy = SequentialCopy(chain, name=original.name)
-    if any(map(kinds.is_users, sublayers(original))):
-        copy.pair = tuple((t.shape, t.dtype) for t in tree.flatten(given))
-    copy.build(tree.map_structure(lambda t: t.shape, given))
-    return copy
+    first = keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)
+    return SequentialCopy([first, *chain], name=original.name)
 
 
 def _graph(model: keras.Model, x: Nest) -> Graph | None:
