@@ -1,7 +1,7 @@
-"""Reads pandas objects and masked arrays by their labels and masks, which NumPy would drop."""
+"""Reads data frames and masked arrays by their labels and masks, which NumPy would drop."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,18 @@ import numpy as np
 def is_pandas(data: Any) -> bool:
     """Whether this is a Series or a data frame."""
     return hasattr(data, "iloc")
+
+
+def is_arrow(data: Any) -> bool:
+    """Whether this is a polars Series, an Arrow array, or one entry of such an array."""
+    return hasattr(data, "is_null") or hasattr(data, "as_py")
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """Those of a data frame of pandas, polars or Arrow, or None for anything else."""
+    if hasattr(data, "itercolumns"):
+        return data.column_names
+    return list(data.columns) if hasattr(data, "dtypes") and hasattr(data, "columns") else None
 
 
 def missing(name: str, index: int, kind: str = "missing value (NA)") -> ValueError:
@@ -43,10 +55,9 @@ def ungrouped(data: Any) -> Any:
     import pandas as pd
 
     keys, groups = [], np.empty(data.ngroups, object)
-    by = data.keys if isinstance(data.keys, list) else [data.keys]
     for place, (key, group) in enumerate(data):
         if group.ndim == 2 and group.columns.equals(data.obj.columns):  # No key is a feature.
-            group = group.drop(columns=[k for k in by if isinstance(k, Hashable) and k in group])
+            group = group.drop(columns=[name for name in data.exclusions if name in group])
         keys.append(key[0] if isinstance(key, tuple) and len(key) == 1 else key)
         groups[place] = group
     return pd.Series(groups[: len(keys)], pd.Index(keys))
@@ -59,16 +70,17 @@ class ColumnOrder:
         self._names: Any = None
 
     def __call__(self, frame: Any, name: str) -> Any:
-        if self._names is None:
-            self._names = frame.columns
-        if frame.columns.equals(self._names):
+        if (names := column_names(frame)) is None:
             return frame
-        if not _is_reordered(frame.columns, self._names):
+        first = self._names = self._names or names
+        if names == first:
+            return frame
+        if set(names) != set(first) or not len(names) == len(first) == len(set(first)):
             raise ValueError(
-                f"{name[0].upper()}{name[1:]} has the columns {list(frame.columns)}, but an "
-                f"earlier row has {list(self._names)}. Give all rows the same columns."
+                f"{name[0].upper()}{name[1:]} has the columns {names}, but an earlier row has "
+                f"{first}. Give all rows the same columns."
             )
-        return frame[self._names]
+        return frame.select(first) if hasattr(frame, "itercolumns") else frame[first]
 
 
 def aligned(columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads sequences in any of their accepted forms as NumPy arrays, losing nothing."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from keras_varlen._core.values import changed_by_cast, is_float, is_tensor, to_numpy
 from keras_varlen._host.frames import (
     ColumnOrder,
+    column_names,
+    is_arrow,
     is_pandas,
     missing,
     refuse_dates,
@@ -53,7 +56,7 @@ def as_nested_rows(
 
 def _is_stored(row: Any) -> bool:
     """h5py and Zarr have `chunks`. A dtype of objects hides the shape of the steps."""
-    if type(row) in (np.ndarray, list) or not hasattr(row, "chunks"):
+    if type(row) in (np.ndarray, list) or not hasattr(row, "chunks") or is_arrow(row):
         return False
     return bool(row.shape) and isinstance(row.dtype, np.dtype) and row.dtype.kind in "biuf"
 
@@ -66,31 +69,60 @@ def as_values(values: Any) -> np.ndarray:
 
 
 def unwrapped(data: Any, name: str) -> Any:
-    """A pandas object or a masked array as a plain array, and anything else as it is.
+    """A data frame, a column or a masked array as a plain array, and anything else as it is.
 
     A missing float becomes NaN. Other missing values raise, because NumPy would turn a
     column of ids or labels into floats for them.
     """
     if isinstance(data, np.ma.MaskedArray):
         return unmasked(data, name)
-    if not hasattr(data, "isna"):
-        return data
-    if data.ndim == 2:
+    if is_pandas(data) and data.ndim == 2:
         dtypes = set(data.dtypes)
         if len(dtypes) <= 1 and all(isinstance(d, np.dtype) and d.kind not in "Mm" for d in dtypes):
             return np.asarray(data)
-        parts = [unwrapped(part, f"Column {key!r} of {name}") for key, part in data.items()]
+    if keys := column_names(data):
+        columns = data.items() if is_pandas(data) else ((key, data[key]) for key in keys)
+        parts = [unwrapped(part, f"Column {key!r} of {name}") for key, part in columns]
         # As objects the values stay exact, until `_as_row` has found their common type.
         exact = all(part.dtype.kind in "fb" for part in parts)
         array = np.stack(parts, axis=1, dtype=None if exact else object)
         return _as_row(array, 0) if all(part.dtype.kind in "fbiu" for part in parts) else array
+    if not hasattr(data, "isna"):
+        return _from_arrow(data, name) if is_arrow(data) else data
     refuse_dates(data.dtype, name)
+    if hasattr(data.dtype, "pyarrow_dtype") and data.dtype.kind == "O":  # It holds lists.
+        return _from_arrow(data.array.__arrow_array__(), name)
     if not isinstance(data.dtype, np.dtype):
         if data.dtype.kind == "f":
             return data.to_numpy(getattr(data.dtype, "numpy_dtype", None), na_value=np.nan)
         if (absent := np.asarray(data.isna())).any():
             raise missing(name, int(absent.argmax()))
     return np.asarray(data)
+
+
+def _from_arrow(data: Any, name: str) -> Any:
+    if hasattr(data, "as_py"):
+        return unwrapped(data.values, name) if hasattr(data, "values") else data.as_py()
+    kind = str(data.type if hasattr(data, "type") else data.dtype).lower()
+    if kind.startswith(("list", "large_list", "fixed_size_list", "array")):
+        rows = (unwrapped(row, f"row {index} of {name}") for index, row in enumerate(data))
+        return np.fromiter(rows, object, len(data))
+    if kind.startswith("struct") and hasattr(data, "struct"):
+        return unwrapped(data.struct.unnest(), name)
+    absent = np.asarray(data.is_null())
+    if absent.any() and not kind.startswith(("float", "double", "halffloat")):
+        raise missing(name, int(absent.argmax()))
+    refuse_dates((array := np.asarray(data)).dtype, name)
+    return array
+
+
+def copied(row: Any) -> Any:
+    """A row into which one can write, at any depth, without changing the given one."""
+    if isinstance(row, list | tuple | dict):
+        return keras.tree.map_structure(copied, row)
+    if isinstance(row, np.ndarray):
+        return copy.deepcopy(row)  # It may hold arrays.
+    return row.clone() if hasattr(row, "clone") else row.copy() if hasattr(row, "copy") else row
 
 
 def _check_present(items: Iterable[Any], name: str) -> None:
@@ -105,6 +137,8 @@ def _is_missing(item: Any) -> bool:
 
 def _iterable(sequences: Any) -> Iterable[Any]:
     sequences = ungrouped(sequences)
+    if not is_pandas(sequences) and (is_arrow(sequences) or column_names(sequences)):
+        sequences = unwrapped(sequences, "`sequences`")
     iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
     if isinstance(sequences, str | bytes | Mapping | np.generic) or not iterable:
         raise TypeError(
@@ -121,11 +155,9 @@ def _as_row(sequence: Any, index: int, order: ColumnOrder | None = None) -> np.n
     if hasattr(sequence, "ragged_rank"):
         sequence = sequence.numpy()  # Densifying it would pad its steps unnoticed.
     name = f"row {index} of `sequences`"
-    if order is not None and is_pandas(sequence) and sequence.ndim == 2:
-        sequence = order(sequence, name)
     if not isinstance(sequence, list | tuple):
-        sequence = unwrapped(sequence, name)
-    elif sequence and isinstance(sequence[0], np.ma.MaskedArray):
+        sequence = unwrapped(order(sequence, name) if order else sequence, name)
+    elif sequence and (isinstance(sequence[0], np.ma.MaskedArray) or is_arrow(sequence[0])):
         sequence = [unwrapped(step, name) for step in sequence]
     try:
         if isinstance(sequence, list | tuple) and sequence and is_tensor(sequence[0]):

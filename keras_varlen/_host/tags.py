@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_varlen._host.rows import unwrapped
+
 
 class SpanTags(NamedTuple):
     names: list[str]
@@ -18,7 +20,7 @@ class SpanTags(NamedTuple):
                 "`tag_names` must list the names in the order of their ids. Received a "
                 f"{type(tag_names).__name__}."
             )
-        names = list(tag_names)
+        names = list(unwrapped(tag_names, "`tag_names`"))
         if not names or len(set(names)) < len(names):
             raise ValueError(f"`tag_names` must list each tag once. Received: {names}")
         for name in names:
