@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._core.lengths import host_lengths
 from keras_varlen._core.values import check_count
 from keras_varlen._host import frames
-from keras_varlen._host.rows import unwrapped
+from keras_varlen._host.rows import copied, unwrapped
 from keras_varlen.data import _table
 from keras_varlen.data._layout import split
 from keras_varlen.data._options import Options
@@ -89,14 +89,19 @@ class Source(InMemory):
         """An example's entry in `sequences`, in `targets` and in `sample_weight`."""
         found = []
         for structure, columns in self._data:
-            entries = {name: None if x is None else x[int(example)] for name, x in columns.items()}
+            entries = {name: x[int(example)] for name, x in columns.items() if x is not None}
+            if absent := [name for name, entry in entries.items() if entry is None]:
+                raise ValueError(
+                    f"Example {example} of `{absent[0]}` is None, as are those that Grain's "
+                    "`filter` drops. Give a source, and `lengths`, of only the examples to keep."
+                )
             found.append(structure and tree.map_structure(entries.get, structure))
         return found
 
     def _transformed(self, item: list[Any], example: int, epoch: int) -> list[Any]:
         assert self._transform is not None
         structure, entries = split(item[0], "row")  # A change in place must not reach the source.
-        copies = {n: x.copy() if hasattr(x, "copy") else x for n, x in entries.items()}
+        copies = {name: copied(x) for name, x in entries.items()}
         rng = np.random.default_rng([self._seed, epoch, int(example)])
         row = self._transform(tree.map_structure(copies.get, structure), rng)
         if row is None:

@@ -106,6 +106,35 @@ def test_a_transform_is_new_in_each_epoch_and_repeats_by_seed():
     assert not np.allclose(epoch(0, seed=1), first)
 
 
+def overwrite(row, _):
+    row[0][0] = 9
+    return row
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("form", ["lists", "arrays", "objects", "tensor"])
+def test_a_transform_cannot_write_into_the_source(form):
+    if form == "tensor" and keras.backend.backend() != "torch":
+        pytest.skip("Only torch's tensors can be written into.")
+    make = {
+        "lists": np.ndarray.tolist,
+        "arrays": list,
+        "objects": lambda row: np.fromiter(row, object),
+        "tensor": keras.ops.convert_to_tensor,
+    }[form]
+    source = [make(np.ones((n, 1), "float32")) for n in (1, 2)]
+    [((x, _),)] = Batches(source, lengths=[1, 2], transform=overwrite, shuffle=False, max_shapes=1)
+    assert x.tolist() == [[[9], [0]], [[9], [1]]]
+    assert [float(row[0][0]) for row in source] == [1, 1]
+
+
+def test_a_filtered_source_is_refused():
+    for example in 0, np.argmax(LENGTHS):  # The longest is not read at once.
+        source = Counting([None if i == example else row for i, row in enumerate(ROWS)])
+        with pytest.raises(ValueError, match=f"Example {example} of `sequences` is None.*filter"):
+            list(Batches(source, lengths=LENGTHS))
+
+
 def test_a_transform_cuts_a_row_together_with_its_labels():
     pairs = list(zip(ROWS, TAGS, strict=True))
     cut = Batches(pairs, lengths=LENGTHS, transform=lambda x, _: (x[0][:3], x[1][:3]), **OPTIONS)
