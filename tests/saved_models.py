@@ -179,6 +179,13 @@ def mask_input():
     return keras.Model(inputs, [by_mask([inputs[0], valid]), by_value(inputs[0]), inputs[1] + 0])
 
 
+def chain():
+    """A copy of a `Sequential` that takes lengths, inside another model."""
+    inputs, x = start()
+    pooled = keras.Sequential([keras.Input((None, 2)), Dense(2), keras.layers.GlobalMaxPooling1D()])
+    return keras.Model(inputs, kv.convert(pooled)((x, inputs[1])))
+
+
 def tagger():
     inputs, x = start()
     model = keras.Model(inputs, layers.CRF(7, output_mode="tags")(x))
@@ -210,7 +217,7 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in (*makers, exact, labelling, mask_input, tagger, transcriber):
+    for make in (*makers, exact, labelling, mask_input, chain, tagger, transcriber):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

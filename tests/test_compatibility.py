@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import assert_close
-from saved_models import SAVED, results
+from saved_models import SAVED, chain, results
 
 import keras_varlen as kv
 
@@ -118,3 +118,9 @@ def test_the_saved_models_hold_every_serialisable_class():
     registered = {n for n in keras.saving.get_custom_objects() if n.startswith("keras_varlen>")}
     configs = [zipfile.ZipFile(path).read("config.json").decode() for path in SAVED.glob("*.keras")]
     assert set(re.findall(r'"(keras_varlen>\w+)"', "".join(configs))) == registered
+
+
+def test_weights_that_a_release_saved_round_its_copy():
+    model = chain()
+    model.load_weights(SAVED / "chain_3.weights.h5")
+    assert_close(results(model), [np.load(SAVED / "chain_3.npy")], 1e-4)

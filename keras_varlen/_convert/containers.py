@@ -68,6 +68,15 @@ class FunctionalCopy(Copy, Functional):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class ChainCopy(FunctionalCopy):
+    """The copy of a `Sequential`, if it takes lengths too. A `Sequential` has just one input."""
+
+
+# Keras files the weights of a nested model by this name, which format 3 has for such a copy.
+ChainCopy.__name__ = "SequentialCopy"
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class WithLengths(FunctionalCopy):
     """A model of `(x, valid_length)` that takes `x` as a dict by name, as its original did.
 

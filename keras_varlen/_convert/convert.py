@@ -11,7 +11,7 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
 from keras_varlen._convert import entries
-from keras_varlen._convert.containers import FunctionalCopy, SequentialCopy, WithLengths
+from keras_varlen._convert.containers import ChainCopy, FunctionalCopy, SequentialCopy, WithLengths
 from keras_varlen._convert.entries import Padding, Plan
 from keras_varlen._convert.proof import Proof
 from keras_varlen._convert.rebuild import Rebuilder
@@ -166,13 +166,14 @@ def _rebuild(
         outputs = rebuilder.graph(graph, x)
     else:
         chain, outputs = rebuilder.chain(model.layers if sequential else [model], x)
-    if is_stack := sequential and not tree.is_nested(given):  # A `Sequential` has just one input.
+    if is_stack := sequential and not tree.is_nested(given):
         copy = _sequential([*start.layers, *chain], given, model)
     else:
         listed = (
             start.adds_lengths and isinstance(x, list | tuple) and not any(map(tree.is_nested, x))
         )
-        copy = (WithLengths if listed else FunctionalCopy)(given, outputs, name=model.name)
+        kind = WithLengths if listed else ChainCopy if sequential else FunctionalCopy
+        copy = kind(given, outputs, name=model.name)
     rebuilder.copies.container(model, copy)
     rebuilder.copies.finish()
 

@@ -13,6 +13,7 @@ from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._feeding.uses import follow
 from keras_varlen._host.columns import Column
+from keras_varlen._host.frames import column_names
 from keras_varlen._host.signature import match, names_of, numbered, prune
 from keras_varlen._keras import sublayers
 
@@ -124,7 +125,7 @@ class ModelInputs:
         """Each of these inputs' part of `data`, or None if it is not nested like them."""
         indices = sorted(indices)
         if len(indices) > 1 and hasattr(data, "columns"):
-            data = dict(data.items())  # A DataFrame with a column for each input
+            data = {name: data[name] for name in column_names(data) or ()}  # One for each input
         if len(indices) == 1 and isinstance(data, Mapping) and len(data) == 1:
             return dict(zip(indices, data.values(), strict=True))
         structure = self.nest(indices)

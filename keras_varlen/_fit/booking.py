@@ -22,25 +22,28 @@ from keras_varlen.layers import _inner
 class Booking:
     """Checks a supply against a model, and hooks that model for steps of this `kind`.
 
-    The batches are intact if no code of the user's has changed them. It holds no model, so it can
-    go to other processes.
+    `changed` is the `x` of a batch, or its spec, if code of the user's may have changed that. A
+    booking holds no model, so it can go to other processes.
     """
 
     def __init__(
-        self, model: keras.Model, kind: str, class_weight: Any, supply: Supply, is_intact: bool
+        self, model: keras.Model, kind: str, class_weight: Any, supply: Supply, changed: Nest = None
     ) -> None:
-        layout, training = supply.layout, kind == "train"
+        layout, training, is_intact = supply.layout, kind == "train", changed is None
         added, self._full = [], {}
-        if is_intact and compiled.is_stock(model, f"{kind}_step"):
-            _model.check(model, layout, supply.shapes)
-            _cost.build(model, supply.table, supply.batching)
+        if compiled.is_stock(model, f"{kind}_step"):  # Any other may do anything to a batch.
+            if is_intact:
+                _model.check(model, layout, supply.shapes)
+            _cost.build(model, supply.table, supply.batching, changed)
         if model.built:
             added = readings.added_means(model, layout, training)
             short = supply.short_batches() if is_intact and _cost.compiles(model) else {}
             if short and not added and readings.takes_repeated_rows(model, layout, training):
                 self._full = short
         self._added = {_key(mean): mean for mean in (Mean("rows"), *(mean for _, mean in added))}
-        means = [*_weighing.means_of(layout, model), *self._added.values()]
+        if not model.built and readings.has_own_code(model):
+            self._added["unread"] = Mean("rows")
+        means = [*_weighing.means_of(supply.table, model), *self._added.values()]
         self._typical = supply.typical(means, class_weight)
         supply.typical(supply.means)  # Before any workers start, each of which would count
         self._supply, self._class_weight = supply, class_weight

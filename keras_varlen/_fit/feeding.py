@@ -13,13 +13,14 @@ import keras
 from keras import tree
 
 from keras_varlen._backend import READS_TF_DATA, deals_out_batches
+from keras_varlen._backend.types import Nest
 from keras_varlen._fit.booking import Booking
 from keras_varlen._keras import get_tensor_spec
 from keras_varlen.data import Batches
 from keras_varlen.data._supply import Supply, origin_of
 
-Book = Callable[[Supply, bool], Booking]
-"""Makes the booking of a call, from a supply and whether its batches are intact."""
+Book = Callable[[Supply, Nest], Booking]
+"""Makes the booking of a call, from a supply and the `x` of a batch that may be changed."""
 
 _read_in_worker: Callable[[int], Any]
 
@@ -27,18 +28,19 @@ _read_in_worker: Callable[[int], Any]
 def fed(data: Any, book: Book) -> tuple[Any, bool]:
     """What Keras should read in place of `data`, and whether its batches have entries."""
     if followed := getattr(data, "_varlen_followed", None):
-        return _from_dataset(followed, book(followed.supply, followed.is_intact)), True
+        changed = None if followed.is_intact else data.element_spec[0]
+        return _from_dataset(followed, book(followed.supply, changed)), True
     if isinstance(data, Batches) and is_intact(data):
-        return _from_batches(data, book(data._supply, True)), True
+        return _from_batches(data, book(data._supply, None)), True
     if isinstance(data, types.GeneratorType):
         first = list(itertools.islice(data, 1))
         origin = origin_of(first[0]) if first else None
-        change = book(origin.supply, False) if origin else lambda item: item
+        change = book(origin.supply, first[0][0]) if origin else lambda item: item
         return (change(item) for item in itertools.chain(first, data)), origin is not None
     held = [data, *vars(data).values()] if isinstance(data, keras.utils.PyDataset) else []
     if any(isinstance(each, Batches) for each in held):
-        origin = origin_of(data[0])
-        booking = origin and book(origin.supply, False)
+        origin = origin_of(item := data[0])
+        booking = origin and book(origin.supply, item[0])
         if isinstance(data, Batches):
             return _from_batches(data, booking), booking is not None
         return (_Booked(data, booking), True) if booking else (data, False)
@@ -106,7 +108,8 @@ class _InOrder(keras.utils.PyDataset):
     def __init__(self, batches: Batches, read: Callable[[int], Any]) -> None:
         super().__init__()
         self._batches, self._read = batches, read
-        self._next, self._items = None, iter(())
+        self._next = -1
+        self._items: Iterator[Any] = iter(())
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -16,13 +16,13 @@ from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._keras import compiled, from_keras, get_mask, operations_in, sublayers
 from keras_varlen._keras.training import wrapped_function
 from keras_varlen._predict.predictor import Made, kept_with
-from keras_varlen._reading import Call, origin, read
+from keras_varlen._reading import Call, Reading, origin, read
 from keras_varlen._reading.divisors import Over, added_losses
 from keras_varlen.data import _model
 from keras_varlen.data._layout import Layout
 from keras_varlen.data._weighing import Mean
-from keras_varlen.losses._targets import crossentropy
-from keras_varlen.metrics._masked import _accuracy
+from keras_varlen.layers._wrapper import DECLARE
+from keras_varlen.losses._targets import accuracy, crossentropy
 
 _STEPS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
@@ -41,7 +41,7 @@ def _once(
 def refuse_leak(model: keras.Model, layout: Layout) -> None:
     """Raises if padding can change a model's outputs, statistics or added losses."""
 
-    def find(call: Call, signature: ModelSignature) -> tuple[str | None, bool]:
+    def find(call: Call, signature: ModelSignature) -> tuple[str | None, Reading]:
         shapes: dict[keras.Layer, set[tuple[int, ...]]] = {}
 
         def watcher(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
@@ -54,15 +54,26 @@ def refuse_leak(model: keras.Model, layout: Layout) -> None:
         for layer in (layer for layer, seen in shapes.items() if len(seen) > 1):
             counts = "counts the padding in its statistics or its activity penalty"
             leak = leak or f"layer {layer.name!r} ({type(layer).__name__}) {counts}"
-        return leak, reading.is_fixed
+        return leak, reading
 
-    leak, is_fixed = _once(model, layout, "leak", find) or (None, False)
+    leak, reading = _once(model, layout, "leak", find) or (None, Reading([]))
     if leak is None:
         return
-    cure = "`kv.convert` makes a copy that is exact. Compile that copy, and train it."
-    if not compiled.is_stock(model, *_STEPS):
-        cure = "Keep the layers in a model without steps of its own, and call its `kv.convert`."
-    cure = advice.needs_width(model) if is_fixed else advice.repeated_to_width(model) or cure
+    flattens = any(
+        isinstance(x, keras.layers.Flatten | keras.layers.Reshape) for x in sublayers(model)
+    )
+    if reading.is_fixed or (flattens and not reading.outputs):
+        cure = advice.needs_width(model)
+    elif not reading.outputs:
+        cure = DECLARE
+    elif compiled.is_stock(model, *_STEPS):
+        cure = "`kv.convert` makes a copy that is exact. Compile that copy, and train it."
+    else:
+        cure = (
+            "`kv.convert` makes a copy that is exact, but without this model's own steps. Call "
+            "that copy inside a model that has them."
+        )
+    cure = advice.repeated_to_width(model) or cure
     raise ValueError(f"Padding can change the results of {model.name!r}: {leak}. {cure}")
 
 
@@ -109,8 +120,12 @@ def added_means(
     return [(layer, mean(layer, over)) for layer, over in found or ()]
 
 
+def has_own_code(model: keras.Layer) -> bool:
+    return any(origin(part) == "user" for part in sublayers(model))
+
+
 def _may_add(model: keras.Layer) -> bool:
-    return any(origin(x) == "user" or x.activity_regularizer for x in sublayers(model))
+    return has_own_code(model) or any(part.activity_regularizer for part in sublayers(model))
 
 
 def takes_repeated_rows(model: keras.Model, layout: Layout, training: bool) -> bool:
@@ -152,6 +167,4 @@ def _weighs_rows(score: Any) -> bool:
     function = keras.losses.get(function) if function in ("circle", "dice", "tversky") else function
     if function in (keras.losses.circle, keras.losses.dice, keras.losses.tversky):
         return False
-    return (
-        isinstance(function, str) or function in (_accuracy, crossentropy) or from_keras(function)
-    )
+    return isinstance(function, str) or function in (accuracy, crossentropy) or from_keras(function)

@@ -44,25 +44,9 @@ ASSUMPTIONS = {
     "_keras_history": ("find the call that made a symbol", "ops.node:Node.__init__"),
     "_remat_mode": ("suspend `keras.RematScope`", "layers.layer:Layer.rematerialized_call"),
     "_compile_config": ("notice a new `compile`", "models.model:Model.compile"),
-    "_fn_kwargs": ("read the axis of a loss", "losses.losses:LossFunctionWrapper.__init__"),
     "use_legacy_config": (
         "refuse an `.h5` file that would not load",
         "legacy.saving.saving_options:keras_option_scope",
-    ),
-    "class_weight": ("tell class weights from sample weights", "models.model:Model.fit"),
-    "epoch": ("follow the epochs of `fit`", "models.model:Model.fit"),
-    "batch_outputs": ("put predictions in the order of the input", "models.model:Model.predict"),
-    "data_adapter": (
-        "tell which model a data set feeds",
-        "trainers.epoch_iterator:EpochIterator.__init__",
-    ),
-    "_output_signature": (
-        "tell TensorFlow which axes of the batches vary",
-        "trainers.data_adapters.py_dataset_adapter:PyDatasetAdapter.get_tf_dataset",
-    ),
-    "cardinality": (
-        "tell which model a `tf.data.Dataset` feeds",
-        "trainers.data_adapters.tf_dataset_adapter:TFDatasetAdapter.num_batches.fget",
     ),
     "_flat_losses": ("count each row or step once", "trainers.compile_utils:CompileLoss.call"),
     "_flat_weighted_metrics": (
@@ -74,14 +58,6 @@ ASSUMPTIONS = {
         "models.model:Model.compute_loss",
     ),
     "_loss_tracker": ("report the exact mean loss", "models.model:Model.metrics.fget"),
-    "_distributed_dataset": (
-        "keep `fit` from idling between epochs",
-        "backend.tensorflow.trainer:TFEpochIterator._get_iterator",
-    ),
-    "on_epoch_begin": (
-        "follow the epochs of `fit`",
-        "trainers.epoch_iterator:EpochIterator._enumerate_iterator",
-    ),
 }
 
 

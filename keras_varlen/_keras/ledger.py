@@ -47,6 +47,7 @@ class _Part:
     share: Tensor  # The same without the empty rows
     steps: Tensor | None = None  # The valid ones, if it has a loss at each
     rows: Tensor | None = None  # Otherwise the real rows, if there can be empty ones
+    scale_if_masked: Tensor | None = None  # A mask leaves empty rows out of a mean over rows.
     marked: Tensor | None = None  # It is there if the user chose the value that pads the labels.
 
     @property
@@ -177,9 +178,9 @@ def _step(model: keras.Model, told: Told, kind: str, step: Callable[..., Any], *
 def _compute(model: keras.Model | None, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:
     """Keras builds a loss and its metrics outside any step, on a batch that still has its entry."""
     if (entry := next(filter(_is_entry, [*args, *kw.values()]), None)) is not None:
-        with _opened(entry) as book:
-            own = [book.given if each is entry else each for each in args]
-            return method(*own, **{k: book.given if v is entry else v for k, v in kw.items()})
+        with _opened(entry) as opened:
+            own = [opened.given if each is entry else each for each in args]
+            return method(*own, **{k: opened.given if v is entry else v for k, v in kw.items()})
     if model is not None and (book := _book.get()) is not None and book.entry is not None:
         # The penalties on weights come last.
         losses, fixed = model.losses, [v for v in model.trainable_weights if v.regularizer]
@@ -192,6 +193,11 @@ def _added(aggregate: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
     if book is None or book.entry is None or in_symbolic_scope():
         return value
     if any(loss is each for each in book.added):
+        if "unread" in book.entry["added"]:
+            raise ValueError(
+                "A layer adds a loss, but the model was not built when its batches were weighed. "
+                "Call the model on one batch first, or use `kv.fit`."
+            )
         return value * number(book.entry["added"]["rows"], value.dtype)
     book.fixed = book.fixed + _for_report(ops.sum(loss))
     return value
@@ -258,7 +264,8 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
         own = ops.cast(ops.sum(part.steps), value.dtype)  # Keras takes a mean on each replica.
         replicas, total = map(native.sum_over_replicas, (ops.ones_like(own), own))
         value = value * ops.divide_no_nan(own * replicas, total)
-    return value * number(part.scale, value.dtype)
+    is_masked = is_ours and get_mask(y_pred) is not None and part.scale_if_masked is not None
+    return value * number(part.scale_if_masked if is_masked else part.scale, value.dtype)
 
 
 def _require_apart(score: Any, values: Tensor, part: _Part) -> bool:
@@ -356,13 +363,18 @@ def _update_metrics(
 
 
 def _update(metric: Any, y: Tensor, y_pred: Tensor, weights: Tensor | None, part: _Part) -> None:
-    if weights is None or hasattr(metric, "_unmasked"):
+    if hasattr(metric, "_unmasked"):
         return metric.update_state(y, y_pred, sample_weight=weights)
+    if (label := metric._ignored_by_loss) is not None:
+        counts = ops.cast(ops.not_equal(y, label), "float32")
+        y = ops.where(counts > 0, y, ops.zeros_like(y))
+        counts = ops.reshape(counts, ops.shape(y_pred)[:-1] if len(y_pred.shape) > 1 else (-1,))
+        while weights is not None and len(weights.shape) < len(counts.shape):
+            weights = ops.expand_dims(weights, -1)
+        weights = counts if weights is None else weights * counts
+    if weights is None:
+        return metric.update_state(y, y_pred)
     weights = weights * 1
-    if (label := metric._ignored_by_loss) is not None and part.steps is not None:
-        counts = ops.not_equal(y, label)
-        y = ops.where(counts, y, ops.zeros_like(y))
-        weights = weights * ops.reshape(ops.cast(counts, weights.dtype), ops.shape(weights))
     function = training.wrapped_function(metric)
     if function and metric not in _scored_apart and part.has_padding:
         values = function(y, y_pred, **training.loss_options(metric))

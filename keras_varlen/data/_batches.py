@@ -125,7 +125,7 @@ class Batches(keras.utils.PyDataset):
             self._source = Source(data, lengths, transform, self._seed, options, model)
         table, self._is_transformed = self._source.table, transform is not None
         self._batching = _cost.for_model(batching, table, model)
-        self._means = _weighing.means_of(table.layout, model)
+        self._means = _weighing.means_of(table, model)
         self._examples = np.arange(len(next(iter(self._source.lengths.values()))))
         self._arrange(shuffle, class_weight)
         if model is not None:

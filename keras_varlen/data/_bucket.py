@@ -112,7 +112,7 @@ def bucket(
     def sample() -> Iterable[Parts]:
         return itertools.islice(_grouped(sampled, supply), MEASURED)
 
-    means = _weighing.means_of(layout, model)
+    means = _weighing.means_of(first, model)
     supply = Supply(first, batching, plan, free, steps, sample, means, class_weight)
     if model is not None:
         _model.check(model, layout, supply.shapes)

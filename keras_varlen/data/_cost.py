@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 
 import keras
+import numpy as np
 from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend import COMPILES_BY_DEFAULT
+from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import dtype_of
 from keras_varlen._keras import sublayers
 from keras_varlen.data import _model
@@ -41,19 +43,30 @@ def compiles(model: keras.Model) -> bool:
     return bool(model.jit_compile) and not model.run_eagerly
 
 
-def build(model: keras.Model, table: Table, batching: Batching) -> None:
-    """Builds a model for any width, and unless it is stateful for any number of rows."""
+def build(model: keras.Model, table: Table, batching: Batching, changed: Nest = None) -> None:
+    """Builds a model for any width, and unless it is stateful for any number of rows.
+
+    A `changed` batch has the inputs that it will get, in place of the table's.
+    """
     if model.built:
         return
     is_stateful = any(getattr(part, "stateful", False) for part in sublayers(model))
     rows, axes = batching.batch_size or 32, len(table.layout.axes)
-
-    def symbol(a: keras.KerasTensor, b: keras.KerasTensor) -> keras.KerasTensor:
-        sizes = (m if m == n else None for m, n in zip(a.shape[1:], b.shape[1:], strict=True))
-        return keras.KerasTensor((rows if is_stateful else None, *sizes), dtype_of(a))
-
-    x = (table.take([]).parts([width] * axes, 1).x for width in (1, 2))
-    _model.traced(model, tree.map_structure(symbol, *x))
+    narrow, wide = (table.take([]).parts([width] * axes, 1).x for width in (1, 2))
+    given = narrow if changed is None else changed
+    free = [
+        np.not_equal(a.shape, b.shape).sum()
+        for a, b in zip(*map(tree.flatten, (narrow, wide)), strict=True)
+    ]
+    if len(free) != len(tree.flatten(given)):
+        return
+    symbols = [
+        keras.KerasTensor(
+            (rows if is_stateful else None, *[None] * n, *x.shape[1 + n :]), dtype_of(x)
+        )
+        for x, n in zip(tree.flatten(given), free, strict=True)
+    ]
+    _model.traced(model, tree.pack_sequence_as(given, symbols))
 
 
 def _working_weights(layer: keras.Layer) -> int:

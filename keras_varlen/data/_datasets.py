@@ -85,7 +85,7 @@ def batches_of(supply: Supply, start: Callable[[], Iterable[Parts]]) -> Any:
     """A supply's batches, of which `start` makes one pass."""
 
     def pair(parts: Parts) -> tuple[Any, Parts]:
-        return supply.item(parts), parts._replace(x=(), row_weights=())
+        return supply.item(parts), parts._replace(x=(), row_weights={})
 
     count = None if supply.plan.counts is None else supply.batching.count(supply.plan)
     spec = get_tensor_spec(list(map(pair, supply.blanks())))

@@ -70,7 +70,7 @@ class Supply:
         if None in steps:
             return None
         rows = self.batching.rows_in_all(self.plan)
-        return float(1 - np.sum(steps) / (rows @ layout.areas(self.plan.widths)))
+        return float(1 - sum(filter(None, steps)) / (rows @ layout.areas(self.plan.widths)))
 
     def short_batches(self) -> dict[tuple[int, ...], int]:
         """For each shape that only a short batch has, the rows of the others with its widths."""
@@ -128,7 +128,9 @@ class Supply:
         if self.plan.counts is not None:
             batches = self.batching.count(self.plan)
             totals = {mean: self._total(mean, batches) for mean in means if mean not in known}
-            known |= {mean: n / batches or 1.0 for mean, n in totals.items() if n is not None}
+            known |= {
+                mean: float(n) / batches or 1.0 for mean, n in totals.items() if n is not None
+            }
         if unknown := [mean for mean in means if mean not in known]:
             sample = (self._weighed(parts, class_weight) for parts in self.sample())
             counts = [[mean.count(parts, self.layout) for mean in unknown] for parts in sample]

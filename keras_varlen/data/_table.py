@@ -111,7 +111,8 @@ def read(
     modes = _targets.modes_of(options.per_step, outputs)
     given = _layout.for_each(options.target_padding_value, outputs, "target_padding_value")
     usual_depth = None if 2 in depths.values() else 1
-    loss_depths, weights, aligned = {}, {}, {name for name in columns if depths[name]}
+    weights: dict[str, str] = {}
+    loss_depths, aligned = {}, {name for name in columns if depths[name]}
     for name, mode in modes.items():
         depth = {"outer": 1, "inner": 2}.get(mode, usual_depth)
         target = columns[name] = Column(data[name], name, depth)

@@ -6,7 +6,8 @@ typical batch has. The mean of an epoch's losses is then the loss of one batch o
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -17,11 +18,13 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._keras import compiled, ledger, training
 from keras_varlen.data._layout import Axis, Layout, Parts, expand
 from keras_varlen.data._model import is_ctc
+from keras_varlen.data._table import Table
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._targets import OVERLAPS
 
 
-class Mean(NamedTuple):
+@dataclass(frozen=True)
+class Mean:
     """What a loss divides by. `"filled"` rows are those that have steps."""
 
     over: Literal["rows", "all rows", "filled", "steps", "weights", "nothing"]
@@ -47,19 +50,21 @@ class Mean(NamedTuple):
         return float(found.sum(dtype="float64"))
 
 
-def means_of(layout: Layout, model: keras.Model | None) -> list[Mean]:
+def means_of(table: Table, model: keras.Model | None) -> list[Mean]:
     """One for each flat target. Without a loss to read, the shape of the target says."""
-    given = {} if model is None else compiled.losses_by_target(model, layout.targets)
-    return [_mean(given.get(name), layout, name) for name in layout.target_names]
+    given = {} if model is None else compiled.losses_by_target(model, table.layout.targets)
+    return [_mean(given.get(name), table, name) for name in table.layout.target_names]
 
 
-def _mean(loss: Any, layout: Layout, name: str) -> Mean:
-    reduction = getattr(loss, "reduction", "mean")
+def _mean(loss: Any, table: Table, name: str) -> Mean:
+    layout, reduction = table.layout, getattr(loss, "reduction", "mean")
     inner = loss.loss if isinstance(loss, losses.Masked) else loss
     if reduction in ("sum", "none", None) or (isinstance(inner, OVERLAPS) and inner.axis is None):
         return Mean("nothing", name)
     is_ours, depth = isinstance(loss, MaskedLoss), layout.loss_depths[name]
     pools = is_ours and depth and isinstance(inner, OVERLAPS) and 1 in tree.flatten(inner.axis)
+    if isinstance(loss, losses.Masked) and depth:  # It may compare the steps of each row.
+        pools = pools or loss._has_row_values((None,) * (1 + depth) + table.columns[name].features)
     if (is_ours and loss._by_row) or pools or (loss is None and layout.depths[name] and not depth):
         return Mean("filled", name)
     ignored = training.ignored_class(loss)
@@ -77,7 +82,7 @@ def scaled_weights(
 
     def scaled(name: str, mean: Mean) -> np.ndarray:
         scale = mean.count(parts, layout, with_empty=True) / typical[mean]
-        scale = np.float32(scale if mean.over == "nothing" else scale * factor)
+        scale *= 1.0 if mean.over == "nothing" else factor
         # A loss for each row refuses scaled steps, as it cannot tell by what they were scaled.
         by_row = mean.over == "filled" and layout.loss_depths[name]
         if by_row and parts.row_weights[name] is not None:
@@ -101,7 +106,7 @@ def entry(
     """
     is_first = (np.arange(rows) < len(parts.real)).astype("float32")
     whole = tree.map_structure(
-        lambda x: repeated(x, rows), parts._replace(x=(), row_weights=(), shape=())
+        lambda x: repeated(x, rows), parts._replace(x=(), row_weights={}, shape=())
     )
 
     def once(x: np.ndarray) -> np.ndarray:
@@ -114,6 +119,9 @@ def entry(
         found = {"scale": share(mean, whole, True), "share": share(mean, parts, False)}
         if layout.loss_depths[name] or has_empty_rows:
             found["steps" if layout.loss_depths[name] else "rows"] = once(whole.valid[name])
+        if has_empty_rows and mean.over == "rows":
+            filled = replace(mean, over="filled").count(whole, layout) / typical[mean]
+            found["scale_if_masked"] = np.full(rows, filled, "float32")
         return found | ({"marked": is_first} if name in layout.fillers else {})
 
     whole = whole._replace(weights=tree.map_structure(once, whole.weights))

@@ -45,23 +45,28 @@ class Masked(keras.metrics.Metric):
         1.0
     """
 
+    _ignored_by_loss: int | None = None  # The ledger sets it.
+
     def __init__(
         self, metric: Any, name: str | None = None, ignore_class: int | None = None
     ) -> None:
         inner = _as_metric(metric)
+        by_row = isinstance(inner, ErrorRate) or (isinstance(inner, _RowMean) and inner.is_labeller)
         if ignore_class is not None:
             _values.check_integer("ignore_class", ignore_class)
-            if isinstance(inner, ErrorRate) or (isinstance(inner, _RowMean) and inner.is_labeller):
+            if by_row:
                 raise ValueError(f"{inner.name!r} scores whole rows, and takes no `ignore_class`.")
         super().__init__(
             name=name or (metric if isinstance(metric, str) else inner.name), dtype=inner.dtype
         )
-        self.metric = inner
+        self.metric, self._scores_rows = inner, by_row
         self.ignore_class = None if ignore_class is None else int(ignore_class)
         self._unmasked = _unmasked.UnmaskedWarning("Metric")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
-        if isinstance(self.metric, Ratio) and self.ignore_class is None:  # It reads the mask.
+        ignored = self._ignored_by_loss if self.ignore_class is None else self.ignore_class
+        ignored = None if self._scores_rows else ignored
+        if isinstance(self.metric, Ratio) and ignored is None:  # It reads the mask.
             self.metric.update_state(y_true, y_pred, sample_weight=sample_weight)
             return
         given = y_pred
@@ -70,8 +75,8 @@ class Masked(keras.metrics.Metric):
         building = mask is None and _keras.in_symbolic_scope()
         if building:
             sample_weight = None  # Keras' symbolic build drops the mask, and wants no values.
-        elif self.ignore_class is not None:
-            sample_weight = self._without_ignored(y_true, y_pred, mask, sample_weight)
+        elif ignored is not None:
+            sample_weight = self._without_ignored(ignored, y_true, y_pred, mask, sample_weight)
         if isinstance(self.metric, Ratio):
             self.metric.update_state(y_true, given, sample_weight=sample_weight)
             return
@@ -94,9 +99,9 @@ class Masked(keras.metrics.Metric):
             self._add_rows(rows, _base.weights_of(rows, sample_weight, self.dtype))
 
     def _without_ignored(
-        self, y_true: Any, y_pred: Tensor, mask: Tensor | None, sample_weight: Any
+        self, ignored: int, y_true: Any, y_pred: Tensor, mask: Tensor | None, sample_weight: Any
     ) -> Tensor:
-        """The weights, with 0 where the label is `ignore_class`."""
+        """The weights, with 0 where the label is `ignored`."""
         labels = (
             _values.to_tensor(y_true) if mask is None else on_valid_steps(y_true, mask, "y_true")
         )
@@ -108,7 +113,7 @@ class Masked(keras.metrics.Metric):
                 f"With `ignore_class`, metric {self.name!r} needs labels that are classes, not "
                 f"vectors. Received shape {tuple(labels.shape)}."
             )
-        kept = ops.not_equal(ops.cast(labels, "float32"), self.ignore_class)
+        kept = ops.not_equal(ops.cast(labels, "float32"), ignored)
         if mask is not None and sample_weight is not None:
             sample_weight = on_valid_steps(sample_weight, mask, "sample_weight")
         return _targets.step_weights(sample_weight, kept, "float32")

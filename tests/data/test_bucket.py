@@ -32,14 +32,14 @@ def listed(batches):
             {"batch_size": 2, "max_shapes": 2, "padding_value": -1},
             1 - 9 / 11,
             [
-                (([[1], [3]], [1, 1]), [0, 2], [1, 3]),
-                (([[2, 2, 2], [4, 4, -1]], [3, 2]), [1, 3], [2, 4]),
-                (([[5, 5, -1]], [2]), [4], [5]),
+                (([[1, -1], [3, -1]], [1, 1]), [0, 2], [1, 3]),
+                (([[4, 4], [5, 5]], [2, 2]), [3, 4], [4, 5]),
+                (([[2, 2, 2]], [3]), [1], [2]),
             ],
         ),
         (
-            {"batch_size": 3, "max_shapes": 2, "fill": True},
-            1 - 9 / 12,
+            {"batch_size": 3, "boundaries": [1, 3], "fill": True},
+            None,
             [
                 (([[2, 2, 2], [4, 4, 0], [5, 5, 0]], [3, 2, 2]), [1, 3, 4], [2.4, 4.8, 6]),
                 (([[1], [3], [0]], [1, 1, 0]), [0, 2, 0], [1.2, 3.6, 0]),
@@ -67,7 +67,8 @@ def listed(batches):
 def test_its_batches(options, share, expected):
     rows = [row.tolist() for row in numbered([1, 3, 1, 2, 2])]
     batches = bucket(sliced((rows, list(range(5)), [1, 2, 3, 4, 5])), shuffle=False, **options)
-    assert (len(batches), batches.padding_share) == (len(expected), pytest.approx(share))
+    assert batches.padding_share == pytest.approx(share)
+    assert share is None or len(batches) == len(expected)
     for (x, y, weights), wanted in zip(listed(batches), expected, strict=True):
         assert (x, y, weights) == (*wanted[:2], pytest.approx(wanted[2]))
 
@@ -161,10 +162,10 @@ def test_errors_show_the_axes_that_settle_them():
     error = ValueError
     with pytest.raises(error, match=r"axes=.*x.*\(.*t.*c.*\)"):
         bucket(sliced(WORDS))
-    with pytest.raises(error, match=r"No axis of[\s\S]*axes=.*b.*u"):
+    with pytest.raises(error, match=r"b varies[\s\S]*axes=.*b.*u"):
         bucket(sliced({"a": [[1], [2]], "b": [[1], [2, 3]]}), axes={"a": "t", "b": None})
     with pytest.raises(error, match=r"per_step=.{1,2}outer"):
-        bucket(sliced(([[[1]]], [[[1, 0]]])), axes=("t", "c"))
+        bucket(sliced(([[[1], [2]]], [[[1, 0], [1]]])), axes=("t", "c"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="whole number"):
         list(bucket(sliced(([[1]], [0.5])), class_weight={0: 2}))
 

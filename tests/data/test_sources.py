@@ -140,7 +140,8 @@ def test_a_transform_cuts_a_row_together_with_its_labels():
     cut = Batches(pairs, lengths=LENGTHS, transform=lambda x, _: (x[0][:3], x[1][:3]), **OPTIONS)
     steps, loss = np.concatenate([tags[:3] for tags in TAGS]), kv.losses.Masked("mse")
     found = [loss(y, kv.layers.SequenceMask()(0 * x[..., :1], n), w) for (x, n), y, w in cut]
-    assert_close(np.mean(found), np.mean(steps**2))
+    rows = [len(y) for _, y, _ in cut]
+    assert_close(np.average(found, weights=rows), np.mean(steps**2))
     with pytest.raises(ValueError, match="transform each pair"):
         Batches(ROWS, TAGS, transform=lambda row, _: row[:3])
     with pytest.raises(ValueError, match="after `transform`, more than"):

@@ -90,8 +90,8 @@ def test_replicas_need_no_option():
     stock = on_means()
     stock.fit(MEANS[:7], LABELS[:7], verbose=0)
     with two_replicas().scope():
-        model = classifier(2)
-    kv.fit(model, ROWS[:7], LABELS[:7], batch_size=4, verbose=0)
+        model = classifier()
+    kv.fit(model, ROWS[:7], LABELS[:7], max_shapes=1, verbose=0)
     assert_close(model.get_weights(), stock.get_weights())
 
 
@@ -257,7 +257,7 @@ def test_a_short_batch_costs_no_compile(statistics):
     )
     for each in (stock, model):
         each.optimizer.learning_rate = 0.0
-    batches = Batches(ROWS + ROWS[:3], np.arange(11) % 3, batch_size=7, shuffle=False)
+    batches = Batches(ROWS + ROWS[:3], np.arange(11) % 3, batch_size=7, max_shapes=1, shuffle=False)
     for index in range(2):
         examples = batches.indices(index)
         stock.train_on_batch(MEANS[examples % 8], examples % 3)

@@ -5,7 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, marked, sequences
+from helpers import BACKEND, assert_close, marked, sequences
 from keras import ops
 
 import keras_varlen as kv
@@ -148,6 +148,10 @@ def test_the_same_numbers(case, tmp_path):
     data, count = ROUTES[route](tmp_path, **options), len(batches(**options))
     kind = OWN.get(route, keras.Sequential)
     model = make(loss, count, adds, [kv.layers.SequenceMask()], kind, scores == "masked")
+    if route == "own steps" and adds:
+        with pytest.raises(ValueError, match="Call the model on one batch first"):
+            make(loss, count, adds, [kv.layers.SequenceMask()], kind).evaluate(data(), verbose=0)
+        model(kv.pad(ROWS))
     found = model.evaluate(data(), steps=count, verbose=0, return_dict=True)
     logged = model.fit(data(), steps_per_epoch=count, shuffle=False, verbose=0).history
     for name in figures:
@@ -253,9 +257,10 @@ def test_a_function_that_adds_up_the_padding_is_refused(argument):
     model.compile(**{"loss": "mse", argument: total if argument == "loss" else [total]})
     with pytest.raises(ValueError, match=r"Masked`, and .* only its last axis"):
         kv.evaluate(model, ROWS, ones, verbose=0)
-    model.compile(loss=kv.losses.Masked(functools.partial(total, axis=-1)))
+    each = functools.partial(total, axis=-1)
+    model.compile(loss=kv.losses.Masked(each), metrics=[kv.metrics.Masked(each)])
     expected = np.mean((np.concatenate(ROWS) - 1) ** 2)
-    assert kv.evaluate(model, ROWS, ones, verbose=0) == pytest.approx(expected, 1e-5)
+    assert kv.evaluate(model, ROWS, ones, verbose=0) == pytest.approx([expected] * 2, 1e-5)
 
 
 @pytest.mark.portable
@@ -279,3 +284,32 @@ def test_other_data_and_models_are_left_alone():
     expected = model.test_on_batch(x[:8], y[:8])
     assert model.evaluate(items, verbose=0) == pytest.approx(expected, 1e-5)
     assert not {name for name in set(vars(model)) - before if "step" in name or "varlen" in name}
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_metrics_leave_out_the_class_that_the_loss_ignores(is_padded):
+    model, logits = keras.Sequential([kv.layers.SequenceMask()]), [[[5.0, 0], [5, 0]]]
+    metrics = [kv.metrics.Masked("accuracy"), kv.metrics.Perplexity(from_logits=True)]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-100)
+    model.compile(loss=loss, metrics=metrics + [Accuracy()] * (not is_padded))
+    if is_padded and BACKEND == "jax":
+        model.compile(loss=kv.losses.Masked(loss), metrics=metrics)
+    if is_padded:
+        found = model.evaluate(kv.pad(logits), np.array([[-100, 0]]), verbose=0)
+    else:
+        found = kv.evaluate(model, logits, [[-100, 0]], verbose=0)
+    assert found[1:] == pytest.approx([1, 1 + np.exp(-5), 1][: 3 - is_padded])
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_loss_over_the_steps_of_each_row(is_sparse):
+    scores, positions = [row[:, 0] for row in ROWS], [n // 2 for n in LENGTHS]
+    expected = np.mean([np.log(np.exp(x).sum()) - x[len(x) // 2] for x in scores])
+    one_hot = [np.eye(n)[at] for n, at in zip(LENGTHS, positions, strict=True)]
+    kind = "SparseCategoricalCrossentropy" if is_sparse else "CategoricalCrossentropy"
+    model = keras.Sequential([kv.layers.SequenceMask()])
+    model.compile(loss=kv.losses.Masked(getattr(keras.losses, kind)(from_logits=True)))
+    options = {"batch_size": 3, "fill": True, "verbose": 0}
+    found = kv.evaluate(model, scores, positions if is_sparse else one_hot, **options)
+    assert found == pytest.approx(expected, 1e-5)

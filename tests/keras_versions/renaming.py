@@ -17,7 +17,6 @@ from keras_varlen._keras.assumptions import ASSUMPTIONS, relies_on
 
 KERAS = Path(keras.src.__file__).parent
 PACKAGE = Path(kv.__file__).parent
-_NOT_SCANNED = "assumptions.py", "callers.py", "feeding.py", "hub.py"
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def private_names(trees=None):
     A name is the package's own if one of its classes defines it, it reads it, and no base class
     from Keras has it.
     """
-    trees = trees or [tree for path, tree in sources().items() if path.name not in _NOT_SCANNED]
+    trees = trees or [tree for path, tree in sources().items() if path.name != "assumptions.py"]
     read, defined, foreign, by_call = set(), set(), set(), set()
     for node in (node for tree in trees for node in ast.walk(tree)):
         match node:
