@@ -5,6 +5,7 @@ compiling and idling.
 """
 
 import argparse
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -23,19 +24,28 @@ Scorer = Callable[[np.ndarray, np.ndarray], Any]  # From a padded batch and its 
 Trainer = Callable[[Task, int, Callable[[], None]], Scorer]  # It calls back as an epoch begins.
 
 
-def _keras(is_ours: bool, bucketed: bool = True) -> Trainer:
+def _ours(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
+    model, clock = tasks.model_for(task, True), _clock(begin)
+    options = {"batch_size": task.batch_size, "seed": 0, "callbacks": [clock], "verbose": 0}
+    kv.fit(model, task.words, task.labels, epochs=epochs, **options)
+    return lambda x, lengths: model.predict_on_batch((x, lengths))
+
+
+def _keras(batches: Callable[[Task], Any]) -> Trainer:
     def train(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
-        model = tasks.model_for(task, is_ours)
-        batches = _batches(task, is_ours) if bucketed else _random_batches(task)
-        clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: begin())
-        model.fit(batches, epochs=epochs, shuffle=False, callbacks=[clock], verbose=0)
-        return lambda x, lengths: model.predict_on_batch((x, lengths) if is_ours else x)
+        model = tasks.model_for(task, False)
+        model.fit(batches(task), epochs=epochs, shuffle=False, callbacks=[_clock(begin)], verbose=0)
+        return lambda x, _: model.predict_on_batch(x)
 
     return train
 
 
-def _batches(task: Task, with_lengths: bool) -> kv.data.Batches:
-    options = {"batch_size": task.batch_size, "with_lengths": with_lengths, "seed": 0}
+def _clock(begin: Callable[[], None]) -> keras.callbacks.Callback:
+    return keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: begin())
+
+
+def _bucketed(task: Task, **options: Any) -> kv.data.Batches:
+    options |= {"batch_size": task.batch_size, "with_lengths": False, "seed": 0}
     return kv.data.Batches(task.words, task.labels, **options)
 
 
@@ -92,11 +102,15 @@ def _pytorch(task: Task, epochs: int, begin: Callable[[], None]) -> Scorer:
 
 
 def _contenders(task: Task) -> dict[str, Trainer]:
-    """The first is the one that the others are compared with."""
-    found = {"Keras": _keras(False), "Ours": _keras(True)}
+    """Where each shape is a compile, stock Keras tries several numbers, with no short batch."""
+    found = {"Keras": _keras(_bucketed)}
+    if keras.backend.backend() == "jax":
+        shapes = {n: functools.partial(_bucketed, max_shapes=n, fill=True) for n in (1, 2, 3, 4)}
+        found = {f"Keras, `max_shapes={n}`": _keras(batches) for n, batches in shapes.items()}
+    found["Ours"] = _ours
     if task.name == "BiLSTM tagger" and keras.backend.backend() == "tensorflow":
         found |= {
-            "Keras, `padded_batch`": _keras(False, bucketed=False),
+            "Keras, `padded_batch`": _keras(_random_batches),
             "PyTorch, packed": _pytorch,
         }
     return found
@@ -127,8 +141,10 @@ def measure(task: Task, only: list[str], epochs: int, repeats: int) -> None:
         seconds = np.array([each for each, _ in runs[name]])
         return np.array([*map(np.median, (seconds[:, 0], seconds[:, 1:], seconds.sum(1)))])
 
+    bucketed = [name for name in names if name == "Keras" or "max_shapes" in name] or names[:1]
+    best = np.min(list(map(figures, bucketed)), axis=0)
     for name in names:
-        pairs = zip(figures(name), figures(names[0]), strict=True)
+        pairs = zip(figures(name), best, strict=True)
         cells = (f"{own:.2f} ({own / stock:.2f})" for own, stock in pairs)
         row(task.name, name, *cells, f"{runs[name][0][1]:.1%}")
 
@@ -142,7 +158,9 @@ def main() -> None:
     for size in ("--rows", "--batch-size", "--units"):
         parser.add_argument(size, type=int)
     args = parser.parse_args()
-    print(f"On {keras.backend.backend()}, in seconds and (over the first contender's)")
+    print(
+        f"On {keras.backend.backend()}, in seconds and (over Keras' best on buckets, in that column)"
+    )
     whole = f"{args.epochs} epochs"
     table("Task", "Contender", "First epoch", "A later epoch", whole, "Held-out accuracy")
     for name in args.tasks:

@@ -10,7 +10,7 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert import old_weights
 from keras_varlen._convert.configs import savable
-from keras_varlen._keras import Functional, legacy, sublayers
+from keras_varlen._keras import Functional, saving_h5_outside_graph, sublayers
 
 
 class Copy(keras.Model):
@@ -49,7 +49,7 @@ class Copy(keras.Model):
             super().load_weights(path, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        if legacy.saving_h5_outside_graph(self):  # It would record the class without our prefix.
+        if saving_h5_outside_graph(self):  # It would record the class without our prefix.
             raise ValueError("Keras could not load a copy from an `.h5` file. Save it as `.keras`.")
         with savable(self):
             return {**super().get_config(), "origins": self.origins and list(self.origins)}

@@ -10,9 +10,9 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._fit import readings
-from keras_varlen._keras import compiled, hooks, ledger
-from keras_varlen.data import _cost, _model, _targets, _weighing
+from keras_varlen._fit import entries, ledger, readings
+from keras_varlen._keras import compiled, hooks
+from keras_varlen.data import _conflicts, _cost, _model, _targets, _weighing
 from keras_varlen.data._layout import Parts
 from keras_varlen.data._supply import Supply, origin_of
 from keras_varlen.data._weighing import Mean
@@ -33,11 +33,11 @@ class Booking:
         added, self._full = [], {}
         if compiled.is_stock(model, f"{kind}_step"):  # Any other may do anything to a batch.
             if is_intact:
-                _model.check(model, layout, supply.shapes)
-            _cost.build(model, supply.table, supply.batching, changed)
+                _conflicts.check(model, supply.table, supply.shapes)
+            _model.build(model, supply.table, changed)
         if model.built:
             added = readings.added_means(model, layout, training)
-            short = supply.short_batches() if is_intact and _cost.compiles(model) else {}
+            short = _short_batches(supply) if is_intact and _cost.compiles(model) else {}
             if short and not added and readings.takes_repeated_rows(model, layout, training):
                 self._full = short
         self._added = {_key(mean): mean for mean in (Mean("rows"), *(mean for _, mean in added))}
@@ -66,11 +66,19 @@ class Booking:
         parts = _targets.with_class_weights(parts, layout, self._class_weight)
         rows = self._full.get(tuple(parts.shape), len(parts.real))
         has_empty_rows = batching.has_empty_rows or bool(self._full)
-        entry = _weighing.entry(parts, rows, layout, self._typical, self._added, has_empty_rows)
+        entry = entries.entry(parts, rows, layout, self._typical, self._added, has_empty_rows)
         data = item[:2]
         if self._full:
-            data = tree.map_structure(lambda x: _weighing.repeated(x, rows), data)
+            data = tree.map_structure(lambda x: entries.repeated(x, rows), data)
         return *data, tree.map_structure(lambda x: x[batching.own_rows()], entry)
+
+
+def _short_batches(supply: Supply) -> dict[tuple[int, ...], int]:
+    """For each shape that only a short batch has, the rows of the others with its widths."""
+    if supply.batching.fill is not None or supply.batching.shard_index is not None or supply.free:
+        return {}
+    most = {shape[1:]: shape[0] for shape in sorted(supply.shapes)}
+    return {shape: most[shape[1:]] for shape in supply.shapes if shape[0] < most[shape[1:]]}
 
 
 def _key(mean: Mean) -> str:
@@ -82,7 +90,7 @@ def _scope(
     model: keras.Model, added: list[tuple[keras.Layer, Mean]], entry: Mapping[str, Nest]
 ) -> Iterator[None]:
     """Keeps empty rows out of statistics, and scales the losses that are no mean over rows."""
-    scales = {key: ledger.number(scale) for key, scale in entry["added"].items()}
+    scales = {key: entries.number(scale) for key, scale in entry["added"].items()}
 
     def scaled(keys: Iterator[str], _: Any, add: Callable[[Tensor], None], loss: Nest) -> None:
         for each in tree.flatten(loss):  # The ledger gives every loss the scale of the rows.

@@ -9,8 +9,8 @@ import keras
 from keras_varlen._backend import replicas
 from keras_varlen._fit import readings, routing
 from keras_varlen._keras import methods
-from keras_varlen.data import Batches, _cost
-from keras_varlen.data._options import ANY_PADDING
+from keras_varlen.data import Batches
+from keras_varlen.data._layout import ANY_PADDING
 
 methods.route(routing.route)
 
@@ -123,6 +123,5 @@ def _batches(model: keras.Model, sequences: Any, targets: Any, options: dict[str
 def _refuse_leak(model: keras.Model, *data: Any) -> None:
     for batches in (each for each in data if isinstance(each, Batches)):
         supply = batches._supply
-        _cost.build(model, supply.table, supply.batching)
         if supply.padding_share != 0 or supply.is_transformed:
             readings.refuse_leak(model, supply.layout)

@@ -9,9 +9,9 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._fit import feeding
-from keras_varlen._keras import compiled, ledger
-from keras_varlen.data import Batches, _model
+from keras_varlen._fit import feeding, ledger
+from keras_varlen._keras import compiled
+from keras_varlen.data import Batches, _conflicts
 
 _MOST_BYTES = 8 * 2**30
 
@@ -24,7 +24,7 @@ def predict(model: keras.Model, batches: Batches, given: dict[str, Any]) -> Nest
         )
     layout, indices = batches._supply.layout, range(len(batches))
     if feeding.is_intact(batches) and compiled.is_stock(model, "predict_step"):
-        _model.check(model, layout, batches._supply.shapes)
+        _conflicts.check(model, batches._supply.table, batches._supply.shapes)
     ledger.install(model)
     callbacks, verbose = given.get("callbacks"), given.get("verbose", "auto")
     if not isinstance(callbacks, keras.callbacks.CallbackList):

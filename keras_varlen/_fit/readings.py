@@ -12,6 +12,8 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
 from keras_varlen._checking.verdict import judge_call, model_call, numbered_axes
 from keras_varlen._core import pure
+from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._feeding.rules import read_signature
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._keras import compiled, from_keras, get_mask, operations_in, sublayers
 from keras_varlen._keras.training import wrapped_function
@@ -27,12 +29,27 @@ from keras_varlen.losses._targets import accuracy, crossentropy
 _STEPS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
 
+def _signature_for(taken: ModelInputs, layout: Layout) -> ModelSignature | None:
+    """The signature of a model as these batches feed it, if they fit its inputs."""
+    if (found := _model.placed(taken, layout.described(), range(len(taken)))) is None:
+        return None
+    signature = read_signature(taken, {taken.names[i]: x.entry for i, x in found.items()})
+    fillers = {index: layout.fillers.get(each.name) for index, each in found.items()}
+    inputs = (
+        replace(each, padding_value=fillers[each.index] or None)
+        if each.padding_value is None
+        else each
+        for each in signature.inputs
+    )
+    return replace(signature, inputs=tuple(inputs))
+
+
 def _once(
     model: keras.Model, layout: Layout, key: Any, find: Callable[[Call, ModelSignature], Made]
 ) -> Made | None:
     """A finding that the model keeps, or None if the batches are not laid out as it is called."""
     with kept_with(model, may_be_stateful=True) as kept:
-        if (signature := _model.signature_for(kept.inputs, layout)) is None:
+        if (signature := _signature_for(kept.inputs, layout)) is None:
             return None
         key = key, *map(repr, signature.inputs)
         return kept.get(key, lambda: find(model_call(model, signature), signature))

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_varlen._fit import feeding, in_order
+from keras_varlen._fit import feeding, in_order, ledger
 from keras_varlen._fit.booking import Booking
-from keras_varlen._keras import compiled, ledger, methods, running, sublayers
+from keras_varlen._keras import compiled, methods, running, sublayers
 from keras_varlen.data import Batches
 from keras_varlen.layers._base import SequenceLayer
 from keras_varlen.losses._base import MaskedLoss

@@ -139,6 +139,12 @@ def is_loading() -> bool:
     )
 
 
+def saving_h5_outside_graph(layer: keras.Layer) -> bool:
+    """Whether Keras is writing an `.h5` file, and no functional graph has called this layer."""
+    relies_on("use_legacy_config")
+    return bool(global_state.get_global_attribute("use_legacy_config")) and not layer._inbound_nodes
+
+
 def backend_rnn(name: str) -> Any:
     """The backend's `lstm` or `gru`, which the stock layers call."""
     return getattr(

@@ -1,7 +1,8 @@
-"""What a model was compiled with, and whether Keras' own code trains it."""
+"""What a model was compiled with, whether Keras' own code trains it, and hooks on both."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,16 +10,67 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._keras import call_that_made
+from keras_varlen._keras.assumptions import relies_on
 from keras_varlen._keras.training import ignored_class
+
+Hook = Callable[..., Any]
 
 
 def is_stock(model: keras.Model, *methods: str) -> bool:
-    """Whether the model leaves these methods to Keras. The ledger's hooks do not count."""
+    """Whether the model leaves these methods to Keras. Our hooks do not count."""
     return all(
         getattr(type(model), name) is getattr(keras.Model, name)
         and inspect.ismethod(inspect.unwrap(getattr(model, name), stop=inspect.ismethod))
         for name in methods
     )
+
+
+def hook(owner: Any, name: str, function: Hook, *first: Any) -> None:
+    """From now on, `owner.name(...)` runs `function(*first, the original, ...)`."""
+    if getattr(own := getattr(owner, name), "func", None) is not function:
+        vars(owner)[name] = functools.partial(function, *first, own)
+        vars(owner)[name].__wrapped__ = own
+
+
+def hook_losses(model: keras.Model, total: Hook, each: Hook, added: Hook, track: Hook) -> None:
+    """Hooks the compiled loss, each loss in it, each that is added, and the tracker of each.
+
+    `track` first gets the tracker and the weight of its loss, which is None for the total.
+    """
+    for name in ("_flat_losses", "_loss_tracker", "_aggregate_additional_loss"):
+        relies_on(name)
+    hook(model, "_aggregate_additional_loss", added)
+    if model._loss_tracker is not None:
+        hook(model._loss_tracker, "update_state", track, model._loss_tracker, None)
+    if (loss := model._compile_loss) is not None:
+        hook(loss, "call", total, loss.output_names)
+        hook(loss, "build", _hook_outputs, loss, each, track)
+        _hook_outputs(loss, each, track, lambda: None)
+
+
+def _hook_outputs(loss: Any, each: Hook, track: Hook, build: Hook, /, *args: Any) -> None:
+    build(*args)
+    for index, own in enumerate(loss._flat_losses or []):
+        if getattr(own.loss, "func", None) is not each:
+            loss._flat_losses[index] = own._replace(loss=functools.partial(each, own.loss))
+        for tracker in loss.metrics[index : index + 1]:
+            weight = 1.0 if own.loss_weights is None else own.loss_weights
+            hook(tracker, "update_state", track, tracker, weight)
+
+
+def hook_metrics(model: keras.Model, update: Hook) -> None:
+    relies_on("_flat_weighted_metrics")
+    if model._compile_metrics is not None:
+        hook(model._compile_metrics, "update_state", update, model)
+
+
+def metrics_by_output(model: keras.Model, y: Nest, y_pred: Nest, *more: Nest) -> Iterator[Any]:
+    """For each output: its metrics, its weighted metrics, and its part of each of these nests."""
+    if not (own := model._compile_metrics).built:
+        own.build(y, y_pred)
+    lists = own._flat_metrics, own._flat_weighted_metrics
+    found: Any = ([each.metrics if each else [] for each in outputs] for outputs in lists)
+    return zip(*found, *map(own._flatten_y, (y, y_pred, *more)), strict=False)
 
 
 def scores(model: keras.Model) -> list[Any]:

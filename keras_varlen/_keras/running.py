@@ -1,9 +1,11 @@
 """Tells layers and losses which step of which model is running, as Keras does not.
 
-`ledger.install` wraps the steps of a model, which then open a `Step` here.
+The wrappers of `fit`, `evaluate` and `predict` hook a model's steps, which open a `Step` here.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Nest, Tensor
 
 
 class Weights(NamedTuple):
@@ -21,15 +23,31 @@ class Weights(NamedTuple):
     are_by_class: bool = False  # Keras makes them from `class_weight`.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     model: keras.Model
     kind: str  # "train", "test" or "predict"
     x: Nest
-    weights: Weights
+    weights: Weights = Weights()  # noqa: RUF009
+    is_booking: bool = False  # Whether the running loss gets the plain weights of our batches
+    count: Tensor | None = None  # What the last loss divided by, if its weights held no scale
 
 
 current: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+@contextlib.contextmanager
+def opened(step: Step) -> Iterator[None]:
+    token = current.set(step)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def weights_are_plain() -> bool:
+    """Whether the calling loss is known to get weights that hold no scale of their batch."""
+    return (step := current.get()) is not None and (step.is_booking or step.weights.are_plain)
 
 
 def shared_by_traces() -> dict[Any, Any] | None:

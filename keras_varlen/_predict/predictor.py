@@ -20,7 +20,7 @@ from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
-from keras_varlen._keras import compile_state, ledger, sublayers
+from keras_varlen._keras import compile_state, running, sublayers
 from keras_varlen._predict.ladder import Planned
 
 Made = TypeVar("Made")
@@ -94,7 +94,10 @@ class _Runner(keras.Model):
         self.model, self.feeder = feeder.model, feeder
         self.jit_compile, self.run_eagerly = self.model.jit_compile, self.model.run_eagerly
         self.built = True
-        ledger.install(self)  # So that the traces of a step share their loops
+
+    def predict_step(self, *args: Any) -> Any:
+        with running.opened(running.Step(self, "predict", None)):  # Its traces share their loops.
+            return super().predict_step(*args)
 
     def call(self, inputs: Nest) -> tuple[Nest, dict[int, Tensor]]:
         return outputs.run(self.feeder, outputs.signature_batch(self.feeder.signature, inputs))

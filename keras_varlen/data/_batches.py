@@ -11,9 +11,8 @@ import numpy as np
 
 from keras_varlen._core.values import check_count
 from keras_varlen._keras import methods
-from keras_varlen.data import _cost, _model, _padded, _table, _weighing
-from keras_varlen.data._layout import Parts
-from keras_varlen.data._options import Options
+from keras_varlen.data import _conflicts, _cost, _padded, _table, _weighing
+from keras_varlen.data._layout import Options, Parts
 from keras_varlen.data._plan import Batching
 from keras_varlen.data._schedule import Order, Schedule, Slot
 from keras_varlen.data._source import InMemory, Source, Transform
@@ -117,7 +116,7 @@ class Batches(keras.utils.PyDataset):
         check_count("max_length", max_length, 1)
         self._seed = random.getrandbits(63) if seed is None else seed
         given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
-        options = Options(*given, max_length)
+        options = Options(*given, batch_size, max_length)
         data = _padded.unpadded((sequences, targets, sample_weight), lengths, options, model)
         if lengths is None and transform is None:
             self._source = InMemory(_table.read(*data, options, model))
@@ -129,7 +128,7 @@ class Batches(keras.utils.PyDataset):
         self._examples = np.arange(len(next(iter(self._source.lengths.values()))))
         self._arrange(shuffle, class_weight)
         if model is not None:
-            _model.check(model, table.layout, self._supply.shapes)
+            _conflicts.check(model, table, self._supply.shapes)
 
     def _arrange(self, shuffle: bool, class_weight: Any) -> None:
         """Plans the batches of `_examples`."""

@@ -10,8 +10,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen.data import _table
-from keras_varlen.data._layout import split
-from keras_varlen.data._options import Options
+from keras_varlen.data._layout import Options, split
 from keras_varlen.data._table import Table
 
 _ROWS = 256

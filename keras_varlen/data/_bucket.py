@@ -11,9 +11,8 @@ import numpy as np
 from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
 from keras_varlen._keras import methods
-from keras_varlen.data import _blocks, _cost, _model, _weighing
-from keras_varlen.data._layout import Axis, Layout, Parts
-from keras_varlen.data._options import Options
+from keras_varlen.data import _blocks, _conflicts, _cost, _weighing
+from keras_varlen.data._layout import Axis, Layout, Options, Parts
 from keras_varlen.data._plan import Batching, Plan, move_up
 from keras_varlen.data._supply import MEASURED, Supply
 from keras_varlen.data._table import Table
@@ -99,7 +98,7 @@ def bucket(
     if boundaries is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("`dataset` is endless. Repeat the batches instead, or pass `boundaries`.")
     given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
-    first = _blocks.first_table(dataset, Options(*given), model)
+    first = _blocks.first_table(dataset, Options(*given, batch_size), model)
     layout, batching = first.layout, _cost.for_model(batching, first, model)
     if boundaries is None:
         free, (plan, steps) = {}, _planned(dataset, first, batching)
@@ -115,7 +114,7 @@ def bucket(
     means = _weighing.means_of(first, model)
     supply = Supply(first, batching, plan, free, steps, sample, means, class_weight)
     if model is not None:
-        _model.check(model, layout, supply.shapes)
+        _conflicts.check(model, first, supply.shapes)
     methods.include_hub_tasks()
     result = batches_of(supply, lambda: _grouped(examples, supply))
     result.padding_share = supply.padding_share

@@ -4,15 +4,10 @@ import math
 from dataclasses import replace
 
 import keras
-import numpy as np
-from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend import COMPILES_BY_DEFAULT
-from keras_varlen._backend.types import Nest
-from keras_varlen._core.values import dtype_of
 from keras_varlen._keras import sublayers
-from keras_varlen.data import _model
 from keras_varlen.data._plan import Batching
 from keras_varlen.data._table import Table
 from keras_varlen.layers._recurrent import OneWayLayer
@@ -27,13 +22,12 @@ _USUAL_MODEL = 10, 200_000  # Its variables, and its weights that work at each s
 
 
 def for_model(batching: Batching, table: Table, model: keras.Model | None) -> Batching:
-    """The options with what a model adds to them. If the model is not built, this builds it."""
+    """The options with what a model adds to them."""
     batching = batching.with_rows(table.layout.options.rows)
     if not (COMPILES_BY_DEFAULT if model is None else compiles(model)):
         return batching
     variables, weights = _USUAL_MODEL
     if model is not None:
-        build(model, table, batching)
         variables, weights = len(model.trainable_weights), _working_weights(model)
     seconds = _COMPILE_SECONDS[0] + _COMPILE_SECONDS[1] * variables
     return replace(batching, shape_cost=seconds / (_EPOCHS * _SECONDS_A_WEIGHT * max(weights, 1)))
@@ -41,32 +35,6 @@ def for_model(batching: Batching, table: Table, model: keras.Model | None) -> Ba
 
 def compiles(model: keras.Model) -> bool:
     return bool(model.jit_compile) and not model.run_eagerly
-
-
-def build(model: keras.Model, table: Table, batching: Batching, changed: Nest = None) -> None:
-    """Builds a model for any width, and unless it is stateful for any number of rows.
-
-    A `changed` batch has the inputs that it will get, in place of the table's.
-    """
-    if model.built:
-        return
-    is_stateful = any(getattr(part, "stateful", False) for part in sublayers(model))
-    rows, axes = batching.batch_size or 32, len(table.layout.axes)
-    narrow, wide = (table.take([]).parts([width] * axes, 1).x for width in (1, 2))
-    given = narrow if changed is None else changed
-    free = [
-        np.not_equal(a.shape, b.shape).sum()
-        for a, b in zip(*map(tree.flatten, (narrow, wide)), strict=True)
-    ]
-    if len(free) != len(tree.flatten(given)):
-        return
-    symbols = [
-        keras.KerasTensor(
-            (rows if is_stateful else None, *[None] * n, *x.shape[1 + n :]), dtype_of(x)
-        )
-        for x, n in zip(tree.flatten(given), free, strict=True)
-    ]
-    _model.traced(model, tree.pack_sequence_as(given, symbols))
 
 
 def _working_weights(layer: keras.Layer) -> int:

@@ -3,15 +3,39 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._host.signature import Axes, Input, Signature
-from keras_varlen.data._options import Mask, Options
+from keras_varlen._feeding.signature import ModelSignature
+from keras_varlen._host.signature import Input, Signature
+
+ANY_PADDING: Any = object()
+"""A `padding_value` for a model that will be read for leaks: its own value, or else zeros."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `Batches` and `bucket` share. Only a model sets those after `max_length`."""
+
+    padding_value: Any
+    per_step: Any
+    shared_lengths: bool
+    axes: Any
+    with_lengths: bool
+    target_padding_value: Any
+    batch_size: int | None
+    max_length: int | None = None
+    signature: ModelSignature | None = None
+    columns: Mapping[int, str] = field(default_factory=dict)  # For each of its inputs of data
+    left: frozenset[str] = frozenset()  # The inputs that are padded on the left
+    masked: Mapping[str, str] = field(default_factory=dict)  # The ends at which it masks a value
+    moves_steps: bool = False  # Whether a layer puts each row's outputs first, as strides do
+    widths: Mapping[tuple[str, int], int] = field(default_factory=dict)  # By column and level
+    rows: int | None = None
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:
@@ -185,13 +209,17 @@ class Layout:
         steps: Callable[[str, int, str], Any],
     ) -> Nest:
         names = tree.flatten(self.inputs)
-        levels: dict[Axes, Tensor] = {}
-        for name, each in zip(names, self.signature.inputs, strict=True):
-            levels.update(zip(each.levels, lengths[name], strict=True))
-        if (form := self.options.form) is not None:
-            known: dict[Any, Any] = {**padded, **levels}
-            leaves = [steps(*x) if isinstance(x, Mask) else known[x] for x in form.leaves]
-            return tree.pack_sequence_as(form.structure, leaves)
+        pairs = zip(names, self.signature.inputs, strict=True)
+        axes = {own: (name, len(own) - 1) for name, each in pairs for own in each.levels}
+        levels = {own: lengths[name][level] for own, (name, level) in axes.items()}
+        if (taken := self.options.signature) is not None:
+            told = (each for each in taken.inputs if each.is_length)
+            leaves = {index: padded[name] for index, name in self.options.columns.items()}
+            leaves |= {
+                x.index: steps(*axes[x.axes], x.dtype) if x.is_mask else levels[x.axes]
+                for x in told
+            }
+            return tree.map_structure(leaves.get, tree.lists_to_tuples(taken.structure))
         x = tree.map_structure(padded.get, self.inputs)
         if not self.options.with_lengths:
             return x

@@ -10,12 +10,12 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.lengths import host_lengths
 from keras_varlen._core.values import is_tensor, to_numpy
+from keras_varlen._feeding import from_data
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._host.signature import Axes
-from keras_varlen._keras import get_mask
-from keras_varlen.data import _inputs, _model, _targets
-from keras_varlen.data._layout import for_each, split
-from keras_varlen.data._options import Options
+from keras_varlen._keras import compute_output_spec, get_mask
+from keras_varlen.data import _model, _table, _targets
+from keras_varlen.data._layout import Options, for_each, split
 
 Data = tuple[Nest, Nest, Nest]  # Sequences, targets and sample weights
 _Span = tuple[np.ndarray, np.ndarray]  # Where each row starts, and where it stops
@@ -33,8 +33,10 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
     (inputs, x), (names, y) = split(sequences, "sequences"), split(targets, "targets")
     if not any(map(is_array, x.values())):
         return sequences, targets, weights
+    if model is not None and not model.built:
+        _table.build_for(model, sequences, options)
     options = _model.fitted(options, model, inputs, names)
-    declared, flat = _inputs.declared(inputs, options.axes), tree.flatten(inputs)
+    declared, flat = from_data.declared(inputs, options.axes), tree.flatten(inputs)
     axes = {flat[0]: ("t",)} if len(flat) == 1 else {}
     axes |= {flat[index]: each.axes for index, each in declared.items()}
     arrays = {n: to_numpy(x[n]) for n in axes if is_array(x[n]) and len(axes[n]) == 1}
@@ -148,7 +150,7 @@ def _cut(x: Any, span: _Span) -> list[np.ndarray]:
 
 def _has_steps(model: keras.Model | None, name: str, x: np.ndarray) -> bool:
     """Whether labels as wide as the padded `x` have steps, and are not a vector for each row."""
-    outputs = [] if model is None else _model.outputs_for(model, x)
+    outputs = [] if model is None else _outputs(ModelInputs(model), x.shape[1])
     has_steps = [y.shape[1] is None or get_mask(y) is not None for y in outputs if y.ndim > 1]
     widths = [y.shape[1] for y in outputs if y.ndim > 1]
     found = {steps for steps, n in zip(has_steps, widths, strict=True) if n in (None, x.shape[1])}
@@ -156,3 +158,17 @@ def _has_steps(model: keras.Model | None, name: str, x: np.ndarray) -> bool:
     if len(found) != 1 or (is_fixed and False in found):
         raise ValueError(_targets.unclear(name, x.shape[1]))
     return found.pop()
+
+
+def _outputs(taken: ModelInputs, width: int) -> list[keras.KerasTensor]:
+    """A model's flat outputs, for any width that it allows."""
+    if taken.declares_sizes:
+        return taken.model.outputs
+    shapes = ([None if n == width else n for n in x.shape[1:2]] for x in taken.specs)
+    specs = [
+        keras.KerasTensor((None, *steps, *x.shape[2:]), x.dtype if len(x.shape) > 1 else "int32")
+        for x, steps in zip(taken.specs, shapes, strict=True)
+    ]
+    return tree.flatten(
+        compute_output_spec(taken.model, tree.pack_sequence_as(taken.structure, specs))
+    )

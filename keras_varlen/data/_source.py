@@ -1,6 +1,7 @@
 """Reads the examples of each batch only when it is made, and transforms them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,8 +14,7 @@ from keras_varlen._core.values import check_count
 from keras_varlen._host import frames
 from keras_varlen._host.rows import copied, unwrapped
 from keras_varlen.data import _table
-from keras_varlen.data._layout import split
-from keras_varlen.data._options import Options
+from keras_varlen.data._layout import Options, split
 from keras_varlen.data._table import Table
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -77,7 +77,7 @@ class Source(InMemory):
             self._check_lengths(table, examples, np.equal, "but `lengths` says")
             if self._transform is not None:
                 changed = map(self._transformed, items, examples, [epoch] * len(items))
-                like = self.table.forgetting_shapes() if is_first else self.table
+                like = replace(self.table, binds_shapes=not is_first)
                 table = _table.read_like(like, *self._columns(changed), transformed=True)
                 self._check_lengths(table, examples, np.less_equal, "after `transform`, more than")
         except (TypeError, ValueError) as error:

@@ -72,13 +72,6 @@ class Supply:
         rows = self.batching.rows_in_all(self.plan)
         return float(1 - sum(filter(None, steps)) / (rows @ layout.areas(self.plan.widths)))
 
-    def short_batches(self) -> dict[tuple[int, ...], int]:
-        """For each shape that only a short batch has, the rows of the others with its widths."""
-        if self.batching.fill is not None or self.batching.shard_index is not None or self.free:
-            return {}
-        most = {shape[1:]: shape[0] for shape in sorted(self.shapes)}
-        return {shape: most[shape[1:]] for shape in self.shapes if shape[0] < most[shape[1:]]}
-
     def parts(self, table: Table, bucket: int) -> Parts:
         """A batch with the rows of all shards, which must agree on its widths and its counts."""
         widths = self.plan.widths[bucket].tolist()

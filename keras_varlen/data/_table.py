@@ -1,7 +1,7 @@
 """Reads examples that are in memory as columns, and tells what each column is."""
 
 import copy
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +12,18 @@ from keras import tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import scalar
+from keras_varlen._feeding import from_data
 from keras_varlen._host import frames
 from keras_varlen._host.columns import Column
 from keras_varlen._host.rows import UnevenStepsError
 from keras_varlen._host.signature import Signature
-from keras_varlen.data import _inputs, _layout, _model, _targets, _zipped
-from keras_varlen.data._layout import Layout, Parts
-from keras_varlen.data._options import Options
+from keras_varlen.data import _layout, _model, _targets
+from keras_varlen.data._layout import Layout, Options, Parts
+
+_UNZIP = (
+    "Dicts and tuples are read as several columns, so put the rows of one in a list, as "
+    "`map(list, zip(*pairs))` does."
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,6 @@ class Table:
     columns: dict[str, Column]
     layout: Layout
     binds_shapes: bool = True  # Whether examples that are read like these must have their shapes
-
-    def forgetting_shapes(self) -> "Table":
-        return replace(self, binds_shapes=False)
 
     def entries(self) -> list[tuple[Nest, dict[str, Any]]]:
         """The structure and the columns of the inputs, of the targets and of their weights."""
@@ -95,10 +97,13 @@ def read(
     varying: Container[str] = (),
 ) -> Table:
     """Checks a data set, and tells what each column is. Those in `varying` are sequences."""
-    if _zipped.holds_examples(sequences, targets):
+    if _holds_examples(sequences, targets):
         sequences, targets = list(sequences), list(targets)
         sample_weight = list(sample_weight) if type(sample_weight) is tuple else sample_weight
     inputs, outputs, data = _named(sequences, targets, sample_weight)
+    if model is not None and not getattr(model, "built", True):
+        data = {name: list(x) if isinstance(x, Iterator) else x for name, x in data.items()}
+        build_for(model, tree.map_structure(data.get, inputs), options)
     options = _model.fitted(options, model, inputs, outputs)
     columns, signature = _read_inputs(inputs, data, options, {}, varying)
     depths = {name: len(each.axes) for name, each in zip(columns, signature.inputs, strict=True)}
@@ -130,6 +135,18 @@ def read(
     parts = signature, inputs, outputs, weights, depths, modes, loss_depths, fillers, options
     layout = Layout(*parts, frozenset(aligned))
     return Table(columns, layout)
+
+
+def build_for(model: keras.Model, sequences: Any, options: Options) -> None:
+    """A model has no signature until it is built. With one input, its layers tell enough."""
+    if isinstance(sequences, Mapping | tuple):
+        raise ValueError(
+            f"Model {model.name!r} does not show yet how it takes several inputs. Call it on one "
+            "batch first, or make it a functional model."
+        )
+    options = replace(options, padding_value=None, with_lengths=_model.takes_lengths(model))
+    options = replace(options, per_step=None, target_padding_value=None)
+    _model.build(model, read(sequences, None, None, options, None))
 
 
 def read_like(
@@ -179,6 +196,25 @@ def _shaped_like(column: Column, like: Column, name: str, depth: int) -> Column:
     return column
 
 
+def _holds_examples(sequences: Any, targets: Any) -> bool:
+    """Whether these are tuples as `zip(*pairs)` gives them, whose entries cannot be columns."""
+    if not (type(sequences) is type(targets) is tuple and len(sequences) == len(targets) > 0):
+        return False
+    if any(isinstance(part, Mapping | tuple) for part in (*sequences, *targets)):
+        return False
+    if not all(isinstance(row, Sized) and not _is_single(row) for row in sequences):
+        return False
+    return (
+        all(map(_is_single, targets))
+        or len(set(map(len, sequences))) > 1
+        or all(_is_single(next(iter(row), 0)) and not hasattr(row, "columns") for row in sequences)
+    )
+
+
+def _is_single(value: Any) -> bool:
+    return np.isscalar(value) or getattr(value, "shape", None) == ()
+
+
 def _named(sequences: Any, targets: Any, sample_weight: Any) -> tuple[Nest, Nest, dict[str, Any]]:
     """The structures of the inputs and the targets, and all columns by name, in one order."""
     inputs, x = _layout.split(sequences, "sequences")
@@ -189,7 +225,7 @@ def _named(sequences: Any, targets: Any, sample_weight: Any) -> tuple[Nest, Nest
         raise ValueError("`sample_weight` weighs targets, but there are none.")
     for name, data in (x | y).items():
         if np.isscalar(data):
-            raise TypeError(f"`{name}` is one value, not an iterable of them. {_zipped.ADVICE}")
+            raise TypeError(f"`{name}` is one value, not an iterable of them. {_UNZIP}")
     given = _layout.for_each(sample_weight, outputs, "sample_weight")
     weights = {f"sample_weight of {name}": data for name, data in given.items() if data is not None}
     return inputs, outputs, frames.aligned(x | y | weights)
@@ -215,7 +251,7 @@ def _read_inputs(
     varying: Container[str] = (),
 ) -> tuple[dict[str, Column], Signature]:
     """The columns in the order of their signature, which they are checked against."""
-    given, columns, uneven = _inputs.declared(inputs, options.axes), {}, {}
+    given, columns, uneven = from_data.declared(inputs, options.axes), {}, {}
     for index, name in enumerate(tree.flatten(inputs)):
         depth = max(len(given[index].axes), 1) if index in given else 1
         entries = list(data[name]) if isinstance(data[name], Iterator) else data[name]
@@ -228,19 +264,19 @@ def _read_inputs(
             columns[name] = Column([np.zeros(len(row)) for row in entries], name)
     _check_counts(columns)
     found = list(columns.values())
-    seen = [_inputs.Seen(c.is_scalar, None if c.varies else int(c.lengths[0])) for c in found]
+    seen = [from_data.Seen(c.is_scalar, None if c.varies else int(c.lengths[0])) for c in found]
     for index in uneven:
-        seen[index] = _inputs.Seen(False, None)
-    signature = _inputs.signature_of(inputs, seen, given, options.shared_lengths)
+        seen[index] = from_data.Seen(False, None)
+    signature = from_data.signature_of(inputs, seen, given, options.shared_lengths)
     for index, each in enumerate(signature.inputs):
         if index in uneven:
-            raise _inputs.uneven(signature, index, uneven[index])
+            raise from_data.uneven(signature, index, uneven[index])
         if found[index].varies and not each.axes:
             problem = f"{each.name} varies in length, so it is not a value for each row."
-            raise _inputs.uneven(signature, index, problem)
-    for index, first, level in _inputs.sharers(signature):
+            raise from_data.uneven(signature, index, problem)
+    for index, first, level in from_data.sharers(signature):
         if detail := _difference(found[index], found[first], level):
-            raise _inputs.unequal(signature, index, first, level, detail)
+            raise from_data.unequal(signature, index, first, level, detail)
     return columns, signature
 
 
@@ -248,8 +284,7 @@ def _check_counts(columns: Mapping[str, Column]) -> None:
     counts = {name: len(column) for name, column in columns.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(
-            f"Each column needs one entry for each example, but they have {counts}. "
-            + _zipped.ADVICE
+            f"Each column needs one entry for each example, but they have {counts}. " + _UNZIP
         )
     if not all(counts.values()):
         raise ValueError("`sequences` is empty.")

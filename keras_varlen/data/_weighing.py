@@ -6,7 +6,7 @@ typical batch has. The mean of an epoch's losses is then the loss of one batch o
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
@@ -15,7 +15,7 @@ from keras import tree
 
 from keras_varlen import losses
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import compiled, ledger, training
+from keras_varlen._keras import compiled, training
 from keras_varlen.data._layout import Axis, Layout, Parts, expand
 from keras_varlen.data._model import is_ctc
 from keras_varlen.data._table import Table
@@ -90,53 +90,3 @@ def scaled_weights(
         return parts.weights[name] * scale
 
     return tree.pack_sequence_as(layout.targets, list(map(scaled, layout.target_names, typical)))
-
-
-def entry(
-    parts: Parts,
-    rows: int,
-    layout: Layout,
-    typical: Mapping[Mean, float],
-    added: Mapping[str, Mean],
-    has_empty_rows: bool,
-) -> dict[str, Nest]:
-    """The ledger's entry for a batch, whose rows repeat with weight 0 until it has `rows`.
-
-    `typical` has the mean of each target, in order, and then those of the `added` losses.
-    """
-    is_first = (np.arange(rows) < len(parts.real)).astype("float32")
-    whole = tree.map_structure(
-        lambda x: repeated(x, rows), parts._replace(x=(), row_weights={}, shape=())
-    )
-
-    def once(x: np.ndarray) -> np.ndarray:
-        return x * expand(is_first, x.ndim)
-
-    def share(mean: Mean, parts: Parts, with_empty: bool) -> np.ndarray:
-        return np.full(rows, mean.count(parts, layout, with_empty) / typical[mean], "float32")
-
-    def part(name: str, mean: Mean) -> dict[str, np.ndarray]:
-        found = {"scale": share(mean, whole, True), "share": share(mean, parts, False)}
-        if layout.loss_depths[name] or has_empty_rows:
-            found["steps" if layout.loss_depths[name] else "rows"] = once(whole.valid[name])
-        if has_empty_rows and mean.over == "rows":
-            filled = replace(mean, over="filled").count(whole, layout) / typical[mean]
-            found["scale_if_masked"] = np.full(rows, filled, "float32")
-        return found | ({"marked": is_first} if name in layout.fillers else {})
-
-    whole = whole._replace(weights=tree.map_structure(once, whole.weights))
-    found = {
-        ledger.ENTRY: tuple(map(part, layout.target_names, typical)),
-        "added": {name: share(mean, whole, True) for name, mean in added.items()},
-    }
-    if layout.targets is not None:
-        found["weights"] = tree.map_structure(whole.weights.get, layout.targets)
-    return found | ({"real": once(whole.real)} if has_empty_rows else {})
-
-
-def repeated(x: Any, rows: int) -> Any:
-    """Repeats a batch's rows until it has so many. Real rows suit any layer, unlike empty ones."""
-    if len(x) == rows:
-        return x
-    index = np.arange(rows) % len(x)
-    return x[index] if isinstance(x, np.ndarray) else keras.ops.take(x, index, axis=0)

@@ -21,7 +21,7 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
-from keras_varlen._keras import legacy, map_predictions
+from keras_varlen._keras import map_predictions, saving_h5_outside_graph
 from keras_varlen.layers._base import SequenceLayer, with_mask, zeroed
 
 
@@ -73,7 +73,7 @@ class _OneSequenceLayer(SequenceLayer):
         super().build_from_config(config)
 
     def get_config(self) -> dict[str, Any]:
-        if self._took_pair and legacy.saving_h5_outside_graph(self):
+        if self._took_pair and saving_h5_outside_graph(self):
             raise ValueError(
                 "Keras could not load this model from an `.h5` file, which does not record "
                 "that a `Sequential` takes the pair `(x, valid_length)`. Save it as `.keras`, "

@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._keras import in_symbolic_scope, ledger, running
+from keras_varlen._keras import in_symbolic_scope, running
 from keras_varlen.losses import _targets
 from keras_varlen.losses._targets import Scores
 from keras_varlen.losses._unmasked import UnmaskedWarning, refuse_lost_mask
@@ -54,7 +54,7 @@ class MaskedLoss(keras.losses.Loss):
             return values / native.sum_over_replicas(ops.ones_like(values))
         weights = weights_of(scores, sample_weight, self.dtype)
         has_steps = any(size != 1 for size in getattr(sample_weight, "shape", ())[1:2])
-        if has_steps and len(valid.shape) == 1 and not ledger.weights_are_plain():
+        if has_steps and len(valid.shape) == 1 and not running.weights_are_plain():
             weights = _refuse_scaled(weights)
         shape = ops.shape(values)
         # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
@@ -69,7 +69,8 @@ class MaskedLoss(keras.losses.Loss):
         divisor = native.sum_over_replicas(
             ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         )
-        ledger.note_count(divisor, is_weighted=sample_weight is not None)
+        if (step := running.current.get()) and (sample_weight is None or step.weights.are_plain):
+            step.count = divisor  # `evaluate` weighs this mean by it.
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
 

@@ -10,7 +10,7 @@ from keras_varlen import layers
 from keras_varlen._backend.types import Shape, Tensor
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._core.warning import PaddingWarning
-from keras_varlen._keras import get_mask, in_symbolic_scope, ledger, running, sublayers
+from keras_varlen._keras import get_mask, in_symbolic_scope, running, sublayers
 from keras_varlen.layers._lost import where_lost
 
 # For each output of a model. Finding it takes a reading, and an eager loss asks at every step.
@@ -67,7 +67,7 @@ def _by_sizes(step: running.Step, shape: Shape) -> str | None:
 def _follows_input(step: running.Step, shape: Shape) -> bool:
     widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}
     units = {getattr(x, "units", 1) for x in sublayers(step.model)} if len(shape) == 2 else {1}
-    return shape[1] is None or (shape[1] in widths - units and not ledger.is_booking())
+    return shape[1] is None or (shape[1] in widths - units and not step.is_booking)
 
 
 class UnmaskedWarning:

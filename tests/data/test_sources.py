@@ -4,7 +4,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, sequences
+from helpers import BACKEND, assert_close, sequences
 
 import keras_varlen as kv
 from keras_varlen.data import Batches, bucket
@@ -112,10 +112,8 @@ def overwrite(row, _):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("form", ["lists", "arrays", "objects", "tensor"])
+@pytest.mark.parametrize("form", ["lists", "arrays", "objects", *["tensor"] * (BACKEND == "torch")])
 def test_a_transform_cannot_write_into_the_source(form):
-    if form == "tensor" and keras.backend.backend() != "torch":
-        pytest.skip("Only torch's tensors can be written into.")
     make = {
         "lists": np.ndarray.tolist,
         "arrays": list,

@@ -178,7 +178,8 @@ def test_advice_for_what_convert_cannot_do():
         kv.fit(model, ROWS, MEANS)
     assert "convert" not in str(raised.value)
     assert kv.fit(model, np.ones((2, 9, 3)), MEANS[:2], verbose=0).epoch == [0]  # No padding
-    model = keras.Sequential([keras.Input((4, 3)), layers.Masking(), layers.GRU(3)])
+    x = keras.Input((4, 3))
+    model = keras.Model(x, layers.GRU(3)(layers.Masking()(x)))
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="`max_length=4`"):
         kv.fit(model, ROWS, MEANS)

@@ -40,9 +40,11 @@ def tagger():
 @pytest.mark.oldest
 def test_class_weight_over_time_is_refused_and_row_weights_are_not():
     model, x, y = tagger()
-    with pytest.raises(ValueError, match=r"Batches\(..., class_weight"):
+    with pytest.raises(ValueError, match=r"kv.fit\(..., class_weight"):
         model.fit(x, y, class_weight={0: 1, 1: 10}, verbose=0)
     model, _, _ = tagger()
+    advised = kv.fit(model, x, y, class_weight={0: 1, 1: 10}, verbose=0).history
+    assert advised["loss"] == pytest.approx([10 * np.log(2)])
     history = model.fit(x, y, sample_weight=np.array([10.0, 10.0]), verbose=0).history
     assert history["loss"] == pytest.approx([10 * np.log(2)])
 

@@ -1,4 +1,4 @@
-"""The signature of a data set's inputs, and the errors that print it."""
+"""The signature that data show without a model, and the errors that print it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
