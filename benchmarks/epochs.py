@@ -158,9 +158,7 @@ def main() -> None:
     for size in ("--rows", "--batch-size", "--units"):
         parser.add_argument(size, type=int)
     args = parser.parse_args()
-    print(
-        f"On {keras.backend.backend()}, in seconds and (over Keras' best on buckets, in that column)"
-    )
+    print(f"On {keras.backend.backend()}, in seconds and (over Keras' best on buckets)")
     whole = f"{args.epochs} epochs"
     table("Task", "Contender", "First epoch", "A later epoch", whole, "Held-out accuracy")
     for name in args.tasks:

@@ -38,7 +38,7 @@ model.add(kv.layers.GlobalAveragePooling1D())
 model.add(keras.layers.Dense(9, "softmax"))
 
 model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
-model.fit(kv.pad(train), train_labels, batch_size=30, epochs=20)
+kv.fit(model, train, train_labels, batch_size=30, epochs=20)
 
 with tempfile.TemporaryDirectory() as folder:
     kv.export(model, folder, examples=train[:3])
