@@ -67,9 +67,7 @@ class Booking:
         rows = self._full.get(tuple(parts.shape), len(parts.real))
         has_empty_rows = batching.has_empty_rows or bool(self._full)
         entry = entries.entry(parts, rows, layout, self._typical, self._added, has_empty_rows)
-        data = item[:2]
-        if self._full:
-            data = tree.map_structure(lambda x: entries.repeated(x, rows), data)
+        data = entries.filled_up(item[:2], parts, rows)
         return *data, tree.map_structure(lambda x: x[batching.own_rows()], entry)
 
 

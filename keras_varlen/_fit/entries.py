@@ -114,14 +114,12 @@ def entry(
     added: Mapping[str, Mean],
     has_empty_rows: bool,
 ) -> dict[str, Nest]:
-    """The entry for a batch, whose rows repeat with weight 0 until it has `rows`.
+    """The entry for a batch, which is filled up to `rows` with rows of weight 0.
 
     `typical` has the mean of each target, in order, and then those of the `added` losses.
     """
     is_first = (np.arange(rows) < len(parts.real)).astype("float32")
-    whole = tree.map_structure(
-        lambda x: repeated(x, rows), parts._replace(x=(), row_weights={}, shape=())
-    )
+    whole = filled_up(parts._replace(x=(), row_weights={}, shape=()), parts, rows)
 
     def once(x: np.ndarray) -> np.ndarray:
         return x * expand(is_first, x.ndim)
@@ -148,9 +146,12 @@ def entry(
     return found | ({"real": once(whole.real)} if has_empty_rows else {})
 
 
-def repeated(x: Any, rows: int) -> Any:
-    """Repeats a batch's rows until it has so many. Real rows suit any layer, unlike empty ones."""
-    if len(x) == rows:
-        return x
-    index = np.arange(rows) % len(x)
-    return x[index] if isinstance(x, np.ndarray) else keras.ops.take(x, index, axis=0)
+def filled_up(nest: Nest, parts: Parts, rows: int) -> Nest:
+    """Repeats a batch's shortest row up to so many rows. An empty one would not suit all layers."""
+    if (count := len(parts.real)) == rows:
+        return nest
+    shortest = np.where(parts.real > 0, parts.steps.sum(axis=1), np.inf).argmin()
+    index = np.append(np.arange(count), [shortest] * (rows - count))
+    return tree.map_structure(
+        lambda x: x[index] if isinstance(x, np.ndarray) else ops.take(x, index, axis=0), nest
+    )
