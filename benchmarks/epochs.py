@@ -105,7 +105,7 @@ def _contenders(task: Task) -> dict[str, Trainer]:
     """Where each shape is a compile, stock Keras tries several numbers, with no short batch."""
     found = {"Keras": _keras(_bucketed)}
     if keras.backend.backend() == "jax":
-        shapes = {n: functools.partial(_bucketed, max_shapes=n, fill=True) for n in (1, 2, 3, 4)}
+        shapes = {n: functools.partial(_bucketed, max_shapes=n, fill=True) for n in (2, 3, 4, 6)}
         found = {f"Keras, `max_shapes={n}`": _keras(batches) for n, batches in shapes.items()}
     found["Ours"] = _ours
     if task.name == "BiLSTM tagger" and keras.backend.backend() == "tensorflow":

@@ -50,11 +50,11 @@ class Booking:
         ledger.install(model).scopes[kind] = functools.partial(_scope, model, added)
 
     def __call__(self, item: tuple[Any, ...]) -> tuple[Any, ...]:
-        if (origin := origin_of(item)) is None or origin.supply.layout != self._supply.layout:
+        if (origin := origin_of(item)) is None or _form(origin.supply) != _form(self._supply):
             raise ValueError(
                 "The first batch had the weights that `Batches` gave it, but a later one has "
-                "others, so they cannot be weighed alike. Change the weights of all batches, or "
-                "give `Batches` the `sample_weight`."
+                "others, so they cannot be weighed alike. Make one `Batches` of all examples, and "
+                "give it their `sample_weight`."
             )
         return self.booked(item, origin.parts)
 
@@ -69,6 +69,12 @@ class Booking:
         entry = entries.entry(parts, rows, layout, self._typical, self._added, has_empty_rows)
         data = entries.filled_up(item[:2], parts, rows)
         return *data, tree.map_structure(lambda x: x[batching.own_rows()], entry)
+
+
+def _form(supply: Supply) -> tuple[Any, ...]:
+    """What must be equal for the batches of two supplies to share a booking."""
+    layout, batching = supply.layout, supply.batching
+    return layout.axes, layout.loss_depths, batching.has_empty_rows, batching.own_rows()
 
 
 def _short_batches(supply: Supply) -> dict[tuple[int, ...], int]:

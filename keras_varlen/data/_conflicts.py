@@ -16,23 +16,24 @@ def check(model: keras.Model, table: Table, shapes: set[tuple[int, ...]]) -> Non
     """Raises if batches contradict the model. A shape has the rows, then a width for each axis."""
     layout = table.layout
 
-    def refuse(problem: str, cure: str | None = None) -> NoReturn:
-        cures = " or ".join(filter(None, [cure and f"`{cure}`", "`model=`"]))
-        raise ValueError(f"The batches contradict model {model.name!r}: {problem}. Pass {cures}.")
+    def refuse(problem: str, option: str | None = None) -> NoReturn:
+        _require_layout(model, table)
+        cure = f"Pass `model=`, and leave out `{option}`" if option else "Pass `model=`"
+        raise ValueError(f"The batches contradict model {model.name!r}: {problem}. {cure}.")
 
     for name, loss in compiled.losses_by_target(model, layout.targets).items():
         filler = layout.fillers.get(name) or 0
         if _model.is_ctc(loss) and layout.depths[name] and 0 <= filler != _model.padding_id(loss):
             problem = f"its loss takes {_model.padding_id(loss)} for the padding of `{name}`"
-            refuse(f"{problem}, not {filler}", f"target_padding_value={_model.padding_id(loss)}")
+            refuse(f"{problem}, not {filler}", "target_padding_value")
 
     _model.refuse_lone_input(model)
     first, has_lengths = _model.first_layer(model), layout.options.with_lengths
     if _model.needs_lengths(first) and not has_lengths:
-        refuse("its first layer needs lengths, but they have none", "with_lengths=True")
+        refuse("its first layer needs lengths, but they have none")
     is_container = isinstance(first, keras.Model | keras.layers.Lambda)
     if has_lengths and from_keras(first) and not is_container:
-        refuse("they have lengths, but its first layer takes none", "with_lengths=False")
+        refuse("they have lengths, but its first layer takes none")
     _model.build(model, table)
     taken = ModelInputs(model)
     every = range(len(taken))
@@ -43,14 +44,11 @@ def check(model: keras.Model, table: Table, shapes: set[tuple[int, ...]]) -> Non
     if (names := _model.placed(taken, layout.described(), every)) is None:
         other = replace(layout, options=replace(layout.options, with_lengths=not has_lengths))
         if taken.has_dtypes and _model.placed(taken, other.described(), every):
-            problem = "they have lengths, but it takes none" if has_lengths else "it takes lengths"
-            refuse(problem, f"with_lengths={not has_lengths}")
+            refuse("they have lengths, but it takes none" if has_lengths else "it takes lengths")
         return  # Keras or the model itself says what else is amiss.
-    if (rows := _model.fixed_rows(taken)) and (
-        other_rows := {shape[0] for shape in shapes} - {rows}
-    ):
-        problem = f"it takes {rows} rows, but a batch has {min(other_rows)}"
-        refuse(problem, f"batch_size={rows}, fill=True")
+    rows = _model.fixed_rows(taken)
+    if rows and (others := {shape[0] for shape in shapes} - {rows}):
+        refuse(f"it takes {rows} rows, but a batch has {min(others)}", "batch_size")
     for index, each in names.items():
         if layout.depths.get(name := each.name):
             if taken.uses[index].side != layout.side(name):
@@ -59,11 +57,19 @@ def check(model: keras.Model, table: Table, shapes: set[tuple[int, ...]]) -> Non
             fillers = [0, ""] if fillers[0] is None else fillers
             if values and not (has_lengths or any(_is_same(a, b) for a in values for b in fillers)):
                 problem = f"it takes {values[0]!r} for padding, but `{name}` is padded otherwise"
-                refuse(problem, f"padding_value={values[0]!r}")
+                refuse(problem, "padding_value")
             width = taken.specs[index].shape[1] if isinstance(model, keras.Function) else None
             found = {shape[1 + layout.axes.index((name, 0))] for shape in shapes}
             if width and found - {width}:
                 refuse(f"it takes {width} steps of `{name}`, but they have {sorted(found)}")
+
+
+def _require_layout(model: keras.Model, table: Table) -> None:
+    """Raises now what passing `model=` would raise in turn."""
+    layout = table.layout
+    options = replace(layout.options, with_lengths=_model.takes_lengths(model))
+    _model.build(model, replace(table, layout=replace(layout, options=options)))
+    _model.fitted(options, model, layout.inputs, layout.targets)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -153,9 +153,8 @@ def _for_inputs(options: Options, taken: ModelInputs, inputs: Nest, may_be_bare:
         if values[name] is None and not (is_told or any(joins) or is_bare):
             raise ValueError(
                 f"Model {model.name!r} takes no lengths for `{name}`, and masks no value of that "
-                "input itself, so it may take padding for data. Start it with "
-                "`kv.layers.SequenceMask`, or use `kv.convert`. If it does ignore some value, or "
-                "any, pass that as `padding_value`."
+                "input itself, so it may take padding for data. Use `kv.convert`. If it does "
+                "ignore some value, or any, pass that as `padding_value`, with `model=`."
             )
 
     entries = (own[name].entry for name in tree.flatten(inputs))

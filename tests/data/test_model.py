@@ -84,28 +84,39 @@ def test_two_levels_on_the_left():
 
 
 @pytest.mark.parametrize(
-    ("name", "make", "options", "cure"),
+    ("name", "make", "options", "problem"),
     [
-        ("left", sequential, {}, "right.*`model=`"),
-        ("left", functional, {}, "right.*`model=`"),
-        ("value", sequential, {"with_lengths": False}, "padding_value=-1"),
-        ("value", functional, {"with_lengths": False}, "padding_value=-1"),
-        ("value", sequential, {}, "with_lengths=False"),
-        ("value", functional, {}, "with_lengths=False"),
-        ("left", sequential, {"with_lengths": False}, "with_lengths=True"),
-        ("fixed", functional, {"with_lengths": False}, "with_lengths=True"),
-        ("fixed", functional, {"batch_size": 2}, "batch_size=2, fill=True"),
-        ("fixed", functional, {"batch_size": 2, "fill": True}, "12 steps.*`model=`"),
+        ("left", sequential, {}, "on the right"),
+        ("left", functional, {}, "on the right"),
+        ("value", sequential, {"with_lengths": False}, "takes -1.* for padding"),
+        ("value", functional, {"with_lengths": False}, "takes -1.* for padding"),
+        ("value", sequential, {}, "takes none"),
+        ("value", functional, {}, "takes none"),
+        ("left", sequential, {"with_lengths": False}, "needs lengths"),
+        ("fixed", functional, {"with_lengths": False}, "takes lengths"),
+        ("fixed", functional, {"batch_size": 2}, "takes 2 rows"),
+        ("fixed", functional, {"batch_size": 2, "fill": True}, "12 steps"),
     ],
 )
 @pytest.mark.portable
 @pytest.mark.oldest
-def test_a_contradiction_raises_before_the_first_step(name, make, options, cure):
+def test_a_contradiction_raises_before_the_first_step(name, make, options, problem):
     model = MODELS[name](make, L.GlobalAveragePooling1D())
-    model.compile(loss="mse")
+    model.compile(loss="mse", run_eagerly=True)
     for method in (model.fit, model.evaluate, model.predict):
-        with pytest.raises(ValueError, match=f"contradict model.*{cure}"):
+        with pytest.raises(ValueError, match=f"contradict model.*{problem}.*Pass `model=`"):
             method(Batches(ROWS, MEANS, **options), verbose=0)
+    assert model.evaluate(Batches(ROWS, MEANS, model=model, **options), verbose=0) < 1e-10
+
+
+def test_advice_that_would_fail_gives_way_to_the_cause():
+    model = keras.Sequential([keras.layers.GlobalAveragePooling1D()])
+    model.compile(loss="mse")
+    with pytest.raises(ValueError, match=r"masks no value.*`kv\.convert`"):
+        model.evaluate(Batches(ROWS, MEANS))
+    copy = kv.convert(model)
+    copy.compile(loss="mse")
+    assert copy.evaluate(Batches(ROWS, MEANS), verbose=0) < 1e-10
 
 
 @pytest.mark.tensorflow
@@ -131,7 +142,7 @@ def test_labels_are_padded_as_the_loss_takes_them():
     ]
     found = model.evaluate(Batches(ROWS, labels, model=model), verbose=0)
     assert found == pytest.approx(np.mean(host(alone)), 1e-5)
-    with pytest.raises(ValueError, match="target_padding_value=-1"):
+    with pytest.raises(ValueError, match=r"takes -1 for the padding.*`model=`"):
         model.evaluate(Batches(ROWS, labels, per_step=False))
 
 
@@ -164,7 +175,7 @@ def test_what_a_model_cannot_take():
         Batches(sequences([13, 1], 2), model=fixed)
     with pytest.raises(ValueError, match="exactly 2 rows"):
         Batches(ROWS, model=fixed, batch_size=3)
-    with pytest.raises(ValueError, match="padding_value=-1"):
+    with pytest.raises(ValueError, match="leave out `padding_value`"):
         Batches(ROWS, model=MODELS["value"](functional, running_sum()), padding_value=3)
     for make in functional, sequential:
         scaled = make(keras.layers.Rescaling(2), keras.layers.Masking(-2), lengths=False)

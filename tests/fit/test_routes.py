@@ -313,3 +313,11 @@ def test_a_loss_over_the_steps_of_each_row(is_sparse):
     options = {"batch_size": 3, "fill": True, "verbose": 0}
     found = kv.evaluate(model, scores, positions if is_sparse else one_hot, **options)
     assert found == pytest.approx(expected, 1e-5)
+
+
+def test_one_generator_over_two_data_sets():
+    parts = (slice(0, 3), slice(3, None))
+    both = [Batches(ROWS[i], TAGS[i], sample_weight=WEIGHTS[i], batch_size=2) for i in parts]
+    model, items = make(CE, 1, False, [kv.layers.SequenceMask()]), [*both[0], *both[1]]
+    found = model.evaluate(again(items)(), verbose=0, return_dict=True)
+    assert found == pytest.approx(one_batch(CE, False)[0], 1e-5)

@@ -150,6 +150,10 @@ def test_a_task_takes_batches_and_gets_its_copys_weights_back():
     tuned = task.get_weights()
     kv.copy_weights(copy, ready(task))
     assert_close(task.get_weights(), tuned, 1e-4)
+    expected = host(loss(labels, np.stack(alone(task))))
+    assert_close(np.ravel(kv.evaluate(task, data(task), labels, verbose=0))[0], expected, 1e-4)
+    logs = kv.fit(task, data(task), labels, verbose=0).history
+    assert_close(np.array(logs["loss"][0]), expected, 1e-4)
     with pytest.raises(ValueError, match=r"takes a mask.* `model=`"):
         task.fit(kv.data.Batches(data(task), labels), verbose=0)
 
