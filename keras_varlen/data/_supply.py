@@ -110,8 +110,10 @@ class Supply:
         return item
 
     def _weights(self, parts: Parts) -> Any:
-        # Keras weighs each batch's loss by its rows, which a short batch has to make up for.
+        # Keras weighs each batch's loss by its rows, which a short batch has to make up for. That
+        # would cost too much of the gradient where sizes differ, and shards are for training.
         is_even = len(set(self.plan.sizes)) == 1 and not self.batching.max_tokens
+        is_even = is_even and self.batching.shard_index is None
         factor = self.typical([_ALL_ROWS])[_ALL_ROWS] / len(parts.real) if is_even else 1.0
         return _weighing.scaled_weights(parts, self.layout, self.typical(self.means), factor)
 
