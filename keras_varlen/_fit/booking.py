@@ -17,6 +17,7 @@ from keras_varlen.data._layout import Parts
 from keras_varlen.data._supply import Supply, origin_of
 from keras_varlen.data._weighing import Mean
 from keras_varlen.layers import _inner
+from keras_varlen.losses._base import MaskedLoss
 
 
 class Booking:
@@ -35,6 +36,15 @@ class Booking:
             if is_intact:
                 _conflicts.check(model, supply.table, supply.shapes)
             _model.build(model, supply.table, changed)
+        for loss in compiled.losses_by_target(model, layout.targets).values():
+            if (
+                _model.is_ctc(loss)
+                and not isinstance(loss, MaskedLoss)
+                and supply.padding_share != 0
+            ):
+                raise ValueError(
+                    "Keras' CTC loss would align the padding too. Use `kv.losses.CTC()`."
+                )
         if model.built:
             added = readings.added_means(model, layout, training)
             short = _short_batches(supply) if is_intact and _cost.compiles(model) else {}

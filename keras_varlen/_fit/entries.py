@@ -36,6 +36,8 @@ class Part:
     scale: Tensor  # What its loss divides by, over the mean count of a batch
     share: Tensor  # The same without the empty rows
     steps: Tensor | None = None  # The valid ones, if it has a loss at each
+    filled_steps: Any = None  # The same, with those of the rows that fill the batch up
+    unit: Tensor | None = None  # If it is a mean over steps or their weights, the share of one
     rows: Tensor | None = None  # Otherwise the real rows, if there can be empty ones
     scale_if_masked: Tensor | None = None  # A mask leaves empty rows out of a mean over rows.
     marked: Tensor | None = None  # It is there if the user chose the value that pads the labels.
@@ -46,6 +48,7 @@ class Book(running.Step):
     """A running step with its entry, if it has one, and what its losses have come to."""
 
     entry: Mapping[str, Nest] | None = None
+    y: Nest = ()
     added: list[Tensor] = field(default_factory=list)  # The losses that depend on the batch
     fixed: Tensor = 0.0  # The sum of the penalties on weights
     share: Tensor | None = None  # Of the last loss. Without an entry, it is that loss's count.
@@ -59,8 +62,7 @@ class Book(running.Step):
 
     def parts(self, sample_weight: Nest) -> Nest:
         """The parts that these weights stand for, unless the model's own code has changed them."""
-        own, given = (list(map(id, tree.flatten(x))) for x in (sample_weight, self.given))
-        return self._each(lambda part: part) if own == given else None
+        return self._each(lambda part: part) if is_same(sample_weight, self.given) else None
 
     def _each(self, function: Callable[[Part], Any]) -> Nest:
         if self.entry is None or not self.entry[ENTRY]:
@@ -68,6 +70,10 @@ class Book(running.Step):
         pairs = zip(tree.flatten(self.entry["weights"]), self.entry[ENTRY], strict=True)
         found = [function(Part(weights, **rest)) for weights, rest in pairs]
         return tree.pack_sequence_as(self.entry["weights"], found)
+
+
+def is_same(a: Nest, b: Nest) -> bool:
+    return list(map(id, tree.flatten(a))) == list(map(id, tree.flatten(b)))
 
 
 def current() -> Book | None:
@@ -131,6 +137,10 @@ def entry(
         found = {"scale": share(mean, whole, True), "share": share(mean, parts, False)}
         if layout.loss_depths[name] or has_empty_rows:
             found["steps" if layout.loss_depths[name] else "rows"] = once(whole.valid[name])
+        if layout.loss_depths[name]:
+            found["filled_steps"] = whole.valid[name]
+        if layout.loss_depths[name] and mean.over in ("steps", "weights"):
+            found["unit"] = np.full(rows, 1 / typical[mean], "float32")
         if has_empty_rows and mean.over == "rows":
             filled = replace(mean, over="filled").count(whole, layout) / typical[mean]
             found["scale_if_masked"] = np.full(rows, filled, "float32")

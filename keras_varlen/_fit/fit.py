@@ -11,6 +11,7 @@ from keras_varlen._fit import readings, routing
 from keras_varlen._keras import methods
 from keras_varlen.data import Batches
 from keras_varlen.data._layout import ANY_PADDING
+from keras_varlen.data._padded import is_array
 
 methods.route(routing.route)
 
@@ -62,6 +63,12 @@ def fit(
         own["batch_size"] = size
     if isinstance(validation_data, tuple | list):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
+        is_shown = "padding_value" in own or batches._supply.layout.options.masked
+        if own.get("lengths") is not None and is_array(x) and not is_shown:
+            raise ValueError(
+                "`lengths` are those of the training rows, so nothing shows the padding of the "
+                "others. Pass `validation_data=kv.data.Batches(x, y, lengths=..., model=model)`."
+            )
         own = {name: value for name, value in own.items() if name not in _OF_TRAINING_ROWS}
         validation_data = _batches(model, x, y, own | {"sample_weight": weights, "shuffle": False})
     elif validation_data is None and validation_split:

@@ -12,18 +12,19 @@ its place, and hooks on the one model that reads it hand out its parts:
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_varlen._backend import keep_mask_for_metrics, native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._fit import report
-from keras_varlen._fit.entries import ENTRY, Book, Part, current, number, require_apart
-from keras_varlen._keras import compiled, get_mask, in_symbolic_scope, running, set_mask
+from keras_varlen._fit.entries import ENTRY, Book, Part, current, is_same, number, require_apart
+from keras_varlen._keras import compiled, get_mask, in_symbolic_scope, running, set_mask, training
 
 Scope = Callable[[Mapping[str, Nest]], contextlib.AbstractContextManager[Any]]
 """Shows a model's layers an entry."""
@@ -41,16 +42,23 @@ class Told:
 
 def install(model: keras.Model) -> Told:
     """Hooks a model, and what its last `compile` made. Hooking it again changes nothing."""
-    if (told := vars(model).get("_varlen_told")) is None:
-        told = vars(model)["_varlen_told"] = Told()
-        for kind in _KINDS:
-            compiled.hook(model, f"{kind}_step", _step, model, told, kind)
-        compiled.hook(model, "compute_loss", _compute, model, True)
-        compiled.hook(model, "compute_metrics", _compute, model, False)
+    is_new, told = "_varlen_told" not in vars(model), vars(model).setdefault("_varlen_told", Told())
+    for kind in _KINDS:
+        compiled.hook(model, f"{kind}_step", _step, model, told, kind)
+        compiled.hook(model, f"make_{kind}_function", _make, model, f"{kind}_step")
+    compiled.hook(model, "compute_loss", _compute, model, True)
+    compiled.hook(model, "compute_metrics", _compute, model, False)
+    if is_new:
         running.trace_anew(model, *_KINDS)
     compiled.hook_losses(model, _total, _scaled, _added, report.track)
     compiled.hook_metrics(model, report.update_metrics)
     return told
+
+
+def _make(model: keras.Model, step: str, make: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """JAX keeps a function's traces while it lives, so each `compile` needs a new hook."""
+    vars(model)[step] = copy.copy(getattr(model, step))
+    return make(*args, **kw)
 
 
 def _is_entry(value: Any) -> bool:
@@ -62,6 +70,7 @@ def _step(model: keras.Model, told: Told, kind: str, step: Callable[..., Any], *
     items = data if isinstance(data, list | tuple) else (data,)
     entry = items[-1] if _is_entry(items[-1]) else None
     book = Book(model, kind, items[0], told.weights.get(kind, running.Weights()), entry=entry)
+    book.y = items[1:-1]
     with running.opened(book), told.scopes[kind](entry) if entry else contextlib.nullcontext():
         if entry is not None:
             data = (*items[:-1], book.given) if entry[ENTRY] else tuple(items[:-1])
@@ -107,10 +116,19 @@ def _total(
     if (book := current()) is None:
         return call(y, y_pred, given)
     book.shares, book.outputs, parts = [], [], book.parts(given)
+    if given is None and parts is None and is_same(y, book.y):  # The step leaves the weights out.
+        parts = tree.map_structure(_unweighted, book.parts(book.given))
     by_name = isinstance(parts, Mapping) and set(parts) == set(names or ())
     if by_name and isinstance(y_pred, list | tuple):
         parts = [parts[name] for name in names]  # Keras does this for the targets alone.
     return call(y, y_pred, given if parts is None else parts)
+
+
+def _unweighted(part: Part | None) -> Part | None:
+    if part is None:
+        return None
+    valid = part.rows if part.steps is None else part.steps
+    return replace(part, weights=ops.ones_like(part.weights) if valid is None else valid)
 
 
 def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None) -> Tensor:
@@ -129,7 +147,7 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
         fits = fits and all(m == n or None in (m, n) for m, n in sizes)
         # A loss that reads whole rows, as a CRF's does, has no use for a mask that comes so late.
         if fits and get_mask(y_pred) is None and not getattr(loss, "_by_row", False):
-            set_mask(y_pred, part.steps > 0)
+            set_mask(y_pred, part.filled_steps > 0)
     if get_mask(y_pred) is not None:
         keep_mask_for_metrics(y_pred, get_mask(y_pred))
     if not is_ours:
@@ -141,11 +159,26 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
     book.is_booking = False
     if in_symbolic_scope():
         return value
-    book.share = number(part.share)
-    book.shares.append(book.share)
-    if part.steps is not None and not is_ours and loss.reduction not in ("sum", "none", None):
-        own = ops.cast(ops.sum(part.steps), value.dtype)  # Keras takes a mean on each replica.
-        replicas, total = map(native.sum_over_replicas, (ops.ones_like(own), own))
-        value = value * ops.divide_no_nan(own * replicas, total)
     is_masked = is_ours and get_mask(y_pred) is not None and part.scale_if_masked is not None
-    return value * number(part.scale_if_masked if is_masked else part.scale, value.dtype)
+    scale = number(part.scale_if_masked if is_masked else part.scale)
+    book.share = number(part.share)
+    if part.unit is not None:
+        own, counted = _masked_counts(loss, y, y_pred, part)
+        replicas, total, counted = map(native.sum_over_replicas, (ops.ones_like(own), own, counted))
+        book.share = counted * number(part.unit)
+        # Keras takes a mean on each replica, where our losses divide by the steps of all.
+        scale = (total if is_ours else own * replicas) * number(part.unit)
+    book.shares.append(book.share)
+    return value * ops.cast(scale, value.dtype)
+
+
+def _masked_counts(loss: Any, y: Tensor, y_pred: Tensor, part: Part) -> tuple[Tensor, Tensor]:
+    """The steps that a mean divides by, and the real ones among them. A mask may have holes."""
+    mask, steps = get_mask(y_pred), part.filled_steps
+    if mask is not None and len(mask.shape) == len(steps.shape):
+        steps = ops.cast(mask, "float32")
+    if (label := training.ignored_class(loss)) is not None:
+        steps = steps * ops.reshape(ops.cast(ops.not_equal(y, label), "float32"), ops.shape(steps))
+    if loss.reduction == "mean_with_sample_weight":
+        steps = steps * part.weights
+    return ops.sum(steps), ops.sum(steps * part.steps)

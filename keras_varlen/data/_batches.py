@@ -128,6 +128,7 @@ class Batches(keras.utils.PyDataset):
         self._examples = np.arange(len(next(iter(self._source.lengths.values()))))
         self._arrange(shuffle, class_weight)
         if model is not None:
+            _padded.refuse_padded_labels(table, model)
             _conflicts.check(model, table, self._supply.shapes)
 
     def _arrange(self, shuffle: bool, class_weight: Any) -> None:

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import BACKEND, assert_close, host, marked, sequences, two_replicas
 from keras import layers, ops
@@ -301,3 +302,83 @@ def test_compiles_are_weighed_against_padding():
     if BACKEND != "torch":
         assert shapes(200, jit_compile=True) == 1
         assert shapes(20_000, jit_compile=True) == 4
+
+
+@pytest.mark.jax
+def test_a_new_compile_takes_effect():
+    model, zeros = keras.Sequential([kv.layers.SequenceMask()]), [0 * row for row in ROWS]
+    for loss, power in ("mse", 2), ("mae", 1):
+        model.compile(loss=loss)
+        expected = np.mean(abs(np.concatenate(ROWS)) ** power)
+        assert kv.evaluate(model, ROWS, zeros, verbose=0) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.jax
+def test_a_filled_batch_for_predictions_without_a_mask():
+    model = keras.Sequential([keras.Input((None, 3)), head()])
+    model.compile(sgd(2), CE, jit_compile=True)
+    expected = alone(model, ROWS, TAGS)
+    logs = kv.fit(model, ROWS, TAGS, batch_size=6, max_shapes=1, verbose=0).history
+    assert logs["loss"] == pytest.approx([expected], 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, kv.losses.Masked])
+def test_masked_steps_inside_rows(wrap):
+    model = keras.Sequential([layers.Embedding(8, 3, mask_zero=True), head()])
+    model.compile(loss=wrap(CE))
+    holed = [np.where((np.arange(len(row)) % 3 == 1) & (len(row) > 7), 0, row) for row in IDS]
+    found = kv.evaluate(model, holed, TAGS, batch_size=3, verbose=0)
+    kept = ([x[ids > 0] for x, ids in zip(rows, holed, strict=True)] for rows in (holed, TAGS))
+    assert found == pytest.approx(alone(model, *kept), 1e-5)
+
+
+def test_padded_lists_and_frames():
+    model = tagger(keras.Input((None,), dtype="int32"))
+    x, y = (keras.utils.pad_sequences(rows, 20) for rows in (IDS, TAGS))
+    for data in (x.tolist(), y.tolist()), (pd.DataFrame(x), pd.DataFrame(y)[::-1]):
+        assert kv.evaluate(model, *data, verbose=0) == pytest.approx(alone(model, IDS, TAGS), 1e-5)
+
+
+def test_padding_that_nothing_shows_is_refused():
+    model, y = tagger(), keras.utils.pad_sequences(TAGS, 20)
+    for x in IDS, keras.utils.pad_sequences(IDS, 40):
+        with pytest.raises(ValueError, match="list of unpadded rows"):
+            kv.evaluate(model, x, y, per_step=True)
+    model, (x, lengths) = classifier(), kv.pad(ROWS, side="left")
+    with pytest.raises(ValueError, match="`padding_value` in place of `lengths`"):
+        kv.evaluate(model, x, LABELS, lengths=lengths)
+    expected = on_means().evaluate(MEANS, LABELS, verbose=0)
+    assert kv.evaluate(model, x, LABELS, padding_value=0, verbose=0) == pytest.approx(
+        expected, 1e-5
+    )
+    x, options = kv.pad(ROWS)[0], {"lengths": lengths, "verbose": 0}
+    with pytest.raises(ValueError, match=r"validation_data=kv\.data\.Batches"):
+        kv.fit(model, x, LABELS, validation_data=(x, LABELS), **options)
+    held = Batches(x, LABELS, lengths=lengths, model=model)
+    model.optimizer.learning_rate = 0.0
+    logs = kv.fit(model, x, LABELS, validation_data=held, **options).history
+    assert logs["val_loss"] == pytest.approx(expected[:1], 1e-5)
+
+
+def test_the_stock_ctc_loss_is_refused():
+    model, labels = keras.Sequential([kv.layers.SequenceMask()]), [[1]] * 7 + [[2, 1]]
+    model.compile(loss="ctc")
+    with pytest.raises(ValueError, match=r"kv\.losses\.CTC\(\)"):
+        kv.evaluate(model, ROWS, labels)
+    model.compile(loss=kv.losses.CTC())
+    rows = [keras.losses.CTC()(np.array([y]), x[None]) for x, y in zip(ROWS, labels, strict=True)]
+    assert kv.evaluate(model, ROWS, labels, verbose=0) == pytest.approx(np.mean(host(rows)), 1e-5)
+
+
+@pytest.mark.tensorflow
+def test_a_step_that_leaves_the_weights_out():
+    class Own(keras.Sequential):
+        def test_step(self, data):
+            x, y, _ = data
+            self.metrics[0].update_state(self.compute_loss(y=y, y_pred=self(x)))
+            return self.get_metrics_result()
+
+    model = Own([keras.Input((None, 3)), head()])
+    model.compile(loss=CE)
+    found = kv.evaluate(model, ROWS, TAGS, batch_size=3, verbose=0)
+    assert found == pytest.approx(alone(model, ROWS, TAGS), 1e-5)
