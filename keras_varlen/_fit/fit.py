@@ -8,10 +8,10 @@ import keras
 
 from keras_varlen._backend import replicas
 from keras_varlen._fit import readings, routing
+from keras_varlen._host.extents import is_array
 from keras_varlen._keras import methods
 from keras_varlen.data import Batches
 from keras_varlen.data._layout import ANY_PADDING
-from keras_varlen.data._padded import is_array
 
 methods.route(routing.route)
 

@@ -1,6 +1,5 @@
 """Takes data as a `fit` script holds them for a model: in its nesting, and often padded."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,24 +8,18 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._core.lengths import host_lengths
-from keras_varlen._core.values import is_tensor, to_numpy
+from keras_varlen._core.values import to_numpy
 from keras_varlen._feeding import from_data
 from keras_varlen._feeding.inputs import ModelInputs
-from keras_varlen._host import frames
+from keras_varlen._host import extents, frames
+from keras_varlen._host.extents import is_array
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compute_output_spec, get_mask
 from keras_varlen.data import _model, _table, _targets
 from keras_varlen.data._layout import Options, for_each, split
 
 Data = tuple[Nest, Nest, Nest]  # Sequences, targets and sample weights
-_Span = tuple[np.ndarray, np.ndarray]  # Where each row starts, and where it stops
 _UNPAD = "`{}` is padded, but nothing shows where its rows end. Give it as a list of unpadded rows."
-
-
-def is_array(x: Any) -> bool:
-    is_dense = isinstance(x, np.ndarray) or (is_tensor(x) and not hasattr(x, "ragged_rank"))
-    return is_dense and len(x.shape) > 1
 
 
 def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | None) -> Data:
@@ -35,7 +28,9 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
     targets, weights = (_by_output(part, model) for part in data[1:])
     (inputs, x), (names, y) = split(sequences, "sequences"), split(targets, "targets")
     may_show = model is not None or options.padding_value is not None or lengths is not None
-    if not may_show or not (arrays := {n: a for n in x if (a := _as_array(x[n])) is not None}):
+    if not may_show or not (
+        arrays := {n: a for n in x if (a := extents.as_array(x[n])) is not None}
+    ):
         return sequences, targets, weights
     if model is not None and not model.built:
         _table.build_for(model, sequences, options)
@@ -44,14 +39,16 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
     axes: dict[str, Axes] = {flat[0]: ("t",)} if len(flat) == 1 else {}
     axes |= {flat[index]: each.axes for index, each in declared.items()}
     values = for_each(options.padding_value, inputs, "padding_value")
-    spans: dict[Axes, _Span] = {}
+    spans: dict[Axes, extents.Span] = {}
     for name, each in ((n, a) for n, a in arrays.items() if len(axes.get(n, ())) == 1):
         if axes[name] in told:
-            spans[axes[name]] = _told_span(to_numpy(told[axes[name]]), each, name in options.left)
+            spans[axes[name]] = extents.from_told(
+                to_numpy(told[axes[name]]), each, name in options.left
+            )
         elif lengths is not None and not isinstance(lengths, Mapping | tuple):
-            spans[axes[name]] = _stated_span(to_numpy(lengths), each, name in options.left)
+            spans[axes[name]] = extents.from_lengths(to_numpy(lengths), each, name in options.left)
         elif values[name] is not None and axes[name] not in spans:
-            spans[axes[name]] = _valued_span(each, values[name], name, options)
+            spans[axes[name]] = extents.from_value(each, values[name], name, _ends(name, options))
     widths = {axes[name]: each.shape[1] for name, each in arrays.items() if axes.get(name) in spans}
     if all((stop - start == widths[level]).all() for level, (start, stop) in spans.items()):
         return sequences, targets, weights
@@ -60,7 +57,7 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
     columns = frames.aligned(x | y | w)
     cuts = {name: spans[axes[name]] for name in arrays if axes.get(name) in spans}
     for name, mode in for_each(options.per_step, names, "per_step").items():
-        if mode is False or (labels := _as_array(y[name])) is None:
+        if mode is False or (labels := extents.as_array(y[name])) is None:
             continue
         owners = [level for level, width in widths.items() if width == labels.shape[1]]
         if mode is None and not (owners and _has_steps(model, name, labels.shape[1])):
@@ -69,8 +66,8 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
             raise ValueError(_UNPAD.format(name))
         cuts |= dict.fromkeys([name, f"weights of {name}"], spans[owners[0]])
     for name, span in cuts.items():
-        if (array := _as_array(columns[name])) is not None:
-            columns[name] = _cut(array, span)
+        if (array := extents.as_array(columns[name])) is not None:
+            columns[name] = extents.cut(array, span)
     x, y = (nest and tree.map_structure(columns.get, nest) for nest in (inputs, names))
     return (
         x,
@@ -93,14 +90,10 @@ def refuse_padded_labels(table: _table.Table, model: keras.Model) -> None:
                 raise ValueError(_UNPAD.format(name))
 
 
-def _as_array(x: Any) -> np.ndarray | None:
-    """A column as one array, if its rows are equally long, as padded ones are."""
-    if frames.is_pandas(x):
-        x = x.to_numpy() if x.ndim == 2 else list(x)
-    if isinstance(x, list) and x and all(isinstance(row, list | np.ndarray) for row in x[:2]):
-        with contextlib.suppress(TypeError, ValueError):  # Its rows or their steps differ.
-            x = np.array(x) if all(len(row) == len(x[0]) for row in x) else x
-    return to_numpy(x) if is_array(x) and x.shape[1] else None
+def _ends(name: str, options: Options) -> str | None:
+    if name in options.left:
+        return "left"
+    return "right" if options.widths else options.masked.get(name)  # Steps keep fixed places.
 
 
 def _by_output(data: Nest, model: keras.Model | None) -> Nest:
@@ -136,62 +129,6 @@ def _without_told(
         parts = taken.parts(sequences, [each.index for each in signature.data]) or {}
         return tuple(parts[index] for index in sorted(parts)) or sequences, {}
     return sequences, {}
-
-
-def _told_span(told: np.ndarray, x: np.ndarray, is_left: bool) -> _Span:
-    if told.shape == x.shape[:2] and told.shape[1] > 1:
-        start, stop = _span_of(told != 0)
-        if (holes := stop - start != (told != 0).sum(axis=1)).any():
-            raise ValueError(
-                f"The mask of row {holes.argmax()} has a gap, but batches hold whole rows. Give "
-                "the valid steps of each row as a list, and leave the mask out."
-            )
-        return start, stop
-    lengths = host_lengths(told.reshape(-1), len(x), x.shape[1])
-    start = x.shape[1] - lengths if is_left else np.zeros_like(lengths)
-    return start, start + lengths
-
-
-def _stated_span(lengths: np.ndarray, x: np.ndarray, is_left: bool) -> _Span:
-    """`lengths` names no side, so this refuses an array whose filler is all on the other one."""
-
-    def has_one_filler(span: _Span) -> bool:
-        steps = np.arange(x.shape[1])
-        return len(np.unique(x[(steps < span[0][:, None]) | (steps >= span[1][:, None])])) < 2
-
-    span = _told_span(lengths, x, is_left)
-    if not has_one_filler(span) and has_one_filler(_told_span(lengths, x, not is_left)):
-        raise ValueError(
-            f"With `lengths`, the padding is on the {'left' if is_left else 'right'}, but this "
-            "array has it on the other side. Pass its `padding_value` in place of `lengths`."
-        )
-    return span
-
-
-def _valued_span(x: np.ndarray, value: Any, name: str, options: Options) -> _Span:
-    differs = x == x if value != value else x != value  # NaN is unequal to itself.
-    start, stop = _span_of(differs.reshape(*x.shape[:2], -1).any(axis=2))
-    if name in options.left:
-        return np.where(stop > 0, start, x.shape[1]), np.full_like(stop, x.shape[1])
-    if options.masked.get(name) == "right" or options.widths:  # Steps keep their fixed places.
-        return np.zeros_like(start), stop
-    if name not in options.masked and start.any() and (stop[stop > 0] < x.shape[1]).any():
-        raise ValueError(
-            f"Some rows of `{name}` start with {value!r} and some end with it, so it is open where "
-            "their padding is. Give the rows unpadded, or pass their `lengths`."
-        )
-    return start, stop
-
-
-def _span_of(valid: np.ndarray) -> _Span:
-    stop = (valid.shape[1] - valid[:, ::-1].argmax(axis=1)) * valid.any(axis=1)
-    return valid.argmax(axis=1), stop
-
-
-def _cut(x: Any, span: _Span) -> list[np.ndarray]:
-    if len(x) != len(span[0]):
-        raise ValueError(f"Each column needs {len(span[0])} entries, but one has {len(x)}.")
-    return [row[start:stop] for row, start, stop in zip(x, *span, strict=True)]
 
 
 def _has_steps(model: keras.Model | None, name: str, width: int) -> bool:
