@@ -28,9 +28,9 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
     targets, weights = (_by_output(part, model) for part in data[1:])
     (inputs, x), (names, y) = split(sequences, "sequences"), split(targets, "targets")
     may_show = model is not None or options.padding_value is not None or lengths is not None
-    if not may_show or not (
-        arrays := {n: a for n in x if (a := extents.as_array(x[n])) is not None}
-    ):
+    chosen = (name for name in x if may_show and (lengths is None or is_array(x[name])))
+    arrays = {name: each for name in chosen if (each := extents.as_array(x[name])) is not None}
+    if not arrays:
         return sequences, targets, weights
     if model is not None and not model.built:
         _table.build_for(model, sequences, options)
