@@ -60,7 +60,7 @@ def unpadded(data: Data, lengths: Any, options: Options, model: keras.Model | No
         if mode is False or (labels := extents.as_array(y[name])) is None:
             continue
         owners = [level for level, width in widths.items() if width == labels.shape[1]]
-        if mode is None and not (owners and _has_steps(model, name, labels.shape[1])):
+        if mode is None and not (owners and _has_steps(model, options, name, labels.shape[1])):
             continue
         if len(owners) != 1:
             raise ValueError(_UNPAD.format(name))
@@ -84,8 +84,7 @@ def refuse_padded_labels(table: _table.Table, model: keras.Model) -> None:
     for name in layout.target_names if len(layout.sequences) == 1 and rows.varies else ():
         labels = table.columns[name]
         if layout.modes[name] is True and labels.lengths.min() >= rows.lengths.max():
-            taken = ModelInputs(model)
-            outputs = _outputs(taken, taken.specs[0].shape[1])
+            outputs = _outputs(model, layout.options)
             if not labels.varies and all(y.shape[1:2] == (None,) for y in outputs):
                 raise ValueError(_UNPAD.format(name))
 
@@ -131,9 +130,9 @@ def _without_told(
     return sequences, {}
 
 
-def _has_steps(model: keras.Model | None, name: str, width: int) -> bool:
+def _has_steps(model: keras.Model | None, options: Options, name: str, width: int) -> bool:
     """Whether labels as wide as a padded input have steps, and are not a vector for each row."""
-    outputs = [] if model is None else _outputs(ModelInputs(model), width)
+    outputs = [] if model is None else _outputs(model, options)
     has_steps = [y.shape[1] is None or get_mask(y) is not None for y in outputs if y.ndim > 1]
     widths = [y.shape[1] for y in outputs if y.ndim > 1]
     found = {steps for steps, n in zip(has_steps, widths, strict=True) if n in (None, width)}
@@ -143,15 +142,13 @@ def _has_steps(model: keras.Model | None, name: str, width: int) -> bool:
     return found.pop()
 
 
-def _outputs(taken: ModelInputs, width: int | None) -> list[keras.KerasTensor]:
+def _outputs(model: keras.Model, options: Options) -> list[keras.KerasTensor]:
     """A model's flat outputs, for any width that it allows."""
-    if taken.declares_sizes:
-        return taken.model.outputs
-    shapes = ([None if n == width else n for n in x.shape[1:2]] for x in taken.specs)
+    if (taken := ModelInputs(model)).declares_sizes:
+        return model.outputs
+    assert options.signature is not None
     specs = [
-        keras.KerasTensor((None, *steps, *x.shape[2:]), x.dtype if len(x.shape) > 1 else "int32")
-        for x, steps in zip(taken.specs, shapes, strict=True)
+        keras.KerasTensor((None, *each.shape), "int32" if each.is_length else each.dtype)
+        for each in options.signature.inputs
     ]
-    return tree.flatten(
-        compute_output_spec(taken.model, tree.pack_sequence_as(taken.structure, specs))
-    )
+    return tree.flatten(compute_output_spec(model, tree.pack_sequence_as(taken.structure, specs)))

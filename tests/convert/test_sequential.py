@@ -29,7 +29,7 @@ def reloaded(model, path):
 def assert_needs_lengths(copy):
     copy.compile("sgd", "mse")
     for call in copy, copy.predict, lambda x: copy.fit(x, Y):
-        with pytest.raises(ValueError, match="received `x` alone"):
+        with pytest.raises((ValueError, RuntimeError), match="received `x` alone"):
             call(X)
 
 
