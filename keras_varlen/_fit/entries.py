@@ -38,7 +38,7 @@ class Part:
     steps: Tensor | None = None  # The valid ones, if it has a loss at each
     filled_steps: Any = None  # The same, with those of the rows that fill the batch up
     unit: Tensor | None = None  # If it is a mean over steps or their weights, the share of one
-    rows: Tensor | None = None  # Otherwise the real rows, if there can be empty ones
+    rows: Tensor | None = None  # Without `steps`, the real rows, if some can be empty
     scale_if_masked: Tensor | None = None  # A mask leaves empty rows out of a mean over rows.
     marked: Tensor | None = None  # It is there if the user chose the value that pads the labels.
 

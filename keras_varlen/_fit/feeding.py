@@ -19,13 +19,13 @@ from keras_varlen._keras import get_tensor_spec
 from keras_varlen.data import Batches
 from keras_varlen.data._supply import Supply, origin_of
 
-Book = Callable[[Supply, Nest], Booking]
+MakeBooking = Callable[[Supply, Nest], Booking]
 """Makes the booking of a call, from a supply and the `x` of a batch that may be changed."""
 
 _read_in_worker: Callable[[int], Any]
 
 
-def fed(data: Any, book: Book) -> tuple[Any, bool]:
+def fed(data: Any, book: MakeBooking) -> tuple[Any, bool]:
     """What Keras should read in place of `data`, and whether its batches have entries."""
     if followed := getattr(data, "_varlen_followed", None):
         changed = None if followed.is_intact else data.element_spec[0]
@@ -51,11 +51,14 @@ def is_intact(batches: Batches) -> bool:
     return type(batches).__getitem__ is Batches.__getitem__
 
 
+def _blanks(supply: Supply, booking: Booking) -> list[Any]:
+    return [booking.booked(supply.item(parts), parts) for parts in supply.blanks()]
+
+
 def _from_dataset(followed: Any, booking: Booking) -> Any:
     from keras_varlen.data._datasets import in_python, plain, shaped
 
-    supply = followed.supply
-    blanks = [booking.booked(supply.item(parts), parts) for parts in supply.blanks()]
+    blanks = _blanks(followed.supply, booking)
     item_spec = followed.pairs.element_spec[0]
     spec = get_tensor_spec(blanks) if followed.is_intact else None
     spec = spec or (*item_spec[:2], get_tensor_spec([blank[-1] for blank in blanks]))
@@ -77,8 +80,7 @@ def _from_batches(batches: Batches, booking: Booking | None) -> Any:
 
     # Keras would take the spec from two batches, and freeze each axis on which they agree.
     if booking is not None and is_intact(batches):
-        supply = batches._supply
-        items = [booking.booked(supply.item(parts), parts) for parts in supply.blanks()]
+        items = _blanks(batches._supply, booking)
     else:
         kinds = {slot.bucket: index for index, slot in enumerate(batches._order.slots)}
         items = list(map(read, kinds.values()))

@@ -22,6 +22,7 @@ from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compile_state, running, sublayers
 from keras_varlen._predict.ladder import Planned
+from keras_varlen.data._cost import compiles
 
 Made = TypeVar("Made")
 
@@ -37,7 +38,7 @@ class Predictor:
         # A layer that is trusted with its mask may yet be refuted, by one padded row.
         self.wants_spot_check = reading.trusts
         self._too_wide: set[tuple[int, ...]] = set()
-        self.compiles = bool(model.jit_compile) and not model.run_eagerly
+        self.compiles = compiles(model)
 
     def run(
         self, examples: Examples, planned: Planned
