@@ -1,0 +1,80 @@
+"""Undoes what a user's layers set on themselves in a call that a tool makes for its own ends."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+
+from keras_varlen._keras import sublayers
+from keras_varlen._keras.authors import author
+
+_DEPTH = 3  # Of the containers and plain objects inside a layer, in which it may keep a table
+_BUFFERS = "_buffers"  # Where torch keeps what `register_buffer` is given
+
+
+@contextlib.contextmanager
+def unchanged(operations: Iterable[Any]) -> Iterator[None]:
+    """On leaving, each built layer of a user has the attributes that it had before.
+
+    A layer that has built itself or gained a sublayer keeps all, as its first real call would.
+    """
+    layers = (x for each in operations if isinstance(each, keras.Layer) for x in sublayers(each))
+    before = [
+        (layer, _parts(layer), list(_contents(vars(layer), _DEPTH)))
+        for layer in {id(x): x for x in layers if x.built and author(x) == "user"}.values()
+    ]
+    try:
+        yield
+    finally:
+        for layer, parts, contents in before:
+            for holder, held in contents if _parts(layer) == parts else ():
+                _put_back(holder, held)
+
+
+@functools.cache
+def _keras_own() -> frozenset[str]:
+    return frozenset(vars(keras.Layer(name="plain")))
+
+
+def _parts(layer: keras.Layer) -> tuple[int, int]:
+    return len(sublayers(layer, recursive=False)), len(layer.variables)
+
+
+def _contents(holder: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+    """Each list and dict that is reached from this one, with a copy of it."""
+    held = dict(holder) if isinstance(holder, dict) else list(holder)
+    yield holder, held
+    named = held.items() if isinstance(held, dict) else enumerate(held)
+    for name, value in named if depth else ():
+        if name not in _keras_own() or name == _BUFFERS:
+            if isinstance(value, dict | list):
+                yield from _contents(value, depth - 1)
+            elif _is_plain_object(value):
+                yield from _contents(vars(value), depth - 1)
+
+
+def _is_plain_object(value: Any) -> bool:
+    is_keras = isinstance(value, keras.Variable | keras.KerasTensor) or author(value) != "user"
+    is_state = hasattr(value, "__dict__") and not (callable(value) or hasattr(value, "shape"))
+    return is_state and not is_keras and not isinstance(value, type(keras))
+
+
+def _put_back(holder: Any, held: Any) -> None:
+    if isinstance(held, list):
+        if len(holder) != len(held) or any(a is not b for a, b in zip(holder, held, strict=True)):
+            holder[:] = held
+        return
+    for name in [*holder, *held]:
+        if name in _keras_own() or _is_hook(holder.get(name)) or _is_hook(held.get(name)):
+            continue
+        if name not in held:
+            del holder[name]
+        elif holder.get(name, holder) is not held[name]:
+            holder[name] = held[name]
+
+
+def _is_hook(value: Any) -> bool:
+    """Another thread may have set it, or taken it off."""
+    return isinstance(value, functools.partial) and hasattr(value, "__wrapped__")
