@@ -24,7 +24,16 @@ from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_call
 from keras_varlen._graph.opening import opened
 from keras_varlen._keras import author, sublayers
 from keras_varlen._reading import Reading, declared, origin
-from keras_varlen._reading.nodes import Node, history, is_mask_input, mask_rank, node_of, symbols
+from keras_varlen._reading.nodes import (
+    Node,
+    bind,
+    history,
+    is_mask_input,
+    mask_rank,
+    node_of,
+    replay,
+    symbols,
+)
 from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
 from keras_varlen.layers._stepwise import places_of
@@ -66,7 +75,7 @@ class Rebuilder:
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
-        values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
+        values = bind(graph.inputs, symbols(inputs))
         nodes = [node.without_attached_masks() for node in graph.nodes]
         self._walk(needed_calls(nodes, graph.outputs), values, graph.outputs)
         return tree.map_structure(lambda y: values[id(y)], graph.outputs)
@@ -99,8 +108,10 @@ class Rebuilder:
 
         for index, source in enumerate(nodes):
             if region.feeds(source) and self._is_attention_mask(region, source):
-                for node in region.nodes:  # Its padding meets only padded keys and queries.
-                    note(node.outputs, self._copied(node.on(values)))
+                # Its padding meets only padded keys and queries.
+                replay(
+                    region.nodes, values, run=lambda each, known: self._copied(each.on(known))[1]
+                )
                 region = Region()
             node, needed = (
                 source.on(values),
@@ -210,15 +221,17 @@ class Rebuilder:
     def _inner(self, region: Region, with_masks: bool) -> tuple[keras.Layer, Nest]:
         """A copy of a region as one layer, and the argument that this takes."""
         inputs = [fresh(x, with_masks) for x in region.inputs]
-        values = dict(zip(map(id, region.inputs), inputs, strict=True))
-        for node in region.nodes:
+        made: list[Made] = []
+
+        def run(node: Node, values: dict[int, Any]) -> Nest:
             own = node.on(values)
             is_holder = isinstance(node.operation, _HOLDERS)  # Those are copied part by part.
-            new, results = (is_holder and self._replaced(own)) or self._copied(own)
-            node.note(results, values)
+            made.append((is_holder and self._replaced(own)) or self._copied(own))
+            return made[-1][1]
+
+        outputs = replay(region.nodes, bind(region.inputs, inputs), region.outputs, run)
         if region.layer is not None:
-            return new, region.nodes[0].args[0]
-        outputs = tree.map_structure(lambda y: values[id(y)], region.outputs)
+            return made[0][0], region.nodes[0].args[0]
         outputs = one_or_all(outputs) if isinstance(outputs, list) else outputs
         name = f"{region.nodes[0].operation.name}_call"
         model = containers.NestedFunctional(one_or_all(inputs), outputs, name)
@@ -256,10 +269,10 @@ class Rebuilder:
             return containers.NestedSequential([new, ids], name=old.name)
         return new
 
-    def _inside(self, replay: Callable[[], Made]) -> Made | None:
+    def _inside(self, make: Callable[[], Made]) -> Made | None:
         self._depth, before = self._depth + 1, len(self.findings)
         try:
-            return replay()
+            return make()
         except _EndsUnplaced:
             del self.findings[before:]
             return None
@@ -278,11 +291,11 @@ class Rebuilder:
             model = containers.NestedFunctional(one_or_all(inputs), outputs, old.name)
             return self.copies.container(old, model), list(map(mask_rank, symbols(outputs)))
 
-        def replay() -> Made:
+        def call() -> Made:
             new, ranks = self._once(node, make)
             return new, marked(new(one_or_all(given)), ranks)
 
-        return self._inside(replay)
+        return self._inside(call)
 
     def _nested(self, node: Node) -> Made:
         old, x = node.operation, node.args[0] if node.args else node.kwargs["inputs"]

@@ -15,7 +15,7 @@ from keras_varlen._engine.grouping import cost
 from keras_varlen._engine.grouping.job import UnfitError
 from keras_varlen._graph.graph import graph_of, needed_calls
 from keras_varlen._keras import sublayers
-from keras_varlen._reading.nodes import Node, inputs_of, mask_rank, symbols
+from keras_varlen._reading.nodes import Node, bind, inputs_of, mask_rank, replay, symbols
 from keras_varlen.layers._skip_padding import skips
 
 # A run pays if a step costs this many multiplications, and this many for each value that
@@ -80,13 +80,14 @@ class Skipper:
         """The model's outputs for new inputs."""
         graph = graph_of(model)
         nodes = needed_calls([each.without_attached_masks() for each in graph.nodes], graph.outputs)
-        values = dict(zip(map(id, graph.inputs), symbols(inputs), strict=True))
+        values = bind(graph.inputs, symbols(inputs))
         for run in _runs(nodes):
             others = [node for node in nodes if not any(node is own for own in run)]
             wanted = {id(x) for x in symbols([graph.outputs, [node.inputs for node in others]])}
             outputs = [y for node in run for y in symbols(node.outputs) if id(y) in wanted]
             if not (_may_join(run[0], False) and self._wrap(run, outputs, values)):
-                _replay([node._replace(operation=self._inside(node)) for node in run], values)
+                calls = [node._replace(operation=self._inside(node)) for node in run]
+                replay(calls, values, run=_with_its_masks)
         return tree.map_structure(lambda y: values[id(y)], graph.outputs)
 
     def _wrap(self, run: list[Node], outputs: list[Any], values: dict[int, Any]) -> bool:
@@ -101,19 +102,17 @@ class Skipper:
             )[1]
             call = node._replace(operation=wrapper)
         else:
-            inner = {id(x): fresh(x) for x in inputs}
-            given = list(inner.values())
-            _replay(run, inner)
-            model = NestedFunctional(one_or_all(given), one_or_all([inner[id(y)] for y in outputs]))
+            given = list(map(fresh, inputs))
+            made = replay(run, bind(inputs, given), one_or_all(outputs), _with_its_masks)
+            model = NestedFunctional(one_or_all(given), made)
             call = Node(layers.SkipPadding(model), (one_or_all(inputs),), {}, outputs)
-        results = dict(values)
         try:
-            _replay([call], results)
+            results = _with_its_masks(call, values)
         except UnfitError:
             return False
         if not skips(call.operation):
             return False
-        values.update(results)
+        call.note(results, values)
         if len(run) == 1:
             self._made[id(node.operation)] = node.operation, wrapper
         return True
@@ -203,10 +202,6 @@ def _parts(operation: Any) -> list[keras.Layer]:
     return sublayers(operation) if isinstance(operation, keras.Layer) else []
 
 
-def _replay(nodes: list[Node], values: dict[int, Any]) -> None:
-    """Adds the outputs of these calls to `values`, with the masks that the old outputs had."""
-    for node in nodes:
-        operation, args, kwargs, outputs = node.on(values)
-        node.note(
-            marked(operation(*args, **kwargs), list(map(mask_rank, symbols(outputs)))), values
-        )
+def _with_its_masks(node: Node, values: dict[int, Any]) -> Nest:
+    """Makes a call, and gives its outputs the masks that the old ones had."""
+    return marked(node.run(values), list(map(mask_rank, symbols(node.outputs))))

@@ -1,7 +1,7 @@
 """Follows each input through a model's graph, and notes what is done with it."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import keras
 from keras import tree
@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._graph import graph, kinds
 from keras_varlen._keras import sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
-from keras_varlen._reading.nodes import Node, symbols
+from keras_varlen._reading.nodes import Node, replay, symbols
 
 
 @dataclass
@@ -37,7 +37,8 @@ class Uses:
     maybe_joined: set[int] = field(default_factory=set)  # Likewise, but perhaps not aligned
 
 
-class _Flow(NamedTuple):
+@dataclass(frozen=True)
+class _Flow:
     """How a tensor descends from the inputs."""
 
     steps: frozenset[int] = frozenset()  # The inputs whose axis 1 has become its axis 1
@@ -73,7 +74,8 @@ class _Walk:
     def __init__(self, inputs: int) -> None:
         self.uses = [Uses() for _ in range(inputs)]
 
-    def visit(self, node: Node, flows: dict[int, _Flow]) -> None:
+    def visit(self, node: Node, flows: dict[int, _Flow]) -> Nest:
+        """The flows of the call's outputs."""
         if node.operation is None:
             self._lengths(node.args[0], node.args[1], flows)
         elif isinstance(node.operation, layers.SkipPadding | layers.Unpadded):
@@ -84,6 +86,7 @@ class _Walk:
             self._known(node, flows)
         elif not self.enter(node, flows):
             self.unseen(node, flows)
+        return tree.map_structure(lambda y: flows.get(id(y), _Flow()), node.outputs)
 
     def enter(self, node: Node, flows: dict[int, _Flow]) -> bool:
         """Follows the arguments through a container, if there is more to learn and it can."""
@@ -101,8 +104,7 @@ class _Walk:
         if (found := graph.inside(layer, args, kwargs)) is None:
             return False
         inner = {id(x): flow for x, flow in zip(found.inputs, given, strict=False)}
-        for each in found.nodes:
-            self.visit(each, inner)
+        replay(found.nodes, inner, run=self.visit)
         if not found.complete:
             self.unseen(node, flows, ran=True)
         if given and given[0].unchanged and given[0].source is not None:
@@ -147,7 +149,7 @@ class _Walk:
         carries = passes or (len(sources) == 1 and not isinstance(operation, keras.Layer))
         for_rows = symbols(kinds.row_arguments(*node[:3]))
         given = [
-            (x, flow._replace(steps=frozenset()) if any(x is r for r in for_rows) else flow)
+            (x, replace(flow, steps=frozenset()) if any(x is r for r in for_rows) else flow)
             for x, flow in given
         ]
         for x, flow in given:

@@ -1,6 +1,6 @@
 """Calls on symbolic tensors, as a functional model holds them, in a form that can be read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -28,6 +28,11 @@ class Node(NamedTuple):
         args, kwargs = tree.map_structure(lambda x: values.get(id(x), x), (self.args, self.kwargs))
         return self._replace(args=args, kwargs=kwargs)
 
+    def run(self, values: Mapping[int, Any]) -> Nest:
+        """Makes the call, on the values of its symbols."""
+        operation, args, kwargs, _ = self.on(values)
+        return operation(*args, **kwargs)
+
     def without_attached_masks(self) -> "Node":
         """The call without the mask keywords that Keras filled in from its tensors' masks.
 
@@ -54,6 +59,23 @@ _INPUT = Node(None, (), {}, ())
 
 def symbols(nest: Nest) -> list[keras.KerasTensor]:
     return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
+
+
+def bind(inputs: Sequence[keras.KerasTensor], given: Iterable[Any]) -> dict[int, Any]:
+    """The `values` of a replay in which `given` stand for `inputs`."""
+    return dict(zip(map(id, inputs), given, strict=True))
+
+
+def replay(
+    nodes: Iterable[Node],
+    values: dict[int, Any],
+    outputs: Nest = (),
+    run: Callable[[Node, dict[int, Any]], Nest] = Node.run,
+) -> Nest:
+    """Adds `run(node, values)` to `values` for each call, and gives the values of `outputs`."""
+    for node in nodes:
+        node.note(run(node, values), values)
+    return tree.map_structure(lambda y: values[id(y)], outputs)
 
 
 def mask_rank(x: keras.KerasTensor) -> int:
@@ -121,14 +143,14 @@ def specs_of(inputs: Sequence[keras.KerasTensor]) -> list[Spec]:
 def call_of(nodes: Sequence[Node], outputs: Nest, specs: Sequence[Spec] | None = None) -> Call:
     """These calls as a function of `inputs_of(nodes)`, which gives the values of `outputs`."""
     inputs = inputs_of(nodes)
+    # The layers inherit the reader's `training`.
+    calls = [
+        node._replace(kwargs={k: v for k, v in node.kwargs.items() if k != "training"})
+        for node in nodes
+    ]
 
     def function(tensors: list[Tensor], _: bool) -> Nest:
-        values = dict(zip(map(id, inputs), tensors, strict=True))
-        for node in nodes:
-            operation, args, kwargs, _ = node.on(values)
-            kwargs.pop("training", None)  # The layers inherit the reader's.
-            node.note(operation(*args, **kwargs), values)
-        return tree.map_structure(lambda y: values[id(y)], outputs)
+        return replay(calls, bind(inputs, tensors), outputs)
 
     given = tree.flatten([(node.args, node.kwargs) for node in nodes])
     held = [x for x in given if isinstance(x, keras.Variable)]
