@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +13,10 @@ from keras import ops
 from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
-from keras_varlen._checking.direct import EAGER_STEPS, Value, keeping_state
+from keras_varlen._checking.alone import change
+from keras_varlen._checking.direct import EAGER_STEPS, Value
 from keras_varlen._checking.recording import Call, recording
+from keras_varlen._checking.state import untouched
 from keras_varlen._checking.verdict import COUNTS, Verdict, judge
 from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host, is_float
@@ -55,10 +56,8 @@ class Finder:
         other.verdict = Verdict(COUNTS if reading.lag and not reading.trusts else None, reading)
         return other
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with keeping_state(), target.running_on("loop" if self.longest <= EAGER_STEPS else None):
-            yield
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return target.running_on("loop" if self.longest <= EAGER_STEPS else None)
 
     def find(self) -> str | None:
         """Describes the first leak, and what to do about it."""
@@ -123,7 +122,7 @@ class Finder:
 
     def _run(self, batch: Batch, calls: list[Call] | None = None) -> Run:
         calls = [] if calls is None else calls
-        with keeping_state() as scope, recording(self.model, calls):
+        with untouched(self.model) as scope, recording(self.model, calls):
             self.call(batch)
         return Run(calls, np.array([host(ops.stop_gradient(ops.sum(y))) for y in scope.losses]))
 
@@ -154,10 +153,12 @@ class Finder:
     def _compare(self, run: Run, tight: Run, batch: Batch) -> str | None:
         calls, case = run.calls, self.case(batch)
         rows = self._by_call()
-        if self._change(_scored(calls), [_scored(own.calls) for own in self.alone]):
+        alone = [_scored(own.calls) for own in self.alone]
+        if change(_scored(calls), alone, self.left, self.tolerance):
             for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
-                if change := self._change(call.outputs, [each.outputs for each in same]):
-                    what = f"Padding changes the outputs of {call} {change}, {case}."
+                alone = [each.outputs for each in same]
+                if found := change(call.outputs, alone, self.left, self.tolerance):
+                    what = f"Padding changes the outputs of {call} {found[1]}, {case}."
                     if self._is_mirrored:
                         return f"{what} It takes only padding that follows the valid steps."
                     return f"{what} {advice.for_last(calls[: index + 1], rows)}"
@@ -166,15 +167,6 @@ class Finder:
             return f"Padding changes `model.losses`, {case}. {advice.for_losses(calls)}"
         searches = advice.counted_in_training, advice.unmasked_output
         return next(filter(None, (search(calls, rows) for search in searches)), None)
-
-    def _change(self, batch: list[Value], alone: list[list[Value]]) -> str | None:
-        """The first change in valid values that is beyond the tolerance."""
-        changes = (
-            value.change(rows, self.left, self.tolerance)
-            for value, *rows in zip(batch, *alone, strict=False)
-            if value.array.dtype.kind not in "OSU"
-        )
-        return next(filter(None, changes), None)
 
 
 def _scored(calls: list[Call]) -> list[Value]:

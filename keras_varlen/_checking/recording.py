@@ -50,7 +50,7 @@ def _parts(operation: Any) -> Iterator[Any]:
 def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
     """Appends the calls made within to `calls`, in the order in which they return.
 
-    If one raises, it comes last. The calls must be made inside `keeping_state`.
+    If one raises, it comes last. The calls must be made inside `untouched`.
     """
     seen: list[tuple[Call, list[Any], list[Any]]] = []  # With its output tensors and their masks
     running: list[Call] = []  # After an error, the last is the call that raised it.

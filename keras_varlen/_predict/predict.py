@@ -8,13 +8,13 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest
+from keras_varlen._checking.alone import Alone
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._feeding import outputs as _outputs
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.rules import read_examples
 from keras_varlen._predict import predictor as _predictor
-from keras_varlen._predict import spot_check
 from keras_varlen._predict.ladder import Planned, plan_batches, plan_unpadded
 from keras_varlen.data._plan import Batching
 
@@ -70,16 +70,15 @@ def predict(
         distribution = keras.distribution.distribution()
         replicas = distribution.num_model_replicas if distribution else 1
         batching = Batching(batch_size, max_tokens, max_shapes, replicas, None)
-        if not predictor.leak:
-            plan = plan_batches(examples, batching, ladder=predictor.compiles)
-            found, described, results = _run(model, predictor, examples, plan, verbose)
-            row = spot_check.most_padded(examples, plan) if predictor.wants_spot_check else None
-            if row is not None:
-                predictor.wants_spot_check = False
-                predictor.leak = spot_check.leak(model, examples, row, found[row])
+        if predictor.wants_spot_check and not predictor.leak and (pair := _most_unequal(examples)):
+            predictor.wants_spot_check = False
+            if change := Alone(model, examples, pair).refutes(model, examples):
+                predictor.leak = f"in a batch of examples {pair[0]} and {pair[1]}, {change}"
         if predictor.leak:
             plan = _without_padding(model, predictor.leak, examples, batching)
-            found, described, results = _run(model, predictor, examples, plan, verbose)
+        else:
+            plan = plan_batches(examples, batching, ladder=predictor.compiles)
+        found, described, results = _run(model, predictor, examples, plan, verbose)
 
     in_order = zip(*(found[example] for example in range(len(found))), strict=True)
     flat = [
@@ -87,6 +86,16 @@ def predict(
         for rows, output in zip(in_order, described, strict=True)
     ]
     return tree.pack_sequence_as(results, flat) if tree.is_nested(results) else flat[0]
+
+
+def _most_unequal(examples: Examples) -> list[int]:
+    """The shortest and the longest example that is not empty, if they differ."""
+    rows = examples.filled()
+    if examples.longest:
+        sizes = np.sum([*examples.longest.values()], axis=0)[rows]
+    else:  # The model pads raw strings itself.
+        sizes = np.array([len(str(examples.columns[0].rows[row])) for row in rows])
+    return rows[[sizes.argmin(), sizes.argmax()]].tolist() if len(set(sizes)) > 1 else []
 
 
 def _without_padding(

@@ -58,8 +58,9 @@ def assert_contract(
             number, instead of floats.
         masks: The kinds of mask to try: `"right"`, `"left"` and `"holes"`.
         engine: The engine that unrolls a cell, as in `kv.unroll`.
-        tolerance: The absolute and relative tolerance, for results and gradients. On a GPU that
-            multiplies in TF32, the default widens to 1e-2.
+        tolerance: The largest change allowed in results and gradients, relative to the size of
+            their feature if that is above 1. On a GPU that multiplies in TF32, the default
+            widens to 1e-2.
 
     Raises:
         AssertionError: If the subject breaks a point. The message names that point.

@@ -10,6 +10,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._checking.direct import Value
 from keras_varlen._checking.leaks import Finder
+from keras_varlen._checking.state import untouched
 from keras_varlen._core.compare import difference
 from keras_varlen._core.values import allowing_for_rounding, host, to_tensor
 from keras_varlen._feeding.examples import Batch
@@ -84,7 +85,8 @@ def _changed_gradient(finder: Finder) -> str | None:
                 y for y in tree.flatten(finder.call(batch._replace(x=x))) if not native.is_ragged(y)
             ]
 
-        return observer(call, weights, loss)(batch.x).d_weights
+        with untouched(finder.model):
+            return observer(call, weights, loss)(batch.x).d_weights
 
     if not weights or not finder.alone:
         return None

@@ -12,7 +12,8 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._checking.direct import keeping_state
+from keras_varlen._checking.state import untouched
+from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._engine.recurrent.unroll import unroll
@@ -75,7 +76,7 @@ class Subject:
     def run_anew(self, batch: Batch, training: bool) -> Run:
         """Runs a batch with gradients. Its input tensor must stay as it is (point 7)."""
         masks = [] if batch.mask is None else [batch.mask]
-        with keeping_state():
+        with untouched(self.layer):
             seen = self._observer(bool(masks), training)([batch.x, *batch.state, *masks])
         first = 1 + len(self.layer.non_trainable_variables)
         self.unchanged(seen.results[0], batch.x, "tensor")
@@ -109,22 +110,21 @@ class Subject:
             raise AssertionError(self._message(point, what))
 
     def close(self, actual: Any, expected: Any) -> bool:
-        """Whether two arrays agree. A NaN agrees with nothing."""
-        if np.ndim(expected) > 0 and np.shape(actual) != np.shape(expected):
-            return False
-        return bool(np.allclose(actual, expected, self.tolerance, self.tolerance))
+        return not self._difference(actual, expected)
 
     def same(self, actual: Any, expected: Any, point: int, what: str) -> None:
-        if self.close(actual, expected):
-            return
-        if np.ndim(expected) > 0 and np.shape(actual) != np.shape(expected):
-            detail = f"Shape {np.shape(actual)} should be {np.shape(expected)}."
-        elif np.isnan(actual).any() or np.isnan(expected).any():
-            detail = "There is a NaN in the comparison."
-        else:
-            error = np.abs(np.subtract(actual, expected, dtype="float64")).max()
-            detail = f"The difference is up to {error:.3g}."
-        raise AssertionError(f"{self._message(point, what)} {detail}")
+        if found := self._difference(actual, expected):
+            raise AssertionError(f"{self._message(point, what)} A value changes {found}.")
+
+    def _difference(self, actual: Any, expected: Any) -> str | None:
+        """One number stands for an array of it. A NaN agrees with nothing."""
+        actual, expected = np.asarray(actual, "float64"), np.asarray(expected, "float64")
+        expected = expected if expected.ndim else np.full(actual.shape, expected)
+        if found := difference(actual, expected, self.tolerance, like=np.ones(1)):
+            return found
+        return (
+            "from NaN or infinity" if (actual != expected)[~np.isfinite(expected)].any() else None
+        )
 
     def unchanged(self, after: np.ndarray | None, before: np.ndarray | None, name: str) -> None:
         if before is not None:
