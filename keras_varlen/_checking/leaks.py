@@ -11,7 +11,6 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend import target
-from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
 from keras_varlen._checking.alone import change
 from keras_varlen._checking.direct import EAGER_STEPS, Value
@@ -123,11 +122,8 @@ class Finder:
     def _run(self, batch: Batch, calls: list[Call] | None = None) -> Run:
         calls = [] if calls is None else calls
         with untouched(self.model) as scope, recording(self.model, calls):
-            self.call(batch)
+            self.feeder(batch, training=False)
         return Run(calls, np.array([host(ops.stop_gradient(ops.sum(y))) for y in scope.losses]))
-
-    def call(self, batch: Batch) -> Nest:
-        return self.feeder(batch, training=False)
 
     def _steps(self, batch: Batch) -> str:
         return " and ".join(map(str, batch.widths(self.examples.signature).values()))

@@ -1,23 +1,15 @@
-"""The check of a whole model: the search for leaks, and its gradients besides."""
+"""The check of a whole model: the search for leaks, and then what it would learn."""
 
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops, tree
 
-from keras_varlen._backend import native
-from keras_varlen._backend.types import Tensor
-from keras_varlen._checking.direct import Value
 from keras_varlen._checking.leaks import Finder
-from keras_varlen._checking.state import untouched
-from keras_varlen._core.compare import difference
-from keras_varlen._core.values import allowing_for_rounding, host, to_tensor
-from keras_varlen._feeding.examples import Batch
+from keras_varlen._core.values import allowing_for_rounding
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_examples
-from keras_varlen._keras import get_mask, sublayers
-from keras_varlen.testing._observe import observer, probe
+from keras_varlen._keras import sublayers
+from keras_varlen.testing._learning import changed_in_learning
 
 _TOLERANCE = 1e-4
 
@@ -27,12 +19,14 @@ def assert_padding_invariant(
 ) -> None:
     """Checks that padding changes nothing that training or scoring a model would see.
 
-    The check covers the model's outputs and their masks, its `losses`, its batch statistics and
-    its gradients. Each sequence runs alone, and then all run together in batches of several
-    widths. If the model takes lengths, the padding holds several values, including NaN.
-    Otherwise the padding holds the value that the model masks, or zero. Where a mask input or such
-    a value can mark padding on the left, that side is tried too. The model is also read, which
-    finds a leak that only other data would show. It is not changed.
+    The check covers the model's outputs and their masks, its `losses`, its gradients, and the batch
+    statistics or other variables that it updates, in inference and in training. Each sequence
+    runs alone, and then all run together in batches of several widths.
+
+    If the model takes lengths, the padding holds several values, including NaN. Otherwise the
+    padding holds the value that the model masks, or zero. Where a mask input or such a value can
+    mark padding on the left, that side is tried too. Dropout is switched off for the comparison.
+    The model is also read, which finds a leak that only other data would show. It is not changed.
 
     Args:
         model: Any built Keras model, made of Keras' layers or of this package's.
@@ -63,45 +57,8 @@ def assert_padding_invariant(
     finder = Finder(model, examples, tolerance)
     if not finder.longest and len(rows) < 2:
         raise ValueError("The model pads its own batches, so give it texts of several lengths.")
-    problem = finder.find() or _changed_gradient(finder)
+    problem = finder.find() or changed_in_learning(finder)
     if not problem and (left := finder.on_the_left()):
-        problem = left.find() or _changed_gradient(left)
+        problem = left.find() or changed_in_learning(left)
     if problem:
         raise AssertionError(f"{problem} `kv.convert` mends most leaks for you.")
-
-
-def _changed_gradient(finder: Finder) -> str | None:
-    """Describes the first weight whose gradient on a batch is not the sum of its rows'."""
-    weights = finder.model.trainable_weights
-
-    def gradients(batch: Batch, alone: list[list[Value]]) -> list[np.ndarray]:
-        def loss(index: int, y: Tensor) -> Tensor:
-            own = Value(np.zeros(y.shape), host(get_mask(y)))
-            chosen = to_tensor(own.valid([row[index] for row in alone], finder.left))
-            return ops.sum(ops.where(chosen, probe(ops.where(chosen, y, 0)), 0))
-
-        def call(x: list[Tensor]) -> list[Tensor]:
-            return [
-                y for y in tree.flatten(finder.call(batch._replace(x=x))) if not native.is_ragged(y)
-            ]
-
-        with untouched(finder.model):
-            return observer(call, weights, loss)(batch.x).d_weights
-
-    if not weights or not finder.alone:
-        return None
-    with finder.running():
-        alone = [run.calls[-1].outputs for run in finder.alone]
-        pairs = zip(finder.rows, alone, strict=True)
-        parts = [gradients(finder.examples.batch([row]), [own]) for row, own in pairs]
-        for batch in finder.batches:
-            for weight, actual, *rows in zip(weights, gradients(batch, alone), *parts, strict=True):
-                expected = np.sum(rows, axis=0)
-                scale = np.abs(np.nan_to_num(expected)).max(initial=1, keepdims=True)
-                if size := difference(actual, expected, finder.tolerance, like=scale):
-                    return (
-                        f"Padding changes the gradient of {weight.path!r} {size}, "
-                        f"{finder.case(batch)}. Its layer reads the padding: put "
-                        "`kv.layers.SequenceMask` before it, or wrap it in `kv.layers.KeepMask`."
-                    )
-    return None
