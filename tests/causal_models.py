@@ -4,13 +4,15 @@ import inspect
 
 import keras
 import numpy as np
-from helpers import randomize
+from helpers import host, mask_of, randomize
 from keras import layers as stock
 from keras import ops
 
 import keras_varlen as kv
 
 IDS, UNITS, TABLE = 11, 8, 40
+ROWS = [np.random.default_rng(n).integers(1, IDS, n) for n in (9, 4, 7)]
+CHUNKS = [[1, 0, 1], [3, 4, 1], [1, 0, 1], [4, 0, 4]]
 HAS_WINDOWS = "sliding_window" in inspect.signature(stock.MultiHeadAttention).parameters
 
 
@@ -194,3 +196,29 @@ def on_row(model, row, **others):
     elif others:
         x = {"target": x, **{name: np.array([each], "int32") for name, each in others.items()}}
     return ops.convert_to_numpy(model(x))[0]
+
+
+def uncached(model, prompt, count, end_id=None, **others):
+    row = list(prompt)
+    while len(row) < len(prompt) + count and (len(row) == len(prompt) or row[-1] != end_id):
+        row.append(int(np.atleast_2d(on_row(model, row, **others))[-1].argmax()))
+    return row[len(prompt) :]
+
+
+def never_zero(model):
+    """The stock models disagree about what follows a masked id."""
+    bias = model.weights[-1]
+    bias.assign(bias.numpy() - 50 * (np.arange(IDS) == 0))
+    return model
+
+
+def streamed(stream, wrap=lambda x, lengths: (x, lengths), state=None):
+    state, done, found = state or stream.initial_state(3), np.zeros(3, int), [[], [], []]
+    for lengths in CHUNKS:
+        parts = [row[start : start + n] for row, start, n in zip(ROWS, done, lengths, strict=True)]
+        chunk, valid_length = wrap(kv.pad(parts, 7, dtype="int32")[0], lengths)
+        y, state = stream.step(chunk, state, valid_length)
+        for own, outputs, valid in zip(found, host(y), mask_of(y), strict=True):
+            own.append(outputs[valid])
+        done += lengths
+    return list(map(np.concatenate, found)), state

@@ -12,10 +12,10 @@ from keras_varlen._checking.direct import (
     EAGER_STEPS,
     Value,
     call_directly,
-    keeping_state,
     stateful_layers,
     tolerance_of,
 )
+from keras_varlen._checking.state import untouched
 from keras_varlen._checking.verdict import judge
 from keras_varlen._core.compare import difference
 from keras_varlen._export.endpoints import Runner, named
@@ -39,7 +39,7 @@ def compare(service: Service, run: Runner, format: str) -> None:
     probes = list(_probes(service.examples))
     widest = max(max(b.widths(service.signature).values(), default=0) for _, b in probes)
     engine = "loop" if widest <= _EAGER_WIDTH else None
-    with keeping_state():
+    with untouched(service.model):
         for probe, batch in probes:
             widths = batch.widths(service.signature).values()
             try:

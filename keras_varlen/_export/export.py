@@ -12,6 +12,7 @@ from keras_varlen._core.values import check_choice
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_examples
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._stream.stream import Stream
 from keras_varlen.layers._wrapper import DECLARE, unpadded_layers
 
@@ -118,7 +119,8 @@ def export(
 
 
 def _examples(model: keras.Model, data: Any, axes: Any) -> Examples:
-    examples = read_examples(ModelInputs(model), data, axes)
+    with unchanged([model]):
+        examples = read_examples(ModelInputs(model), data, axes)
     if not len(examples.filled()):
         raise ValueError("`examples` must hold at least one whose sequences are not empty.")
     return examples

@@ -24,6 +24,7 @@ from keras_varlen._feeding import outputs as _outputs
 from keras_varlen._feeding.examples import Batch, Examples
 from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._host.signature import numbered
+from keras_varlen._keras.unchanged import unchanged
 
 DEFAULT = "serving_default"
 
@@ -116,7 +117,8 @@ class ModelService(Service):
     def _main(self, *inputs: Tensor) -> Nest:
         batch = _outputs.signature_batch(self.signature, inputs)
         if self._described is None:
-            outputs = self._feeder(batch, training=False)
+            with unchanged([self.model]):
+                outputs = self._feeder(batch, training=False)
             deep = any(len(path) > 1 for path, _ in tree.flatten_with_path(outputs))
             return named(outputs) if deep else outputs  # A signature has no nested outputs.
         outputs, masks = _outputs.run(self._feeder, batch)

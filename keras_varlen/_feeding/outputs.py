@@ -16,6 +16,7 @@ from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compute_output_spec, get_mask
+from keras_varlen._keras.unchanged import unchanged
 
 
 class Output(NamedTuple):
@@ -30,7 +31,8 @@ class Output(NamedTuple):
 
 def run(feeder: Feeder, batch: Batch) -> tuple[Nest, dict[int, Tensor]]:
     """The model's outputs, made dense, and the masks of those that have one, by flat index."""
-    outputs = feeder(batch, training=False)
+    with unchanged([feeder.model]):
+        outputs = feeder(batch, training=False)
     flat, masks = tree.flatten(outputs), {}
     two_levels = _has_two_levels(feeder.signature)
     for index, y in enumerate(flat):

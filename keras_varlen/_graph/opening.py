@@ -18,7 +18,7 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
 
     A trace freezes what is computed from weights or sizes alone, and takes one side of each `if`.
     So the call must read no variable, and make the same graph with known sizes and in training.
-    `for_inference` allows for frozen weights and leaves training out.
+    `for_inference` leaves training and losses out.
     """
     layer, free = node.operation, node.inputs
     if layer.activity_regularizer is not None and not for_inference:
@@ -32,7 +32,9 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
                 graph, effects = pure.call(lambda: traced(layer.call, args, kwargs), [], [], 0)
         except Exception:  # It needs real tensors. Its caller then reads it, or refuses it.
             return None
-        is_whole = for_inference or not (effects.borrowed or effects.updated or effects.losses)
+        is_whole = not (effects.borrowed or effects.updated) and (
+            for_inference or not effects.losses
+        )
         return graph if is_whole else None
 
     first = trace(free, False)

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import keras
+from keras.src import backend
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.layers import layer as layer_module
 from keras.src.ops import nn as nn_module
@@ -24,18 +25,19 @@ _own_values: dict[tuple[int, str], Any] = {}  # None where the class holds the a
 
 
 @contextlib.contextmanager
-def _hooking(layer: keras.Layer, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """Within this, `layer.name(...)` runs `hook(layer, original, ...)`.
+def _hooking(layer: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Within this, `layer.name(...)` runs `hook(layer, original, ...)`. Or a module or class.
 
     Replicas call one layer from several threads, so the first in sets the hook and the
     last out removes it. A hook must therefore find its masks in a context variable.
     """
-    key, attributes = (id(layer), name), vars(layer)
+    key = id(layer), name
     with _lock:
         if not _users[key]:
-            original, _own_values[key] = getattr(layer, name), attributes.get(name)
-            attributes[name] = functools.partial(hook, layer, original)
-            attributes[name].__wrapped__ = original  # Its signature stays readable.
+            original, _own_values[key] = getattr(layer, name), vars(layer).get(name)
+            hooked: Any = functools.partial(hook, layer, original)
+            hooked.__wrapped__ = original  # Its signature stays readable.
+            _put(layer, name, (lambda *x: hooked(*x)) if isinstance(layer, type) else hooked)
         _users[key] += 1
     try:
         yield
@@ -44,10 +46,17 @@ def _hooking(layer: keras.Layer, name: str, hook: Callable[..., Any]) -> Iterato
             _users[key] -= 1
             if not _users[key]:
                 del _users[key]
-                if (value := _own_values.pop(key)) is None:
-                    attributes.pop(name, None)
-                else:
-                    attributes[name] = value
+                _put(layer, name, _own_values.pop(key))
+
+
+def _put(holder: Any, name: str, value: Any) -> None:
+    """Sets an attribute without Keras' tracking, or with None removes it."""
+    if isinstance(holder, type):
+        delattr(holder, name) if value is None else setattr(holder, name, value)
+    elif value is None:
+        vars(holder).pop(name, None)
+    else:
+        vars(holder)[name] = value
 
 
 Watcher = Callable[..., Any]
@@ -55,6 +64,7 @@ _watcher: ContextVar[tuple[frozenset[int], Any]] = ContextVar(
     "watcher", default=(frozenset(), None)
 )
 _attender: ContextVar[Any] = ContextVar("attender", default=None)
+_multiplier: ContextVar[tuple[Any, Any]] = ContextVar("multiplier", default=(None, None))
 _early: ContextVar[frozenset[int]] = ContextVar("early", default=frozenset())
 _is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
 
@@ -68,9 +78,13 @@ def watching(operations: Sequence[Any], watcher: Watcher | None) -> Iterator[Non
     with contextlib.ExitStack() as stack:
         stack.callback(_watcher.reset, _watcher.set((frozenset(map(id, operations)), watcher)))
         for each in operations:
-            stack.enter_context(_hooking(each, "call", _watched))
+            stack.enter_context(_hooking(each, _call_name(each), _watched))
             stack.enter_context(running_once(each))
         yield
+
+
+def _call_name(operation: Any) -> str:
+    return "quantized_call" if getattr(operation, "quantization_mode", None) else "call"
 
 
 def _watched(operation: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +111,34 @@ def attending(layers: Sequence[keras.Layer], watcher: Watcher) -> Iterator[None]
 def _attended(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     watcher = _attender.get()
     return call(*args, **kwargs) if watcher is None else watcher(layer, call, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def multiplying(tensor_class: type, watcher: Watcher) -> Iterator[None]:
+    """`watching`, for the functions that attention by hand is made of, which go by their names.
+
+    `a @ b` counts as `"matmul"` if `a` is of that class.
+    """
+    functions = getattr(backend, "ops", backend)  # Keras 3.16 has moved them.
+    with contextlib.ExitStack() as stack:
+        stack.callback(_multiplier.reset, _multiplier.set((tensor_class, watcher)))
+        for module, name in (
+            *((functions.numpy, name) for name in ("einsum", "matmul")),
+            *((functions.nn, name) for name in ("dot_product_attention", "softmax")),
+        ):
+            stack.enter_context(_hooking(module, name, functools.partial(_multiplied, name)))
+        stack.enter_context(_hooking(tensor_class, "__matmul__", _at))
+        yield
+
+
+def _multiplied(name: str, _: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _, watcher = _multiplier.get()
+    return call(*args, **kwargs) if watcher is None else watcher(name, call, *args, **kwargs)
+
+
+def _at(_: type, call: Callable[..., Any], a: Any, b: Any) -> Any:
+    is_watched = type(a) is _multiplier.get()[0] and len(a.shape) > 2
+    return _multiplied("matmul", None, call, a, b) if is_watched else call(a, b)
 
 
 def attends_as_keras(layer: keras.Layer) -> bool:
@@ -200,7 +242,7 @@ def early_masks(layer: keras.Layer) -> Iterator[None]:
     """Attaches a layer's output masks before Keras takes its activity penalty, not after."""
     token = _early.set(_early.get() | {id(layer)})
     try:
-        with _hooking(layer, "quantized_call" if layer.quantization_mode else "call", _watched):
+        with _hooking(layer, _call_name(layer), _watched):
             yield
     finally:
         _early.reset(token)

@@ -21,6 +21,7 @@ from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compile_state, running, sublayers
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._predict.ladder import Planned
 from keras_varlen.data._cost import compiles
 
@@ -107,6 +108,8 @@ class _Runner(keras.Model):
 class Kept:
     """What a model keeps between calls. Keras neither tracks nor saves it."""
 
+    __slots__ = "_made", "inputs", "state"  # So `unchanged` does not take it for the user's.
+
     def __init__(self, model: keras.Model) -> None:
         self.inputs = ModelInputs(model)
         self.state: list[Any] = []
@@ -134,7 +137,8 @@ def kept_with(model: keras.Model, may_be_stateful: bool = False) -> Iterator[Kep
             f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
             "batching. Use `kv.stream`."
         )
-    yield kept
+    with unchanged([model]):
+        yield kept
     kept.state = _state(model)  # Read afterwards, since a call may itself set attributes.
 
 

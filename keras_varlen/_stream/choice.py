@@ -16,7 +16,7 @@ from keras_varlen._keras import get_mask, operations_in
 from keras_varlen._reading import Reading, Spec, declared, read
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, symbols
 from keras_varlen._stream import steps, windows
-from keras_varlen._stream.survey import HEADED
+from keras_varlen._stream.sites import HEADED
 from keras_varlen.layers._geometry import WINDOW_LAYERS
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op

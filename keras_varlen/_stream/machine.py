@@ -15,6 +15,7 @@ from keras_varlen._feeding.examples import Batch
 from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._keras import get_mask, hooks, set_mask
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.nodes import symbols
 from keras_varlen._stream import steps
 from keras_varlen._stream.program import Program
@@ -52,7 +53,8 @@ class Machine:
         max_length: int | None,
     ) -> None:
         self._feeder, self._program = Feeder(model, signature), program
-        self._instructions = program.sized(max_length)
+        with unchanged([model]):
+            self._instructions = program.sized(max_length)
 
     @property
     def has_strides(self) -> bool:
@@ -87,13 +89,18 @@ class Machine:
             value = None if each.is_length else next(data)
             if each.axes != program.axis:
                 fixed[id(symbol)] = _Fixed(each.told(lengths, masks) if each.is_length else value)
-        with hooks.quiet_about_masks():
+        with hooks.quiet_about_masks(), unchanged([self._feeder.model]):
             for node in program.fixed:
                 args, kwargs = _looked_up(node[1:3], fixed)
                 kwargs.pop("training", None)
                 node.note(tree.map_structure(_Fixed, node.operation(*args, **kwargs)), fixed)
         own = [each.step.for_one_memory() for each in self._instructions]
-        return lambda *chunk: self._advance(own, dict(fixed), *chunk)
+
+        def advance(*chunk: Any) -> Any:
+            with unchanged([self._feeder.model]):
+                return self._advance(own, dict(fixed), *chunk)
+
+        return advance
 
     def _advance(
         self,

@@ -1,6 +1,8 @@
 """The masks that a model takes or makes for the stream's own steps."""
 
-from collections.abc import Callable
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +14,46 @@ from keras_varlen._convert.parts import MaskInput
 from keras_varlen._feeding.signature import ModelInput
 from keras_varlen._graph.graph import is_container
 from keras_varlen._graph.kinds import padding_values
-from keras_varlen._keras import set_mask
+from keras_varlen._keras import get_mask, set_mask
 from keras_varlen._reading import Call, Spec
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
+from keras_varlen._reading.stand_ins import by_name
+from keras_varlen._stream.sites import HEADED
+from keras_varlen.layers._base import with_mask
+
+GRAPHS = keras.Function, keras.Sequential
+
+
+def mask_parameters(operation: Any) -> list[str]:
+    """The parameters through which a user's code may take masks."""
+    if not is_container(operation) or isinstance(operation, (*GRAPHS, *HEADED)):
+        return []
+    code = operation.function if isinstance(operation, keras.layers.Lambda) else operation.call
+    return [name for name in inspect.signature(code).parameters if name.endswith("mask")]
+
+
+def filled_in(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Nest]:
+    """Each keyword in which Keras would hand a user's code a mask, with the argument it is of."""
+    if not (parameters := mask_parameters(operation)):
+        return {}
+    named = by_name(operation.call, args, kwargs)
+    data = {name: x for name, x in named.items() if symbols(x) and not name.endswith("mask")}
+    found = {"mask" if len(data) == 1 else f"{name}_mask": x for name, x in data.items()}
+    return {k: x for k, x in found.items() if k in parameters and (k in kwargs or k not in named)}
+
+
+def is_step_mask(x: Any) -> bool:
+    return isinstance(x, keras.KerasTensor) and x.ndim == 2 and x.dtype == "bool"
+
+
+@contextlib.contextmanager
+def hidden(nest: Nest) -> Iterator[None]:
+    """Within this, these symbols carry no masks."""
+    masks = [(x, get_mask(x)) for x in symbols(nest)]
+    with_mask(symbols(nest), None)
+    yield
+    for x, mask in masks:
+        set_mask(x, mask)
 
 
 class OwnMasks:
@@ -30,22 +69,25 @@ class OwnMasks:
     def __contains__(self, x: keras.KerasTensor) -> bool:
         return id(x) in self._makers
 
+    def add(self, mask: keras.KerasTensor) -> None:
+        self._makers[id(mask)] = []
+
     def add_input(self, x: keras.KerasTensor, each: ModelInput) -> None:
         if each.is_mask:
-            self._makers[id(x)] = []
+            self.add(x)
         elif x.ndim == 2:
             self._padding_values[id(x)] = [each.padding_value]
 
     def add_call(self, node: Node) -> None:
         operation, given = node.operation, node.inputs
         if isinstance(operation, MaskInput):
-            self._makers[id(node.outputs[0])] = []
+            self.add(node.outputs[0])
         elif isinstance(operation, keras.Layer):
             return
         elif all(x in self for x in given):
             self._makers |= {id(y): self._with_makers(node) for y in symbols(node.outputs)}
         elif padding_values(operation, node.args) == self._padding_values.get(id(given[0])):
-            self._makers[id(node.outputs)] = []
+            self.add(node.outputs)
 
     def _with_makers(self, node: Node) -> list[Node]:
         makers = {id(each): each for x in node.inputs for each in self._makers.get(id(x), [])}

@@ -1,8 +1,8 @@
 """Streams a call that knows positions or attends, such as a Transformer's block.
 
 The call runs as it was written, on rows of the full width that hold the chunk's steps at their
-places. So each table, rotation and mask that it derives from positions is the true one. Only its
-heavy layers are handed the chunk alone, and attention reads the earlier steps from a cache.
+places. So each table, rotation and mask that it derives from positions is the true one. The inner
+calls that its plan names get the chunk alone, and the earlier steps come from buffers.
 """
 
 import copy
@@ -23,10 +23,15 @@ from keras_varlen._core.values import dtype_of, is_float, to_numpy
 from keras_varlen._keras import get_mask, hooks, own_call, set_mask
 from keras_varlen._reading import Call, origin
 from keras_varlen._reading.stand_ins import by_name
+from keras_varlen._stream.choice import refuse
 from keras_varlen._stream.places import InPlace, Places
+from keras_varlen._stream.plan import SEQUENCES
+from keras_varlen._stream.sites import Site, Sites
 from keras_varlen._stream.steps import Result, Step
-from keras_varlen._stream.survey import HEADED, MASKS, Survey, Unstreamable, window_of
+from keras_varlen._stream.survey import Survey, Unstreamable, window_of
 from keras_varlen.layers._base import with_mask
+
+_MASKS = "attention_mask", "query_mask", "value_mask", "key_mask"
 
 
 class Placed(Step):
@@ -35,7 +40,8 @@ class Placed(Step):
     def __init__(self, operation: Any, outputs: Nest, call: Call, survey: Survey) -> None:
         super().__init__(operation, outputs)
         self.call, self.survey, self.width = call, survey, 0
-        self.projected: dict[int, Nest] | None = None  # The keys and values of each memory
+        self.operations = call.operations
+        self.projected: dict[Site, Nest] | None = None  # The keys and values of each memory
         self._buffers: list[tuple[Any, str]] = []
 
     def sized(self, max_length: int | None) -> Step:
@@ -46,7 +52,7 @@ class Placed(Step):
                 "knows positions or reads any earlier step, so it needs `max_length`, the most "
                 "steps that a row may have"
             )
-        if self.survey.has_masks and max_length > limits.MASKED_STEPS:
+        if self.survey.plan.has_pairs and max_length > limits.MASKED_STEPS:
             raise Unstreamable(f"builds a mask, so its limit is {limits.MASKED_STEPS:,} steps")
         new = copy.copy(self)
         new.width = max_length
@@ -106,29 +112,31 @@ class Placed(Step):
         return Result(tree.map_structure(shown, outputs), valid, (total, run.buffers))
 
 
-class _Run:
+class _Run(Sites):
     """One call on a chunk."""
 
     def __init__(self, step: Placed, places: Places | InPlace, old: Nest = ()) -> None:
+        self._plan = step.survey.plan
+        super().__init__(step.operations, sees_functions=bool(self._plan.turns))
         self._step, self._old = step, iter(old)
         self._places: Any = places
-        self._calls = iter(enumerate(step.survey.attention))
         self._inside: Callable[..., Nest] | None = None  # While Keras' own attention runs
         self.buffers: list[Tensor] = []
 
     def __call__(self, tensors: list[Tensor]) -> Nest:
-        call, survey = self._step.call, self._step.survey
-        pairs = zip(tensors, call.specs, strict=True)
-        tensors = [self._wide(x) if spec.axes else x for x, spec in pairs]
-        headed = list({id(layer): layer for layer, _ in survey.attention}.values())
-        watched = [*survey.narrow, *(layer for layer in headed if origin(layer) != "user")]
+        call = self._step.call
+        timed = [index for index, spec in enumerate(call.specs) if spec.axes]
+        tensors = [self._wide(n, x) if n in timed else x for n, x in enumerate(tensors)]
         with (
             own_call(False),
             hooks.quiet_about_masks(),
-            hooks.watching(watched, self._watch),
-            hooks.attending(headed, self._between_projections),
+            hooks.watching(self._step.operations, self.watch),
+            self.hooked(tensors[timed[0]]),
         ):
-            return call.function(tensors, False)
+            outputs = call.function(tensors, False)
+        if any(self.turns[group] != count for group, count in self._plan.turns.items()):
+            raise refuse(self._step.operation, "calls other layers than it did when it was read")
+        return outputs
 
     def _kept(self, x: Tensor) -> Tensor:
         """All steps so far of a tensor, of which these are the chunk's."""
@@ -136,74 +144,74 @@ class _Run:
         self.buffers.append(self._places.written(ops.cast(x, old.dtype), old))
         return self.buffers[-1]
 
-    def _wide(self, x: Tensor) -> Tensor:
-        return self._kept(x) if self._step.survey.remembers else self._places.spread(x)
+    def _wide(self, site: Site | int, x: Tensor, axis: int = 1) -> Tensor:
+        is_kept = site in self._plan.kept
+        return ops.copy(self._kept(x)) if is_kept else self._places.spread(x, axis)
 
-    def _narrow(self, x: Tensor) -> Tensor:
-        chunk = self._places.chunk(x)
+    def _narrow(self, x: Tensor, axis: int = 1) -> Tensor:
+        chunk = self._places.chunk(x, axis)
         return chunk if get_mask(chunk) is None else with_mask(ops.copy(chunk), None)
 
-    def _watch(self, layer: Any, call: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
-        if self._inside is not None:
-            return call(*args, **kwargs)
-        named = by_name(call, args, kwargs)
-        if not isinstance(layer, HEADED):
-            name = next(iter(named))
-            if named.pop("mask", None) is not None:  # An embedding must not see padding's ids.
-                return call(*args, **kwargs)
-            return self._wide(call(**named | {name: self._narrow(named[name])}))
+    def visit(
+        self, site: Site, callee: Any, call: Callable[..., Nest], args: Any, kwargs: Any
+    ) -> Nest:
+        if site in self._step.survey.attention:
+            return self._attention(site, callee, call, by_name(call, args, kwargs))
+        if narrow := self._plan.narrow.get(site):
+            flat = tree.flatten((args, kwargs))
+            for place, axis in narrow.operands.items():
+                flat[place] = self._narrow(flat[place], axis)
+            args, kwargs = tree.pack_sequence_as((args, kwargs), flat)
+            return self._wide(site, call(*args, **kwargs), narrow.result)
+        y = call(*args, **kwargs)
+        if site in self._plan.kept:
+            return with_mask(self._wide(site, self._places.chunk(y)), get_mask(y))
+        return y
 
-        index, (_, kind) = next(self._calls)
-        if kind == "fixed":
-            return self._within(lambda own, *a, **k: own(*a, **k), call, named)
+    def _attention(
+        self, site: Site, layer: keras.Layer, call: Callable[..., Nest], named: dict[str, Any]
+    ) -> Tensor:
+        if (kind := self._step.survey.attention[site]) == "fixed":
+            return self._within(None, call, named)
         allowed = self._allowed(layer, kind, named)
-        given: dict[str, Any] = {
-            name: named[name] for name in ("query", "value", "key") if name in named
-        }
-        for name in ["query"] if kind == "cross" else [n for n in given if given[n] is not None]:
+        given = {name: named[name] for name in SEQUENCES if named.get(name) is not None}
+        for name in ["query"] if kind == "cross" else given:
             given[name] = self._narrow(given[name])
-
-        def attend(
-            own: Callable[..., Nest], q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
-        ) -> Nest:
-            return self._attend(index, own, q, k, v, allowed)
-
-        y = self._within(attend, call, given)
+        y = self._within(functools.partial(self._attend, site, layer, allowed), call, given)
         if origin(layer) == "keras_varlen" and allowed is not None:
             y = masking.fill(y, ops.any(allowed, axis=(3, 1)))  # As in `MaskedAttention`
-        y = self._wide(y)
+        y = self._wide(site, y)
         set_mask(y, get_mask(named["query"]))
         return y
 
-    def _within(self, attend: Callable[..., Nest], call: Callable[..., Nest], named: Any) -> Nest:
+    def _within(self, attend: Any, call: Callable[..., Nest], named: dict[str, Any]) -> Nest:
         self._inside, masks = attend, [(x, get_mask(x)) for x in named.values() if ops.is_tensor(x)]
         outputs, self._inside = call(**named), None
         for x, mask in masks:  # Keras has taken them off, but a later layer may attend to `x` too.
             set_mask(x, mask)
         return outputs
 
-    def _between_projections(
-        self, layer: keras.Layer, own: Callable[..., Nest], /, *args: Any, **kwargs: Any
+    def between_projections(
+        self, site: Site, layer: keras.Layer, call: Callable[..., Nest], named: dict[str, Any]
     ) -> Nest:
+        q, v, k = (named[name] for name in SEQUENCES)
         if self._inside is not None:
-            return self._inside(own, *args, **kwargs)
-        index, (_, kind) = next(self._calls)  # A subclass has computed at the full width.
-        if kind == "fixed":
-            return own(*args, **kwargs)
-        named = by_name(own, args, kwargs)
-        q, k, v = (named[name] for name in ("query", "key", "value"))
-        if kind == "self":
+            return self._inside(call, q, k, v)
+        if (kind := self._step.survey.attention.get(site, "fixed")) == "fixed":
+            return call(**named)
+        if kind == "self":  # A subclass has computed them at the full width.
             k, v = self._narrow(k), self._narrow(v)
-        y, _ = self._attend(index, own, self._narrow(q), k, v, self._allowed(layer, kind, named))
-        return self._wide(y), None
+        allowed = self._allowed(layer, kind, named)
+        y, _ = self._attend(site, layer, allowed, call, self._narrow(q), k, v)
+        return self._wide(site, y), None
 
     def _attend(
-        self, index: int, own: Callable[..., Nest], q: Tensor, k: Tensor, v: Tensor, allowed: Any
+        self, site: Site, layer: keras.Layer, allowed: Any, own: Callable[..., Nest], *qkv: Tensor
     ) -> Nest:
         """The chunk's queries, with the keys and values of all steps so far or of a memory."""
-        (layer, kind), projected = self._step.survey.attention[index], self._step.projected
-        if kind == "cross":
-            k, v = (k, v) if projected is None else projected.setdefault(index, (k, v))
+        (q, k, v), projected = qkv, self._step.projected
+        if self._step.survey.attention[site] == "cross":
+            k, v = (k, v) if projected is None else projected.setdefault(site, (k, v))
         elif origin(layer) != "user" and (times := getattr(layer, "num_repeats", 1)) > 1:
             k, v = (ops.repeat(self._kept(x[:, :, ::times]), times, 2) for x in (k, v))
         else:
@@ -219,19 +227,14 @@ class _Run:
             )
             near = (distance >= 0) & (distance < (window_of(layer) or places.width))
             parts.append(ops.expand_dims(near, 1))
-        for name in (name for name in MASKS if named.get(name) is not None):
+        for name in (name for name in _MASKS if named.get(name) is not None):
             mask = ops.convert_to_tensor(named[name])
             if name != "attention_mask":
                 mask = ops.expand_dims(mask, 2 if name == "query_mask" else 1)
             while len(mask.shape) < 4:
                 mask = ops.expand_dims(mask, -3)
-            parts.append(ops.cast(self._of_queries(mask), "bool"))
+            parts.append(ops.cast(mask if mask.shape[2] == 1 else places.chunk(mask, 2), "bool"))
         return functools.reduce(ops.logical_and, parts) if parts else None
-
-    def _of_queries(self, mask: Tensor) -> Tensor:
-        if mask.shape[2] == 1:
-            return mask
-        return ops.swapaxes(self._places.chunk(ops.swapaxes(mask, 1, 2)), 1, 2)
 
 
 class _Rehearsal(_Run):
@@ -248,7 +251,7 @@ class _Rehearsal(_Run):
             width, mask = self._places.width, to_numpy(named["attention_mask"]).astype(bool)
             mask = np.broadcast_to(mask, (*mask.shape[:-2], width, width))
             reads_later = not named.get("use_causal_mask") and np.triu(mask, 1).any()
-            is_made_up = self._step.survey.remembers and named.get("use_causal_mask")
+            is_made_up = self._plan.kept and named.get("use_causal_mask")  # Data may decide it.
             if reads_later or not (is_made_up or np.tril(mask).any(axis=-1).all()):
                 self.ahead = layer.name
         return super()._allowed(layer, kind, named)

@@ -10,49 +10,48 @@ from keras_varlen._core import masking
 class Places:
     """Where the valid steps of a chunk lie in rows of `width` steps, which have `seen` some.
 
-    For a row that has seen 2 steps, with `.` for padding and `?` for anything:
+    For a row that has seen 2 steps, with `.` for padding:
 
         chunk      a . b
-        spread     ? ? a b ? ?
-        written    x y a b 0 0      into the buffer x y 0 0 0 0
+        spread     a a a b b b
+        written    x y a b b b      into the buffer x y y y y y
+
+    Steps that have yet to come thus hold a valid one, where zeros might make a NaN.
     """
 
     def __init__(self, seen: Tensor, mask: Tensor, width: int) -> None:
         self.width, self.count = width, masking.count(mask)
         self.positions = ops.expand_dims(seen, 1) + masking.rank(mask)  # (batch, time)
         offset = ops.arange(width, dtype="int32") - ops.expand_dims(seen, 1)
-        self._is_new = (offset >= 0) & (offset < ops.expand_dims(self.count, 1))
-        last = ops.shape(mask)[1] - 1
-        self._source = native.take_steps(masking.valid_first(mask), ops.clip(offset, 0, last))
-        self._chunks: dict[int, tuple[Tensor, Tensor]] = {}  # Holding a tensor keeps its id unique.
+        self._is_new = offset >= 0
+        nearest = ops.maximum(ops.minimum(offset, ops.expand_dims(self.count, 1) - 1), 0)
+        self._source = native.take_steps(masking.valid_first(mask), nearest)
 
-    def spread(self, x: Tensor) -> Tensor:
-        if x.shape[1] == 1:  # A compiler sees through this, and computes the one step alone.
-            rows, _, *features = ops.shape(x)
-            return self._noted(ops.broadcast_to(x, (rows, self.width, *features)), x)
-        return self._noted(native.take_steps(x, self._source), x)
+    def spread(self, x: Tensor, axis: int = 1) -> Tensor:
+        """A new tensor, into which code on torch may write."""
+        if x.shape[axis] == 1:  # A compiler sees through this, and computes the one step alone.
+            shape = ops.shape(x)
+            return ops.copy(ops.broadcast_to(x, (*shape[:axis], self.width, *shape[axis + 1 :])))
+        return _taken(x, self._source, axis)
 
     def written(self, x: Tensor, buffer: Tensor) -> Tensor:
-        new = x if x.shape[1] == 1 else self.spread(x)
-        return self._noted(masking.select(self._is_new, new, buffer), x)
+        return masking.select(self._is_new, x if x.shape[1] == 1 else self.spread(x), buffer)
 
-    def chunk(self, full: Tensor) -> Tensor:
-        """The chunk's steps of a tensor that has the full width on axis 1."""
-        if id(full) in self._chunks:
-            return self._chunks[id(full)][1]
-        places = ops.minimum(self.positions, self.width - 1)
-        is_shared = full.shape[0] == 1  # As a mask may be, by all rows
-        return ops.take(full[0], places, 0) if is_shared else native.take_steps(full, places)
+    def chunk(self, full: Tensor, axis: int = 1) -> Tensor:
+        return _taken(full, ops.clip(self.positions, 0, self.width - 1), axis)
 
-    def _noted(self, full: Tensor, x: Tensor) -> Tensor:
-        self._chunks[id(full)] = full, x
-        return full
+
+def _taken(x: Tensor, steps: Tensor, axis: int) -> Tensor:
+    x = x if axis == 1 else ops.swapaxes(x, 1, axis)
+    is_shared = x.shape[0] == 1  # As a mask may be, by all rows
+    x = ops.take(x[0], steps, 0) if is_shared else native.take_steps(x, steps)
+    return x if axis == 1 else ops.swapaxes(x, 1, axis)
 
 
 class InPlace:
     """Stands for `Places` where no position matters, so that a chunk stays as it is."""
 
-    def spread(self, x: Tensor) -> Tensor:
+    def spread(self, x: Tensor, axis: int = 1) -> Tensor:
         return x
 
     chunk = spread

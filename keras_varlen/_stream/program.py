@@ -13,19 +13,28 @@ from keras_varlen._convert.rules import takes_last_step
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
 from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls
-from keras_varlen._graph.kinds import skipped_keywords
+from keras_varlen._graph.kinds import has_own_mask, skipped_keywords
 from keras_varlen._graph.opening import opened
 from keras_varlen._host.signature import Axes
-from keras_varlen._keras import get_mask
+from keras_varlen._keras import get_mask, set_mask, sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
 from keras_varlen._reading import declared
-from keras_varlen._reading.nodes import Node, node_of, symbols
+from keras_varlen._reading.nodes import Node, bind, mask_rank, node_of, replay, symbols
 from keras_varlen._stream import steps
 from keras_varlen._stream.choice import Chooser, Kind, attends, refuse
-from keras_varlen._stream.masks import OwnMasks
+from keras_varlen._stream.masks import (
+    GRAPHS,
+    OwnMasks,
+    filled_in,
+    hidden,
+    is_step_mask,
+    mask_parameters,
+)
 from keras_varlen._stream.placed import Placed
 from keras_varlen._stream.survey import Unstreamable, survey
 from keras_varlen.layers._base import with_symbolic_mask
+
+_MASKING = keras.Operation(name="mask")
 
 
 class Instruction(NamedTuple):
@@ -67,6 +76,7 @@ class Program:
         self.instructions: list[Instruction] = []
         self.sequences: dict[int, keras.KerasTensor] = {}
         self._constants: dict[int, keras.KerasTensor] = {}  # Known before the first step
+        self._hands_masks = any(map(mask_parameters, sublayers(model)))
         self._masks, self._chooser = OwnMasks(), Chooser(self.sequences)
         self.inputs = [self._input(each, model_inputs, signature) for each in signature.inputs]
         self._clocks = dict.fromkeys(self.sequences, steps.Clock())
@@ -117,25 +127,20 @@ class Program:
         """Follows the calls inside a model or a user's layer. Gives None if they cannot be seen."""
         if isinstance(layer, keras.Sequential):
             return functools.reduce(lambda x, inner: self._apply(inner, x), layer.layers, args[0])
-        node = node_of(layer, args, {k: v for k, v in kwargs.items() if k != "mask"})
+        node = node_of(layer, args, self._told(layer, kwargs)[0])
         graph: Graph | None
         if isinstance(layer, keras.Function):
             graph, node = graph_of(layer), node._replace(args=args[:1], kwargs={})
         elif not self._may_open(node) or (graph := opened(self._free(node), True)) is None:
             return None
-        values = dict(zip(map(id, graph.inputs), node.inputs, strict=True))
-        for each in graph.nodes:
-            own = {"mask": each.kwargs["mask"]} if "mask" in each.kwargs else {}
-            each = each._replace(kwargs=each.without_attached_masks().kwargs | own)
-            operation, own_args, own_kwargs, _ = each.on(values)
-            each.note(self._apply(operation, *own_args, **own_kwargs), values)
-        outputs = tree.map_structure(lambda y: values[id(y)], graph.outputs)
-        if isinstance(layer, keras.Function):
-            return outputs
-        for y in symbols(outputs):
-            if (refusal := self._refusal(y)) and not self._refusal(node.inputs):
-                self._refusals[id(y)] = y, ValueError(f"{refusal} It is inside {layer.name!r}.")
-        return outputs
+        return replay(graph.nodes, bind(graph.inputs, node.inputs), graph.outputs, self._replayed)
+
+    def _replayed(self, node: Node, values: dict[int, Any]) -> Nest:
+        names = "mask", *mask_parameters(node.operation)
+        own = {name: node.kwargs[name] for name in names if name in node.kwargs}
+        node = node._replace(kwargs=node.without_attached_masks().kwargs | own)
+        operation, args, kwargs, _ = node.on(values)
+        return self._apply(operation, *args, **kwargs)
 
     def _free(self, node: Node) -> Node:
         """The call at any width, so that its graph freezes no positions."""
@@ -147,30 +152,103 @@ class Program:
         if isinstance(node.operation, keras.Model):
             return True
         if attends(node.operation):  # Its graph would lack what it does with a memory's mask.
-            return all(id(x) in self.sequences and x not in self._masks for x in node.inputs)
-        # A layer that streams as a whole is not opened, since that would freeze its own weights.
-        return not self._chooser.has_short_reach(node)
+            return all(id(x) in self.sequences for x in node.inputs)
+        if any(x in self._masks for x in node.inputs):
+            return True
+        return not self._chooser.has_short_reach(node)  # Opening it would gain nothing.
 
     def _apply(self, operation: Any, /, *args: Any, **kwargs: Any) -> Nest:
         given = symbols((args, kwargs))
-        if any(id(x) in self.sequences or id(x) in self._refusals for x in given):
-            if isinstance(operation, layers.SkipPadding):  # A chunk has little padding to skip.
-                if (lengths := kwargs.get("valid_length")) is not None:
-                    args = self._apply(layers.SequenceMask(), args[0], lengths), *args[1:]
-                return self._apply(operation.layer, *args, **skipped_keywords(kwargs))
-            if takes_last_step(node_of(operation, args, kwargs)):
-                return self._apply(layers.SequenceLast(dtype=policy_for(args[0])), args[0])
-            is_wrapper = (
-                isinstance(operation, layers.KeepMask) and declared(operation) != "stepwise"
-            )
-            if is_wrapper and (
-                attends(operation)
-                or not self._chooser.read(node_of(operation.layer, args, {})).is_stepwise
+        if not any(id(x) in self.sequences or id(x) in self._refusals for x in given):
+            return self._whole(operation, args, kwargs)
+        if takes_last_step(node_of(operation, args, kwargs)):
+            return self._apply(layers.SequenceLast(dtype=policy_for(args[0])), args[0])
+        kwargs |= self._handed_masks(operation, args, kwargs)
+        if (outputs := self._unfolded(operation, args, kwargs)) is None:
+            return self._whole(operation, args, kwargs)
+        if not isinstance(operation, keras.Sequential) and not self._refusal(given):
+            outputs = self._mended(operation, args, kwargs, outputs)
+        has_masks = has_own_mask(operation) or any(map(mask_rank, given))
+        if has_masks and self._hands_masks and not isinstance(operation, GRAPHS):
+            # Its parts may pass masks on otherwise than it does, and later code may ask for them.
+            pairs = zip(symbols(outputs), symbols(operation(*args, **kwargs)), strict=True)
+            for y, whole in pairs:
+                set_mask(y, get_mask(whole))
+        return outputs
+
+    def _unfolded(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
+        """The outputs of a call that streams as its parts do, or else None."""
+        if isinstance(operation, layers.SkipPadding):  # A chunk has little padding to skip.
+            x, theirs = args[0], skipped_keywords(kwargs)
+            if (lengths := kwargs.get("valid_length")) is not None:
+                x = self._apply(layers.SequenceMask(), x, lengths)
+            if is_step_mask(mask := theirs.pop("mask", None)) and lengths is None:
+                x, _ = self._masked(x, mask)
+            return self._apply(operation.layer, x, *args[1:], **theirs)
+        if isinstance(operation, layers.KeepMask):
+            inner, hands_masks = operation.layer, getattr(operation, "hands_masks", True)
+            if (hands_masks and any(map(mask_parameters, sublayers(inner)))) or (
+                declared(operation) != "stepwise"
+                and (attends(inner) or not self._chooser.read(node_of(inner, args, {})).is_stepwise)
             ):
-                return self._apply(operation.layer, *args)
-            may_open = is_container(operation) and declared(operation) is None
-            if may_open and (outputs := self._enter(operation, args, kwargs)) is not None:
-                return outputs
+                with hidden(() if hands_masks else args):
+                    return self._apply(inner, *args)
+        may_open = is_container(operation) and declared(operation) is None
+        return self._enter(operation, args, kwargs) if may_open else None
+
+    def _mended(self, operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> Nest:
+        """A call may stream though its parts do not, as with the scores of attention by hand."""
+        if not self._refusal(outputs):
+            return outputs
+        has_pairs = any(y.shape[1:].count(None) > 1 for y, _ in self._refusals.values())
+        if has_pairs and is_container(operation):
+            whole = self._whole(operation, args, kwargs)
+            if not self._refusal(whole):
+                return whole
+        if is_container(operation) and not isinstance(operation, GRAPHS):
+            for y in (y for y in symbols(outputs) if id(y) in self._refusals):
+                inside = ValueError(f"{self._refusal(y)} It is inside {operation.name!r}.")
+                self._refusals[id(y)] = y, inside
+        return outputs
+
+    def _handed_masks(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Nest]:
+        """The stream's own masks, where a whole call would hand a user's code those of Keras."""
+        found = {}
+        for name, nest in filled_in(operation, args, kwargs).items():
+            masks = kwargs.get(name)
+            masks = tree.map_structure(get_mask, nest) if masks is None else masks
+            pairs = list(zip(tree.flatten(nest), tree.flatten(masks), strict=False))
+            if symbols(masks) and all(
+                mask is None or (id(x) in self.sequences and is_step_mask(mask))
+                for x, mask in pairs
+            ):
+                own = [mask if mask is None else self._masked(x, mask)[1] for x, mask in pairs]
+                found[name] = tree.pack_sequence_as(masks, own)
+        return found
+
+    def _masked(self, x: keras.KerasTensor, mask: keras.KerasTensor) -> Nest:
+        """A sequence without the steps that `mask` lacks, and a symbol for all that it keeps."""
+        y, own = keras.KerasTensor(x.shape, x.dtype), keras.KerasTensor(x.shape[:2], "bool")
+        set_mask(y, own)
+        self._masks.add(own)
+        if refusal := self._refusal(x):
+            self._refusals.update({id(each): (each, refusal) for each in (y, own)})
+        else:  # A mask that does not stream is one that Keras passed along, as the stream does.
+            told = mask if self._clocks.get(id(mask)) == self._clocks[id(x)] else None
+            self._add(Instruction(steps.Masked(_MASKING, (y, own)), (x,), {}, told))
+        return y, own
+
+    def _told(self, operation: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Nest]:
+        """The keywords that a call is to get, and the mask of its steps if it was told one."""
+        masks = symbols(kwargs.get("mask"))
+        told = next((x for x in masks if id(x) not in self._constants), None)
+        is_data = masks and not any(is_step_mask(x) and x not in self._masks for x in masks)
+        if is_data and "mask" in mask_parameters(operation):
+            return kwargs, None
+        return {key: value for key, value in kwargs.items() if key != "mask"}, told
+
+    def _whole(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
+        given = symbols((args, kwargs))
         outputs = operation(*args, **kwargs)
         # A layer may return its input, but each value needs a symbol of its own.
         outputs = tree.map_structure(lambda y: _own_symbol(y, given), outputs)
@@ -188,31 +266,35 @@ class Program:
 
     def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> None:
         takes_lengths = any(x is self._lengths for x in symbols((args, kwargs)))
-        told = (x for x in symbols(kwargs.get("mask")) if id(x) not in self._constants)
-        mask: Nest = None if takes_lengths else next(told, None)
+        kwargs, mask = self._told(operation, kwargs)
+        mask = None if takes_lengths else mask
         if self._refusal(mask) and any(get_mask(x) is not None for x in symbols(args)):
             mask = None  # Keras passed it along, and the stream does that itself.
-        kwargs = {
-            key: value
-            for key, value in kwargs.items()
-            if key not in ("mask", "training") and value is not self._lengths
-        }
+        kwargs = {k: v for k, v in kwargs.items() if k != "training" and v is not self._lengths}
         if isinstance(operation, layers.SequenceMask | layers.Pad | layers.SequenceLast):
             args = [x for x in symbols((args, kwargs)) if x is not self._lengths]
             kwargs = {}
         kind, args, kwargs, mask = self._kind(Node(operation, args, kwargs, outputs), mask)
-        timed = [x for x in symbols((args, kwargs)) if id(x) in self.sequences]
         if kind is steps.Recurrent:
             given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
             args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
             if any(id(x) in self.sequences for x in symbols(kwargs)):
                 raise refuse(operation, "takes a sequence as its initial state or constants")
             kind = steps.Recurrent if given_state is None else steps.Started
-        step = kind(operation, outputs)
-        clock = step.clock(self._one_clock(operation, [*timed, *symbols(mask)], takes_lengths))
+        self._add(Instruction(kind(operation, outputs), args, kwargs, mask, takes_lengths))
+
+    def _add(self, instruction: Instruction) -> None:
+        step = instruction.step
+        clocks = {self._clocks[id(x)] for x in instruction.inputs if id(x) in self._clocks}
+        if instruction.takes_lengths or not clocks:
+            clocks.add(steps.Clock())
+        if len(clocks) > 1:
+            problem = "combines sequences or lengths whose steps come in different chunks"
+            raise refuse(step.operation, f"{problem}. Give them equal strides and padding='causal'")
+        clock = step.clock(clocks.pop())
         self._clocks.update({id(y): clock for y in step.sequences()})
         self.sequences.update({id(y): y for y in step.sequences()})
-        self.instructions.append(Instruction(step, args, kwargs, mask, takes_lengths))
+        self.instructions.append(instruction)
 
     def _kind(self, node: Node, mask: Nest) -> tuple[Kind, Any, dict[str, Any], Nest]:
         """The step for a call, with the arguments, keywords and masks that it is to get."""
@@ -227,7 +309,7 @@ class Program:
         constants = [x for x in node.inputs if id(x) in self._constants]
         if (timed or attends(operation)) and len(timed) + len(constants) < len(node.inputs):
             raise refuse(operation, "gives every step a value that describes the whole row")
-        if not attends(operation):
+        if not attends(operation) and not (masks and is_container(operation)):
             kind = self._chooser.kind(node_of(*node[:3]), timed, constants)
             if kind is not None:
                 return kind, node.args, node.kwargs, mask
@@ -237,15 +319,6 @@ class Program:
         except Unstreamable as error:
             raise refuse(operation, str(error)) from None
         return kind, data, {}, [mask, masks]
-
-    def _one_clock(self, operation: Any, given: list[Any], takes_lengths: bool) -> steps.Clock:
-        clocks = {self._clocks[id(x)] for x in given if id(x) in self._clocks}
-        if takes_lengths or not clocks:
-            clocks.add(steps.Clock())
-        if len(clocks) > 1:
-            problem = "combines sequences or lengths whose steps come in different chunks"
-            raise refuse(operation, f"{problem}. Give them equal strides and padding='causal'")
-        return clocks.pop()
 
     def _refusal(self, nest: Nest) -> ValueError | None:
         found = (self._refusals[id(x)][1] for x in symbols(nest) if id(x) in self._refusals)

@@ -84,6 +84,13 @@ class Entries(Step):
         return Result(list(args[0]), mask)
 
 
+class Masked(Step):
+    """Gives a sequence and the stream's mask of it, for a layer that takes both."""
+
+    def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
+        return Result((ops.copy(args[0]), ops.copy(mask)), mask)
+
+
 class Last(Summary):
     """`SequenceLast`, which must remember the step for rows that do not advance."""
 

@@ -20,17 +20,17 @@ from keras_varlen._feeding.rules import read_signature
 from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes, match
 from keras_varlen._keras import set_mask, sublayers
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._stream.machine import Machine, State
 from keras_varlen._stream.program import Program
-from keras_varlen._stream.survey import HEADED
+from keras_varlen._stream.sites import HEADED
 
 
 def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = None) -> "Stream":
     """Returns a `kv.Stream`, which runs a model on its sequences one chunk at a time.
 
-    The chunks together give the results of one call on the whole sequences. The stream shares
-    the model's weights. However, if a layer of your own holds a recurrent layer, what it computes
-    from its weights alone is computed only once, when the stream is made.
+    The chunks together give the results of one call on the whole sequences. Each step uses
+    the weights that the model has then.
 
     Args:
         model: A built model whose layers never look ahead: layers that treat each step on its
@@ -96,8 +96,10 @@ class Stream:
         self, model: keras.Model, axes: Any = None, *, max_length: int | None = None
     ) -> None:
         check_count("max_length", max_length, 1, limits.DECODED_STEPS)
-        self._model, self._inputs, self._max_length = model, ModelInputs(model), max_length
-        self._signature, program = program_of(self._inputs, axes)
+        self._model, self._max_length = model, max_length
+        with unchanged([model]):
+            self._inputs = ModelInputs(model)
+            self._signature, program = program_of(self._inputs, axes)
         self._axis = program.axis
         self._declared_axes = {each.name: each.entry for each in self._signature.inputs}
         self._machine = Machine(model, self._signature, program, max_length)

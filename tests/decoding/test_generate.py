@@ -4,7 +4,7 @@ import causal_models as models
 import keras
 import numpy as np
 import pytest
-from causal_models import MODELS, on_row
+from causal_models import MODELS, never_zero, uncached
 from helpers import host, marked
 from keras import layers as stock
 
@@ -13,20 +13,6 @@ from keras_varlen.decoding import generate
 from keras_varlen.decoding._loop import Loop
 
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6]]
-
-
-def uncached(model, prompt, count, end_id=None, **others):
-    row = list(prompt)
-    while len(row) < len(prompt) + count and (len(row) == len(prompt) or row[-1] != end_id):
-        row.append(int(np.atleast_2d(on_row(model, row, **others))[-1].argmax()))
-    return row[len(prompt) :]
-
-
-def never_zero(model):
-    """The stock models disagree about what follows a masked id."""
-    bias = model.weights[-1]
-    bias.assign(bias.numpy() - 50 * (np.arange(models.IDS) == 0))
-    return model
 
 
 def lists(rows):

@@ -4,29 +4,15 @@ import causal_models as models
 import keras
 import numpy as np
 import pytest
-from causal_models import MODELS, on_row
-from helpers import BACKEND, assert_close, host, marked, mask_of
+from causal_models import MODELS, ROWS, on_row, streamed
+from helpers import BACKEND, assert_close, host, marked
 from keras import layers as stock
 from keras import ops
 
 import keras_varlen as kv
 
-ROWS = [np.random.default_rng(n).integers(1, models.IDS, n) for n in (9, 4, 7)]
 SOURCES = [[3, 1, 4, 1, 5], [9], [2, 6]]
-CHUNKS = [[1, 0, 1], [3, 4, 1], [1, 0, 1], [4, 0, 4]]
 CACHED = [name for name in MODELS if not name.startswith(("recurrent", "last", "conv"))]
-
-
-def streamed(stream, wrap=lambda x, lengths: (x, lengths), state=None):
-    state, done, found = state or stream.initial_state(3), np.zeros(3, int), [[], [], []]
-    for lengths in CHUNKS:
-        parts = [row[start : start + n] for row, start, n in zip(ROWS, done, lengths, strict=True)]
-        chunk, valid_length = wrap(kv.pad(parts, 7, dtype="int32")[0], lengths)
-        y, state = stream.step(chunk, state, valid_length)
-        for own, outputs, valid in zip(found, host(y), mask_of(y), strict=True):
-            own.append(outputs[valid])
-        done += lengths
-    return list(map(np.concatenate, found)), state
 
 
 @pytest.mark.parametrize(
