@@ -1,6 +1,6 @@
 """Which of a model's outputs are sequences, and where their valid steps lie."""
 
-import contextlib
+import functools
 from typing import NamedTuple
 
 import keras
@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._feeding.examples import Batch
@@ -17,6 +17,11 @@ from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compute_output_spec, get_mask
 from keras_varlen._keras.unchanged import unchanged
+from keras_varlen._reading import Spec
+from keras_varlen._reading.shapes import Seen, max_width, results_of
+
+# Wider, or narrower for a model that has a longest row
+_RESIZES = (lambda n: 2 * n + 9), (lambda n: (n + 1) // 2), (lambda n: n + 1)
 
 
 class Output(NamedTuple):
@@ -51,47 +56,30 @@ def _has_two_levels(signature: ModelSignature) -> bool:
 
 def describe(feeder: Feeder, batch: Batch) -> list[Output]:
     """Traces the model at other widths too. One batch cannot tell, as sizes may coincide."""
-    levels, widths = feeder.signature.levels, batch.widths(feeder.signature)
-    base = _trace(feeder, batch, widths)
-    other = _resized(feeder, batch, levels) or base
-    described = []
-    for (shape, mask), (new_shape, new_mask) in zip(base, other, strict=True):
+    levels = feeder.signature.levels
+    widths = tuple(map(batch.widths(feeder.signature).__getitem__, levels))
+    trace = functools.cache(functools.partial(_trace, feeder, batch))
+    seen = [trace(widths)]
+    for moved in {tuple(levels), *((level,) for level in levels)}:
+        pairs = list(zip(levels, widths, strict=True))
+        tried = [tuple(resize(n) if at in moved else n for at, n in pairs) for resize in _RESIZES]
+        seen.append(max_width(trace, [*(each for each in tried if each != widths), widths])[1])
+    results, described = results_of(seen), []
+    for y, mask in zip(results[::2], results[1::2], strict=True):
+        rank = len(mask.shape)
         # A layer that pools may pass on a mask that no longer fits.
-        fits = mask == shape[: len(mask)] and new_mask == new_shape[: len(mask)]
-        masked = len(mask) if fits else 0
-        free = [axis for axis in _differing(shape, new_shape) if axis > masked]
+        front = {axis: time for axis, time in y.free.items() if axis < rank}
+        masked = rank - 1 if (mask.shape[1:], mask.free) == (y.shape[1:rank], front) else 0
+        free = {a: None if n is None else levels[n] for a, n in y.free.items() if a > masked}
         lists_beams = masked == 2 and not _has_two_levels(feeder.signature)
-        described.append(Output(masked, dict.fromkeys(free), lists_beams))
-    for level in levels if any(output.free_axes for output in described) else ():
-        # If one axis cannot change alone, it has the width of the others.
-        alone = (len(levels) > 1 and _resized(feeder, batch, [level])) or other
-        for output, (shape, _), (new_shape, _) in zip(described, base, alone, strict=True):
-            moved = set(_differing(shape, new_shape)) & set(output.free_axes)
-            output.free_axes.update(dict.fromkeys(moved, level))
+        described.append(Output(masked, free, lists_beams))
     return described
 
 
-_Shapes = list[tuple[Shape, Shape]]  # Of each output and its mask, without the batch's axis
-
-
-def _differing(shape: Shape, other: Shape) -> list[int]:
-    pairs = enumerate(zip(shape, other, strict=False), 1)
-    return [axis for axis, (size, new_size) in pairs if size is None or size != new_size]
-
-
-def _resized(feeder: Feeder, batch: Batch, levels: list[Axes]) -> _Shapes | None:
-    """The shapes once those axes are wider, or narrower for a model that has a longest row."""
-    widths = batch.widths(feeder.signature)
-    for resize in (lambda n: 2 * n + 9, lambda n: (n + 1) // 2, lambda n: n + 1) if levels else ():
-        new = widths | {level: resize(widths[level]) for level in levels}
-        with contextlib.suppress(Exception):  # Each backend refuses a shape in its own way.
-            if new != widths:
-                return _trace(feeder, batch, new)
-    return None
-
-
-def _trace(feeder: Feeder, batch: Batch, widths: dict[Axes, int]) -> _Shapes:
+def _trace(feeder: Feeder, batch: Batch, sizes: tuple[int, ...]) -> Seen:
+    """Each output is followed by its mask, or by one without steps."""
     signature, rows = feeder.signature, len(batch.x[0])
+    widths = dict(zip(signature.levels, sizes, strict=True))
     x = [
         keras.KerasTensor(
             (rows, *map(widths.get, each.levels), *part.shape[len(each.axes) + 1 :]), each.dtype
@@ -105,10 +93,9 @@ def _trace(feeder: Feeder, batch: Batch, widths: dict[Axes, int]) -> _Shapes:
     outputs, masks = compute_output_spec(
         lambda *flat: run(feeder, signature_batch(signature, flat)), *x, *lengths
     )
-    return [
-        (y.shape[1:], masks[index].shape[1:] if index in masks else ())
-        for index, y in enumerate(tree.flatten(outputs))
-    ]
+    none = keras.KerasTensor((rows,), "bool")
+    pairs = [(y, masks.get(index, none)) for index, y in enumerate(tree.flatten(outputs))]
+    return Seen(rows, list(sizes), [Spec.of(y, None) for y in tree.flatten(pairs)])
 
 
 def signature_batch(signature: ModelSignature, flat: Nest) -> Batch:

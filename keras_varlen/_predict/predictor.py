@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
-from keras import tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._checking.direct import stateful_layers
 from keras_varlen._checking.verdict import judge
-from keras_varlen._core.values import is_float, is_tensor
+from keras_varlen._core.values import is_tensor
 from keras_varlen._feeding import outputs
 from keras_varlen._feeding.examples import Batch, Examples
 from keras_varlen._feeding.feeder import Feeder
@@ -23,6 +22,7 @@ from keras_varlen._host.signature import Axes
 from keras_varlen._keras import compile_state, running, sublayers
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._predict.ladder import Planned
+from keras_varlen._reading.shapes import max_width
 from keras_varlen.data._cost import compiles
 
 Made = TypeVar("Made")
@@ -46,22 +46,18 @@ class Predictor:
     ) -> tuple[Batch, Nest, dict[int, np.ndarray]]:
         """The batch, the model's outputs for it, and their masks.
 
-        A model with a table of positions has a longest width, which shows only by an error
-        or by NaN. Where the planned width is beyond it, the batch is as wide as its rows.
+        If the model does not take the planned widths, the batch is as wide as its rows.
         """
-        widths = tuple(planned.widths.values())
-        tight = self._tight(examples, planned)
-        if tight != planned.widths and widths not in self._too_wide:
-            batch = examples.batch(*planned)
-            with contextlib.suppress(Exception):  # Any other cause raises again below.
-                results = self._call(batch)
-                if not _has_nan(results[0]):
-                    return batch, *results
-        batch = examples.batch(planned.indices, tight)
-        results = self._call(batch)
-        if tight != planned.widths and not _has_nan(results[0]):
-            self._too_wide.add(widths)
-        return batch, *results
+        batches: list[Batch] = []
+
+        def run(widths: tuple[int, ...]) -> Nest:
+            own = dict(zip(planned.widths, widths, strict=True))
+            batches.append(examples.batch(planned.indices, own))
+            return self._call(batches[-1])
+
+        widths = [tuple(each.values()) for each in (planned.widths, self._tight(examples, planned))]
+        _, (results, masks) = max_width(run, widths, self._too_wide)
+        return batches[-1], results, masks
 
     def _tight(self, examples: Examples, planned: Planned) -> dict[Axes, int]:
         """The planned widths, but none above what the longest of all examples needs."""
@@ -82,10 +78,6 @@ class Predictor:
         if key not in self._descriptions:
             self._descriptions[key] = outputs.describe(self._feeder, batch)
         return self._descriptions[key]
-
-
-def _has_nan(results: Nest) -> bool:
-    return any(is_float(y.dtype) and np.isnan(y).any() for y in tree.flatten(results))
 
 
 class _Runner(keras.Model):

@@ -1,14 +1,17 @@
-"""Finds which axes of a call's outputs vary with the widths, whatever else the call does."""
+"""Finds which widths a call takes, and which axes of its outputs vary with them."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import keras
+import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core import pure
+from keras_varlen._core.values import is_float
 from keras_varlen._keras import hooks
 from keras_varlen._reading import tracing
 from keras_varlen._reading.reader import ways_to_part
@@ -16,6 +19,8 @@ from keras_varlen._reading.tracing import Call, Spec, Trace
 
 # A slice such as `x[:, :5]` varies only among narrow rows, and a window needs wide ones.
 _WIDTHS = 2, 7, 12, 48, 64, 1024, 20_480
+
+Width = TypeVar("Width")
 
 
 class Result(NamedTuple):
@@ -32,11 +37,36 @@ class Shapes(NamedTuple):
     structure: Nest
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
+    """A call's outputs at one size."""
+
     rows: int
     widths: list[int]
     outputs: list[Spec]
-    structure: Nest
+    structure: Nest = None
+
+
+def max_width(
+    run: Callable[[Width], Nest], widths: Sequence[Width], refused: set[Width] | None = None
+) -> tuple[Width, Nest]:
+    """The first of the `widths` that a model takes, and what `run` gives for it.
+
+    A table of positions has an end, which shows only by an error or, under XLA, by NaN in an
+    array. The last width must do, so its errors are raised. `refused` remembers the others.
+    """
+    refused = set() if refused is None else refused
+    for width in (each for each in widths[:-1] if each not in refused and each != widths[-1]):
+        with contextlib.suppress(Exception):  # Any other cause raises again below.
+            if not _has_nan(results := run(width)):
+                return width, results
+    if not _has_nan(results := run(widths[-1])):
+        refused.update(each for each in widths if each != widths[-1])
+    return widths[-1], results
+
+
+def _has_nan(results: Nest) -> bool:
+    arrays = (y for y in tree.flatten(results) if isinstance(y, np.ndarray))
+    return any(is_float(y.dtype) and np.isnan(y).any() for y in arrays)
 
 
 def shapes_of(call: Call) -> Shapes:
@@ -70,22 +100,26 @@ def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
     return [*([] if has_ties else ways_to_part(specs)), shared, tied(specs)]
 
 
-def _traced(call: Call) -> Iterator[_Seen]:
+def _traced(call: Call) -> Iterator[Seen]:
     for index, width in enumerate(_WIDTHS):
         found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
         if isinstance(found, Trace):
-            yield _Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
+            yield Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
 
 
-def _symbolic(call: Call, rows: int, width: int) -> _Seen:
+def _symbolic(call: Call, rows: int, width: int) -> Seen:
     widths = call.widths(width)
     inputs = [keras.KerasTensor(spec.sized(rows, widths), spec.dtype) for spec in call.specs]
     with hooks.any_sizes(call.operations):
         outputs = call.function(inputs, False)
-    return _Seen(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
+    return Seen(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
 
 
-def _compared(specs: Sequence[Spec], seen: list[_Seen]) -> Shapes:
+def _compared(specs: Sequence[Spec], seen: list[Seen]) -> Shapes:
+    return Shapes(specs, results_of(seen), tree.map_structure(lambda _: 0, seen[0].structure))
+
+
+def results_of(seen: list[Seen]) -> list[Result]:
     widths = list(zip(*(each.widths for each in seen), strict=True))
 
     def result(*same: Spec) -> Result:
@@ -97,5 +131,4 @@ def _compared(specs: Sequence[Spec], seen: list[_Seen]) -> Shapes:
         free = {a: widths.index(sizes[a]) if sizes[a] in widths else None for a in varying if a}
         return Result(same[0].shape, same[0].dtype, has_rows, free, same[0].has_logits)
 
-    results = list(map(result, *(each.outputs for each in seen)))
-    return Shapes(specs, results, tree.map_structure(lambda _: 0, seen[0].structure))
+    return list(map(result, *(each.outputs for each in seen)))

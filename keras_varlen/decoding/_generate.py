@@ -21,6 +21,7 @@ from keras_varlen._feeding.rules import read_examples
 from keras_varlen._keras import sublayers
 from keras_varlen._predict.ladder import rounded_rows, rounded_width
 from keras_varlen._predict.predictor import kept_with
+from keras_varlen._reading.shapes import max_width
 from keras_varlen._stream.machine import Machine
 from keras_varlen._stream.stream import program_of
 from keras_varlen.decoding._loop import Loop
@@ -175,14 +176,7 @@ class _Generator:
         """A rounded length, unless the model's table of positions ends before that."""
         check_count("prompt length + max_new_tokens", needed, 1, limits.DECODED_STEPS)
         rounded = -(-needed // _ROUNDING) * _ROUNDING
-        if rounded not in self._too_long:
-            try:
-                self._machine(rounded)
-                return rounded
-            except ValueError:  # Any other cause raises again below.
-                self._too_long.add(rounded)
-        self._machine(needed)
-        return needed
+        return max_width(self._machine, (rounded, needed), self._too_long)[0]
 
     def _compile(self, length: int, way: _Way) -> Callable[..., Any]:
         if self._machine(length).has_strides:
