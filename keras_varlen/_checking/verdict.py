@@ -82,14 +82,14 @@ def model_call(
             each.dtype,
             len(each.axes) + 1 if each.axes and is_masked else 0,
             tuple(numbers[level] for level in each.levels),
-            is_zeroed=is_filled and not each.padding_value,
-            is_raw=each.padding_value is not None,
+            is_zeroed=is_filled,
+            sentinel=each.padding_value,
         )
 
     def lengths(level: Axes) -> Spec:
         outer = (numbers[level[:1]],) if len(level) > 1 else ()
         shape = (None, *[signature.fixed_width(level[:1])] * len(outer))
-        return Spec(shape, "int32", axes=outer, is_lengths=True)
+        return Spec(shape, "int32", axes=outer, length_of=numbers[level])
 
     def function(tensors: list[Tensor], training: bool) -> Nest:
         rest = iter(tensors[len(data) :])

@@ -10,11 +10,13 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
+from keras_varlen._engine.grouping.job import UnfitError
+from keras_varlen._engine.grouping.whole import IN_PLACE, Whole
 from keras_varlen._graph.kinds import has_own_mask
 from keras_varlen._keras import get_mask, hooks
-from keras_varlen._reading import Spec
+from keras_varlen._reading import Call, Reading, Spec, read_wrapped
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
-from keras_varlen.layers._front import in_front
 from keras_varlen.layers._stepwise import KeepMask
 
 
@@ -22,9 +24,9 @@ from keras_varlen.layers._stepwise import KeepMask
 class Shielded(KeepMask):
     """Runs a layer on each row's valid steps, moved to the front and followed by a filler.
 
-    `axes`, `places`, `filler` and `hands_masks` are those of `in_front`. With `aligns`, inputs on
-    one axis hold the same steps in different places, as after a window that has moved them to the
-    front. The steps then go where the first of those inputs has them.
+    `axes`, `places`, `filler`, `hands_masks` and `lends_rows` are those of `Whole`. With `aligns`,
+    inputs on one axis hold the same steps in different places, as after a window that has moved
+    them to the front. The steps then go where the first of those inputs has them.
     """
 
     def __init__(
@@ -35,13 +37,17 @@ class Shielded(KeepMask):
         filler: str | None = None,
         aligns: bool = False,
         hands_masks: bool = False,
+        lends_rows: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(layer, **kwargs)
         self.axes, self.places = tuple(axes), tuple(places)
         self.filler, self.aligns, self.hands_masks = filler, aligns, hands_masks
+        self.lends_rows = lends_rows
         reduces = all(place is None for place in places)
-        self.time_behaviour = "stepwise" if filler is None else "reduction" if reduces else "global"
+        self.time_behaviour = (
+            "stepwise" if filler in IN_PLACE else "reduction" if reduces else "global"
+        )
 
     def call(self, inputs: Nest, mask: Nest = None, training: bool | None = None) -> Nest:
         tensors = tree.flatten(inputs)
@@ -61,8 +67,29 @@ class Shielded(KeepMask):
                 for index in others:
                     tensors[index] = _aligned(tensors[index], masks[index], masks[first])
                     masks[index] = masks[first]
-        run = functools.partial(self._run_layer, inputs, training)
-        return in_front(run, tensors, masks, self.axes, self.places, self.filler, self.hands_masks)
+        whole = Whole(self.axes, self.places, self.filler, self.hands_masks, self.lends_rows)
+        reading = self._reading(inputs, tensors, masks) if _inner.adds_up(self.layer) else None
+        return self._run_whole(whole, reading, inputs, training, tensors, masks)
+
+    def _reading(self, structure: Nest, tensors: list[Tensor], masks: list[Any]) -> Reading:
+        """A config does not say where the steps are in what the layer adds up."""
+        if not self._known:
+            rank = max(len(mask.shape) for mask in masks if mask is not None)
+
+            def spec(x: Tensor, mask: Tensor | None, axis: int | None) -> Spec:
+                own = Spec.of(x, mask if self.hands_masks else None)
+                levels = () if axis is None else (2 * axis, 2 * axis + 1)[: rank - 1]
+                is_mask = len(x.shape) == 2 and "float" not in own.dtype and not self.hands_masks
+                return own._replace(axes=levels, is_mask=is_mask and len(tensors) > 1)
+
+            specs = list(map(spec, tensors, masks, self.axes))
+            call = Call(functools.partial(self._call, structure), specs, [self.layer])
+            self._known[""] = read_wrapped(call)
+        found = self._known[""]
+        assert isinstance(found, Reading)
+        if found.problem:
+            raise UnfitError(f"{found.finding}. Convert the original again")
+        return found
 
     def _with_masks(self, outputs: Nest, structure: Nest, specs: list[Spec]) -> Nest:
         rank = max(spec.mask_rank for spec in specs) or 2 * has_own_mask(self.layer)
@@ -85,7 +112,7 @@ class Shielded(KeepMask):
         return tree.map_structure(fresh, outputs)
 
     def get_config(self) -> dict[str, Any]:
-        names = "axes", "places", "filler", "aligns", "hands_masks"
+        names = "axes", "places", "filler", "aligns", "hands_masks", "lends_rows"
         return super().get_config() | {name: getattr(self, name) for name in names}
 
     @classmethod

@@ -22,6 +22,7 @@ class Effects(NamedTuple):
     seeds: list[keras.Variable]  # Those that it drew from
     losses: list[Tensor]
     borrowed: list[keras.Variable]  # Those that it read although it was given no value for them
+    written: Sequence[Tensor] = ()  # The new values of the updated variables
 
 
 class _Scope(keras.StatelessScope):
@@ -62,10 +63,12 @@ def call(
         result = function()
     changed = [v for v in variables if scope.state_mapping[id(v)] is not before[id(v)]]
     updated = [v.path for v in changed if not is_seed(v)]
+    written = [scope.state_mapping[id(v)] for v in changed if not is_seed(v)]
+    written += [x for key, x in scope.state_mapping.items() if key not in before]
     if len(scope.state_mapping) > len(before):
         updated.append("a variable or a seed that it does not own")
     seeds = [v for v in changed if is_seed(v)]
-    return result, Effects(updated, seeds, scope.losses, list(scope.borrowed.values()))
+    return result, Effects(updated, seeds, scope.losses, list(scope.borrowed.values()), written)
 
 
 def advance(seeds: Sequence[keras.Variable]) -> None:

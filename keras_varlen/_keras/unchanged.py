@@ -15,22 +15,24 @@ _BUFFERS = "_buffers"  # Where torch keeps what `register_buffer` is given
 
 
 @contextlib.contextmanager
-def unchanged(operations: Iterable[Any]) -> Iterator[None]:
+def unchanged(operations: Iterable[Any]) -> Iterator[dict[Any, Any]]:
     """On leaving, each built layer of a user has the attributes that it had before.
 
     A layer that has built itself or gained a sublayer keeps all, as its first real call would.
+    The dict then holds each value that had replaced another, under a key for its place.
     """
     layers = (x for each in operations if isinstance(each, keras.Layer) for x in sublayers(each))
     before = [
         (layer, _parts(layer), list(_contents(vars(layer), _DEPTH)))
         for layer in {id(x): x for x in layers if x.built and author(x) == "user"}.values()
     ]
+    removed: dict[Any, Any] = {}
     try:
-        yield
+        yield removed
     finally:
         for layer, parts, contents in before:
             for holder, held in contents if _parts(layer) == parts else ():
-                _put_back(holder, held)
+                removed |= _put_back(holder, held)
 
 
 @functools.cache
@@ -61,18 +63,21 @@ def _is_plain_object(value: Any) -> bool:
     return is_state and not is_keras and not isinstance(value, type(keras))
 
 
-def _put_back(holder: Any, held: Any) -> None:
+def _put_back(holder: Any, held: Any) -> dict[Any, Any]:
     if isinstance(held, list):
-        if len(holder) != len(held) or any(a is not b for a, b in zip(holder, held, strict=True)):
+        if list(map(id, holder)) != list(map(id, held)):
             holder[:] = held
-        return
+        return {}
+    removed = {}
     for name in [*holder, *held]:
         if name in _keras_own() or _is_hook(holder.get(name)) or _is_hook(held.get(name)):
             continue
-        if name not in held:
+        if name in holder and name not in held:
             del holder[name]
-        elif holder.get(name, holder) is not held[name]:
+        elif name in held and holder.get(name, holder) is not held[name]:
+            removed[id(holder), repr(name)] = holder.get(name)
             holder[name] = held[name]
+    return removed
 
 
 def _is_hook(value: Any) -> bool:

@@ -2,10 +2,11 @@
 
 `tracing.py` traces the call at one size, with `stand_ins.py` for the layers whose behaviour is
 known. `flow.py` follows the steps through two such traces. `reader.py` chooses the sizes and
-gives the verdict. `trial.py` may refute the one kind of verdict that rests on trust.
+gives the verdict.
 """
 
-from keras_varlen._reading.reader import Output, Reading, adds_up, read, read_wrapped
+from keras_varlen._reading.reader import adds_up, read, read_wrapped
+from keras_varlen._reading.reading import Output, Reading
 from keras_varlen._reading.stand_ins import (
     call_new,
     declared,

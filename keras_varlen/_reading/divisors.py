@@ -24,7 +24,7 @@ def added_losses(call: Call, training: bool) -> list[tuple[Any, Over]]:
     """
     own = {time: spec.shape[axis] for spec in call.specs for axis, time in spec.time_axes.items()}
     fixed = [own.get(time) or width for time, width in enumerate(call.widths(_WIDTHS[0]))]
-    for widths in (fixed, *map(call.widths, _WIDTHS[1:])):
+    for widths in (fixed, *map(call.widths, filter(call.may_need, _WIDTHS[1:]))):
         if isinstance(wide := trace(call, 5, widths, training), Trace) and not wide.is_thin:
             narrow = trace(call, 3, widths, training) if wide.added else None
             return _divisors(wide, narrow) if isinstance(narrow, Trace) else []
@@ -36,7 +36,7 @@ def _masks(value: Value, widths: list[int]) -> set[Over]:
     found: set[Over] = set()
     pending, seen = [value], {value}
     for each in pending:
-        if each.kind == "given" and each.detail.knows_mask:
+        if each.kind == "given" and (each.detail.is_mask or each.detail.length_of):
             sizes = each.shape[-1:] if len(each.shape) > 1 else widths
             is_known = len(sizes) == 1 and sizes[0] in widths
             found.add(widths.index(sizes[0]) if is_known else "unknown")

@@ -18,7 +18,12 @@ def traces(call: Call, rows: tuple[int, int], training: bool) -> tuple[Trace, Tr
     wide, narrow = (trace(call, count, widths, training) for count in rows)
     if not (isinstance(wide, Trace) and isinstance(narrow, Trace)):
         return None
-    ends = [*narrow.outputs, *narrow.losses, *(y for _, each in narrow.calls for y in each)]
+    ends = [
+        *narrow.outputs,
+        *narrow.losses,
+        *narrow.writes,
+        *(y for _, each in narrow.calls for y in each),
+    ]
     for value, axes in _steps(ends).items():
         value.shape = [size - (axis in axes) for axis, size in enumerate(value.shape)]
     return wide, narrow._replace(widths=[width - 1 for width in widths])
@@ -33,7 +38,9 @@ def _steps(pending: list[Value]) -> dict[Value, set[int]]:
             pending += unknown
             continue
         found[pending.pop()] = set(y.detail.steps if y.kind == "given" else ())
-        for x, routes in zip(y.operands, y.routes, strict=True):
+        for x, routes in list(zip(y.operands, y.routes, strict=True))[
+            : len(y.detail.masked) if y.kind == "given" else None
+        ]:
             for axis in found[x]:
                 route = routes[axis]
                 if route is None:
@@ -51,7 +58,7 @@ def _unrouted(x: Value, axis: int, y: Value) -> list[int]:
         return [a for a, pair in enumerate(zip(y.shape, spans, strict=True)) if pair == wanted]
     is_alike = list(y.shape[axis : axis + 1]) == [x.shape[axis]]
     if y.kind == "given":  # A stand-in may change their number.
-        is_masked = y.detail.is_zeroed and len(y.shape) > axis
+        is_masked = y.detail.padding is not None and len(y.shape) > axis
         is_sequence = len(y.shape) > axis + 1 and y.shape[axis] > 1
         return [axis] * (is_masked or is_sequence or (is_alike and len(x.shape) == len(y.shape)))
     return [axis] * (is_alike and len(x.shape) == len(y.shape))

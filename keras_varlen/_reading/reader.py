@@ -1,21 +1,26 @@
 """Traces a call at several sizes, and says what all of them show."""
 
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import keras
 from keras import tree
 
 from keras_varlen._backend.programs.values import Value
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Tensor
 from keras_varlen._core import pure
 from keras_varlen._keras import takes_training
-from keras_varlen._reading import fixed, tracing, trial
-from keras_varlen._reading.flow import AHEAD, SIZES, Flow
+from keras_varlen._reading import fixed, tracing
+from keras_varlen._reading.flow import Flow, Padding
+from keras_varlen._reading.layouts import Layout, layout_of
+from keras_varlen._reading.marks import AHEAD, SIZES, varying
+from keras_varlen._reading.reading import Output, Place, Reading
+from keras_varlen._reading.stand_ins import origin
 from keras_varlen._reading.tracing import Call, Spec, Trace, Untraceable
 
 # The first pair of widths that the call takes is read first. Both are small, as a loop over the
@@ -23,77 +28,8 @@ from keras_varlen._reading.tracing import Call, Spec, Trace, Untraceable
 _PAIRS = (7, 12), (48, 64), (960, 1024), (16_000, 20_480)
 # A threshold lies between the narrowest and the widest, such as `x[:, -48_000:]` on a waveform.
 _NARROWEST, _WIDEST = 2, (2**20 + 7, 10_007, 1009, 127, 31)
-
-Place = int | Literal["front", "own", "elsewhere"] | None
-"""Where an output's steps are. A number is that axis of time of the inputs. Steps of its own are
-at the `"front"` of each row if a mask says so, and otherwise `"own"`. With `"elsewhere"`, its
-rows are not on axis 0, or its steps not on axis 1 alone. With None, it has a value for each row."""
-
-
-class Output(NamedTuple):
-    place: Place
-    dtype: str
-    mask_rank: int  # Of the mask that it carries, or 0
-    levels: int  # Its number of axes of time
-    has_logits: bool = False
-    has_data: bool = True  # False if positions alone decide it
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a call does. Unless there is a `problem`, right padding cannot change its results."""
-
-    specs: Sequence[Spec]  # With the axes of time that the call lets differ
-    problem: str | None = None  # Completes a sentence that starts with the last of `path`
-    path: tuple[Any, ...] = ()  # The operation with the problem, after those that it is inside
-    lag: float = 0  # How many earlier steps a step reads. Infinite if it may know its place.
-    looks_back: bool = False  # Whether it reads the data of those steps, and not only its place
-    mixes: bool = False  # Whether it mixes steps under the mask, or sums the zeros of the padding
-    trusts: bool = False  # Whether that is exact only if a layer uses its mask rightly
-    takes_mask: bool = False
-    is_fixed: bool = False  # Whether it takes only the widths of `specs`
-    outputs: list[Output] = field(default_factory=list)  # Empty if it cannot be traced
-    structure: Nest = None
-    effects: list[pure.Effects] = field(default_factory=list)  # Of inference, then of training
-
-    @property
-    def is_stepwise(self) -> bool:
-        """Whether each output step reads that step of its row alone, wherever it stands."""
-        return self.is_causal and not self.lag
-
-    @property
-    def is_causal(self) -> bool:
-        in_place = all(isinstance(each.place, int) for each in self.outputs)
-        return not self.problem and not self.mixes and in_place
-
-    @property
-    def runs_in_front(self) -> bool:
-        """Whether it is exact on rows whose valid steps come first, with zeros after them."""
-        is_placed = all(each.place not in ("own", "elsewhere") for each in self.outputs)
-        is_deep = any(len(spec.axes) > 1 for spec in self.specs)  # Only axis 1 can be moved.
-        return not self.problem and is_placed and not (is_deep and self.lag)
-
-    def numbered(self) -> tuple[list[int | None], list[Place]]:
-        """The time axis of each input and the place of each output, with axes numbered from 0."""
-        axes = [spec.axes[0] if spec.axes else None for spec in self.specs]
-        used = list(dict.fromkeys(axis for axis in axes if axis is not None))
-        places = [each.place for each in self.outputs]
-        return (
-            [None if axis is None else used.index(axis) for axis in axes],
-            [used.index(place) if isinstance(place, int) else place for place in places],
-        )
-
-    @property
-    def finding(self) -> str:
-        """The problem, with the operation that has it."""
-        problem = self.problem or "moves steps, and gives no mask that says where"
-        if not self.path:
-            return f"it {problem}"
-        *outer, last = self.path
-        kind = "layer" if isinstance(last, keras.Layer) else "operation"
-        inside = [each for each in outer if not isinstance(each, keras.Function | keras.Sequential)]
-        within = f" inside {inside[-1].name!r}" if inside else ""
-        return f"{kind} {last.name!r} ({type(last).__name__}){within} {problem}"
+_PADDINGS: tuple[Padding, ...] = "anything", "zeros", "a valid step"  # The cheapest first
+_SINGULAR = "may have no value or no derivative in the padding"
 
 
 def read(
@@ -103,19 +39,31 @@ def read(
     rows: bool = True,
     steps: bool = True,
     losses: bool = True,
+    paddings: Sequence[Padding] = ("as given",),
 ) -> Reading:
     """Reads a call.
 
     Args:
         call: What to read. Its layers must be built.
-        training: The values of `training` at which to read it.
+        training: The values of `training` at which to read it. With True, gradients count too.
         rows: Whether to read along the rows. Otherwise their number stays the same.
         steps: Whether to read along time. Otherwise the widths stay the same.
-        losses: Whether what it gives to `add_loss` counts as a result.
+        losses: Whether what it gives to `add_loss` or puts into a variable counts as a result.
+        paddings: What the padding may be made to hold. The first that is exact is chosen.
     """
+    reader = _Reader(call, rows, steps, losses, True in training)
     if call.owners and not any(map(takes_training, call.operations)):
         training = training[:1]
-    return pure.outside_traces(lambda: _Reader(call, rows, steps, losses).reading(training))
+
+    def best() -> Reading:
+        found = {}
+        for padding in paddings:
+            found[padding] = reading = reader.reading(training, padding)
+            if reading.problem in (None, SIZES) or not reading.outputs:
+                return reading
+        return found.get("zeros", reading)
+
+    return pure.outside_traces(best)
 
 
 def read_wrapped(call: Call, parts: bool = False) -> Reading:
@@ -125,13 +73,12 @@ def read_wrapped(call: Call, parts: bool = False) -> Reading:
     """
 
     def tried(specs: Sequence[Spec]) -> Reading:
-        found = read(replace(call, specs=specs))
+        # A wrapper could not tell a mask of floats from the data that it fills.
+        paddings = _PADDINGS[: 2 if any(s.is_mask and "float" in s.dtype for s in specs) else 3]
+        found = read(replace(call, specs=specs), paddings=paddings)
         if parts and not (found.is_causal and len(found.outputs) == 1):
-            finer = (read(replace(call, specs=each)) for each in ways_to_part(specs))
+            finer = (read(replace(call, specs=s), paddings=paddings) for s in ways_to_part(specs))
             found = next((each for each in finer if each.outputs and not each.is_fixed), found)
-        if found.trusts and not found.problem and not found.is_fixed:
-            refuted = pure.outside_traces(lambda: trial.refutes(replace(call, specs=found.specs)))
-            found = replace(found, problem=refuted, path=tuple(call.owners[:1]))
         return found
 
     found = tried(call.specs)
@@ -149,7 +96,7 @@ def adds_up(function: Callable[[Tensor], Tensor], spec: Spec) -> bool:
         a, b = (tracing.trace(call, *size, False) for size in ((131, [1009, 67]), (2, [3, 4])))
         if not (isinstance(a, Trace) and isinstance(b, Trace)):
             return False
-        return Flow(131).is_total(a.outputs[0], b.outputs[0], len(spec.axes))
+        return Flow(a, b).is_total(a.outputs[0], b.outputs[0], len(spec.axes))
 
     return pure.outside_traces(check)
 
@@ -171,25 +118,31 @@ def ways_to_part(specs: Sequence[Spec]) -> list[list[Spec]]:
 
 
 class _Reader:
-    def __init__(self, call: Call, rows: bool, steps: bool, losses: bool) -> None:
-        self._call, self._rows, self._steps, self._losses = call, rows, steps, losses
-        self._found = Reading(call.specs)
+    def __init__(self, call: Call, rows: bool, steps: bool, losses: bool, gradients: bool) -> None:
+        self._call, self._rows, self._steps = call, rows, steps
+        self._losses, self._gradients = losses, gradients
+        self._trace = functools.cache(self._traced)
 
-    def reading(self, flags: Sequence[bool]) -> Reading:
+    def reading(self, flags: Sequence[bool], padding: Padding) -> Reading:
+        self._found = Reading(self._call.specs, padding=padding)
         for training in flags:
             self._read(training)
             if self._found.problem:
                 break
         return self._found
 
-    def _trace(self, rows: int, width: int, training: bool) -> Trace | Untraceable:
-        widths = self._call.widths(width)
-        return tracing.trace(self._call, rows if self._rows else 3, widths, training)
+    def _traced(self, rows: int, width: int, training: bool) -> Trace | Untraceable:
+        widths = self._call.widths(width) if width > 1 else [1] * len(self._call.widths(1))
+        return tracing.trace(
+            self._call, rows if self._rows else 3, widths, training, self._gradients
+        )
 
     def _read(self, training: bool) -> None:
         failures: list[Any] = []
         traced = None
         for low, high in _PAIRS:
+            if not (traced or self._call.may_need(high)):
+                break
             first = self._trace(5, high, training)
             low = low if self._steps else high
             second = first if isinstance(first, Untraceable) else self._trace(3, low, training)
@@ -204,15 +157,19 @@ class _Reader:
             return
         wide, narrow, high = traced
         self._note_outputs(wide, narrow)
-        flow = self._compare(wide, narrow)
-        # Sizes of 1 change a program harmlessly, and strides soon make them from the narrowest.
-        if not self._found.problem and not flow.mixes:
+        flow = self._compare(wide, narrow, training)
+        self._note_training(wide, narrow, flow)
+        # Strides soon make sizes of 1 from the narrowest, and those change a program harmlessly.
+        if not self._found.problem and not flow.is_opaque:
             least = self._trace(2, _NARROWEST if self._steps else high, training)
             if isinstance(least, Trace):
-                self._compare(wide, least)
+                self._compare(wide, least, training)
+            one = self._trace(2, 1, training) if self._steps and not self._found.problem else None
+            if isinstance(one, Trace) and _arithmetic(one) != _arithmetic(wide):
+                self._found = replace(self._found, problem=SIZES)
         for width in self._widest(high, flow) if not self._found.problem else ():
             if isinstance(most := self._trace(131, width, training), Trace):
-                self._compare(most, wide)
+                self._compare(most, wide, training)
                 break
 
     def _read_fixed(self, training: bool, failure: Untraceable) -> None:
@@ -228,7 +185,7 @@ class _Reader:
             return
         self._found = replace(self._found, is_fixed=True, lag=math.inf)
         self._note_outputs(*pair)
-        self._compare(*pair)
+        self._note_training(*pair, self._compare(*pair, training))
 
     def _widest(self, above: int, flow: Flow) -> list[int]:
         """The widths to try in turn. A table of positions ends at one of its own sizes.
@@ -247,7 +204,7 @@ class _Reader:
         return sorted({int(size) for size in sizes if above < size <= most}, reverse=True)
 
     def _note_outputs(self, wide: Trace, narrow: Trace) -> None:
-        found, flow = self._found, Flow(wide.rows)
+        found, flow = self._found, Flow(wide, narrow, self._found.padding)
         pairs = zip(wide.outputs, narrow.outputs, tracing.specs_of(wide), strict=False)
         outputs = [
             Output(
@@ -267,30 +224,131 @@ class _Reader:
             effects=[*found.effects, wide.effects],
         )
 
-    def _compare(self, wide: Trace, narrow: Trace) -> Flow:
-        flow, found = Flow(wide.rows), self._found
-        ours, theirs = ([*t.outputs, *(t.losses if self._losses else [])] for t in (wide, narrow))
-        problem, lag = None if len(ours) == len(theirs) else SIZES, found.lag
-        for pair in zip(ours, theirs, strict=False):
-            fact = flow.fact(*pair)
-            problem = problem or fact.problem or _at_the_end(fact.marks, wide)
-            lag = max(lag, flow.lag, *(mark.lag for mark in fact.marks))
+    def _compare(self, wide: Trace, narrow: Trace, training: bool) -> Flow:
+        found = self._found
+        # Rows meet in a loss or a statistic, and in outputs that training normalises by one.
+        pooled = Flow(wide, narrow, found.padding, pools_rows=True)
+        is_normalised = training and wide.writes and found.padding != "as given"
+        flow = pooled if is_normalised else Flow(wide, narrow, found.padding)
+        problem, lag = None, found.lag
+        names = "outputs", *("losses", "writes") * self._losses
+        results = {name: (getattr(wide, name), getattr(narrow, name)) for name in names}
+        # An attribute with steps is a table, or scores to look at later. Any other may be state.
+        kept = [
+            k
+            for k, x in wide.kept.items()
+            if k in narrow.kept and list(x.shape) == list(narrow.kept[k].shape)
+        ]
+        results["kept"] = [wide.kept[k] for k in kept], [narrow.kept[k] for k in kept]
+        for name, (ours, theirs) in results.items():
+            problem = problem or (None if len(ours) == len(theirs) else SIZES)
+            for pair in zip(ours, theirs, strict=False):
+                fact = (flow if name == "outputs" else pooled).fact(*pair)
+                problem = problem or fact.problem or _at_the_end(fact.marks)
+                if name in ("losses", "writes") and not all(mark.is_row for mark in fact.marks):
+                    is_sum = name == "losses" and fact.pads_with(0)  # Keras adds its entries up.
+                    problem = problem or (None if is_sum else f"counts padding in its {name}")
+                lag = max(lag, flow.lag, pooled.lag, *(mark.lag for mark in fact.marks))
+        if self._gradients and (flow.hazards or pooled.hazards):
+            problem = problem or f"{_SINGULAR}, in `{[*flow.hazards, *pooled.hazards][0].name}`"
+        problem = problem or _own_gradients(wide, narrow, found.padding)
         self._found = replace(
             found,
             problem=problem,
             lag=lag,
             looks_back=found.looks_back or flow.looks_back,
-            mixes=found.mixes or flow.mixes,
-            trusts=found.trusts or flow.trusts,
-            takes_mask=found.takes_mask or flow.reads_mask or wide.hands_masks,
+            mixes=found.mixes or flow.mixes or pooled.mixes,
+            trusts=found.trusts or flow.is_declared,
+            takes_mask=found.takes_mask or flow.reads_mask or pooled.reads_mask or wide.hands_masks,
             path=(problem and _culprit(wide, narrow, flow)) or tuple(self._call.owners[:1]),
         )
+        flow.most_steps = min(flow.most_steps, pooled.most_steps)
         return flow
 
+    def _note_training(self, wide: Trace, narrow: Trace, flow: Flow) -> None:
+        """Finds what else a wrapper must do, so that gradients and statistics are exact."""
+        found = self._found
+        if found.problem or found.padding == "as given":
+            return
+        layouts = dict(found.layouts)
+        for path, layout, is_known in _layouts(wide, narrow, flow):
+            if not is_known or layouts.setdefault(id(path[-1]), layout) != layout:
+                problem = "has statistics or a penalty over steps that no mask describes"
+                self._found = replace(found, problem=problem, path=path)
+                return
+        empty = Flow(wide, narrow, found.padding, pools_rows=True, is_empty=True)
+        for pair in zip(wide.outputs + wide.losses, narrow.outputs + narrow.losses, strict=True):
+            empty.fact(*pair) if found.mixes or found.lag else None
+        self._found = replace(
+            found, layouts=layouts, lends_rows=found.lends_rows or bool(empty.hazards)
+        )
+        is_deep = any(len(spec.axes) > 1 for spec in found.specs)
+        if empty.hazards and (wide.losses or wide.writes or is_deep):  # A lent row would count.
+            self._found = replace(
+                found, problem=f"{_SINGULAR} of an empty row, in `{empty.hazards[0].name}`"
+            )
 
-def _at_the_end(marks: Any, trace: Trace) -> str | None:
+
+def _own_gradients(wide: Trace, narrow: Trace, padding: Padding) -> str | None:
+    """Why padding may change a gradient that the call defines. That of a weight pools the rows."""
+    flows = [Flow(wide, narrow, padding, pools_rows) for pools_rows in (True, False)]
+    for pair in zip(wide.gradients, narrow.gradients, strict=False):
+        flow = flows[bool(varying(*pair))]
+        fact = flow.fact(*pair)
+        if problem := fact.problem or _at_the_end(fact.marks) or (flow.hazards and _SINGULAR):
+            return f"has a gradient of its own, which {problem}"
+    return None if len(wide.gradients) == len(narrow.gradients) else SIZES
+
+
+def _layouts(wide: Trace, narrow: Trace, flow: Flow) -> Iterator[tuple[Any, Layout | None, bool]]:
+    """For each layer that adds up a tensor: its path, the layout, and whether that will do."""
+    for index, ((path, values), (_, others)) in enumerate(
+        zip(wide.calls, narrow.calls, strict=False)
+    ):
+        *outer, layer = path
+        folds = [origin(each) for each in outer if isinstance(each, keras.layers.TimeDistributed)]
+        normalises = isinstance(layer, keras.layers.BatchNormalization)
+        if (
+            not (normalises or getattr(layer, "activity_regularizer", None))
+            or "keras_varlen" in folds
+        ):
+            continue
+        for pair in zip(values, others, strict=False):
+            fact = flow.fact(*pair)
+            layout = None if fact.problem or folds else layout_of(fact.marks, wide.widths)
+            if index in wide.masked and not folds and (layout is None or values[1:]):
+                yield path, None, True
+            else:
+                yield path, layout, layout is not None
+
+
+def _arithmetic(trace: Trace) -> set[Any]:
+    """What is done to the data. Sizes of 1 change the rest of a program, but never this."""
+    has_data: dict[Value, bool] = {}
+    pending, found = [*trace.outputs, *trace.losses], set()
+    while pending:
+        if unknown := [x for x in pending[-1].operands if x not in has_data]:
+            pending += unknown
+            continue
+        value = pending.pop()
+        has_data[value] = value.kind == "given" or any(map(has_data.get, value.operands))
+        is_elementwise = has_data[value] and value.op and not value.labels
+        if is_elementwise and value.op not in _NOT_ARITHMETIC and "float" in value.dtype:
+            numbers = [
+                x.detail.item() for x in value.operands if x.kind == "constant" and not x.shape
+            ]
+            found.add((value.op, repr(numbers)) if numbers or value.op != "mul" else None)
+    return (found - {None}) | {
+        sum(value.kind == "given" and not value.detail.is_mask for value in has_data)
+    }
+
+
+_NOT_ARITHMETIC = "cast", "convolution", "cumsum", "join", "move", "pad", "where"
+
+
+def _at_the_end(marks: Any) -> str | None:
     """What may hold of a value on the way, but not of a result."""
-    if any(mark.axis == 0 and mark.size == trace.rows and mark.lag for mark in marks):
+    if any(mark.axis == 0 and mark.is_row and mark.lag for mark in marks):
         return "tells the rows apart by their place"
     return AHEAD if any(mark.ahead > 0 for mark in marks) else None
 
@@ -314,7 +372,7 @@ def _place(y: Value, other: Value, mask_rank: int, wide: Trace, narrow: Trace, f
 def _culprit(wide: Trace, narrow: Trace, flow: Flow) -> tuple[Any, ...]:
     """The first call to end with a problem. If it only reads ahead, a later one may undo that."""
     calls = list(zip(wide.calls, narrow.calls, strict=False))
-    for shows in (lambda fact: fact.problem, lambda fact: _at_the_end(fact.marks, wide)):
+    for shows in (lambda fact: fact.problem, lambda fact: _at_the_end(fact.marks)):
         for (path, values), (_, others) in calls:
             if any(shows(flow.fact(*pair)) for pair in zip(values, others, strict=False)):
                 return path

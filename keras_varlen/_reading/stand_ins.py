@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -21,12 +22,11 @@ from keras_varlen._keras import (
     get_mask,
     has_logits,
     hooks,
-    logits_of,
     set_mask,
     sublayers,
     with_logits,
 )
-from keras_varlen._reading.flow import Given
+from keras_varlen._reading.facts import Given
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 ATTENTION = (
@@ -94,7 +94,11 @@ def stand_in(
         shape, behaviour = list(y.shape), "causal" if is_causal else "global"
         routes = [_routes(None, behaviour, x.shape, shape, False, is_told) for x in tensors]
         is_mask = dtype_of(y) == "bool" and all(len(x.shape) < 2 for x in tensors)
-        given = Given((is_told,) * len(tensors), is_zeroed=is_zeroed, knows_mask=is_mask)
+        given = Given(
+            (is_told,) * len(tensors),
+            padding=0 if is_zeroed else None,
+            is_mask=is_mask and is_zeroed,
+        )
         blank = tracer.blank(shape, dtype_of(y))
         stand_ins.definitions.append(Definition(blank, tensors, routes, given))
         return blank
@@ -130,7 +134,12 @@ class StandIns:
             return call(*args, **kwargs)
         named = by_name(call, args, kwargs)
         is_told = any(_tensors(v) for k, v in named.items() if k.endswith(("mask", "length")))
-        is_masked = is_told or any(get_mask(x) is not None for x in _tensors(named))
+        is_masked = any(
+            _tensors(v)
+            for k, v in named.items()
+            if k.endswith(("mask", "length")) and k != "attention_mask"
+        )
+        is_masked = is_masked or any(get_mask(x) is not None for x in _tensors(named))
         if origin(operation) != "user" and isinstance(operation, keras.layers.TimeDistributed):
             self.hands_masks |= is_masked
             return self._folded(operation, _tensors(named)[0], named.get("mask"))
@@ -138,29 +147,8 @@ class StandIns:
             takes_it = is_told or origin(operation) != "user"
             self.hands_masks |= is_masked and takes_it and behaviour != "stepwise"
             return self._replaced(operation, behaviour, args, kwargs, named)
-        # The weights of attention are zero at padding, which the sum that follows relies on.
-        is_weighing = isinstance(operation, keras.layers.Softmax) and is_told
-        is_weighing = is_weighing and len(_tensors(named.get("mask"))[0].shape) > 2
-        if not is_told or is_weighing or isinstance(operation, keras.Sequential | keras.Function):
-            return call(*args, **kwargs)
-        # The layer answers for what it computes from its mask, but not for what follows it.
-        self.hands_masks = True
-        masks = {
-            k: self._copy(v, True) for k, v in kwargs.items() if k.endswith(("mask", "length"))
-        }
-        return self._copy(call(*args, **kwargs | masks), False)
-
-    def _copy(self, nest: Nest, is_mask: bool) -> Nest:
-        def copy(x: Any) -> Any:
-            if not ops.is_tensor(x) or not len(x.shape):
-                return x
-            y, axes = tracer.blank(x.shape, dtype_of(x)), range(len(x.shape))
-            given = Given((False,), is_zeroed=is_mask and len(axes) == 2, knows_mask=is_mask)
-            self.definitions.append(Definition(y, [x], [list(axes)], given))
-            set_mask(y, get_mask(x))
-            return with_logits(y, logits_of(x))
-
-        return tree.map_structure(copy, nest)
+        self.hands_masks |= is_told and not isinstance(operation, keras.Sequential | keras.Function)
+        return call(*args, **kwargs)
 
     def _folded(self, wrapper: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor:
         """`TimeDistributed`, without what it does about empty rows."""
@@ -187,6 +175,14 @@ class StandIns:
         attached = [get_mask(x) for x in _tensors(named)]
         operands = [x for x in _tensors(named) if not any(x is mask for mask in attached)]
         masked, is_ours = _honoured(layer, named, operands), origin(layer) == "keras_varlen"
+        told = _tensors(
+            [x for name, x in named.items() if name.endswith("mask") and name != "attention_mask"]
+        )
+        masks = _tensors([told, attached]) if behaviour != "stepwise" or is_ours else []
+        # Lengths override a mask, and the mask of a softmax may mean other entries.
+        is_overridden = any(_tensors(x) for name, x in named.items() if name.endswith("length"))
+        masks = [] if is_overridden or isinstance(layer, keras.layers.Softmax) else masks
+        is_lookup = getattr(layer, "mask_token", None) is not None and behaviour == "stepwise"
         symbols = _symbolic_call(layer, args, kwargs)
         makes_mask = any(get_mask(y) is not None for y in tree.flatten(symbols))
         if is_ours and makes_mask and len(operands) == 1 and not hasattr(layer, "_always_masks"):
@@ -200,23 +196,31 @@ class StandIns:
             self.is_thin |= has_mask and shape[1:2] in ([0], [1])
             given = Given(
                 masked,
-                is_trusted=not is_ours,
-                is_zeroed=is_mask or (has_mask and not getattr(layer, "padding_value", 0)),
+                is_declared=not is_ours,
+                padding=0 if is_mask or is_lookup else _padding(layer) if has_mask else None,
                 is_moved=not keeps_width or getattr(layer, "go_backwards", False),
-                knows_mask=is_mask,
+                is_mask=is_mask,
+                is_raw=is_lookup,
+                is_unread=origin(layer) == "user",
             )
             y = tracer.blank(shape, symbol.dtype)
             routes = [
                 _routes(layer, behaviour, x.shape, shape, index == 0, masked[index])
                 for index, x in enumerate(operands)
             ]
-            self.definitions.append(Definition(y, operands, routes, given))
+            routes += ([None] * len(each.shape) for each in masks)
+            self.definitions.append(Definition(y, [*operands, *masks], routes, given))
             if has_mask and not is_mask:
                 own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
                 set_mask(y, result(own, is_mask=True))
             return with_logits(y, y if not is_mask and _may_give_logits(layer, operands) else None)
 
         return tree.map_structure(result, symbols)
+
+
+def _padding(layer: keras.Layer) -> float | None:
+    value = getattr(layer, "padding_value", None) or 0
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
 def _may_give_logits(layer: keras.Layer, operands: list[Tensor]) -> bool:
@@ -246,6 +250,8 @@ def _known_behaviour(layer: keras.Layer, named: dict[str, Any], is_masked: bool)
     if source == "user" or "time_behaviour" in vars(layer):
         return found
     if isinstance(layer, ATTENTION):
+        if named.get("attention_mask") is not None and not (source != "keras" and is_masked):
+            return None  # That mask may hide the padding, or the later steps, or neither.
         return "causal" if named.get("use_causal_mask") else "global"
     if source == "keras_varlen":  # Without a mask, a wrapper only calls its layer.
         is_wrapper = found is None and hasattr(layer, "layer")

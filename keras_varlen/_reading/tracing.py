@@ -1,6 +1,8 @@
 """Traces a call at one number of rows and one width for each axis of time."""
 
 import functools
+import math
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,10 +25,12 @@ from keras_varlen._keras import (
     pending_losses,
     set_mask,
 )
-from keras_varlen._reading.flow import Given
+from keras_varlen._keras.unchanged import unchanged
+from keras_varlen._reading.facts import Given
 from keras_varlen._reading.stand_ins import StandIns, reading_with
 
-_UNKNOWN_SIZE = 16
+_UNKNOWN_SIZE, _MODEST_WIDTH = 16, 1024
+OWN_STATE = "a variable of the backend's own"
 
 
 class Spec(NamedTuple):
@@ -38,10 +42,10 @@ class Spec(NamedTuple):
     # From axis 1 on, those of time have a number. Equal numbers mean equal widths.
     axes: tuple[int | None, ...] = ()
     is_zeroed: bool = True  # Whether its padding holds zeros
-    is_lengths: bool = False
+    length_of: int | None = None  # The axis of time whose valid steps it counts
     is_mask: bool = False  # Whether its values are the mask of its axis
     has_rows: bool = True
-    is_raw: bool = False  # Whether it is a model's input, in which a value may mark the padding
+    sentinel: Any = None  # The value that marks the padding, in a model's input
     has_logits: bool = False  # Whether it is an output that may come from a softmax or a sigmoid
 
     @classmethod
@@ -89,9 +93,23 @@ class Call:
     def operations(self) -> list[Any]:
         return [each for owner in self.owners for each in operations_in(owner)]
 
+    def may_need(self, width: int) -> bool:
+        """Whether to try such a width after narrower ones have failed.
+
+        A call that fails has not shown what it builds for each pair of steps. So only a
+        waveform, or a width that is declared, goes beyond a thousand steps.
+        """
+
+        def is_long(spec: Spec) -> bool:
+            is_wave = "float" in spec.dtype and math.prod(n or 1 for n in spec.shape[2:]) < 3
+            return bool(spec.axes) and (is_wave or (spec.shape[1] or 0) > _MODEST_WIDTH)
+
+        return width <= _MODEST_WIDTH or any(map(is_long, self.specs))
+
     def widths(self, width: int) -> list[int]:
         """A width of its own for each axis of time, from `width` up."""
-        times = (time for spec in self.specs for time in spec.time_axes.values())
+        times = [time for spec in self.specs for time in spec.time_axes.values()]
+        times += [spec.length_of or 0 for spec in self.specs]
         return [width + time * (width // 4 * 2 + 2) for time in range(1 + max(times, default=0))]
 
 
@@ -106,6 +124,10 @@ class Trace(NamedTuple):
     hands_masks: bool
     is_thin: bool
     added: list[tuple[Any, Value]]  # All losses, each with the operation that adds it
+    writes: list[Value]  # What it puts into variables
+    kept: dict[Any, Value]  # What its layers put into attributes that they had before
+    gradients: list[Value]  # What the gradients that it defines give
+    masked: set[int]  # The places in `calls` of those that take or give a tensor with a mask
 
 
 class Untraceable(NamedTuple):
@@ -122,11 +144,14 @@ class _Boxed:
         self.spec = Spec.of(y, own_mask(y))._replace(has_logits=has_logits(y))
 
 
-def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | Untraceable:
+def trace(
+    call: Call, rows: int, widths: list[int], training: bool, gradients: bool = False
+) -> Trace | Untraceable:
     stand_ins = StandIns(widths[0])
     running: list[Any] = []
     ended: list[tuple[tuple[Any, ...], list[Tensor]]] = []
     penalties: set[int] = set()
+    masked: set[int] = set()
     adders: list[Any] = []
     found: dict[str, Any] = {}
 
@@ -136,6 +161,8 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         usual = functools.wraps(own)(lambda *a, **k: stand_ins(operation, own, a, k))
         outputs = call.watcher(operation, usual, *args, **kwargs)
         tensors = [y for y in tree.flatten(outputs) if ops.is_tensor(y)]
+        if any(get_mask(x) is not None for x in (*tree.flatten(args)[:1], *tensors)):
+            masked.add(len(ended))
         ended.append((tuple(running), tensors))
         adders.extend([operation] * (len(pending_losses()) - len(adders)))
         if getattr(running.pop(), "activity_regularizer", None) is not None:  # Those come next.
@@ -144,12 +171,22 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         return outputs
 
     def argument(spec: Spec) -> Tensor:
-        shape, is_zeroed = spec.sized(rows, widths), spec.is_zeroed and not spec.is_lengths
-        knows_mask = spec.is_lengths or spec.is_mask
-        given = Given(is_zeroed=is_zeroed, knows_mask=knows_mask, is_raw=spec.is_raw)
-        x = stand_ins.blank(shape, spec.dtype, given._replace(steps=tuple(spec.time_axes)))
+        shape, is_data = spec.sized(rows, widths), not spec.is_mask and spec.length_of is None
+        # A string is a blank like any other, so any number may stand for one.
+        padding = float(spec.sentinel) if isinstance(spec.sentinel, numbers.Real) else 0
+        given = Given(
+            padding=padding
+            if spec.is_zeroed or spec.is_mask or spec.sentinel is not None
+            else None,
+            is_mask=spec.is_mask,
+            length_of=None if spec.length_of is None else widths[spec.length_of],
+            is_raw=spec.sentinel is not None,
+            is_input=is_data,
+            steps=tuple(spec.time_axes),
+        )
+        x = stand_ins.blank(shape, spec.dtype, given)
         if spec.mask_rank:
-            given = Given(is_zeroed=True, knows_mask=True, steps=tuple(range(1, spec.mask_rank)))
+            given = Given(padding=0, is_mask=True, steps=tuple(range(1, spec.mask_rank)))
             set_mask(x, stand_ins.blank(shape[: spec.mask_rank], "bool", given))
         return x
 
@@ -158,26 +195,46 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         state = [
             stand_ins.blank(v.shape, v.dtype, Given(is_seed=pure.is_seed(v))) for v in variables
         ]
-        with own_call(training), hooks.watching(call.operations, watched):
+        with (
+            unchanged(call.owners) as kept,
+            own_call(training),
+            hooks.watching(call.operations, watched),
+        ):
             outputs, effects = pure.call(
                 lambda: call.function(tensors, training), variables, state, 0
             )
         outputs = tree.map_structure(ops.convert_to_tensor, outputs)
         found["structure"] = tree.map_structure(_Boxed, outputs)
-        found["effects"] = effects._replace(losses=[None] * len(effects.losses))
+        found["effects"] = effects._replace(losses=[None] * len(effects.losses), written=())
         losses = list(map(ops.convert_to_tensor, effects.losses))
         blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
-        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks
+        state = list(effects.written), {str(k): x for k, x in kept.items() if ops.is_tensor(x)}
+        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks, state
         return tree.flatten(found["tensors"])
 
-    try:
-        with hooks.quiet_about_masks(), target.running_on("loop"), reading_with(stand_ins):
-            flat = iter(tracer.trace(run))
+    count = len(call.variables)
+    try:  # Weights that a layer makes now get their values as this scope ends, outside the trace.
+        with (
+            keras.StatelessScope(),
+            hooks.quiet_about_masks(),
+            target.running_on("loop"),
+            reading_with(stand_ins),
+        ):
+            program = tracer.trace(run, gradients)
     except Exception as error:  # A user's code may raise anything.
         return Untraceable(error, tuple(running))
-    outputs, losses, results, blanks = tree.map_structure(lambda _: next(flat), found["tensors"])
+    if len(call.variables) > count:
+        return trace(call, rows, widths, training, gradients)
+    flat, effects = iter(program.outputs), found["effects"]
+    if program.writes:
+        effects = effects._replace(updated=[*effects.updated, OWN_STATE])
+    outputs, losses, results, blanks, state = tree.map_structure(
+        lambda _: next(flat), found["tensors"]
+    )
     for (value, *operands), definition in zip(blanks, stand_ins.definitions, strict=True):
         value.name, value.kind, value.detail = "given", "given", definition.given
+        value.op, value.settings, value.labels, value.is_stored = "", None, (), False
+        value.dtype = dtype_of(definition.tensor)
         value.operands, value.routes = operands, definition.routes
     calls = [(path, values) for (path, _), values in zip(ended, results, strict=True)]
     return Trace(
@@ -187,10 +244,14 @@ def trace(call: Call, rows: int, widths: list[int], training: bool) -> Trace | U
         outputs,
         [loss for index, loss in enumerate(losses) if index not in penalties],
         calls,
-        found["effects"],
+        effects,
         stand_ins.hands_masks,
         stand_ins.is_thin,
         list(zip(adders, losses, strict=False)),
+        [*state[0], *program.writes],
+        state[1],
+        program.gradients,
+        masked,
     )
 
 

@@ -12,7 +12,7 @@ wrapper opens a scope, which says what counts for each layer inside it, and hook
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -35,7 +35,15 @@ from keras_varlen._keras import (
     in_symbolic_scope,
     sublayers,
 )
+from keras_varlen._reading.layouts import Layout, is_leading, valid_entries
 from keras_varlen.layers import _penalty
+
+
+class Steps(NamedTuple):
+    """Where a reading has found the steps in the tensors of some layers."""
+
+    layouts: Mapping[int, Layout | None] = {}  # As in `Reading`
+    masks: Mapping[int, Tensor] = {}  # By axis of time
 
 
 class _Scope(NamedTuple):
@@ -43,6 +51,7 @@ class _Scope(NamedTuple):
     mask: Tensor | None  # Covers the leading axes of their tensors
     least_rank: int = 0  # Tensors of a lower rank have no steps.
     time: Size = None  # If given, this many of their rows make one row outside.
+    steps: Steps = Steps()  # It overrides `mask`.
 
 
 _scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("scopes", default=())
@@ -65,6 +74,12 @@ def trace_if_unbuilt(layer: keras.Layer, call: Callable[[Nest], Nest], specs: Ne
             compute_output_spec(call, specs)
 
 
+def adds_up(layer: keras.Layer) -> bool:
+    """Whether a part of a layer has statistics or an activity penalty."""
+    normalises = keras.layers.BatchNormalization
+    return any(x.activity_regularizer or isinstance(x, normalises) for x in sublayers(layer))
+
+
 def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     """Within this, the penalty of one of our layers follows the masks on its outputs."""
     if layer.activity_regularizer is None:
@@ -73,10 +88,13 @@ def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
 
 
 def counting(
-    layer: keras.Layer, mask: Tensor, least_rank: int = 0
+    layer: keras.Layer,
+    mask: Tensor,
+    least_rank: int = 0,
+    steps: Steps = Steps(),  # noqa: B008
 ) -> contextlib.AbstractContextManager[None]:
     """Within this, `layer` and all inside it count only the steps that `mask` marks."""
-    return _opened(layer, _Scope(_ids(layer), mask, least_rank))
+    return _opened(layer, _Scope(_ids(layer), mask, least_rank, steps=steps))
 
 
 def folded(
@@ -137,7 +155,14 @@ def _counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | Non
     for scope in reversed(_scopes.get()):
         if id(layer) not in scope.layers:
             continue
-        if scope.mask is not None and len(x.shape) >= max(scope.least_rank, len(scope.mask.shape)):
+        if id(layer) in scope.steps.layouts:
+            layout = scope.steps.layouts[id(layer)]
+            if layout and not is_leading(layout):  # A mask that Keras has passed on is misplaced.
+                return _placed(layer, layout, x, scope.steps.masks)
+            masks.append(_leading(layout, scope.steps.masks) if layout else None)
+        elif scope.mask is not None and len(x.shape) >= max(
+            scope.least_rank, len(scope.mask.shape)
+        ):
             if sizes_agree(scope.mask.shape, x.shape):
                 masks.append(scope.mask)
             elif not sizes_agree(scope.mask.shape[:1], x.shape):
@@ -151,6 +176,22 @@ def _counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | Non
         if scope.time is not None:
             break  # Its mask includes those of the scopes outside, which have other rows.
     return _lengths.one_mask(masks)
+
+
+def _leading(layout: Layout, masks: Mapping[int, Tensor]) -> Tensor:
+    if len(layout) == 1:
+        return ops.any(ops.concatenate(list(map(masking.steps_of, masks.values())), 1), axis=1)
+    mask = masks[layout[1].time or 0]
+    return mask if len(layout) > 2 else masking.steps_of(mask)
+
+
+def _placed(layer: keras.Layer, layout: Layout, x: Tensor, masks: Mapping[int, Tensor]) -> Tensor:
+    if any(len(mask.shape) > 2 for mask in masks.values()):
+        raise ValueError(
+            f"Cannot keep padding out of what layer {layer.name!r} adds up, as its steps of two "
+            "levels are not on axes 1 and 2. To fold an axis, use `kv.layers.TimeDistributed`."
+        )
+    return ops.broadcast_to(valid_entries(layout, x, masks), ops.shape(x))
 
 
 def _penalty_hook(layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor) -> Tensor:
@@ -167,8 +208,15 @@ def _total(
     layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor, mask: Tensor | None
 ) -> Tensor:
     valid = _counted(layer, y, mask)
+    layouts = (scope.steps.layouts.get(id(layer)) for scope in _scopes.get())
+    if any(each and not is_leading(each) for each in layouts):
+        _penalty.require_zero_sum(layer, regularizer)
     total = regularizer(y) if valid is None else _penalty.of_valid(layer, regularizer, y, valid)
     for scope in _scopes.get() if AVERAGES_PENALTIES else ():
+        if any(p.time is not None and not p.axis for p in scope.steps.layouts.get(id(layer)) or ()):
+            # Keras divides by the size of axis 0, which here counts padding.
+            kept = ops.any(ops.reshape(valid, (ops.shape(y)[0], -1)), axis=1)
+            total = at_least_float32(total) / ops.maximum(ops.mean(ops.cast(kept, "float32")), 1e-9)
         if id(layer) in scope.layers and scope.time is not None and len(y.shape):
             total = at_least_float32(total)
             total = total * ops.cast(scope.time, total.dtype)  # Keras divides by all the rows.

@@ -39,6 +39,14 @@ def of_valid(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tens
     return ops.where(ops.any(mask), total, 0)
 
 
+def require_zero_sum(layer: keras.Layer, regularizer: Regularizer) -> None:
+    if type(regularizer) not in _SUMS_FROM_ZERO:
+        raise ValueError(
+            f"The steps of layer {layer.name!r} are not on axis 1, so padding would change its "
+            "activity penalty. Use `L1`, `L2` or `L1L2` there, or `kv.layers.Unpadded`."
+        )
+
+
 def _require_sum(layer: keras.Layer, regularizer: Regularizer, spec: Spec) -> None:
     """Reads, once for a layer, that a batch's penalty is the sum of its steps'."""
     if _sums.get(layer) is not regularizer and not adds_up(regularizer, spec):

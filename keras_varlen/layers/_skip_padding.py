@@ -10,9 +10,10 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine import grouping
 from keras_varlen._engine.grouping import cost
-from keras_varlen._engine.grouping.job import UnfitError
+from keras_varlen._engine.grouping.job import UnfitError, refuse_updates
 from keras_varlen._keras import get_mask, hooks, in_symbolic_scope, map_predictions
 from keras_varlen._reading import Call, Reading, read_wrapped
+from keras_varlen._reading.tracing import OWN_STATE
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._unpadded import Regrouping
@@ -63,6 +64,8 @@ class SkipPadding(Regrouping):
                 "`keras.Input((None, features))`. An argument that has no mask is taken for a "
                 "value for each row, and is not cropped"
             )
+        if any(OWN_STATE in each.updated for each in found.effects):
+            refuse_updates(found.effects[-1]._replace(updated=[OWN_STATE]))
         return found if found.runs_in_front else self._without_padding(call, found)
 
     def _run(

@@ -1,7 +1,7 @@
 """The wrapper that keeps the mask round a layer that would drop it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,11 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._engine.grouping import exact
+from keras_varlen._engine.grouping.whole import Whole
 from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Call, Output, Reading, Spec, declared, read_wrapped
+from keras_varlen._reading.flow import Padding
 from keras_varlen.layers import _inner
-from keras_varlen.layers._front import in_front
 from keras_varlen.layers._wrapper import Way, Wrapper
 
 
@@ -25,12 +26,12 @@ class KeepMask(Wrapper):
     """Runs a step-wise layer or function that would drop the mask, and puts the mask back.
 
     "Step-wise" means that each output step depends only on the same step of the input. The
-    wrapper zeroes the padding before and after the call. With a list of inputs, as for a merge
-    layer, a step is valid if it is valid in any input that has a mask.
+    output's padding is zero, and padding reaches no gradient. With a list of inputs, as for a
+    merge layer, a step is valid if it is valid in any input that has a mask.
 
-    The wrapper reads what its layer does. One that is causal, or takes the mask, runs on each
-    row's valid steps moved to the front. Any other runs as in `kv.layers.Unpadded`, with a warning
-    that this is slow.
+    The wrapper reads what its layer does. One that is causal, or uses the mask rightly, runs on
+    each row's valid steps moved to the front. Any other runs as in `kv.layers.Unpadded`, with a
+    warning that this is slow.
 
     Args:
         layer: A layer or function. A function is saved as in `keras.layers.Lambda`.
@@ -41,6 +42,8 @@ class KeepMask(Wrapper):
         >>> keras.ops.convert_to_numpy(kv.layers.GlobalAveragePooling1D()(y)).item()
         2.5
     """
+
+    padding: Padding = "a valid step"  # For a layer that `time_behaviour` spares a reading
 
     def build(self, input_shape: Nest) -> None:
         if not self.layer.built and type(self.layer).build is not keras.Layer.build:
@@ -61,10 +64,7 @@ class KeepMask(Wrapper):
             masks = [valid if spec.axes[:1] == (0,) else None for spec in way.shapes.specs]
             function = functools.partial(self._call, inputs, training=training)
             return self._run_exactly(way, function, tensors, masks)
-        axes, places = way.numbered()[0], places_of(way)
-        filler = None if way.is_stepwise else "zero"
-        run = functools.partial(self._run_layer, inputs, training)
-        return in_front(run, tensors, masks, axes, places, filler, way.takes_mask)
+        return self._run_whole(Whole.of(way), way, inputs, training, tensors, masks)
 
     def _masked(self, flat: list[Tensor], mask: Nest) -> tuple[list[Tensor], list[Any]]:
         """The inputs, made dense, and the checked mask of each that has one."""
@@ -93,13 +93,29 @@ class KeepMask(Wrapper):
     def _call(self, structure: Nest, tensors: list[Tensor], training: bool | None) -> Nest:
         return self.layer(tree.pack_sequence_as(structure, tensors), training=training)
 
-    def _run_layer(
-        self, structure: Nest, training: bool | None, tensors: list[Tensor], mask: Tensor
+    def _run_whole(
+        self,
+        whole: Whole,
+        reading: Reading | None,
+        structure: Nest,
+        training: bool | None,
+        *given: Any,
     ) -> Nest:
-        # Beside a vector for each row, only the rank tells a sequence from such a vector.
-        least_rank = len(mask.shape) + (len({len(x.shape) for x in tensors}) > 1)
-        with _inner.counting(self.layer, mask, least_rank), hooks.quiet_about_masks():
-            return self._call(structure, tensors, training)
+        """`given` are the tensors and their masks. The `reading` says where steps are added up."""
+        times = [spec.axes[0] or 0 for spec in reading.specs if spec.axes] if reading else [0]
+
+        def run(tensors: list[Tensor], masks: Mapping[int, Tensor]) -> Nest:
+            # Beside a vector for each row, only the rank tells a sequence from such a vector.
+            least_rank = len(masks[0].shape) + (len({len(x.shape) for x in tensors}) > 1)
+            by_time = {time: masks[axis] for axis, time in enumerate(dict.fromkeys(times))}
+            steps = _inner.Steps(reading.layouts if reading else {}, by_time)
+            with (
+                _inner.counting(self.layer, masks[0], least_rank, steps),
+                hooks.quiet_about_masks(),
+            ):
+                return self._call(structure, tensors, training)
+
+        return whole.run(run, *given)
 
     def _way(self, structure: Nest, specs: Sequence[Spec]) -> Way:
         key = repr([(len(spec.shape), spec.dtype, spec.mask_rank) for spec in specs])
@@ -121,8 +137,8 @@ class KeepMask(Wrapper):
             ]
 
         specs = timed(len(first.shape))
-        if declared(self) == "stepwise":
-            return Reading(specs)
+        if declared(self) == "stepwise" and not _inner.adds_up(self.layer):
+            return Reading(specs, padding=self.padding)
         found = read_wrapped(replace(call, specs=specs))
         if (found.is_fixed or not found.outputs) and timed(first.mask_rank) != specs:
             other = read_wrapped(replace(call, specs=timed(first.mask_rank)))
@@ -168,8 +184,5 @@ class KeepMask(Wrapper):
         return self.layer.compute_output_shape(input_shape)
 
 
-def places_of(reading: Reading) -> list[Any]:
-    """The `places` for `in_front`."""
-    is_deep = any(len(spec.axes) > 1 for spec in reading.specs)
-    pairs = zip(reading.numbered()[1], reading.outputs, strict=True)
-    return ["outer" if is_deep and place == 0 and y.levels < 2 else place for place, y in pairs]
+def places_of(reading: Reading) -> Sequence[Any]:
+    return Whole.of(reading).places

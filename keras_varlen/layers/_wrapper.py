@@ -23,7 +23,7 @@ Way = Reading | exact.Plan
 
 DECLARE = (
     "If it is step-wise or causal all the same, say so in its `time_behaviour`. If it mixes steps, "
-    "let it take the mask, or build it from `kv.layers`."
+    "let it take the mask and use that, or build it from `kv.layers`."
 )
 
 _ways: weakref.WeakKeyDictionary[keras.Layer, dict[str, Way]] = weakref.WeakKeyDictionary()

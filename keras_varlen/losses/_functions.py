@@ -58,7 +58,7 @@ def require_elementwise(
         a, b = (tracing.trace(call, *size, False) for size in sizes)
         if not (isinstance(a, tracing.Trace) and isinstance(b, tracing.Trace)):
             return False
-        return bool(a.outputs[0].shape) and _is_mean(a.outputs[0], b.outputs[0], Flow(131))
+        return bool(a.outputs[0].shape) and _is_mean(a.outputs[0], b.outputs[0], Flow(a, b))
 
     if not _once(owner, ("elementwise", len(mask.shape)), lambda: pure.outside_traces(find)):
         raise ValueError(

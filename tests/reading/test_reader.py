@@ -9,14 +9,24 @@ import os
 import keras
 import numpy as np
 import pytest
-from functions import CAUSAL, MIXING, POOL, STEPWISE, composed, delayed
-from helpers import BACKEND, host
+from functions import (
+    CAUSAL,
+    CAUSAL_ATTENTION,
+    MIXING,
+    POOL,
+    RIGHT,
+    STEPWISE,
+    WRONG,
+    composed,
+    delayed,
+)
+from helpers import BACKEND, host, run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._reading import Call, Spec, adds_up, read
+from keras_varlen._reading import Call, Spec, adds_up, read, read_wrapped
 
 pytestmark = pytest.mark.portable
 SPEC = Spec((None, None, 4), "float32", axes=(0,), is_zeroed=False)
@@ -51,6 +61,18 @@ def test_each_function(name):
     assert verdict(POOL[name]) == kind
 
 
+@pytest.mark.parametrize("name", CAUSAL_ATTENTION)
+def test_attention_by_hand_is_causal(name):
+    assert verdict(CAUSAL_ATTENTION[name]) == "causal"
+
+
+@pytest.mark.parametrize("name", RIGHT | WRONG)
+def test_each_use_of_a_mask(name):
+    function = (RIGHT | WRONG)[name]
+    call = Call(lambda x, _: function(x[0], kv.ops.get_mask(x[0])), [SPEC.masked(2)])
+    assert read_wrapped(call).runs_in_front == (name in RIGHT)
+
+
 @pytest.mark.slow
 def test_brute_force_can_fail():
     assert not any(seen_to_be(function, "causal") for function in MIXING.values())
@@ -83,11 +105,13 @@ def test_lags_add_up():
     "function",
     [
         lambda x: x[:, :50_000] if x.shape[1] < 50_000 else x * 0,
+        lambda x: x * 2 if x.shape[1] == 1 else x,
+        lambda x: x + ops.linspace(0.0, float(x.shape[1]), 4),
         lambda x: x + keras.random.uniform(ops.shape(x), seed=5),
         lambda x: ops.convert_to_tensor(np.tanh(ops.convert_to_numpy(x))),
         lambda x: ops.stack([x[:, step] for step in range(x.shape[1])], 1)[:, ::-1],
     ],
-    ids=["a branch on the width", "a fixed seed", "NumPy", "a Python loop"],
+    ids=["a branch on the width", "one step", "linspace", "a fixed seed", "NumPy", "a Python loop"],
 )
 def test_what_has_no_rule_counts_as_mixing(function):
     assert verdict(function) == "mixing"
@@ -144,7 +168,7 @@ OURS = {
 
 @pytest.mark.parametrize("name", OURS)
 def test_our_functions_honour_lengths_only_if_they_get_them(name):
-    specs = [SPEC, Spec((None,), "int32", is_lengths=True)]
+    specs = [SPEC, Spec((None,), "int32", length_of=0)]
     assert read(Call(lambda x, _: OURS[name](*x), specs)).problem is None
     assert read(Call(lambda x, _: OURS[name](x[0], None), specs)).problem
 
@@ -156,3 +180,173 @@ def test_the_stock_losses_are_stepwise(name):
         return keras.losses.get(name)(labels, x, from_logits=True)
 
     assert verdict(loss) == "stepwise"
+
+
+def is_mixing(function):
+    return read(Call(lambda x, _: function(x[0]), [SPEC])).problem is not None
+
+
+def test_a_time_mask_at_a_random_place_uses_the_width():
+    class TimeMask(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seed = keras.random.SeedGenerator(0)
+
+        def call(self, x):
+            place = keras.random.randint((), 0, x.shape[1], seed=self.seed)
+            return x * ops.cast(ops.arange(x.shape[1]) != place, x.dtype)[:, None]
+
+    layer = TimeMask()
+    assert read(Call(lambda x, _: layer(x[0]), [SPEC], [layer])).problem
+
+
+def test_a_mask_that_may_be_true_in_the_padding_is_not_believed():
+    layer = keras.layers.GRU(2)
+    layer.build((None, None, 4))
+
+    def problem(make):
+        function = lambda x, _: layer(x[0], mask=make(x[0]))  # noqa: E731
+        return read(Call(function, [SPEC._replace(is_zeroed=True)], [layer])).problem
+
+    assert problem(lambda x: ops.any(x != 0, -1)) is None
+    assert "may take padding for valid" in problem(lambda x: ops.any(x + 1 != 0, -1))
+
+
+@pytest.mark.tensorflow
+def test_tensorflow_drops_no_operand_and_no_write():
+    import tensorflow as tf
+
+    total, count = tf.Variable(0.0), tf.Variable(0)
+
+    def keeping(variable, function):
+        return lambda x: (variable.assign_add(function(x)), x)[1]
+
+    assert is_mixing(keeping(total, tf.reduce_mean))
+    assert not is_mixing(keeping(count, lambda x: 1))
+    assert total == 0 and count == 0
+    assert is_mixing(lambda x: x + float32(tf.random.uniform((), 0, x.shape[1], tf.int32)))
+    assert is_mixing(tf.function(lambda x: x / float32(tf.shape(x)[1])))
+    assert not is_mixing(tf.function(lambda x: tf.nn.silu(x) / float32(tf.shape(x)[2])))
+    width = lambda x: tf.cond(total > 0, lambda: float(x.shape[1]), lambda: 0.0)  # noqa: E731
+    assert is_mixing(lambda x: x + width(x))
+
+
+def float32(x):
+    return ops.cast(x, "float32")
+
+
+def on_jax():
+    import jax
+
+    total = jax.new_ref(0.0)
+
+    def keeping(x):
+        total[...] += x.mean()
+        return x
+
+    return [
+        keeping,
+        lambda x: x + jax.lax.scan(lambda c, _: (c + 1, None), 0.0, length=x.shape[1])[0],
+        lambda x: x + jax.lax.cond(ops.ones(()) > 0, lambda: float(x.shape[1]), lambda: 0.0),
+    ]
+
+
+def on_torch():
+    import torch
+
+    total, seen = torch.zeros(2), torch.tensor(0)
+
+    def in_place(x):
+        mean = torch.tensor(0.0)
+        mean += x.mean()
+        return x - mean
+
+    def keeping(x):
+        total[0] += x.mean()
+        return x
+
+    first = torch.zeros((1, 1, 1), dtype=torch.int64)
+    return [
+        in_place,
+        keeping,
+        lambda x: (seen.add_(x.shape[1]), x)[1],
+        lambda x: x + x.gather(2, first),
+        lambda x: x.scatter(2, first, 1.0),
+        lambda x: x.scatter(2, torch.zeros_like(x[..., :1], dtype=torch.int64), x.shape[1]),
+        lambda x: torch.nn.functional.cross_entropy(
+            x.mT, x.argmax(2), weight=(x > 0).sum((0, 1)).float(), reduction="none"
+        ),
+    ]
+
+
+def on_tensorflow():
+    import tensorflow as tf
+
+    @tf.custom_gradient
+    def clipped(x):
+        return x * 1, lambda d: tf.clip_by_norm(d, 1.0)
+
+    return [clipped, tf.function(clipped)]
+
+
+def test_a_backends_own_operations_fail_closed():
+    functions = {"jax": on_jax, "torch": on_torch, "tensorflow": on_tensorflow}[BACKEND]()
+    found = [read(Call(lambda x, _, f=f: f(x[0]), [SPEC])) for f in functions]
+    assert [bool(each.problem and each.outputs) for each in found] == [True] * len(found)
+
+
+class Regrowing(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.table, self.last = ops.zeros((2, 4)), None
+
+    def call(self, x):
+        if x.shape[1] > self.table.shape[0]:
+            self.table = ops.sin(float32(ops.arange(x.shape[1])))[:, None] * ops.ones(4)
+        self.last = x
+        return x + self.table[: x.shape[1]]
+
+
+def test_reading_leaves_a_layer_as_it_was():
+    layer = Regrowing()
+    layer(ops.ones((1, 2, 4)))
+    before = dict(vars(layer))
+    read(Call(lambda x, _: layer(x[0]), [SPEC], [layer]))
+    assert vars(layer).keys() == before.keys()
+    assert layer.table is before["table"] and layer.last is before["last"]
+
+
+GREEDY = """
+import resource
+import keras, numpy as np, keras_varlen as kv
+from keras import ops
+
+def attention(x):
+    hidden = np.full((x.shape[1],) * 2, -1e9)
+    scores = ops.einsum("bqf,bkf->bqk", x, x)
+    allowed = ops.tril(ops.ones(hidden.shape, "bool"))
+    return ops.matmul(ops.softmax(ops.where(allowed, scores, hidden.astype("float32"))), x)
+
+def narrow(x):
+    return ops.add(attention(x), np.ones((5, 4), "float32"))
+
+def read(function):
+    from keras_varlen._reading import Call, Spec, read_wrapped
+    return read_wrapped(Call(lambda x, _: function(x[0]), [Spec((None, 5, 4), "float32", 0, (0,))]))
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+read(ops.tanh)
+with open("/proc/self/statm") as sizes:
+    data = int(sizes.read().split()[5]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_DATA, (data + 2**31,) * 2)
+before = peak()
+assert read(attention).is_causal and read(narrow).is_fixed
+print(peak() - before)
+"""
+
+
+@pytest.mark.slow
+def test_reading_a_layer_takes_under_500_megabytes():
+    assert float(run_python("-c", GREEDY)) < 500

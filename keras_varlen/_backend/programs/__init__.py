@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from keras_varlen._backend import NAME
-from keras_varlen._backend.programs.values import Value
+from keras_varlen._backend.programs.values import Program
 from keras_varlen._backend.types import Tensor
 
 
 class Tracer(Protocol):
-    def trace(self, function: Callable[[], Sequence[Tensor]]) -> list[Value]:
-        """The value of each tensor that the function returns. Every size must be known."""
+    def trace(self, function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
+        """Every size must be known. With `gradients`, those that it defines are traced too."""
 
     def blank(self, shape: Sequence[int], dtype: str) -> Tensor:
         """Within `trace`, a new tensor of which only the shape and dtype are known."""

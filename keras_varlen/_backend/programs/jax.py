@@ -5,26 +5,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+import numpy as np
+from jax.extend.core import Jaxpr, Literal
 
 from keras_varlen._backend.programs import values
-from keras_varlen._backend.programs.values import Sizes, Value
+from keras_varlen._backend.programs.values import Program, Sizes, Value
 from keras_varlen._backend.types import Tensor
 
-_KINDS = {"add": "add", "sub": "add", "convert_element_type": "copy", "neg": "copy"}
-_KINDS |= {"and": "product", "mul": "product", "div": "quotient", "eq": "equal", "ne": "equal"}
 _ELEMENTWISE = """
-    abs acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-    cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le
+    add add_any and convert_element_type div eq mul ne neg sub
+    abs acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex conj
+    cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor ge gt imag is_finite le
     lgamma log log1p logistic lt max min nextafter not or pow real reduce_precision rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
     tan tanh xor
 """.split()  # noqa: SIM905
-_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"
+_OWN_GRADIENTS = "custom_jvp_call", "custom_vjp_call"
+_CALLS = "jit", "closed_call", "remat2", "checkpoint", *_OWN_GRADIENTS
+_READS = "get", "debug_callback", "debug_print"  # Effects that change nothing
+# The shapes and the routes of a value hold these settings already.
+_SIZES = "shape", "new_sizes", "limit_indices", "slice_sizes", "sizes", "reps"
 
 
-def trace(function: Callable[[], Sequence[Tensor]]) -> list[Value]:
-    return _walk(jax.make_jaxpr(function)(), [])
+def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
+    program = Program([], [], [])
+    return program._replace(outputs=_walk(jax.make_jaxpr(function)(), [], program, gradients))
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
@@ -34,7 +39,7 @@ def blank(shape: Sequence[int], dtype: str) -> Tensor:
 seed = blank
 
 
-def _walk(closed: Any, given: list[Value]) -> list[Value]:
+def _walk(closed: Any, given: list[Value], program: Program, gradients: bool) -> list[Value]:
     jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", [])
     found = dict(zip(jaxpr.invars, given, strict=True))
     found.update(zip(jaxpr.constvars, map(_captured, constants), strict=True))
@@ -46,32 +51,76 @@ def _walk(closed: Any, given: list[Value]) -> list[Value]:
         name, settings = equation.primitive.name, equation.params
         operands = list(map(value, equation.invars))
         if name in _CALLS:
-            results = _walk(settings.get("jaxpr") or settings["call_jaxpr"], operands)
+            inner = settings.get("jaxpr") or settings["call_jaxpr"]
+            results = _walk(inner, operands, program, gradients)
+            if gradients and name in _OWN_GRADIENTS:
+                program.gradients.extend(_backward(equation, operands))
         else:
-            results = [
-                _rule(name, index, y.aval.shape, operands, settings)
-                or values.opaque(name, y.aval.shape, operands)
-                for index, y in enumerate(equation.outvars)
-            ]
+            program.writes.extend(operands if equation.effects and name not in _READS else ())
+            results = [_result(equation, index, operands) for index in range(len(equation.outvars))]
         found.update(zip(equation.outvars, results, strict=True))
     return list(map(value, jaxpr.outvars))
 
 
+def _backward(equation: Any, operands: list[Value]) -> list[Value]:
+    """What an operation's own gradient gives for its operands."""
+
+    def forward(*given: Tensor) -> list[Tensor]:
+        results = jax.core.eval_jaxpr(alone, [], *given)
+        return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+    places = [index for index, x in enumerate(equation.invars) if not isinstance(x, Literal)]
+    inputs = [equation.invars[index] for index in places]
+    alone = Jaxpr([], inputs, equation.outvars, [equation], equation.effects, _nameless())
+    given = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs]
+    arriving = jax.eval_shape(forward, *given)
+    closed = jax.make_jaxpr(lambda x, d: jax.vjp(forward, *x)[1](d))(given, arriving)
+    known = [*(operands[index] for index in places), *(values.gradient(d.shape) for d in arriving)]
+    return _walk(closed, known, Program([], [], []), False)
+
+
+def _nameless() -> Any:
+    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
+
+
 def _captured(x: Any) -> Value:
-    if isinstance(x, jax.core.Tracer) or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    is_array = isinstance(x, jax.Array | np.ndarray | np.generic) or hasattr(x, "__array__")
+    if (
+        isinstance(x, jax.core.Tracer)
+        or not is_array
+        or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ):
         return Value("captured", x.shape)
     return values.constant(x)
+
+
+def _result(equation: Any, index: int, operands: list[Value]) -> Value:
+    name, settings, y = equation.primitive.name, equation.params, equation.outvars[index].aval
+    if name in ("copy", "stop_gradient", "device_put", "sharding_constraint", "name"):
+        return operands[index]
+    found = _rule(name, index, y.shape, operands, settings)
+    if found is None:
+        found = values.opaque(name, y.shape, operands)
+    else:
+        settings = {key: each for key, each in settings.items() if key not in _SIZES}
+    if not any(found is x for x in operands):
+        found.settings, found.dtype = {k: str(v) for k, v in settings.items()}, str(y.dtype)
+    return found
 
 
 def _rule(
     name: str, index: int, shape: Sizes, operands: list[Value], settings: dict[str, Any]
 ) -> Value | None:
     x, rank = operands[0] if operands else Value("", []), len(shape)
-    if name in _KINDS or name in _ELEMENTWISE:
-        return values.elementwise(name, shape, operands, _KINDS.get(name, ""), settings.get("y"))
+    if name in _ELEMENTWISE:
+        return values.elementwise(name, shape, operands)
     match name:
-        case "copy" | "stop_gradient" | "device_put" | "sharding_constraint" | "name":
-            return operands[index]
+        case "select_n" if len(operands) == 3:
+            return values.elementwise("where", shape, [x, operands[2], operands[1]])
+        case "clamp":
+            return values.clipped(shape, operands[1], x, operands[2])
+        case "integer_pow":
+            return values.elementwise("pow", shape, [x, values.constant(settings["y"])])
         case "bitcast_convert_type" if rank == len(x.shape):
             return values.elementwise(name, shape, operands)
         case "reshape" | "squeeze" if name == "squeeze" or settings["dimensions"] is None:
@@ -125,8 +174,7 @@ def _rule(
             windows = _windows(range(rank), *map(settings.get, keys))
             return values.windowed(name, shape, operands, windows)
         case _ if name.startswith(("reduce_", "arg")) and "axes" in settings:
-            kind = "sum" if name == "reduce_sum" else ""
-            return values.along(name, shape, operands, settings["axes"], kind)
+            return values.along(name, shape, operands, settings["axes"])
     return None
 
 
@@ -140,9 +188,10 @@ def _dynamic_slice(shape: Sizes, x: Value, starts: list[Value]) -> Value:
 
 
 def _product(shape: Sizes, operands: list[Value], summed: Any, shared: Any) -> Value:
+    paired = [(*own, *gone) for own, gone in zip(shared, summed, strict=True)]
     labels = [
         [own.index(axis) if axis in own else (side, axis) for axis in range(len(x.shape))]
-        for side, (x, own) in enumerate(zip(operands, shared, strict=True))
+        for side, (x, own) in enumerate(zip(operands, paired, strict=True))
     ]
     free = [
         (side, axis)
@@ -162,9 +211,9 @@ def _gathered(shape: Sizes, operands: list[Value], settings: dict[str, Any]) -> 
     for own, axis in zip(sliced, axes.offset_dims, strict=True):
         if shape[axis] == x.shape[own]:
             routes[own] = axis
-    return Value(
-        "gather", shape, operands, [[*map(routes.get, range(len(x.shape)))], [*picks, None]]
-    )
+    kept = [[*map(routes.get, range(len(x.shape)))], [*picks, None]]
+    is_pointwise = all(settings["slice_sizes"][axis] == 1 for axis in sliced if axis not in routes)
+    return Value("gather", shape, operands, kept, op="gather" * is_pointwise)
 
 
 def _convolved(shape: Sizes, operands: list[Value], settings: dict[str, Any]) -> Value | None:

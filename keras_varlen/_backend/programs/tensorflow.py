@@ -6,33 +6,51 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from keras_varlen._backend.programs import values
-from keras_varlen._backend.programs.values import Sizes, Value
+from keras_varlen._backend.programs.values import Program, Sizes, Value
 from keras_varlen._backend.types import Tensor
 
-_KINDS = {"Add": "add", "AddN": "add", "AddV2": "add", "Sub": "add", "Cast": "copy", "Neg": "copy"}
-_KINDS |= {"LogicalAnd": "product", "Mul": "product", "RealDiv": "quotient"}
-_KINDS |= {"Equal": "equal", "NotEqual": "equal"}
 _ELEMENTWISE = """
+    Add AddN AddV2 Cast Equal LogicalAnd Mul Neg NotEqual RealDiv Sub
     Abs Acos Acosh Angle AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1e
-    BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh
+    BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil Complex ComplexAbs Conj Cos Cosh
     Digamma Div DivNoNan Elu Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual
     Igamma Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p
     LogicalNot LogicalOr LookupTableFindV2 Maximum Minimum Mod MulNoNan NextAfter Pow Real
     Reciprocal Relu Relu6 RightShift Rint Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus
-    Softsign Sqrt Square SquaredDifference StaticRegexReplace StringLength StringLower
+    Softsign Sqrt Square StaticRegexReplace StringLength StringLower
     StringToHashBucketFast StringToNumber Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
 """.split()  # noqa: SIM905
+# Those that take a variable or a table, and leave it as it is
+_READS = "Identity", "LookupTableFind", "LookupTableSize", "Read", "ResourceGather", "Var", "Ensure"
 
 
-def trace(function: Callable[[], Sequence[Tensor]]) -> list[Value]:
-    graph = tf.__internal__.FuncGraph("read")
+def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
+    graph, program = tf.__internal__.FuncGraph("read"), Program([], [], [])
     with graph.as_default():
         outputs = function()
+        backward = _backward(graph) if gradients else []
     captured = {inner.name: _captured(outer) for outer, inner in graph.captures}
-    return _walk(graph, captured, outputs)
+    found = _walk(graph, captured, [*outputs, *backward], program, gradients)
+    program.gradients.extend(found[len(outputs) :])
+    return program._replace(outputs=found[: len(outputs)])
+
+
+def _own_gradients(graph: tf.Graph) -> list[tf.Operation]:
+    own = (op for op in graph.get_operations() if op.type == "IdentityN")
+    return [op for op in own if "_gradient_op_type" in op.node_def.attr]
+
+
+def _backward(graph: tf.Graph) -> list[Tensor]:
+    """Adds to the graph what each `tf.custom_gradient` in it computes on the way back."""
+    found = []
+    for op in _own_gradients(graph):
+        arriving = [tf.compat.v1.placeholder(y.dtype, y.shape, "gradient") for y in op.outputs]
+        found += tf.nest.flatten(get_gradient_function(op)(op, *arriving))
+    return [tf.convert_to_tensor(each) for each in found if each is not None]
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
@@ -48,7 +66,13 @@ def _captured(x: Tensor) -> Value:
     return values.constant(x.numpy())
 
 
-def _walk(graph: tf.Graph, found: dict[str, Value], outputs: Sequence[Tensor]) -> list[Value]:
+def _walk(
+    graph: tf.Graph,
+    found: dict[str, Value],
+    outputs: Sequence[Tensor],
+    program: Program,
+    gradients: bool,
+) -> list[Value]:
     def value(x: Tensor) -> Value:
         if not tf.is_symbolic_tensor(x):
             return values.constant(x)
@@ -57,17 +81,35 @@ def _walk(graph: tf.Graph, found: dict[str, Value], outputs: Sequence[Tensor]) -
         return found[x.name]
 
     for op in graph.get_operations():
-        if not op.outputs or op.outputs[0].name in found:
+        if op.outputs and op.outputs[0].name in found:
             continue
         operands = list(map(value, op.inputs))
         if op.type.endswith("PartitionedCall"):
             inner = graph._get_function(op.get_attr("f").name).graph
             given = {x.name: operand for x, operand in zip(inner.inputs, operands, strict=True)}
-            results = _walk(inner, given, inner.outputs)
+            results = _walk(inner, given, inner.outputs, program, gradients)
+            for own in _own_gradients(inner) if gradients else ():
+                program.gradients.extend(_inner_backward(own, given))
         else:
+            if any(x.dtype == tf.resource for x in op.inputs) and not op.type.startswith(_READS):
+                program.writes.extend(operands)
             results = [_result(op, y, operands) for y in op.outputs]
         found.update(zip((y.name for y in op.outputs), results, strict=True))
     return list(map(value, outputs))
+
+
+def _inner_backward(op: tf.Operation, found: dict[str, Value]) -> list[Value]:
+    """`_backward` for a `tf.function`, whose graph is finished and is used elsewhere."""
+    graph = tf.__internal__.FuncGraph("backward")
+    with graph.as_default():
+        arriving = [tf.compat.v1.placeholder(y.dtype, y.shape, "gradient") for y in op.outputs]
+        results = tf.nest.flatten(get_gradient_function(op)(op, *arriving))
+        results = [tf.convert_to_tensor(each) for each in results if each is not None]
+    given = {
+        inner.name: found[outer.name] if tf.is_symbolic_tensor(outer) else _captured(outer)
+        for outer, inner in graph.captures
+    }
+    return _walk(graph, given, results, Program([], [], []), False)
 
 
 def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
@@ -78,10 +120,14 @@ def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
     is_size = y.dtype.is_integer and np.prod(shape) < 9 and op.type != "Range"
     # `tf.nn.softmax` joins ranges into the order of its axes.
     parts = [each for x in operands for each in (x.operands if _is_axes(x, op) else [x])]
-    if is_size and parts and all(map(_is_constant, parts)) and not op.op_def.is_stateful:
-        return values.constant(try_evaluate_constant(y))
-    found = _rule(op, y.value_index, shape, operands)
-    return found or values.opaque(op.type, shape, operands, _attributes(op))
+    is_known = is_size and parts and all(map(_is_constant, parts)) and not op.op_def.is_stateful
+    if is_known and (array := try_evaluate_constant(y)) is not None:
+        return values.constant(array)
+    found = _rule(op, y.value_index, shape, operands) or values.opaque(op.type, shape, operands)
+    if not any(found is x for x in operands):
+        found.dtype = y.dtype.name
+        found.settings = None if op.type in ("Const", "Fill") else _attributes(op)
+    return found
 
 
 def _is_axes(x: Value, op: tf.Operation) -> bool:
@@ -99,20 +145,38 @@ def _array(x: Value) -> Any:
 
 
 def _attributes(op: tf.Operation) -> Any:
-    """Those that are numbers or words. A function's name differs from trace to trace."""
+    """Its numbers, words and functions. The name of a function differs from trace to trace."""
+
+    def body(function: Any) -> Any:
+        graph = op.graph._get_function(function.name).graph
+        constants = (
+            each.get_attr("value") for each in graph.get_operations() if each.type == "Const"
+        )
+        return [(each.type, _attributes(each)) for each in graph.get_operations()], list(constants)
+
     kinds = "int", "float", "bool", "string", "list(int)", "list(float)"
-    return [op.get_attr(each.name) for each in op.op_def.attr if each.type in kinds]
+    plain = [op.get_attr(each.name) for each in op.op_def.attr if each.type in kinds]
+    functions = [op.get_attr(each.name) for each in op.op_def.attr if "func" in each.type]
+    return plain + list(map(body, tf.nest.flatten(functions)))
 
 
 def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> Value | None:
     name, attribute, x = op.type, op.get_attr, operands[0] if operands else Value("", [])
-    if name in _KINDS or name in _ELEMENTWISE:
-        return values.elementwise(name, shape, operands, _KINDS.get(name, ""), _attributes(op))
-    if "Random" in name and not name.endswith(("Counter", "Shuffle")):
-        return values.noise(shape, operands[1:] if name.startswith("Stateless") else [])
+    if name in _ELEMENTWISE:
+        return values.elementwise(name, shape, operands)
+    if "Random" in name and not name.endswith(("Counter", "Shuffle", "Crop")):
+        seeds = 0 if not name.startswith("Stateless") else 3 if name.endswith("V2") else 1
+        return values.noise(shape, operands[1 : 1 + seeds], operands[1 + seeds :])
     match name:
-        case "Const":
-            return values.constant(tf.make_ndarray(attribute("value")))
+        case "Const":  # `tf.ones` and `tf.zeros` make one only while it is small.
+            is_stored = not op.name.rpartition("/")[2].startswith(("ones", "zeros"))
+            return values.constant(tf.make_ndarray(attribute("value")), is_stored)
+        case "Placeholder" if op.name.rpartition("/")[2].startswith("gradient"):
+            return values.gradient(shape)
+        case "ClipByValue":
+            return values.clipped(shape, *operands)
+        case "SquaredDifference":
+            return values.elementwise("square", shape, [values.elementwise("sub", shape, operands)])
         case "Shape" | "Size":
             return values.constant(x.shape if name == "Shape" else np.prod(x.shape))
         case "Identity" | "IdentityN" | "StopGradient" | "EnsureShape" | "CheckNumerics":
@@ -138,10 +202,10 @@ def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> 
             return values.joined(shape, operands, attribute("axis"))
         case "Unpack":
             return values.part(shape, x, attribute("axis"), index)
-        case "Softmax" | "LogSoftmax" | "TopKV2" | "RFFT" | "IRFFT" | "FFT" | "IFFT":
+        case "Softmax" | "LogSoftmax":
+            return values.softmax(name, shape, x, [-1])
+        case "TopKV2" | "RFFT" | "IRFFT" | "FFT" | "IFFT":
             return values.along(name, shape, operands, [-1])
-        case "MatrixBandPart":
-            return values.triangle(name, x, operands[1:])
         case "MatMul":
             flips = attribute("transpose_a"), attribute("transpose_b")
             return values.multiplied(shape, x, operands[1], flips)
@@ -154,7 +218,14 @@ def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> 
             return values.labelled(name, shape, operands, labels, _labels(result, len(shape)))
         case "OneHot":
             axes = [a for a in range(len(shape)) if a != attribute("axis") % len(shape)]
-            return Value(name, shape, operands, [axes, [], [], []])
+            classes = values.counting(shape[attribute("axis")])
+            pair = [
+                values.broadcast(shape, x, axes),
+                values.broadcast(shape, classes, [attribute("axis") % len(shape)]),
+            ]
+            return values.elementwise(
+                "where", shape, [values.elementwise("eq", shape, pair), *operands[2:]]
+            )
         case "Conv2D" | "Conv3D" | "DepthwiseConv2dNative" | "MaxPool" | "AvgPool":
             return _windowed(op, shape, operands)
     known = [_array(each) if np.prod(each.shape) < 99 else None for each in operands]
@@ -179,10 +250,12 @@ def _with_settings(
             return _indexed(op, shape, x, zip(starts, stops, strides, strict=True))
         case "Pad" | "PadV2", [x, _, *filler], [_, list(widths), *_]:
             return values.padded(shape, x, [before for before, _ in widths], filler)
+        case "MatrixBandPart", [x, *sides], [_, int(below), int(above)]:
+            return values.band(x, None if below < 0 else sides[0], None if above < 0 else sides[1])
         case "MirrorPad", [x, _], [_, list(widths)]:
             return values.along(name, shape, [x], np.flatnonzero(np.any(widths, axis=1)))
         case "Cumsum" | "Cumprod", [x, _], [_, int(axis)]:
-            return values.accumulated(name, x, axis, attribute("reverse"))
+            return values.accumulated(name, x, axis, attribute("reverse"), attribute("exclusive"))
         case "GatherV2", [x, indices, _], [_, _, int(axis)] if attribute("batch_dims") >= 0:
             return values.gathered(shape, x, indices, axis, attribute("batch_dims"))
         case "Roll", [x, amount, _], [_, _, int() | list() as axes]:
@@ -192,7 +265,7 @@ def _with_settings(
             [x, _],
             [_, int() | list() as axes],
         ) | ("ReverseV2", [x, _], [_, list() as axes]):
-            return values.along(name, shape, [x], np.ravel(axes), "sum" if name == "Sum" else "")
+            return values.along(name, shape, [x], np.ravel(axes))
     return None
 
 

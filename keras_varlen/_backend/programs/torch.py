@@ -13,42 +13,47 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from keras_varlen._backend.programs import values
-from keras_varlen._backend.programs.values import Sizes, Value
+from keras_varlen._backend.programs.values import Program, Sizes, Value
 from keras_varlen._backend.types import Tensor
 
-_KINDS = {"add": "add", "sub": "add", "_to_copy": "copy", "neg": "copy", "div": "quotient"}
-_KINDS |= {"eq": "equal", "ne": "equal"}
-_KINDS |= dict.fromkeys(["mul", "logical_and", "bitwise_and"], "product")
 # Those that torch does not tag as pointwise
 _ELEMENTWISE = """
-    _prelu_kernel complex floor_divide hardswish log_sigmoid_forward masked_fill native_dropout
+    _prelu_kernel _to_copy add complex div floor_divide hardswish log_sigmoid_forward mul
+    native_dropout sub
 """.split()  # noqa: SIM905
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss
 """.split()  # noqa: SIM905
 _ALONG_DIM = """
-    _fft_c2c _fft_r2c _log_softmax _safe_softmax _softmax all amax amin any argmax argmin flip glu
-    linalg_vector_norm logsumexp max mean median min nansum prod roll sort std sum topk var var_mean
+    _fft_c2c _fft_r2c all amax amin any argmax argmin flip glu
+    linalg_vector_norm max mean median min nansum prod roll sort std sum topk var var_mean
 """.split()  # noqa: SIM905
-
+_FILLERS = {"empty": 0, "zeros": 0, "zero": 0, "ones": 1, "full": None}
+# The shapes and the routes of a value hold these settings already.
+_SIZES = "size", "shape", "end", "split_size", "split_sizes", "repeats"
 
 _is_tracing = ContextVar("is_tracing", default=False)
 # A call may well refuse a size, and torch would log that as an error.
 logging.getLogger(FakeTensor.__module__).addFilter(lambda _: not _is_tracing.get())
 
 
-def trace(function: Callable[[], Sequence[Tensor]]) -> list[Value]:
+def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
     token = _is_tracing.set(True)
     try:
-        with torch.no_grad(), _Recorder() as recorder:
+        with torch.set_grad_enabled(gradients), _Recorder() as recorder:
             outputs = function()
+            found, writes = list(map(recorder.value, outputs)), list(recorder.writes)
+            with torch.no_grad():
+                return Program(found, writes, recorder.backward(outputs))
     finally:
         _is_tracing.reset(token)
-    return list(map(recorder.value, outputs))
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
-    return keras.ops.empty(shape, "int32" if dtype == "string" else dtype)
+    x = keras.ops.empty(shape, "int32" if dtype == "string" else dtype)
+    if x.is_floating_point() and torch.is_grad_enabled():  # Autograd then notes what it meets.
+        return x.requires_grad_().clone()
+    return x
 
 
 def seed(shape: Sequence[int], dtype: str) -> Tensor:
@@ -63,6 +68,9 @@ class _Recorder(TorchDispatchMode):
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._seen: dict[int, tuple[Tensor, Value]] = {}  # Holding a tensor keeps its id unique.
         self._fixed_seeds: set[int] = set()
+        self._fresh: dict[int, Tensor] = {}  # The real tensors that the call has made itself
+        self._bases: dict[int, Tensor] = {}  # The tensor that each view shows
+        self.writes: list[Value] = []
 
     def value(self, x: Any) -> Value:
         if id(x) in self._seen:
@@ -76,36 +84,104 @@ class _Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         most = 8 if name in ("detach", "_to_copy") else 2  # Keras reads sizes in Python too.
-        is_small = all(not isinstance(x, FakeTensor) and x.numel() <= most for x in tensors)
+        is_small = all(id(x) not in self._seen and x.numel() <= most for x in tensors)
         of_seeds = tensors and is_small and not any(x.is_floating_point() for x in tensors)
-        if name == "full" and not args[0] and type(args[1]) is int:  # It may go into a seed.
-            return op(*args, **kwargs)
         if name == "lift_fresh" and of_seeds and args[0].shape == (2,) and not args[0][1]:
             self._fixed_seeds.add(int(args[0][0]))  # Keras makes `[seed, 0]` of an integer.
-        if name in ("lift_fresh", "device") or (of_seeds and name not in ("expand", "repeat")):
-            return op(*args, **kwargs)
+        is_seed = of_seeds and name not in ("expand", "repeat") and not op._schema.is_mutable
+        may_be_seed = name == "full" and not args[0] and type(args[1]) is int
+        if name in ("lift_fresh", "device") or is_seed or may_be_seed:
+            result = op(*args, **kwargs)
+            if op.is_view and name != "lift_fresh":
+                self._bases |= {id(y): self._base(args[0]) for y in tree_leaves(result)}
+            self._fresh |= {id(y): y for y in tree_leaves(result)}
+            return result
         with self._fake:
             results = op(*args, **kwargs)
         parameters = op._schema.arguments
         given = {p.name: p.default_value for p in parameters} | kwargs
         given.update(zip((p.name for p in parameters), args, strict=False))
         outputs = [y for y in tree_leaves(results) if torch.is_tensor(y)]
-        found = [
-            self._rule(op, name.removesuffix("_"), index, list(y.shape), given, outputs)
-            or values.opaque(name, list(y.shape), list(map(self.value, tensors)))
-            for index, y in enumerate(outputs)
-        ]
+        found = [self._result(op, index, given, outputs) for index in range(len(outputs))]
         for y, value in zip(outputs, found, strict=True):
-            if op._schema.is_mutable:  # The change also shows in every view of the same memory.
-                for key, (other, old) in self._seen.items():
-                    if torch._C._is_alias_of(y, other):
-                        self._seen[key] = other, values.opaque(name, old.shape, [old, value])
             self._seen[id(y)] = y, value
+            if op.is_view:
+                self._bases[id(y)] = self._base(args[0])
+        for p in (p for p in parameters if p.alias_info and p.alias_info.is_write):
+            for x in tree_leaves(given[p.name]):
+                self._write(
+                    x,
+                    found[0]
+                    if found
+                    else values.opaque(name, x.shape, list(map(self.value, tensors))),
+                )
         return results
+
+    def _base(self, x: Tensor) -> Tensor:
+        return self._bases.get(id(x), x)
+
+    def _write(self, x: Tensor, value: Value) -> None:
+        """The change also shows in every view of the same memory."""
+        base = self._base(x)
+        if not isinstance(base, FakeTensor) and id(base) not in self._fresh:
+            self.writes.append(value)
+        others = [base, *(y for y, _ in self._seen.values() if self._base(y) is base)]
+        for y in {id(y): y for y in others if y is not x}.values():
+            self._seen[id(y)] = y, values.opaque(value.name, y.shape, [self.value(y), value])
+        self._seen[id(x)] = x, value
+
+    def backward(self, outputs: Sequence[Tensor]) -> list[Value]:
+        """What each `autograd.Function` behind these tensors computes on the way back."""
+        found, nodes = [], [y.grad_fn for y in outputs]
+        for node in (seen := dict.fromkeys(nodes)) and nodes:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                arriving = [torch.empty(y.shape, dtype=y.dtype) for y in node._input_metadata]
+                self._seen |= {id(d): (d, values.gradient(d.shape)) for d in arriving}
+                found += [
+                    self.value(d) for d in tree_leaves(node.apply(*arriving)) if d is not None
+                ]
+            earlier = {each for each, _ in getattr(node, "next_functions", ())} - seen.keys()
+            nodes += earlier
+            seen.update(dict.fromkeys(earlier))
+        return found
+
+    def _result(self, op: Any, index: int, given: dict[str, Any], outputs: Any) -> Value:
+        """Whatever its rule leaves out is still an operand or a setting of the result."""
+        name, y = op.overloadpacket.__name__.removesuffix("_"), outputs[index]
+        tensors = [self.value(x) for x in tree_leaves(given) if torch.is_tensor(x)]
+        if name in ("clone", "detach", "alias"):
+            return tensors[0]
+        found = self._rule(op, name, index, list(y.shape), given, outputs)
+        if found is None:
+            found = values.opaque(name, list(y.shape), tensors)
+        else:
+            given = {key: each for key, each in given.items() if key not in _SIZES}
+        plain = (each for each in tree_leaves(given) if isinstance(each, int | float | str))
+        if not any(found is x for x in tensors):
+            found.dtype = str(y.dtype).removeprefix("torch.")
+            is_operand = found.op in ("", "move") or found.labels or found.kind == "join"
+            found.settings = repr(list(plain)) if is_operand else given.get("rounding_mode")
+        return found
 
     def _noise(self, shape: Sizes, given: dict[str, Any]) -> Value:
         start = given["generator"].initial_seed() if given.get("generator") else None
         return values.noise(shape, [values.constant(start)] * (start in self._fixed_seeds))
+
+    def _attention(self, given: dict[str, Any]) -> Value:
+        """Any of the fused kernels, as the operations that define it."""
+        q, k, v = (self.value(given[name]) for name in ("query", "key", "value"))
+        # Several heads may share keys, so those heads are read together.
+        pairs, heads = [*q.shape[:-1], k.shape[-2]], "h" if q.shape[1] == k.shape[1] else "g"
+        scores = values.labelled("matmul", pairs, [q, k], ["bhqd", f"b{heads}kd"], "bhqk")
+        terms = [scores, self.value(given.get("scale") or 1)]
+        scores = values.elementwise("mul", pairs, terms)
+        if (bias := given.get("attn_mask", given.get("attn_bias"))) is not None:
+            scores = values.elementwise("add", pairs, [scores, self.value(bias)])
+        if given["is_causal"]:
+            scores = values.band(scores, None, values.constant(0), -np.inf)
+        terms = [values.softmax("softmax", pairs, scores, [-1]), v]
+        shape = [*q.shape[:-1], v.shape[-1]]
+        return values.labelled("matmul", shape, terms, ["bhqk", f"b{heads}ke"], "bhqe")
 
     def _rule(
         self, op: Any, name: str, index: int, shape: Sizes, given: dict[str, Any], outputs: Any
@@ -116,22 +192,36 @@ class _Recorder(TorchDispatchMode):
         numbers = [v for v in given.values() if torch.is_tensor(v) or isinstance(v, int | float)]
         operands, rank = list(map(self.value, numbers)), len(shape)
         match name:
-            case "clone" | "detach" | "alias":
-                return x
             case "copy" | "fill":
                 return values.broadcast(shape, operands[1])
             case "rand" | "randn" | "randint" | "rand_like" | "randn_like":
                 return self._noise(shape, given)
             case "bernoulli" | "normal" | "uniform":
                 return values.elementwise(name, shape, [self._noise(shape, given), *operands])
-            case _ if torch.Tag.pointwise in op.tags or name in _KINDS or name in _ELEMENTWISE:
-                return values.elementwise(name, shape, operands, _KINDS.get(name, ""))
+            case "masked_fill":
+                return values.elementwise("where", shape, [*operands[1:], x])
+            case "rsub" if len(operands) == 2:
+                return values.elementwise("sub", shape, operands[::-1])
+            case "clamp":
+                ends = (None if given[k] is None else self.value(given[k]) for k in ("min", "max"))
+                return values.clipped(shape, x, *ends)
+            case _ if ("alpha" in given and name in ("add", "sub")) or given.get("rounding_mode"):
+                return values.elementwise(f"{name} with a setting", shape, operands)
+            case _ if torch.Tag.pointwise in op.tags or name in _ELEMENTWISE:
+                return values.elementwise(
+                    name, shape, operands[: 1 if name == "_to_copy" else None]
+                )
             case _ if name in _LOSSES and not given["reduction"]:
                 return values.elementwise(name, shape, operands)
             case "nll_loss_forward" | "nll_loss2d_forward" if not given["reduction"] and not index:
-                tensors = [self.value(given[key]) for key in ("self", "target")]
+                tensors = [self.value(v) for v in numbers if torch.is_tensor(v)]
                 result = "nhw"[:rank]
-                return values.labelled(name, shape, tensors, [f"nc{result[1:]}", result], result)
+                labels = [f"nc{result[1:]}", result, "c"][: len(tensors)]
+                return values.labelled(name, shape, tensors, labels, result)
+            case "_softmax" | "_safe_softmax" | "_log_softmax" | "logsumexp":
+                return values.softmax(name, shape, x, tree_leaves(dim) or range(len(x.shape)))
+            case _ if name.startswith("_scaled_dot_product") and not index and rank == 4:
+                return self._attention(given)
             case "bucketize":
                 return values.shifted(name, shape, operands, {})
             case "view_as_real":
@@ -172,23 +262,38 @@ class _Recorder(TorchDispatchMode):
             case "cumsum" | "cumprod" | "cummax" | "cummin" | "logcumsumexp":
                 return values.accumulated(name, x, given["dim"], reverse=False)
             case "tril" | "triu":
-                return values.triangle(name, x, operands[1:])
+                return values.band(
+                    x,
+                    *(
+                        (None, operands[1])
+                        if name == "tril"
+                        else (self.value(-given["diagonal"]), None)
+                    ),
+                )
             case "mm" | "bmm":
                 return values.multiplied(shape, x, operands[1])
             case "mv":
                 return values.labelled(name, shape, operands, ["ik", "k"], "i")
             case "addmm":
                 product = values.multiplied(shape, operands[1], operands[2])
-                return values.elementwise(name, shape, [x, product, *operands[3:]])
+                is_plain = operands[3:] and given["beta"] == 1 and "alpha" not in given
+                terms = [x, product] if is_plain else [x, product, *operands[3:]]
+                return values.elementwise("add" if is_plain else name, shape, terms)
             case "embedding" | "index_select":
                 picks = self.value(given.get("indices", given.get("index")))
                 return values.gathered(shape, x, picks, dim or 0)
             case "index" if sum(each is not None for each in given["indices"]) == 1:
                 *before, picks = given["indices"]
                 return values.gathered(shape, x, self.value(picks), len(before))
-            case "gather" | "scatter":
+            case "gather" | "scatter":  # A smaller index reaches only the first rows and steps.
                 tensors = [self.value(v) for v in numbers if torch.is_tensor(v)]
-                return values.along(name, shape, tensors, [given["dim"]])
+                others = {tuple(np.delete(each.shape, given["dim"])) for each in tensors}
+                op = "gather" if name == "gather" else ""
+                return (
+                    values.along(name, shape, tensors, [given["dim"]], op)
+                    if len(others) == 1
+                    else None
+                )
             case "native_layer_norm":
                 return values.along(
                     name, shape, operands, range(-len(given["normalized_shape"]), 0)
@@ -207,9 +312,6 @@ class _Recorder(TorchDispatchMode):
                 axes = tree_leaves(given.get("dims", dim))
                 axes = range(len(x.shape)) if axes in ([], [None]) else axes
                 extra = map(self.value, tree_leaves(given.get("shifts", [])))
-                kind = "sum" if name == "sum" else ""
-                return values.along(name, shape, [*operands[:1], *extra], axes, kind)
+                name = f"arg{name}" if index and name in ("max", "min") else name
+                return values.along(name, shape, [*operands[:1], *extra], axes)
         return None
-
-
-_FILLERS = {"empty": 0, "zeros": 0, "zero": 0, "ones": 1, "full": None}

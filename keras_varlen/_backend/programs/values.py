@@ -1,6 +1,7 @@
 """The values of a traced program. Each says which entries of its operands an entry reads.
 
-That is all that a program holds of an operation, so a few functions describe them all.
+Besides that, a program holds only the arithmetic of an entry, so a few functions describe all
+operations.
 """
 
 import math
@@ -34,33 +35,76 @@ class Value:
     operands: Sequence["Value"] = ()
     routes: Sequence[Sequence[Route]] = ()  # For each axis of each operand
     kind: str = ""  # For the few operations of which a reader needs to know more
-    detail: Any = None  # Whatever else decides the result
+    detail: Any = None  # The array of a constant, or what a blank stands for
+    op: str = ""  # What an entry computes, in words that all backends share. Empty if unknown.
+    labels: Sequence[Sequence[Any]] = ()  # Axes without a route run together if theirs are equal.
+    settings: Any = None  # Whatever else decides the result
+    dtype: str = "float64"
+    is_stored: bool = False  # Whether all its entries were in memory as the call was traced
 
 
-def opaque(name: str, shape: Sizes, operands: Sequence[Value], detail: Any = None) -> Value:
+class Program(NamedTuple):
+    outputs: list[Value]
+    writes: list[Value]  # What it puts into state that is not a Keras variable
+    gradients: list[Value]  # What the gradients that it defines give, from values of that kind
+
+
+def _words(table: Mapping[str, str]) -> dict[str, str]:
+    return {name: word for word, names in table.items() for name in names.split()}
+
+
+# The backends' names, in lower case and without underscores
+_OPS = _words(
+    {
+        "add": "addn addv2 addany biasadd",
+        "cast": "convertelementtype tocopy",
+        "div": "realdiv",
+        "eq": "equal",
+        "ge": "greaterequal",
+        "gt": "greater",
+        "le": "lessequal",
+        "lt": "less",
+        "max": "maximum clampmin",
+        "min": "minimum clampmax",
+        "mod": "floormod rem remainder",
+        "ne": "notequal",
+        "sigmoid": "logistic",
+        "where": "select selectv2",
+        **{word: f"logical{word} bitwise{word}" for word in ("and", "or", "not")},
+    }
+)
+_KINDS = _words({"add": "add sub", "copy": "cast neg", "product": "and mul", "quotient": "div"})
+_REDUCTIONS = _words(
+    {
+        "total": "sum reducesum matmul einsum",
+        "product": "prod reduceprod",
+        "greatest": "max amax reducemax any reduceor",
+        "least": "min amin reducemin all reduceand",
+        "argmax": "argmax",
+        "argmin": "argmin",
+        "move": "mean rev reversev2 flip roll",
+    }
+)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def opaque(name: str, shape: Sizes, operands: Sequence[Value]) -> Value:
     """The result of an operation that has no rule."""
-    return Value(name, shape, operands, [[None] * len(x.shape) for x in operands], "", detail)
+    return Value(name, shape, operands, [[None] * len(x.shape) for x in operands])
 
 
-def elementwise(
-    name: str, shape: Sizes, operands: Sequence[Value], kind: str = "", detail: Any = None
-) -> Value:
-    if kind == "add" and (places := _cancelled(name, operands)):
-        return places
+def elementwise(name: str, shape: Sizes, operands: Sequence[Value]) -> Value:
+    op = _OPS.get(_plain(name), _plain(name))
     routes = [range(len(shape) - len(x.shape), len(shape)) for x in operands]
-    return Value(name, shape, operands, routes, kind, detail)
+    return Value(name, shape, operands, routes, _KINDS.get(op, ""), op=op)
 
 
-def _cancelled(name: str, operands: Sequence[Value]) -> Value | None:
-    """The range in `range - n + n`, where a common form of causal mask cancels the width."""
-    first = operands[0]
-    if not name.lower().startswith("add") or first.name.lower() != "sub" or len(operands) != 2:
-        return None
-    places, *numbers = *first.operands, operands[1]
-    sources = places.operands if places.kind in ("broadcast", "copy") else [places]
-    is_range = [x.kind for x in sources] == ["range"]
-    are_known = len(numbers) == 2 and all(x.kind == "constant" and not x.shape for x in numbers)
-    return places if is_range and are_known and numbers[0].detail == numbers[1].detail else None
+def clipped(shape: Sizes, x: Value, low: Value | None, high: Value | None) -> Value:
+    x = x if low is None else elementwise("max", shape, [x, low])
+    return x if high is None else elementwise("min", shape, [x, high])
 
 
 def labelled(
@@ -70,39 +114,63 @@ def labelled(
     labels: Iterable[Iterable[Any]],
     result: Sequence[Any],
     kind: str = "",
+    op: str = "",
 ) -> Value:
     """As in `einsum`: an axis stays in place if the result has its label."""
-    routes = [[result.index(a) if a in result else None for a in own] for own in labels]
-    return Value(name, shape, operands, routes, kind)
+    named = list(map(list, labels))
+    routes = [[result.index(a) if a in result else None for a in own] for own in named]
+    op = op or _REDUCTIONS.get(_plain(name), "")
+    return Value(name, shape, operands, routes, kind, op=op, labels=named)
 
 
 def along(
-    name: str, shape: Sizes, operands: Sequence[Value], axes: Iterable[int], kind: str = ""
+    name: str, shape: Sizes, operands: Sequence[Value], axes: Iterable[int], op: str = ""
 ) -> Value:
     """Works along some axes of its first operand, which the result may lack, like a sum."""
     rank = len(operands[0].shape)
     mixed = {int(axis) % rank for axis in axes} if rank else set()
     kept = [None if a in mixed else a for a in range(rank) if len(shape) == rank or a not in mixed]
     labels = [range(rank) if len(x.shape) == rank else [-1] * len(x.shape) for x in operands]
-    return labelled(name, shape, operands, labels, kept, kind)
+    kind = "sum" if (op or _REDUCTIONS.get(_plain(name))) == "total" else ""
+    return labelled(name, shape, operands, labels, kept, kind, op)
+
+
+def softmax(name: str, shape: Sizes, x: Value, axes: Iterable[int]) -> Value:
+    """A softmax, its logarithm or `logsumexp`, spelt out as JAX does."""
+    mixed = [axis % max(len(x.shape), 1) for axis in axes]
+    kept = [1 if axis in mixed else size for axis, size in enumerate(x.shape)]
+    top = along(name, kept, [x], mixed, "greatest")
+    centred = elementwise("sub", x.shape, [x, top])
+    powers = elementwise("exp", x.shape, [centred])
+    total = along(name, kept, [powers], mixed, "total")
+    if "log" not in name.lower():
+        return elementwise("div", shape, [powers, total])
+    total = elementwise("log", kept, [total])
+    if name == "logsumexp":
+        return reshaped(shape, elementwise("add", kept, [total, top]))
+    return elementwise("sub", shape, [centred, total])
 
 
 def shifted(
-    name: str, shape: Sizes, operands: Sequence[Value], changes: Mapping[int, Route], kind: str = ""
+    name: str, shape: Sizes, operands: Sequence[Value], changes: Mapping[int, Route], op: str = ""
 ) -> Value:
     """Changes some axes of its first operand. The others, such as a kernel, are read whole."""
     first = [changes.get(axis, axis) for axis in range(len(shape))]
-    return Value(name, shape, operands, [first, *opaque(name, shape, operands[1:]).routes], kind)
+    return Value(name, shape, operands, [first, *opaque(name, shape, operands[1:]).routes], op=op)
 
 
 def sliced(shape: Sizes, x: Value, starts: Iterable[int], strides: Iterable[int]) -> Value:
     """Takes `shape` entries. Whole axes stay in place."""
+    steps = list(zip(starts, strides, strict=True))
+    if x.kind == "constant" and len(shape) > 1:  # As of a causal mask for the longest row
+        taken = x.detail[tuple(slice(start, None, stride) for start, stride in steps)]
+        return Value("constant", shape, kind="constant", detail=taken[tuple(map(slice, shape))])
     changes = {
         axis: Shift(axis, start, start, stride)
-        for axis, (start, stride) in enumerate(zip(starts, strides, strict=True))
+        for axis, (start, stride) in enumerate(steps)
         if (start, stride, shape[axis]) != (0, 1, x.shape[axis])
     }
-    return shifted("slice", shape, [x], changes)
+    return shifted("slice", shape, [x], changes, "move")
 
 
 def part(shape: Sizes, x: Value, axis: int, start: int, step: int = 1) -> Value:
@@ -116,7 +184,7 @@ def part(shape: Sizes, x: Value, axis: int, start: int, step: int = 1) -> Value:
 
 def padded(shape: Sizes, x: Value, before: Iterable[int], filler: Sequence[Value]) -> Value:
     changes = {a: Shift(a, -n, -n) for a, n in enumerate(before) if n or shape[a] != x.shape[a]}
-    return shifted("pad", shape, [x, *filler], changes)
+    return shifted("pad", shape, [x, *(filler or [constant(0)])], changes, "pad")
 
 
 def windowed(
@@ -131,12 +199,12 @@ def windowed(
     for axis, span, stride, lead in windows:
         if (span, stride, lead, shape[axis]) != (1, 1, 0, operands[0].shape[axis]):
             changes[axis] = Shift(axis, -lead, span - 1 - lead, stride)
-    return shifted(name, shape, operands, changes)
+    return shifted(name, shape, operands, changes, "convolution" * ("conv" in name.lower()))
 
 
-def accumulated(name: str, x: Value, axis: int, reverse: bool) -> Value:
-    axis %= len(x.shape)
-    return shifted(name, x.shape, [x], {axis: None if reverse else Shift(axis, -math.inf, 0)})
+def accumulated(name: str, x: Value, axis: int, reverse: bool, exclusive: bool = False) -> Value:
+    axis, op = axis % len(x.shape), "" if exclusive else name.lower()
+    return shifted(name, x.shape, [x], {axis: None if reverse else Shift(axis, -math.inf, 0)}, op)
 
 
 def joined(shape: Sizes, pieces: Sequence[Value], axis: int) -> Value:
@@ -147,7 +215,7 @@ def joined(shape: Sizes, pieces: Sequence[Value], axis: int) -> Value:
     for x in pieces:
         routes.append([Shift(a, -start, -start) if a == axis else a for a in range(len(shape))])
         start += x.shape[axis]
-    return Value("concatenate", shape, pieces, routes, "join")
+    return Value("concatenate", shape, pieces, routes, "join", op="join")
 
 
 def gathered(shape: Sizes, x: Value, indices: Value, axis: int, shared: int = 0) -> Value:
@@ -155,7 +223,7 @@ def gathered(shape: Sizes, x: Value, indices: Value, axis: int, shared: int = 0)
     axis, own = axis % len(x.shape), list(range(len(x.shape)))
     picks = [a if a < shared else f"index {a}" for a in range(len(indices.shape))]
     result = [*own[:axis], *picks[shared:], *own[axis + 1 :]]
-    return labelled("gather", shape, [x, indices], [own, picks], result)
+    return labelled("gather", shape, [x, indices], [own, picks], result, op="gather")
 
 
 def multiplied(shape: Sizes, a: Value, b: Value, flips: Sequence[bool] = (False, False)) -> Value:
@@ -171,16 +239,16 @@ def multiplied(shape: Sizes, a: Value, b: Value, flips: Sequence[bool] = (False,
 def transposed(x: Value, order: Iterable[int]) -> Value:
     order = [axis % len(x.shape) for axis in order]
     shape = [x.shape[axis] for axis in order]
-    return labelled("transpose", shape, [x], [range(len(shape))], order, "copy")
+    return labelled("transpose", shape, [x], [range(len(shape))], order, "copy", "move")
 
 
 def reshaped(shape: Sizes, x: Value) -> Value:
-    return Value("reshape", shape, [x], [[None] * len(x.shape)], "reshape")
+    return Value("reshape", shape, [x], [[None] * len(x.shape)], "reshape", op="move")
 
 
 def broadcast(shape: Sizes, x: Value, axes: Sequence[int] | None = None) -> Value:
     axes = range(len(shape) - len(x.shape), len(shape)) if axes is None else axes
-    return Value("broadcast", shape, [x], [list(map(int, axes))], "broadcast")
+    return Value("broadcast", shape, [x], [list(map(int, axes))], "broadcast", op="move")
 
 
 def tiled(shape: Sizes, x: Value) -> Value:
@@ -188,28 +256,41 @@ def tiled(shape: Sizes, x: Value) -> Value:
     if all(n in (1, shape[axis]) for n, axis in zip(x.shape, axes, strict=True)):
         return broadcast(shape, x)
     routes = [axis if n == shape[axis] else None for n, axis in zip(x.shape, axes, strict=True)]
-    return Value("tile", shape, [x], [routes])
+    return Value("tile", shape, [x], [routes], op="move")
 
 
-def constant(array: Any) -> Value:
+def constant(array: Any, is_stored: bool = True) -> Value:
     """Equal entries become a broadcast, as a backend itself makes them only above some size."""
     array = np.asarray(array)
     if array.ndim and array.size and (array == array.flat[0]).all():
-        return broadcast(array.shape, constant(array.flat[0]))
-    return Value("constant", array.shape, kind="constant", detail=array)
+        value = broadcast(array.shape, constant(array.flat[0]))
+    else:
+        value = Value("constant", array.shape, kind="constant", detail=array)
+    value.is_stored = is_stored
+    return value
 
 
 def counting(size: int, *settings: Value) -> Value:
-    """A range, whose start and step are among the `settings`."""
-    return Value("range", [size], settings, [[]] * len(settings), "range")
+    """A range. The `settings` are its start and its step."""
+    return Value("range", [size], settings or [constant(0), constant(1)], [[], []], "range")
 
 
-def triangle(name: str, x: Value, settings: Sequence[Value]) -> Value:
-    """Keeps or drops each entry of the last two axes, by its place."""
-    rows, columns = x.shape[-2:]
-    places = broadcast([rows, columns], counting(rows), [0]), counting(columns)
-    return elementwise(name, x.shape, [x, *places, *settings])
+def band(x: Value, below: Value | None, above: Value | None, filler: float = 0) -> Value:
+    """Keeps so many diagonals on either side of the main one, and fills the other entries."""
+    shape = x.shape[-2:]
+    places = [broadcast(shape, counting(shape[0]), [0]), counting(shape[1])]
+    for order, most in ((places, below), (places[::-1], above)):
+        if most is not None:
+            is_near = elementwise("le", shape, [elementwise("sub", shape, order), most])
+            x = elementwise("where", x.shape, [is_near, x, constant(filler)])
+    return x
 
 
-def noise(shape: Sizes, sources: Sequence[Value]) -> Value:
-    return Value("random", shape, sources, opaque("", shape, sources).routes, "random")
+def noise(shape: Sizes, seeds: Sequence[Value], settings: Sequence[Value] = ()) -> Value:
+    drawn = Value("random", shape, seeds, opaque("", shape, seeds).routes, "random")
+    return elementwise("noise", shape, [drawn, *settings]) if settings else drawn
+
+
+def gradient(shape: Sizes) -> Value:
+    """What arrives at an operation on the way back. It is zero in the padding."""
+    return Value("gradient", shape, kind="gradient")

@@ -1,8 +1,9 @@
-"""Runs any padding-invariant function on groups of rows, each cropped to its own width.
+"""The three ways to keep padding from a function: on the whole batch, in groups, or exactly.
 
-`job.py` calls the function on one group. `groups.py` picks groups of any shape, and `tiles.py`
-picks them from the few shapes that XLA has compiled. `exact.py` serves any other function, with
-groups that hold no padding.
+`whole.py` calls it once, with what the reader asks for in the padding. `job.py` calls it on one
+group of rows, cropped to its own width. `groups.py` picks groups of any shape, and `tiles.py` picks
+them from the few shapes that XLA has compiled. `exact.py` serves any other function, with groups
+that hold no padding.
 """
 
 from keras import ops

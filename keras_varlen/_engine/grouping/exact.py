@@ -91,7 +91,9 @@ class Batch:
             loss = ops.zeros((rows,), "float32")
             if effects.losses:  # A batch of such rows has its loss, be that a sum or a mean.
                 copies = ops.zeros((self._rows,), "int32")
-                tensors = [native.gather_rows(x, copies) for x in tensors]
+                tensors = self._cropped(
+                    [native.gather_rows(x, copies) for x in pieces[:-1]], pieces[-1][0]
+                )
                 losses = pure.call(lambda: function(tensors), variables, values, turn)[1].losses
                 loss = loss + sum(ops.sum(ops.cast(each, "float32")) for each in losses)
             pairs = zip(logits.beside(tree.flatten(outputs)), results, strict=True)

@@ -13,9 +13,10 @@ from keras_varlen._core import masking, pure
 from keras_varlen._core.prefix import Prefix
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.grouping.logits import Logits
+from keras_varlen._engine.grouping.whole import filled, lent
 from keras_varlen._keras import set_mask
 from keras_varlen._reading import Reading, own_mask
-from keras_varlen._reading.reader import Place
+from keras_varlen._reading.reading import Place
 
 
 class UnfitError(ValueError):
@@ -101,12 +102,20 @@ class Job:
             if axis is not None and axis not in valid:
                 valid[axis] = masking.first_steps(lengths[axis], ops.shape(x)[1])
         own = dict(zip(self._own_masks, operands[count:], strict=True))
-        tensors = list(operands[:count])
+        tensors, handed = list(operands[:count]), [None] * count
         for index, axis in enumerate(self._axes):
             if axis is not None:
                 mask = masking.fill(own[index], valid[axis]) if index in own else valid[axis]
-                tensors[index] = masking.fill(tensors[index], mask)
-                set_mask(tensors[index], mask if self._reading.specs[index].mask_rank else None)
+                x = masking.fill(tensors[index], mask) if index in own else tensors[index]
+                is_deep = len(mask.shape) > 2
+                tensors[index] = filled(x, mask if is_deep else valid[axis], self._reading.filler)
+                handed[index] = mask if self._reading.specs[index].mask_rank else None
+        has_steps = reduce(ops.logical_or, (n > 0 for n in lengths))
+        if is_lent := self._reading.lends_rows:
+            tensors, handed = lent((tensors, handed), has_steps)
+        for x, mask, axis in zip(tensors, handed, self._axes, strict=True):
+            if axis is not None:
+                set_mask(x, mask)
         outputs, effects = pure.call(lambda: self._function(tensors), self.variables, values, turn)
         refuse_updates(effects)
         if effects.borrowed:
@@ -118,7 +127,10 @@ class Job:
             if place is not None:
                 mask = own_mask(y)
                 masks.append(valid[int(place)] if mask is None else mask)
+                masks[-1] = masking.fill(masks[-1], has_steps) if is_lent else masks[-1]
                 y = masking.fill(y, masks[-1])
+            elif is_lent:
+                y = masking.fill(y, has_steps)
             results.append(y)
         return [ops.cast(y, _carried(dtype_of(y))) for y in (*results, *masks)]
 

@@ -17,7 +17,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.sums import add_to, cast_like, new_totals
 from keras_varlen._core.values import is_float, pick, replaced
 from keras_varlen._engine.grouping.job import Job, fold, unfold
-from keras_varlen._reading.reader import Place
+from keras_varlen._reading.reading import Place
 
 # Each width is compiled, forward and backward, so there are few. They are in 64ths of the time.
 _LADDER = (64, 32, 18, 10)
