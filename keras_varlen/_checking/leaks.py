@@ -22,6 +22,7 @@ from keras_varlen._core.values import host, is_float
 from keras_varlen._feeding.examples import Batch, Examples
 from keras_varlen._feeding.feeder import Feeder
 from keras_varlen._host.signature import Axes
+from keras_varlen._reading.shapes import max_width
 
 
 class Run(NamedTuple):
@@ -52,7 +53,8 @@ class Finder:
         other.left, other.batches, other._is_mirrored = True, self.batches[1:2], True
         # A layer that takes the mask may count steps in a way that padding cannot shift.
         reading = self.verdict.reading
-        other.verdict = Verdict(COUNTS if reading.lag and not reading.trusts else None, reading)
+        counts = reading.lag and not (reading.mixes or reading.looks_back)
+        other.verdict = Verdict(COUNTS if counts else None, reading)
         return other
 
     def running(self) -> contextlib.AbstractContextManager[None]:
@@ -101,23 +103,22 @@ class Finder:
         if not self.longest:
             return [self.examples.batch(self.rows)]
         # Strides may need a width that they divide, and a table of positions ends somewhere.
-        little = next(filter(self._takes, (1, 2, 4, 8, 16, 32)), 0)
+        little, _ = max_width(self._longer, (1, 2, 4, 8, 16, 32, 0))
         wanted = (self.longest + 4) // max(little, 1) * little
-        much = next((n for n in (wanted, wanted // 3, 2 * little) if n and self._takes(n)), little)
-        paddings = (little, 0), (much, 1000), (little, np.nan)
+        much, _ = max_width(self._longer, (*filter(None, (wanted, wanted // 3, 2 * little)), 0))
+        paddings = (little, 0), (much or little, 1000), (little, np.nan)
         return [self.examples.repadded(self.rows, *each) for each in paddings]
 
-    def _takes(self, extra: int) -> bool:
-        """Whether the model runs on a longer row, which a table of positions may not allow."""
+    def _longer(self, extra: int) -> list[np.ndarray]:
+        """The outputs for a longer row, unless a NaN in them would say nothing of its length."""
+        if not extra:
+            return []
         outer: dict[Axes, list[int]] = {
             a: [int(n.max()) + extra] for a, n in self.examples.longest.items() if len(a) == 1
         }
-        try:
-            outputs = self._run(self.examples.cut(1, outer).batch([0])).calls[-1].outputs
-        except Exception:  # Each backend refuses in its own way, and JAX with NaN.
-            return False
+        outputs = self._run(self.examples.cut(1, outer).batch([0])).calls[-1].outputs
         known = [y for run in self.alone for y in run.calls[-1].outputs]
-        return not _has_nan(outputs) or _has_nan(known)
+        return [] if _has_nan(known) else [y.array for y in outputs]
 
     def _run(self, batch: Batch, calls: list[Call] | None = None) -> Run:
         calls = [] if calls is None else calls

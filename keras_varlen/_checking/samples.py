@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_varlen._core import samples
 from keras_varlen._core.values import is_float
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
@@ -38,8 +37,8 @@ def made_up(
             return np.array(texts, object).reshape(shape)
         choices = [n for n in range(1, min(ids, 9)) if n != each.padding_value] or [0]
         if each.holds == "ids" or not is_float(each.dtype):
-            return samples.values(rng, shape, "int64", choices).astype(each.dtype)
-        x = samples.values(rng, shape, each.dtype)
+            return rng.choice(choices, shape).astype(each.dtype)
+        x = rng.normal(size=shape).astype("float64" if each.dtype == "float64" else "float32")
         return np.abs(x) + 0.1 if positive else x
 
     def example(each: ModelInput, row: int) -> Any:
