@@ -17,7 +17,7 @@ WITH_HUB := PYTHONPATH=$(CURDIR)/$(HUB)
 # Without cached bytecode, each process that a test starts would spend 15 s compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-tensorflow test-jax test-torch test-oldest test-hub lint docs notebooks bench bench-pretrained bench-gpu bench-kernels
+.PHONY: demo quick test test-tensorflow test-jax test-torch test-oldest test-hub soak lint docs notebooks bench bench-pretrained bench-gpu bench-kernels
 
 demo: .venv/demo
 	$(BIN)/python docs/quickstart.py
@@ -45,6 +45,11 @@ test-hub: .venv/test $(HUB)
 	KERAS_BACKEND=tensorflow $(WITH_HUB) $(PYTEST) tests/hub/test_*.py
 	KERAS_BACKEND=jax $(WITH_HUB) $(PYTEST) tests/hub/test_*.py -m jax
 	KERAS_BACKEND=torch $(WITH_HUB) $(PYTEST) tests/hub/test_*.py -m torch
+
+MINUTES ?= 20
+SEED ?= 1
+soak: .venv/test
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m tests.life.soak --minutes $(MINUTES) --seed $(SEED)
 
 lint: .venv/test
 	$(BIN)/ruff check .
@@ -75,7 +80,7 @@ bench: .venv/bench
 	$(MAKE) bench-pretrained
 
 bench-pretrained: .venv/peers $(HUB)
-	$(WITH_HUB) $(BENCH).pretrained
+	$(WITH_HUB) $(BENCH).pretrained $(ARGS)
 
 bench-gpu: .venv/bench
 	$(BIN)/python -m benchmarks.accelerator
