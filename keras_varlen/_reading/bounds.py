@@ -48,7 +48,7 @@ def between(low: float, high: float) -> Bounds:
 
 def of_array(array: Any) -> Bounds:
     array = np.asarray(array)
-    if not array.size or array.dtype.kind in "OSUc":
+    if not array.size or array.dtype.kind in "OSUc" or array.dtype.names:
         return Bounds()
     low, high = float(array.min()), float(array.max())
     return Bounds(may_be_nan=True) if math.isnan(low) else Bounds(low, high, low, high)

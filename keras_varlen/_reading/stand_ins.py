@@ -35,6 +35,7 @@ ATTENTION = (
     keras.layers.MultiHeadAttention,
 )
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
+_QUANTISED = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
 
 
 class Definition(NamedTuple):
@@ -261,6 +262,9 @@ def _known_behaviour(layer: keras.Layer, named: dict[str, Any], is_masked: bool)
         return "global" if layer.go_backwards else "causal"
     if isinstance(layer, keras.layers.Bidirectional | keras.layers.TextVectorization):
         return "global"
+    # Their kernels branch on sizes. Those of float8 keep statistics, which must be read.
+    if isinstance(layer, _QUANTISED) and layer.quantization_mode not in (None, "float8"):
+        return "stepwise"
     is_lookup = isinstance(layer, _LOOKUPS) and layer.output_mode in ("int", "one_hot")
     return "stepwise" if is_lookup or isinstance(layer, keras.layers.BatchNormalization) else None
 

@@ -208,8 +208,8 @@ def trace(
         found["effects"] = effects._replace(losses=[None] * len(effects.losses), written=())
         losses = list(map(ops.convert_to_tensor, effects.losses))
         blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
-        state = list(effects.written), {str(k): x for k, x in kept.items() if ops.is_tensor(x)}
-        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks, state
+        left = list(effects.written), {str(k): x for k, x in kept.items() if ops.is_tensor(x)}
+        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks, left
         return tree.flatten(found["tensors"])
 
     count = len(call.variables)

@@ -223,10 +223,13 @@ def test_tensorflow_drops_no_operand_and_no_write():
 
     assert is_mixing(keeping(total, tf.reduce_mean))
     assert not is_mixing(keeping(count, lambda x: 1))
-    assert total == 0 and count == 0
+    assert total == 0
+    assert count == 0
     assert is_mixing(lambda x: x + float32(tf.random.uniform((), 0, x.shape[1], tf.int32)))
     assert is_mixing(tf.function(lambda x: x / float32(tf.shape(x)[1])))
     assert not is_mixing(tf.function(lambda x: tf.nn.silu(x) / float32(tf.shape(x)[2])))
+    any_size = tf.function(tf.tanh, input_signature=[tf.TensorSpec([None, None, 4])])
+    assert not is_mixing(lambda x: any_size(x) * 2)
     width = lambda x: tf.cond(total > 0, lambda: float(x.shape[1]), lambda: 0.0)  # noqa: E731
     assert is_mixing(lambda x: x + width(x))
 
@@ -313,7 +316,8 @@ def test_reading_leaves_a_layer_as_it_was():
     before = dict(vars(layer))
     read(Call(lambda x, _: layer(x[0]), [SPEC], [layer]))
     assert vars(layer).keys() == before.keys()
-    assert layer.table is before["table"] and layer.last is before["last"]
+    assert layer.table is before["table"]
+    assert layer.last is before["last"]
 
 
 GREEDY = """

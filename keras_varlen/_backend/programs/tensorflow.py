@@ -1,11 +1,13 @@
 """A TensorFlow graph as a program. `__init__.py` documents the functions."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
@@ -28,8 +30,32 @@ _ELEMENTWISE = """
 _READS = "Identity", "LookupTableFind", "LookupTableSize", "Read", "ResourceGather", "Var", "Ensure"
 
 
+class _Graph(tf.__internal__.FuncGraph):
+    """Keeps sizes known through a `tf.function` that reuses a trace for any size."""
+
+    def _create_op_internal(self, *args: Any, **kwargs: Any) -> tf.Operation:
+        op = super()._create_op_internal(*args, **kwargs)
+        if op.type.endswith("PartitionedCall"):
+            for y, own in zip(op.outputs, _called(op).outputs, strict=False):
+                y.set_shape(own.shape)
+        return op
+
+
+def _called(op: tf.Operation) -> tf.Graph:
+    function = op.graph._get_function(op.get_attr("f").name)
+    if all(x.shape.is_fully_defined() for x in function.graph.inputs):
+        return function.graph
+    definition = copy.deepcopy(function.cached_definition)
+    definition.ClearField("arg_attr")  # The sizes of its own trace would override these.
+    for node in definition.node_def:
+        node.attr.pop("_output_shapes", None)
+    shapes = [None if x.dtype == tf.resource else x.shape for x in op.inputs]
+    with op.graph.as_default():
+        return function_def_to_graph(definition, input_shapes=shapes)
+
+
 def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
-    graph, program = tf.__internal__.FuncGraph("read"), Program([], [], [])
+    graph, program = _Graph("read"), Program([], [], [])
     with graph.as_default():
         outputs = function()
         backward = _backward(graph) if gradients else []
@@ -85,7 +111,7 @@ def _walk(
             continue
         operands = list(map(value, op.inputs))
         if op.type.endswith("PartitionedCall"):
-            inner = graph._get_function(op.get_attr("f").name).graph
+            inner = _called(op)
             given = {x.name: operand for x, operand in zip(inner.inputs, operands, strict=True)}
             results = _walk(inner, given, inner.outputs, program, gradients)
             for own in _own_gradients(inner) if gradients else ():
