@@ -12,16 +12,27 @@ from keras_varlen._keras import from_keras, hooks, sublayers
 
 
 def config_of(layer: keras.Layer, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """`own()` or, if that reads a missing attribute, the arguments of the layer's constructor."""
+    """`own()` or, if that fails, the arguments of the layer's constructor."""
     try:
-        return own()
-    except AttributeError:
+        return _for_constructor(layer, own())
+    except (AttributeError, NotImplementedError):
         _, *taken = inspect.signature(type(layer).__init__).parameters.values()
         names = [each.name for each in taken if each.kind is not each.VAR_KEYWORD]
         if not all(hasattr(layer, name) for name in names):
             raise
     given = {name: getattr(layer, name) for name in names}
     return {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy, **given}
+
+
+def _for_constructor(layer: keras.Layer, config: dict[str, Any]) -> dict[str, Any]:
+    """The config without the arguments of `build`, which keras-hub's GPT-NeoX block adds to it."""
+    kind = type(layer)
+    if not (is_users(layer) and from_keras(kind.from_config)):
+        return config
+    constructors = (inspect.signature(base.__init__) for base in kind.__mro__)  # type: ignore[misc]
+    taken = {name for each in constructors for name in each.parameters}
+    strays = inspect.signature(kind.build).parameters.keys() - taken
+    return {key: value for key, value in config.items() if key not in strays}
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from keras_varlen._checking import advice
 from keras_varlen._convert import entries
 from keras_varlen._convert.containers import ChainCopy, FunctionalCopy, SequentialCopy, WithLengths
 from keras_varlen._convert.entries import Padding, Plan
+from keras_varlen._convert.inexact import Inexact
 from keras_varlen._convert.proof import Proof
 from keras_varlen._convert.rebuild import Rebuilder
 from keras_varlen._convert.skipping import Skipper
@@ -26,6 +27,7 @@ from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of
 from keras_varlen._graph.opening import opened
 from keras_varlen._keras import from_keras, hooks, sublayers
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.nodes import node_of
 from keras_varlen.layers._wrapper import DECLARE
 
@@ -92,7 +94,7 @@ def convert(
     given = None if examples is None else read_examples(inputs, examples, axes, makes_masks=True)
     signature = read_signature(inputs, axes) if given is None else given.signature
     classes = {type(part).__name__: type(part) for part in sublayers(model) if kinds.is_users(part)}
-    with keras.saving.custom_object_scope(classes), hooks.quiet_about_masks():
+    with keras.saving.custom_object_scope(classes), hooks.quiet_about_masks(), unchanged([model]):
         proof = Proof(inputs, signature, given)
         copy, with_skipping, findings, sources = _exact_copy(inputs, signature, padding, proof)
         if skip_padding:
@@ -129,22 +131,23 @@ def _exact_copy(
             "which `convert` cannot copy. Replace its layers with those of `kv.layers` yourself."
         )
     for plan in (plans := entries.plans(original, signature)):
-        if plan.is_whole and proof.needs_its_width():
+        if plan.is_whole and proof.needs_its_width:
             break
         try:
             rebuilt = _rebuild(original, signature, padding, plan)
             proof.check(rebuilt.copy)
-        except Exception as error:  # A user's layer may raise anything. It is reported below.
+        except Inexact as error:
             failures.append(error)
             continue
-        why = advice.summary(failures[0]) if plan.is_whole else None
+        why = str(failures[0]) if plan.is_whole else None
         return (
             rebuilt._replace(findings=[f"a faster copy failed ({why.rstrip('.')})"])
             if why
             else rebuilt
         )
-    cause = advice.needs_width(model) if proof.needs_its_width() else advice.summary(failures[-1])
-    if not all(plan.is_free for plan in plans) and not proof.needs_its_width():
+    cause = advice.needs_width(model) if proof.needs_its_width else str(failures[-1])
+    has_width = original.declares_sizes and not all(plan.is_free for plan in plans)
+    if has_width and not proof.needs_its_width:
         cause += " If a layer reads `x.shape[1]`, give it `keras.ops.shape(x)[1]` instead."
     bare = [each.name for each in signature.sequences if entries.is_bare(each, signature)]
     if bare and padding.value is None and entries.makes_masks(model, signature):
@@ -158,7 +161,7 @@ def _rebuild(
     model, sequential = original.model, isinstance(original.model, keras.Sequential)
     start = entries.Start(original, signature, padding, plan)
     given, x = start.given, start.masked
-    rebuilder = Rebuilder(start.own_source, start.any_side, start.merges_masks, start.lost_width)
+    rebuilder = Rebuilder(model, start)
     if plan.is_whole:
         wrapper, outputs = rebuilder.unpadded(model, x)
         chain = [wrapper]

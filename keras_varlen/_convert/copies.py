@@ -1,5 +1,6 @@
 """Copies each layer once, with all that its config leaves out."""
 
+import copy
 import inspect
 import numbers
 import types
@@ -10,8 +11,9 @@ import numpy as np
 
 from keras_varlen._convert import parts
 from keras_varlen._convert.configs import config_of
+from keras_varlen._convert.inexact import Inexact, running
 from keras_varlen._graph import kinds
-from keras_varlen._keras import acts_as, copy_vocabulary, sublayers
+from keras_varlen._keras import acts_as, copy_vocabulary, is_bookkeeping, sublayers
 from keras_varlen.layers._masking import Masking
 
 
@@ -63,9 +65,18 @@ class Copies:
             return {key: refer(part) for key, part in value.items()}
 
         with keras.saving.custom_object_scope({"Held": Held}):
-            return _made(kind, refer(config_of(old, old.get_config)), old)
+            with running(old):
+                config = config_of(old, old.get_config)
+            config = refer(config)
+            with running(old):
+                return _made(kind, config, old)
 
     def weight(self, old: keras.Variable) -> keras.Layer:
+        """A layer that gives the copy of a weight, which a copied layer may already hold."""
+        for owner, made in reversed(self._layers.values()):
+            places = [index for index, each in enumerate(owner.weights) if each is old]
+            if places and len(made.weights) == len(owner.weights):
+                return parts.TiedWeight(made, places[0])
         if id(old) not in self._weights:
             new = parts.Weight(old.shape, old.regularizer, old.constraint, trainable=old.trainable)
             self._weights[id(old)] = old, new
@@ -80,7 +91,10 @@ class Copies:
         """Gives the built copies their weights, vocabularies and frozen parts."""
         pairs = [(old, new) for old, new in self._layers.values() if new.built or not old.built]
         inner = [pair for old, new in pairs for pair in _parts(old, new)]
-        for old, new in inner:
+        for old, new in inner:  # A layer's config does not describe the layers that it makes.
+            if old.quantization_mode and not new.quantization_mode:
+                with running(new):
+                    new.quantize(old.quantization_mode, config=old.quantization_config)
             if getattr(old, "lora_enabled", False) and not new.lora_enabled:
                 new.enable_lora(old.lora_rank, old.lora_alpha)
         # Setting `trainable` reaches all that a layer holds, so the outer ones go first.
@@ -97,15 +111,18 @@ class Copies:
                 and old.vocabulary_size() > new.vocabulary_size()
             ):
                 copy_vocabulary(old, new)
+        for old, new in pairs:
+            if [tuple(w.shape) for w in old.weights] != [tuple(w.shape) for w in new.weights]:
+                raise Inexact(f"The config of layer {old.name!r} makes other weights than it has.")
         variables = [
             pair for old, new in pairs for pair in zip(old.weights, new.weights, strict=True)
         ]
-        for source, copy in [
+        for source, own in [
             *variables,
             *((old, new.value) for old, new in self._weights.values()),
         ]:
-            copy.assign(keras.ops.convert_to_numpy(source))
-            copy.trainable, self.sources[id(copy)] = source.trainable, source
+            own.assign(keras.ops.convert_to_numpy(source))
+            own.trainable, self.sources[id(own)] = source.trainable, source
         for _, new in inner:
             if isinstance(new, keras.layers.Normalization):
                 new.finalize_state()
@@ -130,11 +147,20 @@ def _made(kind: type[keras.Layer], config: dict[str, Any], old: keras.Layer) -> 
 
 def _copy_attributes(old: keras.Layer, new: keras.Layer) -> None:
     """Gives a user's layer the plain values that its config may leave out."""
-    keras_own = vars(keras.Layer(name="plain")).keys() | vars(keras.Model(name="plain")).keys()
     for name, value in vars(old).items():
-        is_keras = name in keras_own or name.startswith(("_self_", "_keras", "_tracked"))
-        if not is_keras and _is_plain(value):
-            vars(new)[name] = value
+        if not is_bookkeeping(old, name) and _is_plain(value):
+            vars(new)[name] = _own(value)
+
+
+def _own(value: Any) -> Any:
+    """A plain value in new containers, since a layer may keep its tables in them."""
+    if isinstance(value, dict):
+        own = copy.copy(value)
+        own.update({key: _own(part) for key, part in value.items()})
+        return own
+    if isinstance(value, list):
+        return list(map(_own, value))
+    return value.copy() if isinstance(value, set | np.ndarray) else value
 
 
 def _is_plain(value: Any) -> bool:

@@ -64,13 +64,18 @@ def _mask_of(sequence: ModelInput, signature: ModelSignature) -> ModelInput | No
 
 
 class Start:
-    """The start of a copy. The last four attributes are the arguments of `Rebuilder`.
+    """The start of a copy.
 
     Attributes:
         given: The copy's inputs.
         masked: The original's inputs, with their masks.
         layers: Those that attach the masks.
         adds_lengths: Whether the copy takes `(x, valid_length)` in place of the original's `x`.
+        own_source: Whether the model makes its own masks.
+        any_side: Whether the padding may be on the left or in holes.
+        merges_masks: Whether several inputs share an axis. A step that one of them masks then
+            counts if another makes it valid.
+        lost_width: Whether the inputs have lost a width that the original declares.
     """
 
     def __init__(

@@ -151,5 +151,34 @@ class Weight(keras.Layer):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class TiedWeight(keras.Layer):
+    """Returns, for any input, a weight of a layer that the model calls elsewhere."""
+
+    def __init__(self, layer: keras.Layer, index: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.layer, self.index, self.supports_masking = layer, index, True
+
+    def build(self, input_shape: Shape) -> None:
+        pass
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.copy(ops.convert_to_tensor(self.layer.weights[self.index]))
+
+    def compute_output_spec(self, inputs: Tensor) -> keras.KerasTensor:
+        return keras.KerasTensor(self.layer.weights[self.index].shape, self.compute_dtype)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Nest) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        layer = keras.saving.serialize_keras_object(self.layer)
+        return {**super().get_config(), "layer": layer, "index": self.index}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TiedWeight":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class GroupQueryAttention(MaskedAttention, keras.layers.GroupQueryAttention):
     """`keras.layers.GroupQueryAttention` that never reads padding."""

@@ -16,17 +16,28 @@ from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert import containers, rules
 from keras_varlen._convert.copies import Copies
+from keras_varlen._convert.entries import Start
+from keras_varlen._convert.inexact import Inexact, has_more_rows, refuse_borrowing, running
 from keras_varlen._convert.regions import Readings, Region
 from keras_varlen._convert.shield import Shielded
-from keras_varlen._convert.symbols import all_fresh, fresh, marked, one_or_all
+from keras_varlen._convert.symbols import all_fresh, fresh, marked
 from keras_varlen._graph import kinds
-from keras_varlen._graph.graph import Graph, graph_of, is_container, needed_calls, traced
+from keras_varlen._graph.graph import (
+    Composite,
+    Graph,
+    graph_of,
+    is_container,
+    needed_calls,
+    one_or_all,
+    traced,
+)
 from keras_varlen._graph.opening import opened
 from keras_varlen._keras import author, sublayers
-from keras_varlen._reading import Reading, declared, origin
+from keras_varlen._reading import Reading, declared, origin, read
 from keras_varlen._reading.nodes import (
     Node,
     bind,
+    call_of,
     history,
     is_mask_input,
     mask_rank,
@@ -40,7 +51,7 @@ from keras_varlen.layers._stepwise import places_of
 
 _OPENING = (
     "For that, its `call` must run on symbolic tensors, and must not add a loss, branch on "
-    "`training`, or compute anything from weights or sizes alone"
+    "`training`, or compute anything from sizes alone"
 )
 
 Made = tuple[Any, Nest]
@@ -52,24 +63,13 @@ class _EndsUnplaced(Exception):
 
 
 class Rebuilder:
-    """Builds the copy's graph, and holds what it has copied.
+    """Builds the copy's graph, and holds what it has copied."""
 
-    Args:
-        own_source: Whether the model makes its own masks.
-        any_side: Whether the padding may be on the left or in holes.
-        merges_masks: Whether several inputs share an axis. A step that one of them masks then
-            counts if another makes it valid.
-        may_need_width: Whether the inputs have lost a width that the original declares.
-    """
-
-    def __init__(
-        self, own_source: bool, any_side: bool, merges_masks: bool, may_need_width: bool
-    ) -> None:
+    def __init__(self, original: keras.Model, start: Start) -> None:
+        self._original, self._start = original, start
         self.copies, self._readings = Copies(), Readings()
         self.chained: dict[int, Nest] = {}  # The outputs of each layer of a `Sequential`, by `id`
         self.findings: list[str] = []  # Why each `Unpadded` is needed
-        self._own_source, self._merges_masks = own_source, merges_masks
-        self._any_side, self._may_need_width = any_side, may_need_width
         self._has_moved = False  # Whether a call so far may have moved valid steps to the front
         self._depth, self._may_open = 0, True
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
@@ -91,10 +91,9 @@ class Rebuilder:
     def unpadded(self, model: keras.Model, x: Nest) -> Made:
         """The whole model in `Unpadded`, which is exact whatever it does."""
         node, self._may_open = node_of(model, (x,), {}), False
-        inner, argument = self._inner(Region([node], node.outputs), False)
-        wrapper = layers.Unpadded(inner)
-        self.chained[id(wrapper)] = wrapper(argument)
-        return wrapper, self.chained[id(wrapper)]
+        wrapper, outputs = self._without_padding(Region([node], node.outputs), False)
+        self.chained[id(wrapper)] = outputs
+        return wrapper, outputs
 
     def _walk(self, nodes: list[Node], values: dict[int, Any], outputs: Nest) -> list[Made]:
         """Replays the calls, and adds their results to `values`."""
@@ -156,6 +155,17 @@ class Rebuilder:
             is_lambda = is_masked and isinstance(old, keras.layers.Lambda)
             if (holds_stock or is_lambda) and (found := self._opened(node)):
                 return found
+        if isinstance(old, Composite):
+            if is_masked:
+                return None
+            first = node.inputs[0]
+            outputs = replay(
+                old.on(*node.args),
+                {},
+                node.outputs,
+                lambda each, values: self._copied(each.on(values), first)[1],
+            )
+            return None, outputs
         if not is_masked or self._is_ours(node):
             moves = getattr(old, "go_backwards", False) or not _keeps_places(node)
             self._has_moved |= is_masked and moves
@@ -177,6 +187,7 @@ class Rebuilder:
     def _wrapped(self, region: Region) -> Made:
         """Reads a region, and runs it in the fastest way that is exact."""
         reading, [node, *others] = self._readings.of(region), region.nodes
+        refuse_borrowing(reading, self._original)
         if not reading.runs_in_front:
             may_open = (
                 not others and is_container(node.operation) and region.outputs is node.outputs
@@ -198,24 +209,43 @@ class Rebuilder:
             [by_input[id(x)] for x in symbols(argument)],
             places_of(reading),
             None if reading.is_stepwise else "zero",
-            self._any_side and self._has_moved and is_flat and not self._merges_masks,
+            self._start.any_side and self._has_moved and is_flat and not self._start.merges_masks,
             reading.takes_mask,
         )
         made = self._shared(region, wrapper, argument)
         pairs = zip(symbols(made[1]), wrapper.places, strict=True)
-        if self._may_need_width and any(y.shape[1] for y, place in pairs if place == 0):
-            raise ValueError(f"{node.operation.name!r} needs to know the width as it is traced.")
+        if self._start.lost_width and any(y.shape[1] for y, place in pairs if place == 0):
+            raise Inexact(f"{node.operation.name!r} needs to know the width as it is traced.")
         return made
 
     def _unpadded(self, region: Region, reading: Reading) -> Made:
-        if reading.is_fixed or (self._may_need_width and not reading.outputs):
-            raise ValueError(f"A call takes only one width, and {reading.finding}.")
+        if reading.is_fixed or (self._start.lost_width and not reading.outputs):
+            raise Inexact(f"A call takes only one width, and {reading.finding}.")
         old, finding = region.nodes[0].operation, reading.finding
         if len(region.nodes) == 1 and kinds.is_users(old) and reading.path[-1:] != (old,):
             finding += f", and {old.name!r} cannot be opened to repair that. {_OPENING}"
         self.findings.append(finding)
         self._has_moved = True
-        inner, argument = self._inner(region, reading.takes_mask)
+        try:
+            return self._without_padding(region, reading.takes_mask)
+        except Inexact as error:
+            raise Inexact(f"It needs `Unpadded`, because {finding}. {error}") from error
+
+    def _without_padding(self, region: Region, with_masks: bool) -> Made:
+        inner, argument = self._inner(region, with_masks)
+        node = node_of(inner, (argument,), {})
+        reading = read(call_of([node], node.outputs), training=(True,), steps=False)
+        refuse_borrowing(reading, self._original)
+        if has_more_rows(reading):
+            raise Inexact("It compares rows, which `Unpadded` keeps apart. Pool the steps first.")
+        # The wrapper would refuse this only in the first step of training.
+        norms = (x for x in sublayers(inner) if isinstance(x, keras.layers.BatchNormalization))
+        updated = [path for each in reading.effects for path in each.updated]
+        for name in updated or [x.name for x in norms if x.trainable]:
+            raise Inexact(
+                f"In training it updates {name!r}, which `Unpadded` cannot do. Freeze that layer, "
+                "or build the model from `kv.layers`."
+            )
         return self._shared(region, layers.Unpadded(inner), argument)
 
     def _inner(self, region: Region, with_masks: bool) -> tuple[keras.Layer, Nest]:
@@ -226,7 +256,7 @@ class Rebuilder:
         def run(node: Node, values: dict[int, Any]) -> Nest:
             own = node.on(values)
             is_holder = isinstance(node.operation, _HOLDERS)  # Those are copied part by part.
-            made.append((is_holder and self._replaced(own)) or self._copied(own))
+            made.append((is_holder and self._replaced(own)) or self._copied(own, inputs[0]))
             return made[-1][1]
 
         outputs = replay(region.nodes, bind(region.inputs, inputs), region.outputs, run)
@@ -242,17 +272,22 @@ class Rebuilder:
         if region.layer is not None:
             wrapper.name = region.layer.name
             wrapper = self._once(region.nodes[0], lambda: (wrapper, []))[0]
-        return wrapper, wrapper(argument)
+        with running(wrapper):
+            return wrapper, wrapper(argument)
 
-    def _copied(self, node: Node) -> Made:
-        """Calls the copy of an operation, whose weights, if it was given any, become layers."""
-        new, first = self._copy(node.operation, node.inputs), node.inputs[0]
+    def _copied(self, node: Node, beside: keras.KerasTensor | None = None) -> Made:
+        """Calls the copy of an operation, whose weights, if it was given any, become layers.
+
+        Those need an input, which is `beside` if the call has nothing but weights.
+        """
+        new, first = self._copy(node.operation, node.inputs), [*node.inputs, beside][0]
 
         def held(x: Any) -> Any:
             return self.copies.weight(x)(first) if isinstance(x, keras.Variable) else x
 
         args, kwargs = tree.map_structure(held, (node.args, node.kwargs))
-        outputs = new(*args, **kwargs)
+        with running(new):
+            outputs = new(*args, **kwargs)
         return new, marked(outputs, [2]) if isinstance(
             new, containers.NestedSequential
         ) else outputs
@@ -260,11 +295,11 @@ class Rebuilder:
     def _copy(self, old: Any, given: list[keras.KerasTensor]) -> Any:
         if not isinstance(old, keras.Layer):
             return type(old).from_config(old.get_config())
-        keeps_vectors = self._merges_masks and getattr(old, "mask_zero", False)
+        keeps_vectors = self._start.merges_masks and getattr(old, "mask_zero", False)
         keeps_vectors = keeps_vectors and not any(x.ragged or mask_rank(x) for x in given)
         new = self.copies.layer(old, keep_class=keeps_vectors or is_channels_first(old))
         makes_ids = kinds.takes(old) == "text" and old.get_config()["output_mode"] == "int"
-        if makes_ids and not self._own_source:
+        if makes_ids and not self._start.own_source:
             ids = layers.SequenceMask(infer_from=0)  # That id is reserved for padding.
             return containers.NestedSequential([new, ids], name=old.name)
         return new
@@ -293,7 +328,8 @@ class Rebuilder:
 
         def call() -> Made:
             new, ranks = self._once(node, make)
-            return new, marked(new(one_or_all(given)), ranks)
+            with running(new):
+                return new, marked(new(one_or_all(given)), ranks)
 
         return self._inside(call)
 
@@ -316,7 +352,8 @@ class Rebuilder:
 
         new, ranks = self._once(node._replace(args=(x,), kwargs={}), make)
         flags = {key: value for key, value in node.kwargs.items() if key == "training"}
-        return new, marked(new(x, **flags), ranks)
+        with running(new):
+            return new, marked(new(x, **flags), ranks)
 
     def _time_distributed(self, node: Node) -> Made:
         old, x = node.operation, node.inputs[0]
@@ -329,7 +366,8 @@ class Rebuilder:
             return self.copies.container(old, layers.TimeDistributed(**config)), []
 
         new = self._once(node._replace(args=(x,), kwargs={}), make)[0]
-        return new, new(*node.args, **node.kwargs)
+        with running(new):
+            return new, new(*node.args, **node.kwargs)
 
     def _once(
         self, node: Node, make: Callable[[], tuple[keras.Layer, list[int]]]
@@ -382,7 +420,8 @@ def _masks_by_value(node: Node) -> bool:
     inputs = tree.map_structure(lambda x: fresh(x) if symbols(x) else x, node.args[0])
     masks = tree.map_structure(lambda x: keras.Input(batch_shape=x.shape[:2], dtype="bool"), inputs)
     try:
-        calls = [each for y in symbols(old.compute_mask(inputs, masks)) for each in history(y)]
+        made = old.compute_mask(inputs, masks)
     except Exception:  # It needs real tensors, so it may look at them.
         return True
+    calls = [each for y in symbols(made) for each in history(y)]
     return any(x is y for each in calls for x in each.inputs for y in symbols(inputs))

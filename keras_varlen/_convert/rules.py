@@ -18,6 +18,8 @@ from keras_varlen._graph import kinds
 from keras_varlen._reading.nodes import Node, mask_rank
 
 _ALL = slice(None)
+# One step is a value for each row, which may be broadcast along other steps.
+_ONE_STEP = slice(-1, None), slice(1), slice(0, 1)
 # What may follow a row's valid steps, without changing such an operation along time
 _FILLERS = {"Mean": "mean", "Prod": "one", "Amin": "most", "Min": "most"}
 _FILLERS |= dict.fromkeys(("Amax", "Max", "Logsumexp", "LogSoftmax", "Softmax"), "least")
@@ -31,7 +33,7 @@ def filler(node: Node) -> tuple[str, int | None] | None:
         return None
     if name == "GetItem":
         key = _key(node)
-        return ("last", None) if key and key[1] == -1 else None
+        return ("last", None) if key and key[1] in (-1, *_ONE_STEP) else None
     if name == "Activation" and x.ndim == 2:
         is_softmax = old.activation in (keras.activations.softmax, keras.activations.log_softmax)
         return ("least", 0) if is_softmax else None
@@ -65,7 +67,7 @@ def substitute(node: Node) -> keras.Layer | None:
     if name == "Flip" and _axes(node) == {1}:
         return layers.SequenceReverse(dtype=x.dtype)
     key = _key(node) if name == "GetItem" else None
-    if not key or not isinstance(key[1], slice) or key[1] == _ALL or key[2:]:
+    if not key or not isinstance(key[1], slice) or key[1] in (_ALL, *_ONE_STEP) or key[2:]:
         return None
     start, stop, step = key[1].start or 0, key[1].stop, key[1].step or 1
     if step < 0:
@@ -107,7 +109,7 @@ def expansion(node: Node) -> Callable[[Tensor], Nest] | None:
 
 def _in_two_slices(key: tuple[Any, ...]) -> Callable[[Tensor], Tensor] | None:
     _, steps, *features = key
-    if steps == _ALL or steps in (0, -1):
+    if steps in (_ALL, 0, -1, *_ONE_STEP):
         return None
     if features:
         return lambda x: x[(_ALL, _ALL, *features)][:, steps]

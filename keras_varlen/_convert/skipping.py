@@ -10,10 +10,10 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert.containers import NestedFunctional, NestedSequential
-from keras_varlen._convert.symbols import all_fresh, fresh, marked, one_or_all
+from keras_varlen._convert.symbols import all_fresh, fresh, marked
 from keras_varlen._engine.grouping import cost
 from keras_varlen._engine.grouping.job import UnfitError
-from keras_varlen._graph.graph import graph_of, needed_calls
+from keras_varlen._graph.graph import graph_of, needed_calls, one_or_all
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import Node, bind, inputs_of, mask_rank, replay, symbols
 from keras_varlen.layers._skip_padding import skips

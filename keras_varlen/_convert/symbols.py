@@ -1,8 +1,5 @@
 """The symbols from which `kv.convert` builds nested models."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import keras
 from keras import tree
 
@@ -30,7 +27,3 @@ def marked(outputs: Nest, ranks: list[int]) -> Nest:
         if rank:
             with_symbolic_mask(y, rank)
     return outputs
-
-
-def one_or_all(tensors: Sequence[Any]) -> Nest:
-    return tensors[0] if len(tensors) == 1 else tensors

@@ -1,5 +1,7 @@
 """Follows each input through a model's graph, and notes what is done with it."""
 
+import collections
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -82,6 +84,8 @@ class _Walk:
             self._lengths(node.args[0], node.kwargs.get("valid_length"), flows)
             kwargs = kinds.skipped_keywords(node.kwargs)
             self.visit(node._replace(operation=node.operation.layer, kwargs=kwargs), flows)
+        elif isinstance(node.operation, layers.KeepMask) and hasattr(node.operation, "places"):
+            self._shielded(node, flows)
         elif not graph.is_container(node.operation):
             self._known(node, flows)
         elif not self.enter(node, flows):
@@ -200,6 +204,22 @@ class _Walk:
             uses.unseen = True
         elif not carries and not isinstance(operation, layers.KeepMask):
             uses.as_feature = True
+
+    def _shielded(self, node: Node, flows: dict[int, _Flow]) -> None:
+        """A wrapper from `kv.convert` says which of its inputs and outputs share their steps."""
+        wrapper, given = node.operation, self._operands(node, flows)
+        self._wrapped(node, flows)
+        on: dict[Any, list[_Flow]] = collections.defaultdict(list)
+        for (x, flow), axis in zip(given, wrapper.axes, strict=True):
+            self._note(node, x, flow, False)
+            on[axis] += [flow] if axis is not None and flow.steps else []
+        for sharers in on.values():
+            for pair in itertools.permutations(sharers, 2):
+                self._join(*pair)
+        for y, place in zip(symbols(node.outputs), wrapper.places, strict=True):
+            kept = on[0 if isinstance(place, str) else place]
+            aligned = place != "front" and all(flow.aligned for flow in kept)
+            flows[id(y)] = _Flow(frozenset().union(*(flow.steps for flow in kept)), aligned)
 
     def _wrapped(self, node: Node, flows: dict[int, _Flow]) -> None:
         """Shows the inner layer of `KeepMask` or `TimeDistributed` what it will be given."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -19,8 +19,9 @@ from keras_varlen._keras import (
     outputs_of,
     sublayers,
 )
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading import origin
-from keras_varlen._reading.nodes import Node, symbols
+from keras_varlen._reading.nodes import Node, bind, inputs_of, replay, symbols
 
 _Call = TypeVar("_Call", bound=Any)
 
@@ -32,6 +33,33 @@ class Graph(NamedTuple):
     nodes: list[Node]
     outputs: Nest
     complete: bool = True  # False if it lacks what happens between the calls of layers
+
+
+class Composite(keras.Operation):
+    """Calls that belong together, as one call on `inputs_of(nodes)` and their variables."""
+
+    nodes: list[Node]
+
+    @classmethod
+    def node(cls, nodes: list[Node]) -> Node:
+        """It gives the outputs of the last call."""
+        whole = cls(name=nodes[-1].operation.name)
+        whole.nodes = nodes
+        given = tree.flatten([(node.args, node.kwargs) for node in nodes])
+        variables = [x for x in given if isinstance(x, keras.Variable)]
+        return Node(whole, (*inputs_of(nodes), *variables), {}, nodes[-1].outputs)
+
+    def on(self, *args: Any) -> list[Node]:
+        """Its calls, with these arguments."""
+        values = bind(inputs := inputs_of(self.nodes), args[: len(inputs)])
+        return [node.on(values) for node in self.nodes]
+
+    def call(self, *args: Any) -> Nest:
+        return one_or_all(replay(self.on(*args), {}, symbols(self.nodes[-1].outputs)))
+
+
+def one_or_all(tensors: Sequence[Any]) -> Nest:
+    return tensors[0] if len(tensors) == 1 else tensors
 
 
 def on_new_inputs(nest: Nest) -> Nest:
@@ -72,7 +100,7 @@ def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | Non
         return graph_of(layer)
     if isinstance(layer, keras.Sequential) and hasattr(layer, "inputs"):
         return graph_of(keras.Function(layer.inputs, layer.outputs))
-    with forgetting_calls(layer), keras.StatelessScope():
+    with forgetting_calls(layer), unchanged([layer]), keras.StatelessScope():
         # A user's `call` may raise anything on tensors that have no values.
         with contextlib.suppress(Exception):
             return traced(layer.call, args, kwargs | for_training(layer, kwargs, False))

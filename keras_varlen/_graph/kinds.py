@@ -74,10 +74,11 @@ def masked_values(layer: keras.Layer) -> list[Any]:
         return []
     ids = keras.Input((None,), dtype="int32")
     try:
-        [node] = history(layer.compute_mask(ids, None))
-    except Exception:  # It does something else, so no value is known.
+        mask = layer.compute_mask(ids, None)
+    except Exception:  # It takes something else, so no value is known.
         return []
-    return padding_values(node.operation, node.args)
+    nodes = history(mask) if isinstance(mask, keras.KerasTensor) else []
+    return padding_values(nodes[0].operation, nodes[0].args) if len(nodes) == 1 else []
 
 
 def padding_values(operation: Any, args: Any = ()) -> list[Any]:

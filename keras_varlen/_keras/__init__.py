@@ -169,6 +169,18 @@ def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     return layer._flatten_layers(recursive=recursive)
 
 
+def is_bookkeeping(owner: Any, attribute: str) -> bool:
+    """Whether Keras or a backend keeps that attribute on all layers, or on all models."""
+    is_tracker = attribute.startswith(("_self_", "_keras", "_tracked", "_torch_params"))
+    return is_tracker or attribute in _attributes_of_all(isinstance(owner, keras.Model))
+
+
+@functools.cache
+def _attributes_of_all(of_models: bool) -> set[str]:
+    plain = keras.Sequential(name="plain") if of_models else keras.Layer(name="plain")
+    return {*vars(plain), "_build_shapes_dict", "_parent_path", "_path", "_auto_config"}
+
+
 def compile_state(model: keras.Model) -> list[Any]:
     """Objects of which `compile` replaces at least one."""
     relies_on("_compile_config")
