@@ -1,5 +1,6 @@
 """The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
 
+import collections
 import inspect
 import json
 from typing import Any
@@ -10,6 +11,7 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert import old_weights
 from keras_varlen._convert.configs import savable
+from keras_varlen._convert.weights import mark_file
 from keras_varlen._keras import Functional, saving_h5_outside_graph, sublayers
 
 
@@ -48,10 +50,20 @@ class Copy(keras.Model):
         with old_weights.as_of_today(self, filepath) as path:
             super().load_weights(path, *args, **kwargs)
 
+    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_weights(filepath, *args, **kwargs)
+        if kwargs.get("overwrite", args[0] if args else True):  # Otherwise it may be another's.
+            mark_file(self, filepath)
+
     def get_config(self) -> dict[str, Any]:
         if saving_h5_outside_graph(self):  # It would record the class without our prefix.
             raise ValueError("Keras could not load a copy from an `.h5` file. Save it as `.keras`.")
+        holders = collections.Counter(
+            id(part) for layer in sublayers(self) for part in sublayers(layer, False)[1:]
+        )
         with savable(self):
+            # Keras marks a layer as shared only from the second time that it writes it.
+            keras.saving.serialize_keras_object([x for x in sublayers(self) if holders[id(x)] > 1])
             return {**super().get_config(), "origins": self.origins and list(self.origins)}
 
     @classmethod

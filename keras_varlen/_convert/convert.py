@@ -1,5 +1,6 @@
 """`kv.convert`: gives a model's inputs their masks, rebuilds it, and proves the copy."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._checking import advice
-from keras_varlen._convert import entries
+from keras_varlen._convert import entries, left
 from keras_varlen._convert.containers import ChainCopy, FunctionalCopy, SequentialCopy, WithLengths
 from keras_varlen._convert.entries import Padding, Plan
+from keras_varlen._convert.holes import with_masks_as_data
 from keras_varlen._convert.inexact import Inexact
+from keras_varlen._convert.left import CountsSteps
 from keras_varlen._convert.proof import Proof
 from keras_varlen._convert.rebuild import Rebuilder
 from keras_varlen._convert.skipping import Skipper
@@ -28,7 +31,7 @@ from keras_varlen._graph.graph import Graph, graph_of
 from keras_varlen._graph.opening import opened
 from keras_varlen._keras import from_keras, hooks, sublayers
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.nodes import node_of
+from keras_varlen._reading.nodes import history, node_of, symbols
 from keras_varlen.layers._wrapper import DECLARE
 
 _STEPS = "compute_loss", "compute_metrics", "predict_step", "test_step", "train_step"
@@ -36,7 +39,7 @@ _STEPS = "compute_loss", "compute_metrics", "predict_step", "test_step", "train_
 
 class _Rebuilt(NamedTuple):
     copy: keras.Model
-    with_skipping: Callable[[], keras.Model]  # Makes a model of the same layers, with wrappers
+    with_skipping: Callable[[], keras.Model] | None  # Makes a model of the same layers, wrapped
     findings: list[str]  # Why each `Unpadded` is needed
     sources: dict[int, keras.Variable]  # The original of each weight, by `id`
 
@@ -70,7 +73,9 @@ def convert(
         model: A built model.
         infer_from: The value that marks padding, as in `kv.layers.SequenceMask`.
         side: Where the padding is that `infer_from` or lengths describe, `"right"` or `"left"`.
-            By default it is on the right, but `infer_from` finds it at either end of ids.
+            By default it is on the right, but `infer_from` finds it at either end of ids. For a
+            model that declares a width, makes masks and counts positions, it is the side that the
+            model was trained on, and is required.
         examples: A few unpadded examples for the comparison, in the form that `kv.predict`
             takes. They also show which sequences share their lengths. By default, examples are
             made up.
@@ -97,7 +102,7 @@ def convert(
     with keras.saving.custom_object_scope(classes), hooks.quiet_about_masks(), unchanged([model]):
         proof = Proof(inputs, signature, given)
         copy, with_skipping, findings, sources = _exact_copy(inputs, signature, padding, proof)
-        if skip_padding:
+        if skip_padding and with_skipping:
             proof.compare(copy := with_skipping())
     if findings:
         warnings.warn(
@@ -136,10 +141,13 @@ def _exact_copy(
         try:
             rebuilt = _rebuild(original, signature, padding, plan)
             proof.check(rebuilt.copy)
+        except CountsSteps as counter:
+            return _on_the_left(original, signature, padding, proof, str(counter))
         except Inexact as error:
             failures.append(error)
             continue
-        why = str(failures[0]) if plan.is_whole else None
+        # The last plan for any width is the one that came closest.
+        why = str(failures[sum(each.is_free for each in plans) - 2]) if plan.is_whole else None
         return (
             rebuilt._replace(findings=[f"a faster copy failed ({why.rstrip('.')})"])
             if why
@@ -155,6 +163,21 @@ def _exact_copy(
     raise ValueError(f"Model {model.name!r} has no exact copy. {cause}") from failures[-1]
 
 
+def _on_the_left(
+    original: ModelInputs, signature: ModelSignature, padding: Padding, proof: Proof, counter: str
+) -> _Rebuilt:
+    if padding.side is None:
+        raise ValueError(
+            f"Model {original.model.name!r} declares a width and masks its padding, but "
+            f"{counter!r} may count the padded steps too. Say which padding it was trained on. "
+            "With `side='left'`, a row's positions end at that width. With `side='right'`, they "
+            "start at its first step."
+        ) from None
+    rebuilt = _rebuild(original, signature, padding, Plan(True, True, is_left=True))
+    proof.check(rebuilt.copy, full_rows=True)
+    return rebuilt._replace(with_skipping=None)  # The model computes at its whole width.
+
+
 def _rebuild(
     original: ModelInputs, signature: ModelSignature, padding: Padding, plan: Plan
 ) -> _Rebuilt:
@@ -162,14 +185,21 @@ def _rebuild(
     start = entries.Start(original, signature, padding, plan)
     given, x = start.given, start.masked
     rebuilder = Rebuilder(model, start)
+    chain: list[keras.Layer] = []
     if plan.is_whole:
         wrapper, outputs = rebuilder.unpadded(model, x)
         chain = [wrapper]
+    elif plan.is_left:
+        wrapper = left.wrapper(original, signature, rebuilder.verbatim)
+        chain, outputs = [wrapper], wrapper(x)
+    elif start.keeps_holes and (graph := with_masks_as_data(model, x)):
+        outputs = rebuilder.graph(graph, x)
+        _name_apart(outputs)
     elif not sequential and (graph := _graph(model, x)):
         outputs = rebuilder.graph(graph, x)
     else:
         chain, outputs = rebuilder.chain(model.layers if sequential else [model], x)
-    if is_stack := sequential and not tree.is_nested(given):
+    if is_stack := sequential and not tree.is_nested(given) and bool(chain):
         copy = _sequential([*start.layers, *chain], given, model)
     else:
         listed = (
@@ -191,6 +221,15 @@ def _rebuild(
         return new
 
     return _Rebuilt(copy, with_skipping, rebuilder.findings, rebuilder.copies.sources)
+
+
+def _name_apart(outputs: Nest) -> None:
+    """The layers of blocks that were unfolded into one graph may have equal names."""
+    operations = {id(n.operation): n.operation for y in symbols(outputs) for n in history(y)}
+    seen: collections.Counter[str] = collections.Counter()
+    for operation in operations.values():
+        seen[name := operation.name] += 1
+        operation.name = f"{name}.{seen[name]}" if seen[name] > 1 else name
 
 
 def _sequential(chain: list[keras.Layer], given: Nest, original: keras.Model) -> keras.Sequential:

@@ -20,22 +20,25 @@ from keras_varlen.layers._masking import Masking
 class Copies:
     """A layer that several others hold, such as a shared cell, stays one layer."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_holes: bool) -> None:
+        self._keeps_holes = keeps_holes  # Our `Embedding` would give zeros for a masked id.
         self._layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
         self._weights: dict[int, tuple[keras.Variable, parts.Weight]] = {}
         self._containers: list[tuple[keras.Layer, keras.Layer]] = []
         self.sources: dict[int, keras.Variable] = {}  # After `finish`, by the `id` of each copy
 
-    def layer(self, old: keras.Layer, keep_class: bool = False) -> keras.Layer:
-        """The copy, as its namesake in this package if it has one."""
+    def layer(self, old: keras.Layer, keep_class: bool = False, **options: Any) -> keras.Layer:
+        """The copy, as its namesake in this package if it has one, with `options` in its config."""
         if isinstance(old, keras.layers.Lambda):
             return old  # It has no state, and a copy would lose its function's globals.
         if id(old) not in self._layers:
             kind = type(old) if keep_class else _CLASSES.get(acts_as(type(old)), type(old))
-            self._layers[id(old)] = old, self._from_config(old, kind)
+            self._layers[id(old)] = old, self._from_config(old, kind, options)
         return self._layers[id(old)][1]
 
-    def _from_config(self, old: keras.Layer, kind: type[keras.Layer]) -> keras.Layer:
+    def _from_config(
+        self, old: keras.Layer, kind: type[keras.Layer], options: dict[str, Any]
+    ) -> keras.Layer:
         # `Bidirectional` clones the layers that it is given, so it shares none.
         held = (
             {}
@@ -50,7 +53,8 @@ class Copies:
             @staticmethod
             def from_config(config: dict[str, Any]) -> keras.Layer:
                 part = held[config["name"]]
-                return copies.layer(part, keep_class=not isinstance(part, keras.layers.Embedding))
+                is_table = isinstance(part, keras.layers.Embedding)
+                return copies.layer(part, keep_class=copies._keeps_holes or not is_table)
 
         def refer(value: Any) -> Any:
             if any(value is part for part in held.values()):
@@ -67,7 +71,7 @@ class Copies:
         with keras.saving.custom_object_scope({"Held": Held}):
             with running(old):
                 config = config_of(old, old.get_config)
-            config = refer(config)
+            config = refer(config) | options
             with running(old):
                 return _made(kind, config, old)
 

@@ -1,5 +1,6 @@
 """The inputs of a converted model, and the layers that give them their masks."""
 
+import math
 from typing import Any, NamedTuple
 
 import keras
@@ -8,7 +9,10 @@ from keras import tree
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._checking.direct import stateful_layers
+from keras_varlen._convert.containers import Copy
+from keras_varlen._convert.holes import makes_holes
 from keras_varlen._convert.parts import MaskInput
+from keras_varlen._convert.shield import Shielded
 from keras_varlen._core.values import is_float
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.signature import ModelInput, ModelSignature
@@ -29,6 +33,7 @@ class Plan(NamedTuple):
     is_free: bool  # Whether the copy takes any width
     covers: bool  # Whether a model that makes its own masks gets them at its inputs too
     is_whole: bool = False  # Whether all of it runs in one `Unpadded`
+    is_left: bool = False  # Whether all of it runs on rows that are padded as in its training
 
 
 def plans(original: ModelInputs, signature: ModelSignature) -> list[Plan]:
@@ -36,13 +41,13 @@ def plans(original: ModelInputs, signature: ModelSignature) -> list[Plan]:
     has_width = any(original.specs[each.index].shape[1] for each in signature.sequences)
     covers = [False, True] if makes_masks(original.model, signature) else [False]
     if all(_mask_of(each, signature) for each in signature.sequences):
-        covers = [False]
+        covers = [False, True] if has_holes(original.model, signature) else [False]
     # A mask that is made inside a user's layer comes too late for the rest of that layer.
     hides_source = any(
         kinds.is_users(part) and kinds.has_mask_source(part)
         for part in sublayers(original.model)[1:]
     )
-    if hides_source and len(signature.sequences) == 1:
+    if hides_source and len(signature.sequences) == 1 and not isinstance(original.model, Copy):
         covers.reverse()
     widths = [True, False] if has_width else [True]
     return [*(Plan(free, each) for free in widths for each in covers), Plan(True, True, True)]
@@ -50,6 +55,14 @@ def plans(original: ModelInputs, signature: ModelSignature) -> list[Plan]:
 
 def makes_masks(model: keras.Model, signature: ModelSignature) -> bool:
     return kinds.has_mask_source(model) or any(e.ragged or e.is_length for e in signature.inputs)
+
+
+def has_holes(model: keras.Model, signature: ModelSignature) -> bool:
+    """Whether the model masks a value that may stand inside a row of one level."""
+    sequences = signature.sequences
+    is_flat = all(len(each.axes) == 1 and not each.ragged for each in sequences)
+    has_value = any(each.padding_value is not None for each in sequences)
+    return is_flat and has_value and any(map(makes_holes, sublayers(model)))
 
 
 def is_bare(sequence: ModelInput, signature: ModelSignature) -> bool:
@@ -76,6 +89,9 @@ class Start:
         merges_masks: Whether several inputs share an axis. A step that one of them masks then
             counts if another makes it valid.
         lost_width: Whether the inputs have lost a width that the original declares.
+        keeps_holes: Whether a masked value inside a row stays a step, as `holes.py` describes.
+        skips_holes: Whether it is taken for padding, which no call of the original may then see.
+        needs_side: Whether the model may have been trained on left padding to its width.
     """
 
     def __init__(
@@ -83,6 +99,12 @@ class Start:
     ) -> None:
         self._original, self._signature, self._padding = original, signature, padding
         self.own_source = makes_masks(original.model, signature)
+        holes = has_holes(original.model, signature)
+        self.keeps_holes, self.skips_holes = holes and plan.covers, holes and not plan.covers
+        has_width = any(original.specs[each.index].shape[1] for each in signature.sequences)
+        is_told = holes or any(each.is_mask for each in signature.inputs)
+        self.needs_side = original.declares_sizes and has_width and is_told
+        self.needs_side &= padding.side != "right" and not plan.is_left
         self._inputs = inputs = [_input(original, each, plan.is_free) for each in signature.inputs]
         self.adds_lengths = bool(signature.levels) and not self.own_source and padding.value is None
         self._lengths = _lengths_inputs(signature, inputs[0].shape[0]) if self.adds_lengths else {}
@@ -103,6 +125,13 @@ class Start:
             if found := self._entry(each, plan):
                 self.layers.append(found[0])
                 x[each.index] = found[0](x[each.index], *found[1:])
+        for level in signature.levels if self.keeps_holes else ():
+            if len(sharers := [each.index for each in others if each.axes == level]) > 1:
+                # A step is padding only if it is so in all of them.
+                same, zeros = keras.layers.Identity(autocast=False), [0] * len(sharers)
+                masked = Shielded(same, zeros, zeros)([x[index] for index in sharers])
+                for index, y in zip(sharers, masked, strict=True):
+                    x[index] = y
         self.masked = tree.pack_sequence_as(signature.structure, x)
 
         parts = (part for layer in self.layers for part in sublayers(layer))
@@ -110,7 +139,7 @@ class Start:
             getattr(p, "side", "right") != "right" for p in parts
         )
         outer = [] if self.adds_lengths else [each.axes[0] for each in others]
-        self.merges_masks = len(set(outer)) < len(outer)
+        self.merges_masks = len(set(outer)) < len(outer) and not self.keeps_holes
         pairs = zip(inputs, original.specs, strict=True)
         self.lost_width = original.declares_sizes and any(
             a.shape[1:] != b.shape[1:] for a, b in pairs
@@ -132,6 +161,11 @@ class Start:
             return (_sequence_mask(each, x, value, side or ("both" if has_ids else "right")),)
         if told or each.padding_value is None or each.ragged:
             return ()
+        if self.keeps_holes:
+            value, policy = each.padding_value, policy_for(x)
+            filler = 0 if isinstance(value, float) and math.isnan(value) else value
+            own = "right" if each.only_trailing else "both"
+            return (layers.SequenceMask(filler, infer_from=value, side=own, dtype=policy),)
         if plan.covers and each.dtype != "string":
             return (ValueMask(each.padding_value, len(each.axes), dtype=policy_for(x)),)
         # A value that is tested only after other layers have changed it must be tested first.

@@ -116,6 +116,29 @@ class MaskInput(SequenceLayer):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
+class WithMask(SequenceLayer):
+    """Gives a sequence the mask `valid`, and leaves its values as they are."""
+
+    time_behaviour = "stepwise"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.autocast = False
+
+    def call(self, inputs: Tensor, valid: Tensor) -> Tensor:
+        return with_mask(ops.copy(inputs), ops.copy(ops.cast(valid, "bool")))
+
+    def compute_output_spec(self, inputs: Tensor, valid: Tensor) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+    def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
+        return None  # `call` attaches it.
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return [outputs]
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
 class Weight(keras.Layer):
     """Holds a weight that a subclassed layer had, and returns it for any input."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_varlen._backend import target
 from keras_varlen._checking import samples
@@ -20,7 +21,8 @@ from keras_varlen._checking.direct import (
 )
 from keras_varlen._checking.state import untouched
 from keras_varlen._checking.verdict import judge, judge_call, model_call
-from keras_varlen._convert.inexact import Inexact, has_more_rows, refuse_borrowing
+from keras_varlen._convert.entries import has_holes
+from keras_varlen._convert.inexact import Inexact, has_more_rows, refuse_borrowing, running
 from keras_varlen._core.compare import difference
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
@@ -66,20 +68,28 @@ class Proof:
         choices = itertools.product(lengths, (False, True))
         made_up = (samples.made_up(self._model, signature, *each) for each in choices)
         given = made_up if self._given is None else [self._given.first(_MOST)]
-        return map(samples.rectangular, given)
+        holed = map(_with_a_hole, given) if has_holes(self._model, signature) else given
+        return map(samples.rectangular, holed)
 
     @functools.cached_property
     def needs_its_width(self) -> bool:
         return judge(self._model, self._signature).reading.is_fixed
 
-    def check(self, copy: keras.Model) -> None:
-        """Raises if padding can reach the copy's results, or if an example refutes it."""
+    def check(self, copy: keras.Model, full_rows: bool = False) -> None:
+        """Raises if padding can reach the copy's results, or if an example refutes it.
+
+        With `full_rows`, only rows of the declared width have the results of the rows alone.
+        """
         if copy.count_params() > self._model.count_params():
             raise Inexact("Its copy would untie weights that it shares.")
         signature = self._signature_of(copy)
         reading = _without_leak(copy, signature)
         refuse_borrowing(reading, self._model)
-        self.compare(copy, signature)
+        if full_rows:
+            made_up = samples.made_up(self._model, self._signature, 0, False)
+            self._compare_together(copy, signature, [(_at_full_width(made_up), 0)])
+        else:
+            self.compare(copy, signature)
 
     def compare(self, copy: keras.Model, signature: ModelSignature | None = None) -> None:
         """Raises unless the copy gives, on a padded batch, what the original gives on each row.
@@ -96,7 +106,8 @@ class Proof:
         if unpadded_layers(copy) or not usable:  # `Unpadded` may take one row at a time.
             self._compare_together(copy, signature, usable)
         examples = Examples(signature.on_the_left() or signature, alone.examples.columns)
-        change = alone.refutes(copy, examples)
+        with running(copy):
+            change = alone.refutes(copy, examples)
         if change and _rows_meet(copy, signature):
             self._compare_together(copy, signature, usable)
         elif change:
@@ -164,6 +175,24 @@ def _without_leak(copy: keras.Model, signature: ModelSignature) -> Reading:
 def _rows_meet(copy: keras.Model, signature: ModelSignature) -> bool:
     reading = read(model_call(copy, signature), training=(False,), steps=False, losses=False)
     return bool(reading.outputs) and (bool(reading.problem) or has_more_rows(reading))
+
+
+def _at_full_width(examples: Examples) -> Examples:
+    signature = examples.signature
+    return examples.cut(1, {each: [signature.fixed_width(each) or 1] for each in signature.levels})
+
+
+def _with_a_hole(examples: Examples) -> Examples:
+    """The examples and a further one, whose second step holds the values that the model masks."""
+    if min(int(lengths[0]) for lengths in examples.longest.values()) < 3:
+        return examples
+    rows = []
+    for each, column in zip(examples.signature.data, examples.columns, strict=True):
+        row = np.array(column.rows[0], object if each.dtype == "string" else None)
+        if each.padding_value is not None and each.padding_value == each.padding_value:  # Not NaN
+            row[1] = each.padding_value
+        rows.append([*column.rows, row])
+    return examples.with_rows(rows)
 
 
 def _variants(examples: Examples, row: int, count: int) -> Examples:

@@ -6,6 +6,7 @@
 4. Anything else is read. It then runs as it is, on rows moved to the front, or in `Unpadded`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,16 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend.types import Nest
-from keras_varlen._convert import containers, rules
+from keras_varlen._convert import containers, holes, rules
 from keras_varlen._convert.copies import Copies
 from keras_varlen._convert.entries import Start
 from keras_varlen._convert.inexact import Inexact, has_more_rows, refuse_borrowing, running
+from keras_varlen._convert.left import CountsSteps
+from keras_varlen._convert.parts import WithMask
 from keras_varlen._convert.regions import Readings, Region
 from keras_varlen._convert.shield import Shielded
 from keras_varlen._convert.symbols import all_fresh, fresh, marked
+from keras_varlen._engine.grouping.whole import Whole
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import (
     Composite,
@@ -47,7 +51,6 @@ from keras_varlen._reading.nodes import (
 )
 from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
-from keras_varlen.layers._stepwise import places_of
 
 _OPENING = (
     "For that, its `call` must run on symbolic tensors, and must not add a loss, branch on "
@@ -67,11 +70,12 @@ class Rebuilder:
 
     def __init__(self, original: keras.Model, start: Start) -> None:
         self._original, self._start = original, start
-        self.copies, self._readings = Copies(), Readings()
+        self.copies, self._readings = Copies(start.keeps_holes), Readings()
         self.chained: dict[int, Nest] = {}  # The outputs of each layer of a `Sequential`, by `id`
         self.findings: list[str] = []  # Why each `Unpadded` is needed
         self._has_moved = False  # Whether a call so far may have moved valid steps to the front
         self._depth, self._may_open = 0, True
+        self._is_verbatim = False  # Whether calls are copied as they are, for their masks' sake
         self._replacements: dict[tuple[Any, ...], tuple[Any, keras.Layer, list[int]]] = {}
 
     def graph(self, graph: Graph, inputs: Nest) -> Nest:
@@ -95,6 +99,11 @@ class Rebuilder:
         self.chained[id(wrapper)] = outputs
         return wrapper, outputs
 
+    def verbatim(self, model: keras.Model, x: Nest) -> keras.Layer:
+        """A copy in which nothing is repaired."""
+        self._is_verbatim, node = True, node_of(model, (x,), {})
+        return self._inner(Region([node], node.outputs), False)[0]
+
     def _walk(self, nodes: list[Node], values: dict[int, Any], outputs: Nest) -> list[Made]:
         """Replays the calls, and adds their results to `values`."""
         last_use = {id(x): index for index, node in enumerate(nodes) for x in node.inputs}
@@ -116,6 +125,13 @@ class Rebuilder:
                 source.on(values),
                 {key for key, last in last_use.items() if last > index},
             )
+            if self._is_verbatim:
+                is_model = isinstance(node.operation, _HOLDERS[:2])
+                note(node.outputs, self._nested(node) if is_model else self._copied(node))
+                continue
+            has_holes = self._start.skips_holes and any(map(mask_rank, node.inputs))
+            if has_holes and holes.may_see_holes(node.operation):
+                raise _sees_holes(node)
             if not region.feeds(node):
                 alone = Region().with_call(node := _simplified(node), needed)
                 if found := self._replaced(node):
@@ -160,7 +176,7 @@ class Rebuilder:
                 return None
             first = node.inputs[0]
             outputs = replay(
-                old.on(*node.args),
+                old.calls(node),
                 {},
                 node.outputs,
                 lambda each, values: self._copied(each.on(values), first)[1],
@@ -175,7 +191,9 @@ class Rebuilder:
         if rule := rules.filler(node):
             region = Region([node], node.outputs)
             inner, argument = self._inner(region, False)
-            return self._shared(region, Shielded(inner, [0], [rule[1]], rule[0]), argument)
+            filler, place = rule
+            wrapper = Shielded(inner, axes=[0], places=[place], filler=filler)
+            return self._shared(region, wrapper, argument)
         return None
 
     def _is_ours(self, node: Node) -> bool:
@@ -188,6 +206,11 @@ class Rebuilder:
         """Reads a region, and runs it in the fastest way that is exact."""
         reading, [node, *others] = self._readings.of(region), region.nodes
         refuse_borrowing(reading, self._original)
+        if self._start.skips_holes and not reading.is_stepwise:
+            raise _sees_holes(node)
+        may_count = reading.lag == math.inf and not (reading.is_fixed and reading.problem)
+        if self._start.needs_side and (may_count or not reading.outputs):
+            raise CountsSteps((reading.path or [node.operation])[-1].name)
         if not reading.runs_in_front:
             may_open = (
                 not others and is_container(node.operation) and region.outputs is node.outputs
@@ -200,17 +223,20 @@ class Rebuilder:
         if is_single and not reading.takes_mask and len(symbols(argument)) == 1:
             wrapper = layers.KeepMask(inner)
             wrapper.time_behaviour = "stepwise"  # This spares the wrapper a reading of its own.
+            wrapper.padding = reading.padding
             return self._shared(region, wrapper, argument)
-        by_input = dict(zip(map(id, region.inputs), reading.numbered()[0], strict=True))
+        whole, start = Whole.of(reading), self._start
+        by_input = bind(region.inputs, whole.axes)
         is_flat = max(map(mask_rank, region.inputs)) == 2
-        self._has_moved |= "front" in places_of(reading)
+        self._has_moved |= "front" in whole.places
         wrapper = Shielded(
             inner,
-            [by_input[id(x)] for x in symbols(argument)],
-            places_of(reading),
-            None if reading.is_stepwise else "zero",
-            self._start.any_side and self._has_moved and is_flat and not self._start.merges_masks,
-            reading.takes_mask,
+            axes=[by_input[id(x)] for x in symbols(argument)],
+            places=whole.places,
+            filler=whole.filler,
+            aligns=start.any_side and self._has_moved and is_flat and not start.merges_masks,
+            hands_masks=whole.hands_masks,
+            lends_rows=whole.lends_rows,
         )
         made = self._shared(region, wrapper, argument)
         pairs = zip(symbols(made[1]), wrapper.places, strict=True)
@@ -239,7 +265,9 @@ class Rebuilder:
         if has_more_rows(reading):
             raise Inexact("It compares rows, which `Unpadded` keeps apart. Pool the steps first.")
         # The wrapper would refuse this only in the first step of training.
-        norms = (x for x in sublayers(inner) if isinstance(x, keras.layers.BatchNormalization))
+        norms = (
+            x for x in region.call.operations if isinstance(x, keras.layers.BatchNormalization)
+        )
         updated = [path for each in reading.effects for path in each.updated]
         for name in updated or [x.name for x in norms if x.trainable]:
             raise Inexact(
@@ -255,15 +283,22 @@ class Rebuilder:
 
         def run(node: Node, values: dict[int, Any]) -> Nest:
             own = node.on(values)
-            is_holder = isinstance(node.operation, _HOLDERS)  # Those are copied part by part.
+            # Those are copied part by part.
+            is_holder = isinstance(node.operation, _HOLDERS[: 2 if self._is_verbatim else 3])
             made.append((is_holder and self._replaced(own)) or self._copied(own, inputs[0]))
             return made[-1][1]
 
+        before = self._is_verbatim
+        self._is_verbatim |= self._start.keeps_holes
         outputs = replay(region.nodes, bind(region.inputs, inputs), region.outputs, run)
+        self._is_verbatim = before
         if region.layer is not None:
             return made[0][0], region.nodes[0].args[0]
         outputs = one_or_all(outputs) if isinstance(outputs, list) else outputs
-        name = f"{region.nodes[0].operation.name}_call"
+        named = next(
+            (x for x in region.nodes if type(x.operation) is not WithMask), region.nodes[0]
+        )
+        name = f"{named.operation.name}_call"
         model = containers.NestedFunctional(one_or_all(inputs), outputs, name)
         return model, one_or_all(region.inputs)
 
@@ -295,6 +330,10 @@ class Rebuilder:
     def _copy(self, old: Any, given: list[keras.KerasTensor]) -> Any:
         if not isinstance(old, keras.Layer):
             return type(old).from_config(old.get_config())
+        if self._is_verbatim:
+            return self.copies.layer(old, keep_class=not holes.has_equal_namesake(old))
+        if self._start.keeps_holes and kinds.is_stock(old) and getattr(old, "mask_zero", False):
+            return self.copies.layer(old, mask_zero=False)
         keeps_vectors = self._start.merges_masks and getattr(old, "mask_zero", False)
         keeps_vectors = keeps_vectors and not any(x.ragged or mask_rank(x) for x in given)
         new = self.copies.layer(old, keep_class=keeps_vectors or is_channels_first(old))
@@ -387,6 +426,10 @@ class Rebuilder:
 _HOLDERS = keras.Sequential, keras.Function, keras.layers.TimeDistributed
 
 
+def _sees_holes(node: Node) -> Inexact:
+    return Inexact(f"A masked value inside a row is a step to {node.operation.name!r}.")
+
+
 def _simplified(node: Node) -> Node:
     """The call without a `KeepMask`, whose layer is judged afresh, or by a rule's substitute."""
     if not any(map(mask_rank, node.inputs)):
@@ -403,7 +446,11 @@ def _keeps_places(node: Node) -> bool:
 
 def _keeps_mask(old: Any, reading: Reading) -> bool:
     """Whether a step-wise layer needs no wrapper."""
-    if not isinstance(old, keras.Layer) or not old.supports_masking:
+    if (
+        not isinstance(old, keras.Layer)
+        or not old.supports_masking
+        or reading.padding != "anything"
+    ):
         return False
     counts_steps = any(
         part.activity_regularizer or isinstance(part, keras.layers.BatchNormalization)

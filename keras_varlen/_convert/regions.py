@@ -12,8 +12,8 @@ import keras
 from keras import tree
 
 from keras_varlen._backend.types import Nest
-from keras_varlen._convert.likeness import form
 from keras_varlen._graph.graph import Composite
+from keras_varlen._graph.likeness import form
 from keras_varlen._keras import operations_in
 from keras_varlen._reading import Call, Reading, read, read_wrapped
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
@@ -32,7 +32,7 @@ class Region:
 
     def with_call(self, node: Node, needed: set[int]) -> "Region":
         is_composite = isinstance(node.operation, Composite)
-        nodes = [*self.nodes, *(node.operation.on(*node.args) if is_composite else [node])]
+        nodes = [*self.nodes, *(node.operation.calls(node) if is_composite else [node])]
         live = [y for each in nodes for y in symbols(each.outputs) if id(y) in needed]
         is_last = list(map(id, live)) == list(map(id, symbols(node.outputs)))
         return Region(nodes, node.outputs if is_last else live)

@@ -27,7 +27,7 @@ _FILLERS |= dict.fromkeys(("All", "Any", "Argmax", "Argmin"), "last")
 
 
 def filler(node: Node) -> tuple[str, int | None] | None:
-    """The filler that leaves a call exact, and the place of its output, for `in_front`."""
+    """The filler that leaves a call exact, and the place of its output, for `Shielded`."""
     old, name, x = node.operation, _name(node), node.inputs[0]
     if len(node.inputs) > 1 or mask_rank(x) != 2:
         return None

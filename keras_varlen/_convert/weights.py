@@ -1,10 +1,17 @@
-"""`kv.copy_weights`."""
+"""`kv.copy_weights`, and the error that advises it."""
 
+import functools
+import json
 from collections.abc import Mapping
+from typing import Any
 
+import h5py
 import keras
 
 from keras_varlen._keras import sublayers
+
+_MARK = "keras_varlen_copy"
+_stock_load_weights = keras.Model.load_weights
 
 
 def copy_weights(source: keras.Model, target: keras.Model) -> None:
@@ -64,3 +71,45 @@ def by_origin(model: keras.Model) -> Mapping[int, keras.Variable]:
             "original, as with `enable_lora` or `quantize`, before you convert it."
         )
     return dict(zip(origins, model.weights, strict=True))
+
+
+def mark_file(copy: keras.Model, filepath: Any) -> None:
+    """Notes in a file of weights that they are filed under the layers of a copy."""
+    if _is_local_h5(filepath):
+        origins = list(copy.origins or ())
+        with h5py.File(filepath, "r+") as file:
+            file.attrs[_MARK] = json.dumps([_classes(copy), origins == sorted(origins)])
+
+
+@functools.wraps(_stock_load_weights)
+def _load_weights(self: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras files weights by class and count, so a copy's may miss or swap the original's."""
+    mark = None
+    if not hasattr(self, "origins") and _is_local_h5(filepath):
+        with h5py.File(filepath, "r") as file:
+            mark = file.attrs.get(_MARK)
+    classes, is_in_order = json.loads(mark) if mark else (None, True)
+    if classes is None or classes == _classes(self):
+        return _stock_load_weights(self, filepath, *args, **kwargs)
+    error = ValueError(
+        f"The file holds the weights of a converted copy, whose layers are not those of model "
+        f"{self.name!r}. Load it into `copy = kv.convert(model)`, and then call "
+        "`kv.copy_weights(copy, model)`."
+    )
+    if not is_in_order:
+        raise error
+    try:
+        return _stock_load_weights(self, filepath, *args, **kwargs)
+    except ValueError as cause:
+        raise error from cause
+
+
+keras.Model.load_weights = _load_weights
+
+
+def _is_local_h5(filepath: Any) -> bool:
+    return str(filepath).endswith(".weights.h5") and h5py.is_hdf5(str(filepath))
+
+
+def _classes(model: keras.Model) -> list[str]:
+    return [type(layer).__name__ for layer in model.layers]

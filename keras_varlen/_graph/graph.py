@@ -21,7 +21,7 @@ from keras_varlen._keras import (
 )
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading import origin
-from keras_varlen._reading.nodes import Node, bind, inputs_of, replay, symbols
+from keras_varlen._reading.nodes import Node, bind, replay, symbols
 
 _Call = TypeVar("_Call", bound=Any)
 
@@ -36,26 +36,36 @@ class Graph(NamedTuple):
 
 
 class Composite(keras.Operation):
-    """Calls that belong together, as one call on `inputs_of(nodes)` and their variables."""
+    """A graph's calls as one, which takes the graph's inputs and then any variables of its."""
 
-    nodes: list[Node]
+    graph: Graph
 
     @classmethod
-    def node(cls, nodes: list[Node]) -> Node:
-        """It gives the outputs of the last call."""
-        whole = cls(name=nodes[-1].operation.name)
-        whole.nodes = nodes
-        given = tree.flatten([(node.args, node.kwargs) for node in nodes])
-        variables = [x for x in given if isinstance(x, keras.Variable)]
-        return Node(whole, (*inputs_of(nodes), *variables), {}, nodes[-1].outputs)
+    def of(cls, graph: Graph) -> "Composite":
+        whole, nodes = cls(), [node.without_attached_masks() for node in graph.nodes]
+        whole.graph = graph._replace(nodes=needed_calls(nodes, graph.outputs))
+        return whole
 
-    def on(self, *args: Any) -> list[Node]:
-        """Its calls, with these arguments."""
-        values = bind(inputs := inputs_of(self.nodes), args[: len(inputs)])
-        return [node.on(values) for node in self.nodes]
+    def calls(self, node: Node) -> list[Node]:
+        """Its calls, with the arguments and the outputs of a call of the whole."""
+        inputs, nodes, outputs, _ = self.graph
+        values = bind(inputs, node.args[: len(inputs)])
+        values |= bind(symbols(outputs), symbols(node.outputs))
+        return [
+            each.on(values)._replace(
+                outputs=tree.map_structure(lambda y: values.get(id(y), y), each.outputs)
+            )
+            for each in nodes
+        ]
 
     def call(self, *args: Any) -> Nest:
-        return one_or_all(replay(self.on(*args), {}, symbols(self.nodes[-1].outputs)))
+        inputs, nodes, outputs, _ = self.graph
+        return replay(nodes, bind(inputs, args[: len(inputs)]), outputs)
+
+    def compute_output_spec(self, *args: Any) -> Nest:
+        if any(x.shape != own.shape for x, own in zip(args, self.graph.inputs, strict=False)):
+            return super().compute_output_spec(*args)
+        return tree.map_structure(lambda y: keras.KerasTensor(y.shape, y.dtype), self.graph.outputs)
 
 
 def one_or_all(tensors: Sequence[Any]) -> Nest:

@@ -14,9 +14,9 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
-from keras_varlen._graph.graph import Composite, Graph, needed_calls, traced
+from keras_varlen._graph.graph import Composite, Graph, needed_calls, one_or_all, traced
 from keras_varlen._keras import author
-from keras_varlen._reading.nodes import Node, bind, symbols
+from keras_varlen._reading.nodes import Node, bind, inputs_of, symbols
 
 
 def traced_with_weights(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
@@ -51,12 +51,20 @@ def with_variables(graph: Graph, layer: keras.Layer) -> Graph | None:
             calls: list[Node] = [node]
         else:
             calls = [*earlier, node] if (earlier := needed_calls(early, node.inputs)) else []
-            nodes.append(Composite.node(calls) if calls else node)
+            nodes.append(_as_one(calls) if calls else node)
         if any(isinstance(each.operation, keras.Layer) for each in calls):
             return None
     if any(id(y) in derived for y in symbols(graph.outputs)):
         return None
     return Graph(graph.inputs[count:], nodes, graph.outputs)
+
+
+def _as_one(calls: list[Node]) -> Node:
+    inputs, outputs = inputs_of(calls), calls[-1].outputs
+    given = tree.flatten([(each.args, each.kwargs) for each in calls])
+    variables = [x for x in given if isinstance(x, keras.Variable)]
+    whole = Composite.of(Graph(inputs, calls, one_or_all(symbols(outputs))))
+    return Node(whole, (*inputs, *variables), {}, outputs)
 
 
 class _Self:

@@ -134,7 +134,7 @@ def test_a_model_that_masks_an_id_is_repaired_for_any_side(name):
         kv.testing.assert_padding_invariant(model, ROWS)
     copy = kv.convert(model)
     for x in (LEFT, RIGHT, HOLES):
-        assert_close(copy(x), np.stack(alone(model, ROWS)), 1e-4)
+        assert_close(copy(x), np.stack(alone(model, map(np.trim_zeros, x))), 1e-4)
 
 
 def test_a_table_of_zeros_does_not_hide_from_the_check():
@@ -148,8 +148,9 @@ def test_a_translator_that_masks_in_compute_mask_keeps_its_inputs():
     source, target = models.ids("source"), models.ids("target")
     y = models.CrossBlock()([models.MaskingPositions()(x) for x in (target, source)])
     model = models.ready(keras.Model([source, target], stock.GlobalAveragePooling1D()(y)))
-    expected = [host(model([a[None], b[None]]))[0] for a, b in zip(ROWS, ROWS[::-1], strict=True)]
-    assert_close(kv.convert(model)([LEFT, HOLES[::-1, :8]]), np.stack(expected), 1e-4)
+    x = [LEFT, HOLES[::-1, :8]]
+    expected = [model([np.trim_zeros(row)[None] for row in pair]) for pair in zip(*x, strict=True)]
+    assert_close(kv.convert(model)(x), np.concatenate(host(expected)), 1e-4)
 
 
 def test_infer_from_finds_ids_at_either_end():

@@ -93,8 +93,9 @@ def test_a_functional_model_keeps_its_mask_source(tmp_path):
 
     ids = np.array([[3, 0, 1, 2, 0, 2], [0, 0, 0, 0, 2, 4], [1, 1, 3, 0, 0, 0]], "int32")
     outputs = host(converted(ids))
-    for row, expected in enumerate(alone(model, IDS)):
-        assert_close(outputs["tags"][row, ids[row] > 0], expected["tags"])
+    for row, expected in enumerate(alone(model, map(np.trim_zeros, ids))):
+        first = np.argmax(ids[row] > 0)
+        assert_close(outputs["tags"][row, first:][: len(expected["tags"])], expected["tags"])
         assert_close(outputs["mean"][row], expected["mean"])
 
 
