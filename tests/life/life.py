@@ -8,6 +8,7 @@ import functools
 import linecache
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 import keras
@@ -95,7 +96,7 @@ class Life:
         elif not recipe.masks:
             options |= {"side": side, "infer_from": value}
         try:
-            with calling_the_package():
+            with calling_the_package(), warnings.catch_warnings(record=True, action="always") as caught:
                 copy = kv.convert(self.model, **options)
         except Refusal as refusal:
             if SLOW | LEARNS not in recipe.traits and not self.is_copy:
@@ -104,8 +105,11 @@ class Life:
         self.is_copy, self.side, self.value = True, side or "right", value
         self.is_unpadded = any(isinstance(x, kv.layers.Unpadded) for x in layers_of(copy))
         self._adopt(copy)
+        said = [str(each.message) for each in caught if each.category is UserWarning]
         if self.is_unpadded and SLOW not in recipe.traits:
-            raise Fault("needs `Unpadded` for parts that have a faster form")
+            raise Fault("needs `Unpadded` for parts that have a faster form", *said)
+        if false := [words for words in said if "does not support masking" in words]:
+            raise Fault("warns of a lost mask", *false)
 
     @action
     def save_and_load(self):
@@ -126,9 +130,7 @@ class Life:
     @action
     def quantise(self):
         self.is_over = True  # Unless both models come through
-        with reference.through_stock_keras():
-            self.twin.model.quantize("int8")
-        self.twin.outputs(self._rows("usual"))
+        self.twin.quantise(self._rows("usual"))
         self.model.quantize("int8")
         self.is_quantised, self.is_over = True, False
         self._adopt(self.model)

@@ -74,6 +74,14 @@ class Twin:
         with through_stock_keras():
             return finite([ops.convert_to_numpy(self.model(row[None]))[0] for row in rows])
 
+    def quantise(self, rows):
+        """A stock `TimeDistributed` would then take its layer's 8-bit kernel for the true one."""
+        before = np.concatenate(self.outputs(rows))
+        with through_stock_keras():
+            self.model.quantize("int8")
+        if np.abs(np.concatenate(self.outputs(rows)) - before).max() > np.abs(before).max() / 4:
+            raise NoReference("Quantising spoils the model.")
+
     def loss(self, batches, targets):
         """The mean squared error of all steps, plus the mean of each batch's added losses."""
         with through_stock_keras():
