@@ -96,7 +96,10 @@ class Life:
         elif not recipe.masks:
             options |= {"side": side, "infer_from": value}
         try:
-            with calling_the_package(), warnings.catch_warnings(record=True, action="always") as caught:
+            with (
+                calling_the_package(),
+                warnings.catch_warnings(record=True, action="always") as caught,
+            ):
                 copy = kv.convert(self.model, **options)
         except Refusal as refusal:
             if SLOW | LEARNS not in recipe.traits and not self.is_copy:

@@ -33,7 +33,7 @@ ACTIONS = {
     "train": (lambda life: not life.is_quantised, {"lengths": lengths, "front_door": flags}),
     "predict": (None, {"lengths": lengths}),
     "stream": (None, {"lengths": lengths, "chunk": one_of(4, 1, 12)}),
-    "generate": (lambda life: life.recipe.takes_ids, {}),
+    "generate": (lambda life: life.recipe.takes_ids and life.recipe.is_causal, {}),
     "set_weights": (None, {"how": one_of("assign", "own file", "from stock")}),
     "save_and_load": (None, {}),
     "evaluate": (None, {"lengths": lengths, "front_door": flags}),

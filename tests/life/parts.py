@@ -151,7 +151,7 @@ USERS = {
     **taking_mask("wrong", users.WRONG, SLOW),
     **each("singular", users.TakesNoMask, users.SINGULAR, CAUSAL),
     **each("attention by", users.TakesNoMask, users.BY_HAND, CAUSAL),
-    **each("loss of", users.AddsLoss, ["rows"], CAUSAL),
+    **each("loss of", users.AddsLoss, ["rows"], CAUSAL | SLOW),
     **each("loss of", users.AddsLoss, ["steps"], CAUSAL | POOLS),
     **each("level of", users.KeepsLevel, ["valid"], CAUSAL | LEARNS | POOLS),
     **each("level of", users.KeepsLevel, ["all"], SLOW | LEARNS | POOLS),
