@@ -35,18 +35,24 @@ class Alone:
         self, model: keras.Model, examples: Examples, rows: Iterable[int], unpadded: bool = False
     ) -> None:
         self.model, self.examples, self._unpadded = model, examples, unpadded
-        self.results = {row: found for row in rows if (found := self._of(row))}
+        self.results: dict[int, list[Value]] = {}
+        for row in rows:
+            with untouched(model):
+                if found := self._of(row):
+                    self.results[row] = found
 
     def refutes(self, model: keras.Model, examples: Examples) -> str | None:
         """How this model or another differs on one padded batch of the same rows, if it does."""
         if not self.results:
             return None
-        batch, tolerance = _run(model, examples, list(self.results)), tolerance_of(self.model)
+        with untouched(model):
+            batch, tolerance = _run(model, examples, list(self.results)), tolerance_of(self.model)
         found = change(batch, self.results.values(), examples.signature.pads_left, tolerance)
-        row, first = next(iter(self.results.items()))
-        if not found or change(self._of(row), [first], False, tolerance):  # Noise refutes nothing.
+        if not found:
             return None
-        return f"output {found[0]} changes {found[1]}"
+        with untouched(self.model):  # One scope, so that seeds advance. Noise refutes nothing.
+            a, b = (self._of(min(self.results)) for _ in range(2))
+        return None if change(a, [b], False, tolerance) else f"output {found[0]} changes {found[1]}"
 
     def _of(self, row: int) -> list[Value]:
         windows = list(filter(_is_stock_window, sublayers(self.model)))
@@ -62,7 +68,7 @@ def _run(
     model: keras.Model, examples: Examples, rows: list[int], unpadded: bool = False
 ) -> list[Value]:
     longest = max((int(n[rows].max()) for n in examples.longest.values()), default=0)
-    with untouched(model), target.running_on("loop" if longest <= EAGER_STEPS else None):
+    with target.running_on("loop" if longest <= EAGER_STEPS else None):
         return values(call_directly(model, examples, rows, unpadded=unpadded))
 
 
