@@ -1,4 +1,4 @@
-"""MiniLM and distilgpt2 from keras-hub, against their peers: `python -m benchmarks.pretrained`.
+"""Pretrained models from keras-hub, against their peers: `python -m benchmarks.pretrained`.
 
 The weights come from Hugging Face by name. `make bench` runs it on a Keras that keras-hub supports.
 """
@@ -20,6 +20,7 @@ import keras_varlen as kv
 from benchmarks import timing, workloads
 
 MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = workloads.BY_NAME["text"]
 WORDS = 2000, 5000  # The ids of whole English words, in BERT's vocabulary
 
@@ -157,18 +158,34 @@ def without_cache(model: keras.Model, steps: int) -> Callable[..., Any]:
     return native.staged_with(loop, model.variables, True)
 
 
-def generation(rounds: int, model: Any = None, steps: int = 128, longest: int = 32) -> None:
-    model = model or keras_hub.models.CausalLM.from_preset(f"hf://{GPT2}", preprocessor=None)
-    twin = type(model)(model.backbone)
+def causal_lm(name: str) -> keras.Model:
+    return keras_hub.models.CausalLM.from_preset(f"hf://{name}", preprocessor=None, dtype="float32")
+
+
+def generation(rounds: int) -> None:
+    generating(rounds, causal_lm(GPT2), steps=128, without_xla=True)
+
+
+def smollm(rounds: int) -> None:
+    model = causal_lm(SMOLLM)
+    generating(min(rounds, 3), model, steps=64)
+    timing.row("`kv.convert`", "Ours", "-", "-", f"{timing.seconds(kv.convert, model)[0]:.1f}")
+
+
+def generating(
+    rounds: int, model: Any, steps: int, longest: int = 32, without_xla: bool = False
+) -> None:
+    """The loop without a cache takes as long for each token, so it is timed on a few of them."""
+    twin, few = type(model)(model.backbone), min(steps, 6)
     model.compile(sampler="greedy", jit_compile=True)
     twin.compile(sampler="greedy", jit_compile=False)
-    uncached = without_cache(model, steps)
+    uncached = without_cache(model, few)
 
-    def on_padded(run: Callable[[np.ndarray, np.ndarray], Any]) -> Callable[[Any], Any]:
+    def on_padded(run: Callable[[np.ndarray, np.ndarray], Any], count: int = steps) -> Any:
         def contender(prompts: list[np.ndarray]) -> list[np.ndarray]:
             ids, lengths = kv.pad(prompts, max_length=longest + steps, dtype="int32")
             rows = ops.convert_to_numpy(run(ids, lengths))
-            return [row[n : n + steps] for row, n in zip(rows, lengths, strict=True)]
+            return [row[n : n + count] for row, n in zip(rows, lengths, strict=True)]
 
         return contender
 
@@ -180,27 +197,27 @@ def generation(rounds: int, model: Any = None, steps: int = 128, longest: int = 
         return on_padded(run)
 
     def draw(rng: np.random.Generator) -> list[np.ndarray]:
-        lengths = [longest, *rng.integers(longest // 4, longest + 1, 7)]
+        lengths = [longest, *rng.choice(range(longest // 4, longest), 7, replace=longest < 10)]
         return [rng.integers(model.backbone.vocabulary_size // 10, size=n) for n in lengths]
 
     def ours(prompts: list[np.ndarray]) -> list[np.ndarray]:
         return kv.decoding.generate(model, prompts, max_new_tokens=steps)
 
     def agree(a: Any, b: Any) -> bool:
-        return np.mean(np.equal(a, b).all(axis=1)) >= 0.75  # Rounding may settle a near tie.
+        return np.array_equal(a, np.array(b)[:, : len(a[0])])
 
+    slow = f"A compiled loop without a cache, scaled from {few} tokens"
     contenders = {"Ours": ours, "keras-hub, XLA": by_hub(model)}
-    if keras.backend.backend() == "tensorflow":
+    if without_xla and keras.backend.backend() == "tensorflow":
         contenders["keras-hub, plain"] = by_hub(twin)
-    task, slow = f"Generate {steps} tokens for 8 prompts", "A compiled loop without a cache"
+    contenders[slow] = on_padded(lambda *x: uncached(*map(ops.convert_to_tensor, x)), few)
     times = race(contenders, draw, rounds, agree)
-    # It takes minutes on a CPU, so it has one round.
-    loop = on_padded(lambda *x: uncached(*map(ops.convert_to_tensor, x)))
-    report(task, times | {slow: race({"Ours": ours, slow: loop}, draw, 1, agree)[slow]})
+    times[slow] = times[slow]._replace(median=times[slow].median * steps / few)
+    report(f"Generate {steps} tokens for 8 prompts", times)
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (embedding, tuning, generation)}
+    parts = {each.__name__: each for each in (embedding, tuning, generation, smollm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     parser.add_argument("--rounds", type=int, default=5)

@@ -42,7 +42,12 @@ def write(service: Service, path: str) -> None:
         input_names=list(inputs),
         output_names=list(outputs),
         opset=_OPSET,
-        custom_rewriter=[_select_with_where, onnx_recurrent.rewrite, lookups.rewrite],
+        custom_rewriter=[
+            _select_with_where,
+            _without_erfc,
+            onnx_recurrent.rewrite,
+            lookups.rewrite,
+        ],
         tensors_to_rename=inputs | outputs,
     )
     _allow_empty_axes(model.graph)
@@ -61,6 +66,17 @@ def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2"):
             node.set_attr("handles_nan", True)
     return nodes
+
+
+def _without_erfc(graph: Any, nodes: list[Any]) -> list[Any]:
+    """ONNX lacks the function of which TensorFlow makes an exact GELU."""
+    for node in [node for node in nodes if node.type == "Erfc"]:
+        dtype = tf2onnx.utils.map_onnx_to_numpy_type(graph.get_dtype(node.output[0]))
+        one = graph.make_const(tf2onnx.utils.make_name("one"), np.ones((), dtype))
+        erf = graph.make_node("Erf", list(node.input))
+        node.type = "Sub"
+        graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    return graph.get_nodes()
 
 
 def _allow_empty_axes(graph: Any) -> None:

@@ -101,9 +101,13 @@ def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
 
 
 def _traced(call: Call) -> Iterator[Seen]:
+    has_traced = False  # Until then, a wide trace may build a value for each pair of steps.
     for index, width in enumerate(_WIDTHS):
+        if not (has_traced or call.may_need(width)):
+            return
         found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
         if isinstance(found, Trace):
+            has_traced = True
             yield Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
 
 

@@ -152,7 +152,8 @@ class Program:
         if isinstance(node.operation, keras.Model):
             return True
         if attends(node.operation):  # Its graph would lack what it does with a memory's mask.
-            return all(id(x) in self.sequences for x in node.inputs)
+            data = symbols((node.args, {k: v for k, v in node.kwargs.items() if k != "mask"}))
+            return all(id(x) in self.sequences and x not in self._masks for x in data)
         if any(x in self._masks for x in node.inputs):
             return True
         return not self._chooser.has_short_reach(node)  # Opening it would gain nothing.

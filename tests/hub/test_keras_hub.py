@@ -11,6 +11,7 @@ from keras import tree
 from keras_hub import models
 
 import keras_varlen as kv
+from keras_varlen.layers._wrapper import unpadded_layers
 
 ROWS = [np.random.default_rng(n).integers(1, 20, n) for n in (7, 2, 5)]
 SIZES = {"vocabulary_size": 20, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 128}
@@ -166,24 +167,72 @@ def test_a_backbone_with_lora_converts():
     assert_right_anywhere(copy, model)
 
 
-@pytest.mark.parametrize("is_converted", marked([False, True], jax=[False], torch=[False]))
-def test_gpt2_generates_with_a_cache(is_converted):
-    task = ready(models.GPT2CausalLM(BACKBONES["GPT-2"]()))
-    expected = [list(row) for row in ROWS]
+GROUPED = {"num_query_heads": 4, "num_key_value_heads": 2, **SIZES}
+CAUSAL = {
+    "GPT-2": lambda: models.GPT2CausalLM(BACKBONES["GPT-2"]()),
+    "Llama": lambda: models.LlamaCausalLM(BACKBONES["Llama"]()),
+    "Qwen": lambda: models.QwenCausalLM(models.QwenBackbone(**GROUPED)),
+    "Gemma": lambda: models.GemmaCausalLM(models.GemmaBackbone(head_dim=8, **GROUPED)),
+    "Gemma 2": lambda: models.GemmaCausalLM(
+        models.GemmaBackbone(
+            head_dim=8,
+            attention_logit_soft_cap=5,
+            final_logit_soft_cap=3,
+            use_post_attention_norm=True,
+            use_sliding_window_attention=True,
+            sliding_window_size=4,
+            **GROUPED,
+        )
+    ),
+}
+
+
+@functools.cache
+def causal_pair(name):
+    task = CAUSAL[name]()
+    randomize(task, 0.4)
+    return task, kv.convert(task, skip_padding=name in ("GPT-2", "Qwen"))
+
+
+@pytest.mark.parametrize("name", marked(CAUSAL, jax=["GPT-2", "Llama"], torch=CAUSAL))
+def test_a_causal_model_and_its_copy_generate_with_a_cache(name):
+    (task, copy), expected = causal_pair(name), [list(row) for row in ROWS]
     for _ in range(5):
         for row, y in zip(expected, alone(task, list(map(np.array, expected))), strict=True):
             row.append(y[-1].argmax())
-    model = kv.convert(task, skip_padding=True) if is_converted else task
-    found = kv.decoding.generate(model, ROWS, max_new_tokens=5)
-    assert [row.tolist() for row in found] == [row[-5:] for row in expected]
+    assert not unpadded_layers(copy)
+    for model in (task, copy):
+        found = kv.decoding.generate(model, ROWS, max_new_tokens=5)
+        assert [row.tolist() for row in found] == [row[-5:] for row in expected]
 
 
-@pytest.mark.parametrize("name", ["BERT", "Llama"])
-def test_what_cannot_stream_is_named(name):
-    backbone = BACKBONES[name]()
-    steps = backbone.output["sequence_output"] if name == "BERT" else backbone.output
+@pytest.mark.parametrize("name", marked(list(CAUSAL)[1:], torch=["Llama"]))
+def test_attention_by_hand_streams_and_keeps_only_keys_and_values(name):
+    task, _ = causal_pair(name)
+    stream, (x, lengths) = kv.stream(task, max_length=9), kv.pad(ROWS, dtype="int32")
+    first, state = stream.step(x[:, :2], stream.initial_state(3))
+    second, state = stream.step(x[:, 2:], state, lengths - 2)
+    found = kv.unpad(np.concatenate(host([first, second]), axis=1), lengths)
+    assert_close(found, alone(task), 1e-4)
+    assert [tuple(x.shape) for x in state.values() if len(x.shape) > 1] == [(3, 9, 2, 8)] * 4
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("name", "format"), [("Llama", "saved_model"), ("Qwen", "onnx"), ("Gemma", "onnx")]
+)
+def test_attention_by_hand_exports_whole_and_as_a_stream(name, format, tmp_path):
+    """`export` raises unless the artefact's results equal the model's on rows alone."""
+    task, copy = causal_pair(name)
+    for file, model in (("copy", copy), ("stream", kv.stream(task, max_length=14))):
+        kv.export(model, tmp_path / file, examples=data(task), format=format)
+        assert (tmp_path / file).exists()
+
+
+def test_what_cannot_stream_is_named():
+    backbone = BACKBONES["BERT"]()
     with pytest.raises(ValueError, match="transformer_layer_0"):
-        kv.stream(keras.Model(backbone.input, steps), max_length=8)
+        kv.stream(keras.Model(backbone.input, backbone.output["sequence_output"]), max_length=8)
 
 
 @pytest.mark.parametrize("side", ["pre", "post"])

@@ -28,5 +28,5 @@ def test_the_benchmark_of_generation(capsys, monkeypatch):
     from benchmarks import pretrained
 
     model = keras_hub.models.GPT2CausalLM(keras_hub.models.GPT2Backbone(200, 1, 2, 8, 8))
-    pretrained.generation(1, model, steps=3, longest=4)  # It raises unless all agree.
+    pretrained.generating(1, model, 8, longest=4, without_xla=True)  # It raises unless all agree.
     assert capsys.readouterr().out.count("±") == 3 + (keras.backend.backend() == "tensorflow")

@@ -53,6 +53,46 @@ def test_tools_use_the_weights_of_now(name):
     assert before != generated(model) == [uncached(model, prompt, 4) for prompt in PROMPTS]
 
 
+class Regrowing(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.size, self.table = 0, None
+
+    def call(self, x):
+        if not isinstance(width := x.shape[1], int):
+            return x + ops.sin(ops.arange(ops.shape(x)[1], dtype="float32"))[:, None]
+        if width > self.size:
+            self.size, self.table = (
+                width,
+                ops.convert_to_tensor(np.sin(np.arange(width, dtype="float32"))[:, None]),
+            )
+        return x + self.table[:width]
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+TOOLS = {
+    "predict": lambda model, _: kv.predict(model, ROWS, verbose=0),
+    "stream": lambda model, _: streamed(kv.stream(model, max_length=9)),
+    "generate": lambda model, _: generated(model),
+    "export": lambda model, path: kv.export(model, path, examples=ROWS),
+    "export a stream": lambda model, path: kv.export(
+        kv.stream(model, max_length=20), path, examples=ROWS
+    ),
+}
+
+
+@pytest.mark.parametrize("tool", marked(TOOLS, jax=list(TOOLS)[:3], torch=["predict"]))
+def test_tools_leave_a_table_as_it_was(tool, tmp_path):
+    layer = Regrowing()
+    model = models.chain(models.embedding(), layer)
+    table = layer.table
+    TOOLS[tool](model, tmp_path / "model")
+    assert layer.size == 3
+    assert layer.table is table
+
+
 class Using(keras.Layer):
     def __init__(self, function):
         super().__init__()
