@@ -9,11 +9,14 @@ from typing import Any
 import keras
 from keras import tree
 
+from keras_varlen._backend import NAME
 from keras_varlen._fit import feeding, in_order, ledger
 from keras_varlen._fit.booking import Booking
 from keras_varlen._keras import compiled, methods, running, sublayers
 from keras_varlen.data import Batches
+from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer
+from keras_varlen.layers._wrapper import DECLARE, is_unread, unpadded_layers
 from keras_varlen.losses._base import MaskedLoss
 
 _validating: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -58,10 +61,40 @@ def _tell(model: keras.Model, kind: str, weights: running.Weights) -> None:
     has_ours = any(hasattr(each, "_unmasked") for each in scores)
     if not has_ours and not any(isinstance(each, SequenceLayer) for each in sublayers(model)):
         return
+    if model.jit_compile and any(map(is_unread, sublayers(model))):
+        compiled.hook(model, f"make_{kind}_function", _made_once_read, model, kind)
     told = ledger.install(model).weights
     before, told[kind] = told.get(kind, running.Weights()), weights
     if before != weights and any(isinstance(each, MaskedLoss) for each in scores):
         running.trace_anew(model, kind)
+
+
+def _made_once_read(model: keras.Model, kind: str, make: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras chose XLA in `compile`, before a wrapper could read that its layer rules that out."""
+
+    def leave_xla() -> None:
+        if found := model.jit_compile and unpadded_layers(model):
+            running.leave_xla(model, f"cannot compile layer {found[0].name!r}", DECLARE)
+
+    def first_call(batches: Any) -> Any:
+        """TensorFlow would build the model only as it traces the step."""
+        setattr(model, name, function)
+        if (spec := getattr(batches, "element_spec", None)) is not None:
+            x = keras.utils.unpack_x_y_sample_weight(spec)[0]
+            x = tree.map_structure(lambda each: keras.KerasTensor(each.shape, each.dtype), x)
+            _inner.trace_if_unbuilt(model, model, x)
+            leave_xla()
+        return getattr(model, name)(batches)
+
+    leave_xla()
+    make(*args, **kwargs)
+    function = getattr(model, name := f"{kind}_function")
+    if (
+        model.jit_compile
+        and not all(part.built for part in sublayers(model))
+        and NAME == "tensorflow"
+    ):
+        setattr(model, name, first_call)
 
 
 def _fit(model: keras.Model, x: Any, given: dict[str, Any]) -> keras.callbacks.History:

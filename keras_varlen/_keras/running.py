@@ -70,12 +70,15 @@ def leave_xla_for_ragged() -> None:
     size in each batch, so each would be a compile.
     """
     step = current.get() if native.on_accelerator() and native.shapes_are_static() else None
-    if step is None or not (model := step.model).jit_compile:
-        return
+    if step is not None and step.model.jit_compile:
+        cure = "To keep XLA, pad the batches, as `kv.fit` does."
+        leave_xla(step.model, "would compile each batch of ragged tensors anew", cure)
+
+
+def leave_xla(model: keras.Model, cause: str, cure: str) -> None:
     warnings.warn(
-        f"XLA would compile each batch of ragged tensors anew, so model {model.name!r} goes on "
-        "with `jit_compile=False`. To keep XLA, pad the batches, as `kv.fit` does.",
-        stacklevel=2,
+        f"XLA {cause}, so model {model.name!r} goes on with `jit_compile=False`. {cure}",
+        stacklevel=3,
     )
     model.jit_compile = False
     trace_anew(model, "train", "test", "predict")

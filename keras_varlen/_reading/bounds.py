@@ -92,8 +92,8 @@ def applied(op: str, operands: Sequence[Bounds], dtype: str) -> Bounds:
         ]
         return hull(taken)._replace(is_real=all(each.is_real for each in (test, *taken)))
     found = _arithmetic(op, operands, dtype)
-    if "float" not in dtype and math.isfinite(found.low - found.high):
-        found = between(math.floor(found.low), math.ceil(found.high))
+    if "float" not in dtype:
+        found = between(float(np.floor(found.low)), float(np.ceil(found.high)))
     largest = _LARGEST.get(dtype, INF)
     least, most = (x if abs(x) <= largest else math.copysign(INF, x) for x in found[2:4])
     is_real = all(each.is_real for each in operands)

@@ -132,10 +132,10 @@ class Step:
             return operands[0]._replace(is_real=is_real)
         if op == "total":
             return bounds.applied("mul", operands, "float64") if operands[1:] else operands[0]
-        if op == "cumsum":  # Each sum has the first step among its terms.
-            fills = self.facts[0].fills
-            first = [next(iter(fills.values()))] * (len(fills) < 3)
-            return bounds.reduced("total", operands, first)
+        if op == "cumsum":  # Along time, each sum has the first step among its terms.
+            first, *others = self.facts[0].fills.values()
+            is_along = len(others) < 2 and None in self._keys[0].values()
+            return bounds.reduced("total", operands, [first] if is_along else operands)
         found = bounds.applied(op, operands, dtype) if operands else Bounds()
         if op == "sub" and _is_centred(self.value):
             return found._replace(high=min(found.high, 0), most=min(found.most, 0))

@@ -253,6 +253,7 @@ class Flow:
         if not ignores(step.is_padded):
             raise Mixes.within(value)
         self._mix([move.mark for move in of_steps])
+        self.lag = math.inf if value.op.startswith("arg") else self.lag  # It gives a position.
         return found
 
     def _picks_a_step(self, step: Step, narrow: Value, moves: list[Move]) -> bool:

@@ -116,3 +116,8 @@ def mask_ranks(way: Way) -> list[int]:
 def unpadded_layers(model: keras.Layer) -> list[keras.Layer]:
     """The wrappers in a model that run their layer once for each length."""
     return [part for part in sublayers(model) if getattr(part, "runs_unpadded", False)]
+
+
+def is_unread(layer: keras.Layer) -> bool:
+    """Whether it is a wrapper that has not been called yet, and so may still rule XLA out."""
+    return isinstance(layer, Wrapper) and not layer._known and not hasattr(layer, "time_behaviour")

@@ -71,3 +71,22 @@ def test_stock_scores_of_a_crf():
     model.compile("sgd", kv.losses.CRF(), metrics=["accuracy"])
     with pytest.raises((ValueError, RuntimeError), match=r"Masked\('accuracy'\)"):
         model.evaluate(X, tags, verbose=0)
+
+
+def by_width(y_true, y_pred):
+    return ops.sum(y_true - y_pred, -1) / ops.cast(ops.shape(y_pred)[1], "float32")
+
+
+@pytest.mark.torch
+def test_a_loss_cannot_hide_the_width_or_the_batch_in_an_operation():
+    if keras.backend.backend() == "torch":
+        from torch.nn.functional import cross_entropy
+
+        def loss(y_true, y_pred):
+            counts = (y_true == 0).sum((0, 1)).float()
+            return cross_entropy(y_pred.mT, y_true.argmax(-1), counts, reduction="none")
+    else:
+        loss = pytest.importorskip("tensorflow").function(by_width)
+    y_pred = kv.layers.SequenceMask()(*X)
+    with pytest.raises(ValueError, match="padding can change"):
+        kv.losses.Masked(lambda a, b: loss(a, b))(0 * X[0], y_pred)
