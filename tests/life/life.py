@@ -17,7 +17,7 @@ from helpers import host, mask_of
 
 import keras_varlen as kv
 from tests.life import reference
-from tests.life.parts import IDS, LEARNS, MASKED, MEETS, NOISY, POOLS, RESIZES, SLOW
+from tests.life.parts import ADDS, IDS, LEARNS, MASKED, MEETS, NOISY, POOLS, RESIZES, SLOW
 from tests.life.reference import NoReference, Twin, assign, layers_of, values_of, variables_of
 from tests.life.users import Own
 
@@ -170,9 +170,9 @@ class Life:
         else:
             self.model.train_on_batch(*self._padded_examples(rows, targets))
         after = values_of(self.variables)
-        if not all(np.isfinite(value).all() for value in after) and NOISY not in self.recipe.traits:
-            raise Fault("trains to NaN")
         if NOISY not in self.recipe.traits:
+            if not all(np.isfinite(value).all() for value in after):
+                raise Fault("trains to NaN")
             for name, is_trained in (("gradients", True), ("statistics", False)):
                 pick = functools.partial(self._of_variables, is_trained)
                 pairs = zip(before, after, strict=True)
@@ -211,11 +211,27 @@ class Life:
         if not self.is_copy:
             actual = [host(self.model(row[None]))[0] for row in rows]
         else:
-            y = self.model(self._inputs(rows, side))
-            actual, mask = list(host(y)), mask_of(y)
+            y = self.model(self._inputs([*rows, rows[0][:0]], side))
+            actual, mask = list(host(y))[:-1], mask_of(y)
             if expected[0].ndim > 1 and mask is not None:
-                actual = [row[valid] for row, valid in zip(actual, mask, strict=True)]
+                actual = [row[valid] for row, valid in zip(actual, mask, strict=False)]
         self._compare_outputs("outputs", actual, rows, expected)
+
+    @action
+    def call_with_holes(self):
+        """A masked value inside a row means to the copy what it means to the original."""
+        rows = self._rows("usual")
+        for row in rows:
+            row[len(row) // 2] = self.value
+
+        def around_holes(outputs):
+            """Stock layers differ in what they leave at a hole."""
+            pairs = zip(outputs, map(len, rows), strict=True)
+            return [np.delete(y[:n], n // 2, 0) if y.ndim > 1 else y for y, n in pairs]
+
+        expected = around_holes(self.twin.outputs(rows))
+        actual = around_holes(host(self.model(self._inputs(rows, "right"))))
+        self._compare("outputs", actual, expected, lambda _: around_holes(self.twin.outputs(rows)))
 
     @action
     def predict(self, lengths="usual"):
@@ -336,15 +352,20 @@ class Life:
         return rows, targets if outputs[0].ndim > 1 else np.stack(targets), *batches
 
     def _inputs(self, rows, side):
-        """A copy's inputs. Only a model that makes its own masks takes padding anywhere."""
+        """A copy's inputs. Only a model that makes its own masks takes padding on either side."""
         value = self.value if self.value is not None else 1 if self.recipe.takes_ids else np.nan
         x, mask = reference.padded(rows, WIDTH, side if self.recipe.masks else self.side, value)
         return x if self.value is not None else (x, mask.sum(1, "int32"))
 
     def _padded_examples(self, rows, targets):
-        inputs = self._inputs(rows, self.side)
-        pairs = zip(host(self.model(inputs)), targets, strict=True)
-        return inputs, np.stack([np.full_like(y, target.flat[0]) for y, target in pairs])
+        """Unless it would count in an added loss, the batch ends in an empty row of no weight."""
+        has_empty = ADDS not in self.recipe.traits
+        inputs = self._inputs([*rows, *[rows[0][:0]] * has_empty], self.side)
+        y = np.zeros_like(host(self.model(inputs)))
+        for row, target in zip(y, targets, strict=False):
+            row[...] = target.flat[0]
+        weights = np.float32([*[len(y) / len(rows)] * len(rows), 0])
+        return inputs, y, weights if has_empty and y.ndim == 2 else None
 
     # The comparisons
 

@@ -14,12 +14,16 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from tests.life.life import LENGTHS, Fault, Life, Refusal
 from tests.life.models import Recipe, recipes
-from tests.life.parts import MERGES
+from tests.life.parts import MERGES, RESIZES
 from tests.life.reference import NoReference
 
 
 def one_of(*choices):
     return st.sampled_from(choices)
+
+
+def _may_have_holes(life):
+    return life.is_copy and life.recipe.masks and RESIZES not in life.recipe.traits
 
 
 lengths, flags = one_of(*LENGTHS), st.booleans()
@@ -37,7 +41,8 @@ ACTIONS = {
     "set_weights": (None, {"how": one_of("assign", "own file", "from stock")}),
     "save_and_load": (None, {}),
     "evaluate": (None, {"lengths": lengths, "front_door": flags}),
-    "call": (lambda life: life.is_copy, {"lengths": lengths, "side": one_of("left", "holes")}),
+    "call": (lambda life: life.is_copy, {"lengths": lengths, "side": one_of("left", "right")}),
+    "call_with_holes": (_may_have_holes, {}),
     "convert": (None, CONVERT),
     "clone": (lambda life: life.is_copy, {}),
     "quantise": (lambda life: not life.is_quantised, {}),

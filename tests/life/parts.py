@@ -21,13 +21,14 @@ class Trait(enum.Flag):
     CAUSAL = enum.auto()  # It never looks ahead.
     SLOW = enum.auto()  # It may need `Unpadded`.
     LEARNS = enum.auto()  # Training updates a variable of it, which `Unpadded` refuses.
+    ADDS = enum.auto()  # It adds a loss.
     POOLS = enum.auto()  # What it learns or adds as a loss is no mean over rows.
     MEETS = enum.auto()  # Its rows meet.
     NOISY = enum.auto()
     RESIZES = enum.auto()
 
 
-NONE, CAUSAL, SLOW, LEARNS, POOLS, MEETS, NOISY, RESIZES = Trait.__members__.values()
+NONE, CAUSAL, SLOW, LEARNS, ADDS, POOLS, MEETS, NOISY, RESIZES = Trait.__members__.values()
 
 
 class Part(NamedTuple):
@@ -62,7 +63,10 @@ swap = partial(stock.Permute, (2, 1))
 STOCK = {
     "dense": causal(lambda: stock.Dense(4, "tanh")),
     "einsum dense": causal(lambda: stock.EinsumDense("btf,fg->btg", (None, 4), bias_axes="g")),
-    "penalised": causal(lambda: stock.Dense(4, activity_regularizer="l2", kernel_regularizer="l2")),
+    "penalised": chain(
+        lambda: stock.Dense(4, activity_regularizer="l2", kernel_regularizer="l2"),
+        traits=CAUSAL | ADDS,
+    ),
     "frozen": causal(lambda: stock.Dense(4, trainable=False)),
     "conv": chain(lambda: Conv(4, 3, padding="same")),
     "causal conv": causal(lambda: Conv(4, 2, padding="causal", dilation_rate=2)),
@@ -151,11 +155,11 @@ USERS = {
     **taking_mask("wrong", users.WRONG, SLOW),
     **each("singular", users.TakesNoMask, users.SINGULAR, CAUSAL),
     **each("attention by", users.TakesNoMask, users.BY_HAND, CAUSAL),
-    **each("loss of", users.AddsLoss, ["rows"], CAUSAL | SLOW),
-    **each("loss of", users.AddsLoss, ["steps"], CAUSAL | POOLS),
+    **each("loss of", users.AddsLoss, ["rows"], CAUSAL | ADDS | SLOW),
+    **each("loss of", users.AddsLoss, ["steps"], CAUSAL | ADDS | POOLS),
     **each("level of", users.KeepsLevel, ["valid"], CAUSAL | LEARNS | POOLS),
     **each("level of", users.KeepsLevel, ["all"], SLOW | LEARNS | POOLS),
-    "wrong loss": chain(partial(users.AddsLoss, "wrong"), traits=SLOW),
+    "wrong loss": chain(partial(users.AddsLoss, "wrong"), traits=ADDS | SLOW),
     "wrong in training": chain(users.WrongInTraining, traits=SLOW),
     "regrows": chain(users.Regrows, traits=SLOW),
     "positions": causal(users.Positions),

@@ -150,11 +150,9 @@ def _gradients(function, values):
 
 
 def padded(rows, width, side, value):
-    """A batch and its mask. With `side="holes"`, the padding lies between the steps."""
-    mask = np.zeros((len(rows), width), bool)
-    for valid, n in zip(mask, map(len, rows), strict=True):
-        holes = np.random.default_rng(n).choice(width, n, replace=False)
-        valid[{"right": slice(n), "left": slice(width - n, None), "holes": holes}[side]] = True
+    """A batch and its mask."""
+    mask = np.arange(width) < np.array(list(map(len, rows)))[:, None]
+    mask = mask[:, ::-1] if side == "left" else mask
     x = np.full((*mask.shape, *rows[0].shape[1:]), value, rows[0].dtype)
     x[mask] = np.concatenate(rows)
     return x, mask

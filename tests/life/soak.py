@@ -11,6 +11,7 @@ import collections
 import dataclasses
 import faulthandler
 import gc
+import logging
 import os
 import pickle
 import resource
@@ -108,9 +109,9 @@ class Soak:
 
     def summary(self):
         counts = self.counts
-        lines = [f"{'':14}" + "".join(f"{outcome:>14}" for outcome in OUTCOMES)]
+        lines = [f"{'':16}" + "".join(f"{outcome:>14}" for outcome in OUTCOMES)]
         for name in ("life", *ACTIONS):
-            lines.append(f"{name:14}" + "".join(f"{counts[name, each]:14}" for each in OUTCOMES))
+            lines.append(f"{name:16}" + "".join(f"{counts[name, each]:14}" for each in OUTCOMES))
         total = {each: sum(counts[name, each] for name in ACTIONS) for each in OUTCOMES}
         judged = sum(total.values()) - total["no reference"]
         slow, copies = (
@@ -140,6 +141,7 @@ def main():
     parser.add_argument("--resume", help=argparse.SUPPRESS)
     options = parser.parse_args()
     faulthandler.enable()
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)  # Each new model is a "retracing".
     soak = Soak(time.time() + 60 * options.minutes, options.seed)
     if options.resume:
         with open(options.resume, "rb") as file:
