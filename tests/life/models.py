@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from helpers import register
 from hypothesis import strategies as st
 
 from tests.life import parts, users
@@ -121,7 +120,7 @@ def as_layers(block, layers):
     return [Group(block)]
 
 
-@register
+@users.register
 class Group(keras.Layer):
     def __init__(self, block, **kwargs):
         super().__init__(**kwargs)
@@ -135,7 +134,7 @@ class Group(keras.Layer):
         return {**super().get_config(), "block": list(self.block())}
 
 
-@register
+@users.register
 class Subclassed(keras.Model):
     def __init__(self, recipe, **kwargs):
         super().__init__(**kwargs)

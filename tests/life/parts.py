@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import functions
 import numpy as np
-from helpers import BACKEND, register
+from helpers import BACKEND
 from keras import layers as stock
 from keras import ops
 
@@ -49,7 +49,7 @@ def on_images(maker):
     return chain(lambda: stock.Reshape((-1, 2, 2)), maker, lambda: stock.Reshape((-1, 4)))
 
 
-@register
+@users.register
 class Applied(functions.Applied):
     def get_config(self):
         return {**super().get_config(), "names": list(self.names)}

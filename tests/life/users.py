@@ -2,10 +2,11 @@
 
 import keras
 import numpy as np
-from helpers import BACKEND, register
+from helpers import BACKEND
 from keras import ops
 
 TABLE = 64
+register = keras.saving.register_keras_serializable("life")
 
 
 def mean(x, m):
@@ -148,7 +149,8 @@ class KeepsLevel(Own):
         y = x - self.level
         if training:
             m = floats(mask if self.kind == "valid" else None, x)
-            self.level.assign((self.level + ops.sum(x * m, (0, 1)) / ops.sum(m)) / 2)
+            seen = ops.stop_gradient(ops.sum(x * m, (0, 1)) / ops.sum(m))
+            self.level.assign((self.level + seen) / 2)
         return y
 
 
