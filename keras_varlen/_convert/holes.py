@@ -19,6 +19,7 @@ from keras import ops, tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert.inexact import Inexact, running
 from keras_varlen._convert.parts import WithMask
+from keras_varlen._core.values import is_float
 from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import (
     Composite,
@@ -205,9 +206,12 @@ def _as_in_the_original(node: Node) -> Nest:
     """Makes a call as one `Composite`, inside which its inputs carry the original's masks."""
     inputs = list({id(x): x for x in node.inputs}.values())
 
+    def entered(x: keras.KerasTensor, mask: Any) -> keras.KerasTensor:
+        evens = kinds.attends(node.operation) and is_float(x.dtype)
+        return WithMask(evens)(x, *symbols(mask)) if evens or mask is not None else x
+
     def call(tensors: list[Any], masks: list[Any]) -> Nest:
-        pairs = zip(tensors, masks, strict=True)
-        given = [x if mask is None else WithMask()(x, mask) for x, mask in pairs]
+        given = list(map(entered, tensors, masks))
         with running(node.operation):
             outputs = node.run(bind(inputs, given))
         return tree.map_structure(ops.copy, outputs)  # A copy has no mask.

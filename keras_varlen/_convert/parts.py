@@ -9,6 +9,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.prefix import Prefix
+from keras_varlen._engine.grouping.whole import filled
 from keras_varlen._keras import get_mask
 from keras_varlen.layers._attention import MaskedAttention
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -117,18 +118,24 @@ class MaskInput(SequenceLayer):
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class WithMask(SequenceLayer):
-    """Gives a sequence the mask `valid`, and leaves its values as they are."""
+    """Gives a sequence the mask `valid`, if that is given, and leaves its valid steps as they are.
+
+    With `evens`, its padding gets each row's mean. Keras' attention may spread a masked query
+    evenly over all keys, and the padded ones then make no difference.
+    """
 
     time_behaviour = "stepwise"
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, evens: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.autocast = False
+        self.evens, self.autocast = evens, False
 
-    def call(self, inputs: Tensor, valid: Tensor) -> Tensor:
-        return with_mask(ops.copy(inputs), ops.copy(ops.cast(valid, "bool")))
+    def call(self, inputs: Tensor, valid: Tensor | None = None) -> Tensor:
+        own = get_mask(inputs)
+        y = filled(inputs, own, "mean") if self.evens and own is not None else ops.copy(inputs)
+        return with_mask(y, own if valid is None else ops.copy(ops.cast(valid, "bool")))
 
-    def compute_output_spec(self, inputs: Tensor, valid: Tensor) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor, valid: Any = None) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:

@@ -208,7 +208,8 @@ class _Walk:
     def _shielded(self, node: Node, flows: dict[int, _Flow]) -> None:
         """A wrapper from `kv.convert` says which of its inputs and outputs share their steps."""
         wrapper, given = node.operation, self._operands(node, flows)
-        self._wrapped(node, flows)
+        if any(flow.source is not None for _, flow in given):
+            self._wrapped(node, flows)
         on: dict[Any, list[_Flow]] = collections.defaultdict(list)
         for (x, flow), axis in zip(given, wrapper.axes, strict=True):
             self._note(node, x, flow, False)

@@ -52,6 +52,10 @@ def branches(x):
     return stock.Concatenate()([most()(window()(x)), stock.LSTM(2)(x)])
 
 
+def attend(x):
+    return stock.MultiHeadAttention(2, 2)(x, x)
+
+
 CHAINS = {
     "window": lambda: [table(), window(), stock.GRU(2)],
     "lost": lambda: [table(), ops.tanh, mean()],
@@ -66,6 +70,7 @@ CHAINS = {
     "normalised": lambda: [table(), stock.BatchNormalization(), window(), most()],
     "own pooling": lambda: [table(), stock.Dense(3), Pooling()],
     "positions": lambda: [models.MaskingPositions(), models.Block(), models.Block(), mean()],
+    "after attention": lambda: [table(), attend, window(), most()],
     "steps": lambda: [models.MaskingPositions(), models.Block(), stock.Dense(2)],
     "skipped throughout": lambda: [table(), stock.GRU(3, return_sequences=True), mean()],
 }
