@@ -182,7 +182,3 @@ class KeepMask(Wrapper):
 
     def compute_output_shape(self, input_shape: Nest) -> Nest:
         return self.layer.compute_output_shape(input_shape)
-
-
-def places_of(reading: Reading) -> Sequence[Any]:
-    return Whole.of(reading).places

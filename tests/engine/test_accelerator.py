@@ -217,13 +217,13 @@ def test_ragged_input_after_a_plain_compile(pads):
 @pytest.mark.jax
 def test_an_unbuilt_model_that_turns_out_to_need_unpadded_rows():
     rows = sequences([3, 1, 2])
-    with fake_gpu(), pytest.warns(UserWarning) as caught:  # noqa: PT030
-        median = layers.KeepMask(lambda x: keras.ops.median(x, axis=1))
-        model = keras.Sequential([layers.SequenceMask(), median])
-        model.add(keras.layers.Dense(1, kernel_initializer="ones"))
+    median = layers.KeepMask(lambda x: keras.ops.median(x, axis=1))
+    model = keras.Sequential([layers.SequenceMask(), median, Dense(1, kernel_initializer="ones")])
+    with fake_gpu():
         model.compile(keras.optimizers.SGD(0.0), "mse")
         assert model.jit_compile
-        loss = model.fit(kv.pad(rows), np.zeros(3), verbose=0).history["loss"][0]
+        with pytest.warns(UserWarning, match="XLA") as caught:
+            loss = model.fit(kv.pad(rows), np.zeros(3), verbose=0).history["loss"][0]
     assert any("goes on with `jit_compile=False`" in str(each.message) for each in caught)
     assert loss == pytest.approx(np.mean([np.median(row, 0).sum() ** 2 for row in rows]), 1e-5)
 

@@ -238,6 +238,22 @@ def float32(x):
     return ops.cast(x, "float32")
 
 
+def test_the_last_step_by_a_pair_of_indices():
+    def problem(rows):
+        def function(tensors, _):
+            x, ends = tensors[0], tensors[1] - 1
+            if BACKEND != "tensorflow":
+                return x[rows(x.shape[0]), ends]
+            return pytest.importorskip("tensorflow").gather_nd(
+                x, ops.stack([rows(x.shape[0]), ends], 1)
+            )
+
+        return read(Call(function, [SPEC, Spec((None,), "int32", length_of=0)])).problem
+
+    assert problem(ops.arange) is None
+    assert problem(lambda n: ops.flip(ops.arange(n)))
+
+
 def on_jax():
     import jax
 

@@ -165,6 +165,10 @@ def _rule(
             return values.along(name, shape, operands, range(-len(settings["fft_lengths"]), 0))
         case "dot_general":
             return _product(shape, operands, *settings["dimension_numbers"])
+        case "gather" if settings["dimension_numbers"].start_index_map == (0, 1):
+            is_pair = operands[1].kind == "join"
+            found = values.picked(shape, x, operands[1].operands) if is_pair else None
+            return found or _gathered(shape, operands, settings)
         case "gather":
             return _gathered(shape, operands, settings)
         case "conv_general_dilated" if set(settings["lhs_dilation"]) == {1}:

@@ -143,7 +143,8 @@ def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
         return Value(op.type, [n or 1 for n in y.shape] if y.shape.rank else [], kind="unsized")
     shape = y.shape.as_list()
     # Arithmetic on shapes takes all of a shape, where it may need only the features.
-    is_size = y.dtype.is_integer and np.prod(shape) < 9 and op.type != "Range"
+    is_size = y.dtype.is_integer and np.prod(shape) < 9 and len(shape) < 3
+    is_size = is_size and op.type not in ("Cumsum", "Range")  # Those make positions.
     # `tf.nn.softmax` joins ranges into the order of its axes.
     parts = [each for x in operands for each in (x.operands if _is_axes(x, op) else [x])]
     is_known = is_size and parts and all(map(_is_constant, parts)) and not op.op_def.is_stateful
@@ -224,6 +225,8 @@ def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> 
         case "SoftmaxCrossEntropyWithLogits" | "SparseSoftmaxCrossEntropyWithLogits" | "InTopKV2":
             letters = ("ik"[: len(each.shape)] for each in operands)
             return values.labelled(name, shape, operands, letters, "ij"[: len(shape)])
+        case "GatherNd" if operands[1].kind == "join" and list(operands[1].shape[1:]) == [2]:
+            return values.picked(shape, x, operands[1].operands)
         case "Pack":
             return values.joined(shape, operands, attribute("axis"))
         case "Unpack":

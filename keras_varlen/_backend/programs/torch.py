@@ -42,9 +42,10 @@ def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
     try:
         with torch.set_grad_enabled(gradients), _Recorder() as recorder:
             outputs = function()
-            found, writes = list(map(recorder.value, outputs)), list(recorder.writes)
-            with torch.no_grad():
-                return Program(found, writes, recorder.backward(outputs))
+        found, writes = list(map(recorder.value, outputs)), list(recorder.writes)
+        with torch.no_grad(), recorder:
+            backward = recorder.backward(outputs)
+        return Program(found, writes, list(map(recorder.value, backward)))
     finally:
         _is_tracing.reset(token)
 
@@ -130,19 +131,18 @@ class _Recorder(TorchDispatchMode):
             self._seen[id(y)] = y, values.opaque(value.name, y.shape, [self.value(y), value])
         self._seen[id(x)] = x, value
 
-    def backward(self, outputs: Sequence[Tensor]) -> list[Value]:
+    def backward(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """What each `autograd.Function` behind these tensors computes on the way back."""
-        found, nodes = [], [y.grad_fn for y in outputs]
-        for node in (seen := dict.fromkeys(nodes)) and nodes:
+        nodes = list(dict.fromkeys(y.grad_fn for y in outputs))
+        found, seen = [], set(nodes)
+        for node in nodes:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 arriving = [torch.empty(y.shape, dtype=y.dtype) for y in node._input_metadata]
                 self._seen |= {id(d): (d, values.gradient(d.shape)) for d in arriving}
-                found += [
-                    self.value(d) for d in tree_leaves(node.apply(*arriving)) if d is not None
-                ]
-            earlier = {each for each, _ in getattr(node, "next_functions", ())} - seen.keys()
-            nodes += earlier
-            seen.update(dict.fromkeys(earlier))
+                found += [d for d in tree_leaves(node.apply(*arriving)) if d is not None]
+            earlier = [x for x, _ in getattr(node, "next_functions", ()) if x not in seen]
+            nodes += dict.fromkeys(earlier)
+            seen.update(earlier)
         return found
 
     def _result(self, op: Any, index: int, given: dict[str, Any], outputs: Any) -> Value:
@@ -285,6 +285,11 @@ class _Recorder(TorchDispatchMode):
             case "index" if sum(each is not None for each in given["indices"]) == 1:
                 *before, picks = given["indices"]
                 return values.gathered(shape, x, self.value(picks), len(before))
+            case "index" if all(each is not None and each.ndim == 1 for each in given["indices"]):
+                return values.picked(shape, x, list(map(self.value, given["indices"])))
+            case "count_nonzero":
+                flags = values.elementwise("ne", x.shape, [x, values.constant(0)])
+                return values.along("sum", shape, [flags], tree_leaves(dim) or range(len(x.shape)))
             case "gather" | "scatter":  # A smaller index reaches only the first rows and steps.
                 tensors = [self.value(v) for v in numbers if torch.is_tensor(v)]
                 others = {tuple(np.delete(each.shape, given["dim"])) for each in tensors}

@@ -226,6 +226,26 @@ def gathered(shape: Sizes, x: Value, indices: Value, axis: int, shared: int = 0)
     return labelled("gather", shape, [x, indices], [own, picks], result, op="gather")
 
 
+def picked(shape: Sizes, x: Value, indices: Sequence[Value]) -> Value | None:
+    """`x[rows, steps]`, if those are all rows in their order, with one step for each."""
+    rows = _plain_index(indices[0])
+    settings = [each.detail.tolist() for each in rows.operands if each.kind == "constant"]
+    is_in_order = rows.kind == "range" and settings == [0, 1] and rows.shape[0] == x.shape[0]
+    sizes = [math.prod(each.shape) for each in indices]
+    if not is_in_order or sizes != [x.shape[0]] * 2 or list(shape) != [x.shape[0], *x.shape[2:]]:
+        return None
+    return gathered(shape, x, reshaped(x.shape[:1], indices[1]), 1, shared=1)
+
+
+def _plain_index(x: Value) -> Value:
+    """An index without its layout, and without the step that counts a negative one from the end."""
+    if x.op == "where" and (test := x.operands[0]).op == "lt" and test.operands[0] is x.operands[2]:
+        is_zero = test.operands[1].kind == "constant" and not test.operands[1].detail.any()
+        return _plain_index(x.operands[2]) if is_zero else x
+    is_same = x.kind in ("broadcast", "reshape") or x.op == "cast"
+    return _plain_index(x.operands[0]) if is_same else x
+
+
 def multiplied(shape: Sizes, a: Value, b: Value, flips: Sequence[bool] = (False, False)) -> Value:
     """A product of matrices, which `flips` may transpose, with leading axes that broadcast."""
     lead = range(len(shape) - 2)
