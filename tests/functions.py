@@ -217,6 +217,7 @@ WRONG = {
     "queries only": lambda x, m: attended(x, m[:, :, None]),
     "the wrong way round": lambda x, m: attended(x, ~m[:, None]),
     "bias, then convolution": lambda x, m: same_conv(x * weight(m) + 1, 16),
+    "convolution, then a delay": lambda x, m: ops.sum(delayed(same_conv(x * weight(m)), 1), 1),
     "variance, masked once": lambda x, m: ops.sum(ops.square(x * weight(m) - mean(x, m, True)), 1),
     "top 2": lambda x, m: ops.top_k(ops.swapaxes(x * weight(m), 1, 2), 2)[0][..., 1],
     "last 12": lambda x, m: ops.sum((x * weight(m))[:, -12:], 1),

@@ -216,6 +216,7 @@ def _arithmetic(op: str, operands: Sequence[Bounds], dtype: str) -> Bounds:
     return Bounds(may_be_nan=any(each.may_be_infinite for each in operands))
 
 
+REDUCTIONS = "argmax", "argmin", "greatest", "least", "product", "total"
 COMPARISONS = "eq", "ge", "gt", "le", "lt", "ne"
 _KEEPS_OFFSET = "ceil", "floor", "round"
 _RISING: dict[str, Callable[[Any], Any]] = {

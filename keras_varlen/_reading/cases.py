@@ -11,7 +11,7 @@ scores of attention, by query and key, have these cases among others:
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_varlen._reading.bounds import INF, Bounds, between
@@ -53,7 +53,7 @@ def case_of(keys: Sequence[Key], places: Mapping[Key, int]) -> Case:
     return _ranked(_groups(keys), tuple(places[key] for key in keys))
 
 
-def is_valid(case: Case) -> bool:
+def is_valid(case: Iterable[int]) -> bool:
     return all(place < PADDED for place in case)
 
 

@@ -1,14 +1,12 @@
 """What is known of a value, and what an operation gives in each case of its entries."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from keras_varlen._backend.programs.values import Value
 from keras_varlen._reading import bounds
 from keras_varlen._reading.bounds import Bounds
-from keras_varlen._reading.cases import PADDED, Case, Count, case_of, cases, is_valid
+from keras_varlen._reading.cases import Case, Count, case_of, cases, is_valid
 from keras_varlen._reading.marks import Key, Mark, Move, steps
 
 Places = Mapping[Key, int]
@@ -23,28 +21,22 @@ class Fact(NamedTuple):
     is_raw: bool = False  # Whether it holds a model's input, in which a value marks the padding
     has_data: bool = False  # Whether it is computed from more than positions and constants
 
+    @property
+    def may_be_nan(self) -> bool:
+        return any(x.may_be_nan and not x.is_real for x in self.fills.values())
+
     def pads_with(self, value: float) -> bool:
         return all(x.is_always(value) for case, x in self.fills.items() if not is_valid(case))
 
 
-class Given(NamedTuple):
-    """The `detail` of a value of kind `"given"`: an input, or the result of a stand-in."""
+class Operation:
+    """One operation, with the facts of its operands and the moves of their marks.
 
-    masked: tuple[bool, ...] = ()  # The operands whose masks the layer honours. Those masks follow.
-    is_declared: bool = False  # Whether it is not our layer that does so
-    padding: float | None = None  # What the padding holds, if that is known
-    is_moved: bool = False
-    is_mask: bool = False
-    length_of: int | None = None  # The width of the steps that it counts, if it holds lengths
-    is_seed: bool = False
-    is_raw: bool = False
-    is_input: bool = False  # Whether a wrapper chooses what its padding holds
-    is_unread: bool = False  # Whether it is a user's layer, which may be singular at zero
-    steps: tuple[int, ...] = ()  # An input's axes of time
-
-
-class Step:
-    """One operation, with the facts of its operands and the moves of their marks."""
+    Attributes:
+        kept: The keys of the result's axes of steps.
+        dropped: Those of the operands' that it lacks.
+        counts: The number of each operand, in terms of those keys.
+    """
 
     def __init__(
         self,
@@ -54,11 +46,10 @@ class Step:
         marks: Sequence[Mark],
         is_empty: bool,
     ) -> None:
-        self.value, self.facts, self.is_empty = value, facts, is_empty
+        self.value, self.facts, self.moves, self.is_empty = value, facts, moves, is_empty
         self.kept = [mark.key for mark in steps(marks)]
         gone = (move.key for move in moves if move.result is None and not move.mark.is_row)
         self.dropped = [key for key in dict.fromkeys(gone) if key]
-        self._pools_rows = any(move.result is None and move.mark.is_row for move in moves)
         self._keys: list[dict[Key, Key | None]] = [{} for _ in facts]
         for move in moves:
             self._keys[move.operand][move.mark.key] = move.key
@@ -76,10 +67,18 @@ class Step:
         keys = [self._keys[index][mark.key] for mark in steps(fact.marks)]
         if all(key in places for key in keys):
             return fact.fills[case_of(keys, places)]  # type: ignore[arg-type]
-        found, is_real = bounds.hull(fact.fills.values()), is_valid(tuple(places.values()))
+        found, is_real = bounds.hull(fact.fills.values()), is_valid(places.values())
         return found._replace(is_real=is_real, may_be_nan=found.may_be_nan and not is_real)
 
-    def overall(self, count: Count) -> Bounds:
+    def each_case(self, entry: Callable[[Places], Bounds]) -> dict[Case, Bounds]:
+        return {case_of(self.kept, places): entry(places) for places in self.places(self.kept)}
+
+    def of_count(self, count: Count, places: Places) -> Bounds:
+        """Only a count of valid positions, in a row with steps, is one that a row alone has too."""
+        is_real = is_valid(places.values()) and not (self.is_empty and count.terms)
+        return count.bounds(places, self.is_empty)._replace(is_real=is_real)
+
+    def _overall(self, count: Count) -> Bounds:
         return bounds.hull(count.bounds(each, self.is_empty) for each in self.places(self.kept))
 
     def counted(self) -> Count | None:
@@ -94,7 +93,9 @@ class Step:
             along = (key for key in self.kept if key not in self._keys[0].values())
             key = next((k for k in along if not isinstance(self.value.routes[0][k[0]], int)), None)
             return key and Count({("step", key): each.constant}, each.constant)
-        match op, counts:
+        match op or self.value.kind, counts:
+            case "range", [Count() as start, Count() as stride] if self.kept and not stride.terms:
+                return start.plus(Count({("step", self.kept[0]): 1}), stride.constant)
             case "cast", [Count() as a] if all(x % 1 == 0 for x in (a.constant, *a.terms.values())):
                 return a
             case "move", [Count() as a] if not self.value.labels or self.value.kind == "copy":
@@ -106,17 +107,17 @@ class Step:
             case "mul", [Count() as a, Count() as b] if not (a.terms and b.terms):
                 return zero.plus(a, b.constant) if a.terms else zero.plus(b, a.constant)
             case "max" | "min", [Count() as a, Count() as b]:
-                low, high = self.overall(a.plus(b, -1))[:2]
+                low, high = self._overall(a.plus(b, -1))[:2]
                 return None if low < 0 < high else a if (low >= 0) == (op == "max") else b
             case "mod", [Count() as a, Count() as b]:
-                return a if self.overall(a).low >= 0 > self.overall(a.plus(b, -1)).high else None
+                return a if self._overall(a).low >= 0 > self._overall(a.plus(b, -1)).high else None
         return None
 
     @property
     def difference(self) -> Count | None:
         """The left side of a comparison of counts, less its right."""
-        is_known = self.value.op in bounds.COMPARISONS and all(self.counts)
-        return self.counts[0].plus(self.counts[1], -1) if is_known else None  # type: ignore[union-attr, arg-type]
+        a, b = self.counts if self.value.op in bounds.COMPARISONS else (None, None)
+        return a and b and a.plus(b, -1)
 
     def term(self, places: Places) -> Bounds:
         """An entry of the result or, in a reduction, one of the terms of that entry."""
@@ -139,7 +140,7 @@ class Step:
         found = bounds.applied(op, operands, dtype) if operands else Bounds()
         if op == "sub" and _is_centred(self.value):
             return found._replace(high=min(found.high, 0), most=min(found.most, 0))
-        if op in bounds.COMPARISONS and self._tests_padding() and is_valid(tuple(places.values())):
+        if op in bounds.COMPARISONS and self._tests_padding() and is_valid(places.values()):
             return bounds.between(op != "eq", op != "eq")
         return found
 
@@ -149,61 +150,6 @@ class Step:
         is_test = op in ("eq", "ne") or (op == "gt" and "int" in self.value.operands[0].dtype)
         value = bounds.hull(other.fills.values())
         return is_test and x.is_raw and value.low == value.high and x.pads_with(value.low)
-
-    def terms(self) -> dict[Case, list[tuple[Places, Bounds]]]:
-        """For each case of the result, those of the terms that it reduces."""
-        found: dict[Case, list[tuple[Places, Bounds]]] = {}
-        for places in self.places([*self.kept, *self.dropped]):
-            found.setdefault(case_of(self.kept, places), []).append((places, self.term(places)))
-        return found
-
-    def is_present(self, places: Places) -> bool:
-        """Whether a term surely occurs: a step's own, or else the first of a row."""
-
-        def is_so(key: Key) -> bool:
-            own = [places[other] for other in self.kept if other[1] == key[1]]
-            has_first = not own or (not self.is_empty and min(own) >= PADDED)
-            return places[key] in own or (has_first and places[key] == PADDED * self.is_empty)
-
-        return all(map(is_so, self.dropped))
-
-    def reduced(self, terms: Sequence[tuple[Places, Bounds]]) -> Bounds:
-        op, all_terms = self.value.op, [term for _, term in terms]
-        present = [term for places, term in terms if self.is_present(places)]
-        if op in ("move", "gather") and self.dropped and not self.is_empty:
-            all_terms = [term for places, term in terms if not self.is_padded(places)]
-        if op not in ("total", "product", "greatest", "least", "argmax", "argmin"):
-            return bounds.hull(all_terms)
-        if op == "total" and not self.dropped and self.entries == 1:
-            return all_terms[0]
-        found = bounds.reduced(op, all_terms, present)
-        if op == "total" and len(self.facts) == 1 and _is_exponential(self.value.operands[0]):
-            found = found._replace(low=1, least=1, most=1)
-        is_real = all(
-            bounds.is_neutral(op, term, present) if self.is_padded(places) else term.is_real
-            for places, term in terms
-        )
-        if self.is_empty:  # Some other row of the batch has steps.
-            is_real = self._pools_rows or (is_real and not self.dropped)
-        return found._replace(is_real=is_real)
-
-    def is_padded(self, places: Places) -> bool:
-        return any(places[key] >= PADDED for key in self.dropped)
-
-    @property
-    def entries(self) -> int:
-        """The terms of each entry of a reduction."""
-        pairs = zip(self.value.operands[0].shape, self.value.routes[0], strict=True)
-        return int(np.prod([size for size, route in pairs if route is None]))
-
-
-def of_constant(array: Any, keys: Sequence[Key], case: Case) -> Bounds:
-    """An array with two axes of steps may be a triangle, whose halves hold other values."""
-    if len(keys) == 2 and keys[0][1] == keys[1][1]:
-        a, b = np.indices((keys[0][1],) * 2, sparse=True)
-        half = np.sign(a - b) == np.sign(case[0] - case[1])
-        array = np.moveaxis(array, (keys[0][0], keys[1][0]), (0, 1))[half]
-    return bounds.of_array(array)._replace(is_real=is_valid(case))
 
 
 def _source(value: Value) -> Value:
@@ -222,6 +168,7 @@ def _is_centred(value: Value) -> bool:
     return top is not value and top.op == "greatest" and top.operands[0] is value.operands[0]
 
 
-def _is_exponential(value: Value) -> bool:
+def is_exponential(value: Value) -> bool:
+    """Whether it is `exp(x - max(x))`, whose sum is at least 1."""
     value = _source(value)
     return value.op == "exp" and _is_centred(value.operands[0])

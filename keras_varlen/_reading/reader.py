@@ -14,10 +14,11 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import pure
 from keras_varlen._keras import takes_training
 from keras_varlen._reading import fixed, tracing
-from keras_varlen._reading.flow import Flow, Padding
+from keras_varlen._reading.flow import Flow
 from keras_varlen._reading.marks import SIZES
 from keras_varlen._reading.reading import Reading
 from keras_varlen._reading.results import Results, arithmetic
+from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.tracing import Call, Spec, Trace, Untraceable
 
 # The first pair of widths that the call takes is read first. Both are small, as a loop over the

@@ -8,8 +8,8 @@ import keras
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
-from keras_varlen._reading.flow import Padding
 from keras_varlen._reading.layouts import Layout
+from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.tracing import Spec
 
 Place = int | Literal["front", "own", "elsewhere"] | None

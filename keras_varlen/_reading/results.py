@@ -8,10 +8,11 @@ import keras
 from keras_varlen._backend.programs.values import Value
 from keras_varlen._reading import tracing
 from keras_varlen._reading.facts import Fact
-from keras_varlen._reading.flow import Flow, Padding
+from keras_varlen._reading.flow import Flow
 from keras_varlen._reading.layouts import Layout, layout_of
 from keras_varlen._reading.marks import AHEAD, SIZES
 from keras_varlen._reading.reading import Output, Place
+from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.stand_ins import origin
 from keras_varlen._reading.tracing import Spec, Trace
 

@@ -26,7 +26,7 @@ from keras_varlen._keras import (
     sublayers,
     with_logits,
 )
-from keras_varlen._reading.facts import Given
+from keras_varlen._reading.sources import Given
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 ATTENTION = (

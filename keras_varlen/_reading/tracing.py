@@ -26,7 +26,7 @@ from keras_varlen._keras import (
     set_mask,
 )
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.facts import Given
+from keras_varlen._reading.sources import Given
 from keras_varlen._reading.stand_ins import StandIns, reading_with
 
 _UNKNOWN_SIZE, _MODEST_WIDTH = 16, 1024

@@ -16,7 +16,7 @@ from keras_varlen._engine.grouping import exact
 from keras_varlen._engine.grouping.whole import Whole
 from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Call, Output, Reading, Spec, declared, read_wrapped
-from keras_varlen._reading.flow import Padding
+from keras_varlen._reading.sources import Padding
 from keras_varlen.layers import _inner
 from keras_varlen.layers._wrapper import Way, Wrapper
 
