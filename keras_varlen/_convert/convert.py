@@ -62,9 +62,10 @@ def convert(
     so. The copy is not compiled, and the original is not changed.
 
     If the model takes a mask input or makes its own masks, as with `Masking` or `mask_zero`, the
-    copy takes the same inputs, with padding anywhere. Otherwise the copy masks `infer_from` or,
-    without that argument, takes the pair `(x, valid_length)`. If the inputs have several time
-    axes, `valid_length` is nested as `kv.data.Batches` gives it.
+    copy takes the same inputs, with padding at either end. A masked value inside a row stays what
+    it is to the original. Otherwise the copy masks `infer_from` or, without that argument, takes
+    the pair `(x, valid_length)`. If the inputs have several time axes, `valid_length`
+    is nested as `kv.data.Batches` gives it.
 
     Finally the whole copy is read, and one padded batch is compared with its rows alone in the
     original.

@@ -92,7 +92,8 @@ class _Unfolder:
     def call(self, node: Node) -> Nest:
         layer = node.operation
         if not isinstance(layer, keras.Layer):
-            return node.run({})
+            with running(layer):
+                return node.run({})
         parts, told = sublayers(layer), [v for k, v in node.kwargs.items() if k.endswith("mask")]
         is_masked = bool(symbols([told, list(map(get_mask, node.inputs))]))
         has_source = any(map(makes_holes, parts))

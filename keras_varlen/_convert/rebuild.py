@@ -329,7 +329,8 @@ class Rebuilder:
 
     def _copy(self, old: Any, given: list[keras.KerasTensor]) -> Any:
         if not isinstance(old, keras.Layer):
-            return type(old).from_config(old.get_config())
+            with running(old):
+                return type(old).from_config(old.get_config())
         if self._is_verbatim:
             return self.copies.layer(old, keep_class=not holes.has_equal_namesake(old))
         if self._start.keeps_holes and kinds.is_stock(old) and getattr(old, "mask_zero", False):

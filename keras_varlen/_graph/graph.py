@@ -35,6 +35,22 @@ class Graph(NamedTuple):
     complete: bool = True  # False if it lacks what happens between the calls of layers
 
 
+class NeedsValues(ValueError):
+    """A user's code has refused tensors that have no values, or has returned others."""
+
+
+def without_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's function, with `NeedsValues` for whatever it raises on such tensors."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise NeedsValues(str(error)) from error
+
+    return call
+
+
 class Composite(keras.Operation):
     """A graph's calls as one, which takes the graph's inputs and then any variables of its."""
 
@@ -111,10 +127,10 @@ def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | Non
     if isinstance(layer, keras.Sequential) and hasattr(layer, "inputs"):
         return graph_of(keras.Function(layer.inputs, layer.outputs))
     with forgetting_calls(layer), unchanged([layer]), keras.StatelessScope():
-        # A user's `call` may raise anything on tensors that have no values.
-        with contextlib.suppress(Exception):
-            return traced(layer.call, args, kwargs | for_training(layer, kwargs, False))
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(NeedsValues):
+            flags = for_training(layer, kwargs, False)
+            return traced(without_values(layer.call), args, kwargs | flags)
+        with contextlib.suppress(NeedsValues):
             return _record(layer, args, kwargs)
     return None
 
@@ -124,7 +140,8 @@ def traced(function: Callable[..., Nest], args: Any, kwargs: dict[str, Any]) -> 
     args, kwargs = on_new_inputs((args, kwargs))
     outputs, used = function(*args, **kwargs), symbols((args, kwargs))
     # Keras refuses a graph with an input that no output needs.
-    whole = graph_of(keras.Function(used, [outputs, [ops.copy(x) for x in used]]))
+    ends = [outputs, [ops.copy(x) for x in used]]
+    whole = graph_of(without_values(keras.Function)(used, ends))
     return Graph(used, needed_calls(whole.nodes, outputs), outputs)
 
 
@@ -163,5 +180,5 @@ def _record(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph:
 
     parts = sublayers(layer, recursive=False)[1:]
     with hooks.watching(parts, watched), lengths.reporting(lambda *args: note(None, args, {}, ())):
-        compute_output_spec(run, args, kwargs)
+        without_values(compute_output_spec)(run, args, kwargs)
     return graphs[-1]

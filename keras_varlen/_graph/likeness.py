@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._keras import author, is_bookkeeping
+from keras_varlen._core.values import is_traced
+from keras_varlen._keras import author, is_bookkeeping, sublayers
 
 _PLAIN = numbers.Number | str | bytes | slice | np.generic | None
 _SETTINGS = (
@@ -20,6 +21,7 @@ _SETTINGS = (
     keras.initializers.Initializer,
     keras.regularizers.Regularizer,
 )
+_TORCH_STORES = "_buffers", "_modules", "_parameters"  # Torch keeps some attributes in these.
 _COMMON = "activity_regularizer", "autocast", "built", "dtype_policy", "supports_masking"
 
 
@@ -67,7 +69,7 @@ class _Former:
             return self._part(x)
         if isinstance(x, keras.random.SeedGenerator):
             return type(x)
-        if isinstance(x, np.ndarray) or (ops.is_tensor(x) and not hasattr(x, "assign")):
+        if isinstance(x, np.ndarray) or (ops.is_tensor(x) and _has_values(x)):
             array = ops.convert_to_numpy(x)
             return type(x), array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
         return _Same(x)
@@ -79,14 +81,21 @@ class _Former:
             return tuple(x.shape), x.dtype, x.trainable
         if isinstance(x, keras.Function):
             return _Same(x)
-        own = {name: value for name, value in vars(x).items() if not is_bookkeeping(x, name)}
+        stores = [vars(x), *(vars(x).get(name, {}) for name in _TORCH_STORES)]
+        own = {k: v for each in stores for k, v in each.items() if not is_bookkeeping(x, k)}
         if isinstance(x, keras.Layer):
             own |= {name: getattr(x, name) for name in (*_COMMON, "trainable")}
-            own |= {"layers": x.layers} if isinstance(x, keras.Sequential) else {}
+            own |= {"layers": sublayers(x, recursive=False)[1:], "weights": x.weights}
         return self._object(x, own | ({"name": x.name} if _reads_names(x.__class__) else {}))
 
     def _object(self, x: Any, attributes: dict[str, Any]) -> Any:
         return type(x), self.of(dict(sorted(attributes.items())))
+
+
+def _has_values(x: Any) -> bool:
+    """A layer may have kept a tensor from a symbolic call. A variable's values may change."""
+    is_variable = hasattr(x, "assign") or getattr(x, "requires_grad", False)
+    return not (is_variable or is_traced(x) or getattr(x, "is_meta", False))
 
 
 @functools.cache

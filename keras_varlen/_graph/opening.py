@@ -8,7 +8,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
-from keras_varlen._graph.graph import Graph, for_training, is_container
+from keras_varlen._graph.graph import Graph, NeedsValues, for_training, is_container
 from keras_varlen._graph.weights import traced_with_weights, with_variables
 from keras_varlen._keras import forgetting_calls, hooks, specs, sublayers
 from keras_varlen._keras.unchanged import unchanged
@@ -46,7 +46,7 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
                 graph, effects = pure.call(
                     lambda: traced_with_weights(layer, args, kwargs), [], [], 0
                 )
-            except Exception:  # It needs real tensors. Its caller then reads it, or refuses it.
+            except NeedsValues:  # Its caller then reads it, or refuses it.
                 return None
         loses = effects.borrowed or effects.updated or (effects.losses and not for_inference)
         return None if loses else graph

@@ -14,7 +14,14 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
-from keras_varlen._graph.graph import Composite, Graph, needed_calls, one_or_all, traced
+from keras_varlen._graph.graph import (
+    Composite,
+    Graph,
+    needed_calls,
+    one_or_all,
+    traced,
+    without_values,
+)
 from keras_varlen._keras import author
 from keras_varlen._reading.nodes import Node, bind, inputs_of, symbols
 
@@ -31,7 +38,7 @@ def traced_with_weights(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -
         own = layer.call
         if inspect.ismethod(own):
             own = types.MethodType(own.__func__, _Self(layer, bind(variables, weights)))
-        return own(*args, **kwargs)
+        return without_values(own)(*args, **kwargs)
 
     return traced(call, (specs, *args), kwargs)
 

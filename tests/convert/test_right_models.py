@@ -23,6 +23,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._convert import regions, rules
 from keras_varlen._convert.shield import Shielded
+from keras_varlen._graph.likeness import form
 from keras_varlen.layers._wrapper import unpadded_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking", "error:.*but slow")
@@ -271,6 +272,29 @@ def test_equal_blocks_are_read_once_and_others_are_not_taken_for_them(monkeypatc
     assert len(calls) == 1
     blocks[2].ahead = True
     assert_as_alone(kv.convert(model), model)
+
+
+class Holder(keras.Layer):
+    """It cannot be opened, and keeps its last input."""
+
+    def __init__(self, padding, **kwargs):
+        super().__init__(**kwargs)
+        self.window = stock.Conv1D(4, 2, padding=padding)
+
+    def call(self, x):
+        self.last = x
+        return self.window(x + 1)[:, : x.shape[1]]
+
+
+@pytest.mark.portable
+def test_blocks_with_other_layers_inside_have_other_forms():
+    blocks = [Holder("causal"), Holder("causal"), Holder("same")]
+    model = keras.Sequential([keras.Input((None, 4)), *blocks])
+    with pytest.warns(UserWarning, match=f"inside '{blocks[2].name}'"):
+        assert_as_alone(kv.convert(model), model)
+    for block in blocks:
+        block.last = None
+    assert form(blocks[0]) == form(blocks[1]) != form(blocks[2])
 
 
 class Regrowing(keras.Layer):
