@@ -12,6 +12,7 @@ from keras_varlen import layers
 from keras_varlen._backend.types import Nest
 from keras_varlen._convert.parts import MaskInput
 from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead
+from keras_varlen._graph.likeness import form
 from keras_varlen._keras import get_mask, operations_in
 from keras_varlen._reading import Reading, Spec, declared, read
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, symbols
@@ -30,7 +31,7 @@ class Chooser:
 
     def __init__(self, sequences: Container[int]) -> None:
         self._sequences = sequences
-        self._readings: dict[Any, tuple[Node, Reading]] = {}
+        self._readings: dict[Any, Reading] = {}
 
     def spec(self, x: keras.KerasTensor) -> Spec:
         if id(x) in self._sequences:
@@ -41,11 +42,12 @@ class Chooser:
         """What a call does without masks, as the stream makes it."""
         node = node.without_attached_masks()
         specs = [self.spec(x)._replace(mask_rank=0) for x in inputs_of([node])]
-        key = id(node.operation), repr(specs), repr(tree.map_structure(_form, node[1:3]))
-        if key not in self._readings:
-            call = call_of([node], node.outputs, specs)
-            self._readings[key] = node, read(call, training=(False,), losses=False)
-        return self._readings[key][1]
+        key = form(node), repr(specs)
+        known = self._readings.get(key)
+        if known is None or (known.problem and known.path[:1] != (node.operation,)):
+            call = call_of([node], node.outputs, specs)  # A problem must name this call's layers.
+            known = self._readings[key] = read(call, training=(False,), losses=False)
+        return known
 
     def has_short_reach(self, node: Node) -> bool:
         """Whether a call reads only a fixed number of earlier steps, and no position."""
@@ -80,10 +82,6 @@ class Chooser:
 
 def attends(operation: Any) -> bool:
     return any(isinstance(part, HEADED) for part in operations_in(operation))
-
-
-def _form(x: Any) -> Any:
-    return None if isinstance(x, keras.KerasTensor) else x
 
 
 def _shares_with_steps(operation: Any, constants: list[Any], timed: list[Any]) -> bool:

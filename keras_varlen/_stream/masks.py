@@ -14,7 +14,8 @@ from keras_varlen._convert.parts import MaskInput
 from keras_varlen._feeding.signature import ModelInput
 from keras_varlen._graph.graph import is_container
 from keras_varlen._graph.kinds import padding_values
-from keras_varlen._keras import get_mask, set_mask
+from keras_varlen._graph.likeness import form
+from keras_varlen._keras import get_mask, operations_in, set_mask
 from keras_varlen._reading import Call, Spec
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
 from keras_varlen._reading.stand_ins import by_name
@@ -101,6 +102,12 @@ class OwnMasks:
         inputs = inputs_of(self._with_makers(node))
         others = [x for x in inputs if x not in self]
         return (others, [x for x in inputs if x in self]) if others else (inputs, [])
+
+    def likeness(self, node: Node) -> Any:
+        """Calls for which this and their specs are equal make the same program in `left_out`."""
+        nodes = self._with_makers(node)
+        parts = [part for each in nodes for part in operations_in(each.operation)]
+        return form([nodes, parts, self.split(node), list(map(mask_rank, inputs_of(nodes)))])
 
     def left_out(self, node: Node, spec_of: Callable[[Any], Spec]) -> Call:
         """The call as a function of its other inputs, which makes those masks at any width."""

@@ -31,7 +31,7 @@ from keras_varlen._stream.masks import (
     mask_parameters,
 )
 from keras_varlen._stream.placed import Placed
-from keras_varlen._stream.survey import Unstreamable, survey
+from keras_varlen._stream.survey import Survey, Unstreamable, survey
 from keras_varlen.layers._base import with_symbolic_mask
 
 _MASKING = keras.Operation(name="mask")
@@ -76,6 +76,7 @@ class Program:
         self.instructions: list[Instruction] = []
         self.sequences: dict[int, keras.KerasTensor] = {}
         self._constants: dict[int, keras.KerasTensor] = {}  # Known before the first step
+        self._surveys: dict[Any, Survey] = {}  # Equal blocks share one.
         self._hands_masks = any(map(mask_parameters, sublayers(model)))
         self._masks, self._chooser = OwnMasks(), Chooser(self.sequences)
         self.inputs = [self._input(each, model_inputs, signature) for each in signature.inputs]
@@ -315,10 +316,12 @@ class Program:
             if kind is not None:
                 return kind, node.args, node.kwargs, mask
         call = self._masks.left_out(node, self._chooser.spec)
-        try:
-            kind = functools.partial(Placed, call=call, survey=survey(call))
-        except Unstreamable as error:
-            raise refuse(operation, str(error)) from None
+        if (key := (self._masks.likeness(node), repr(call.specs))) not in self._surveys:
+            try:
+                self._surveys[key] = survey(call)
+            except Unstreamable as error:
+                raise refuse(operation, str(error)) from None
+        kind = functools.partial(Placed, call=call, survey=self._surveys[key])
         return kind, data, {}, [mask, masks]
 
     def _refusal(self, nest: Nest) -> ValueError | None:

@@ -210,9 +210,10 @@ def test_inner_calls_that_may_not_take_the_chunk_alone(kind):
     assert_close(found, [on_row(model, row) for row in ROWS], 1e-4)
 
 
-def test_attention_that_is_not_causal_is_named():
+def test_attention_that_is_not_causal_is_named_among_blocks_that_are():
+    blocks = Block(with_tril), Block(with_tril), Block(unmasked, name="open")
     with pytest.raises(ValueError, match=r"looks ahead.*'open'|'open'.*looks ahead"):
-        kv.stream(models.chain(models.embedding(), Block(unmasked, name="open")), max_length=9)
+        kv.stream(models.chain(models.embedding(), *blocks), max_length=9)
 
 
 @pytest.mark.slow
