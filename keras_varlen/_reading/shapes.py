@@ -101,14 +101,24 @@ def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
 
 
 def _traced(call: Call) -> Iterator[Seen]:
-    has_traced = False  # Until then, a wide trace may build a value for each pair of steps.
+    is_cheap = False  # Whether a trace has shown that it builds no array for each pair of steps
     for index, width in enumerate(_WIDTHS):
-        if not (has_traced or call.may_need(width)):
+        if not is_cheap and not call.may_need(width):
             return
         found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
         if isinstance(found, Trace):
-            has_traced = True
             yield Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
+            is_cheap = not _stores_pairs(found)
+            if not is_cheap and width == _WIDTHS[-2]:
+                return
+
+
+def _stores_pairs(trace: Trace) -> bool:
+    met, pending = set(), list(trace.outputs)
+    while pending:
+        met.add(value := pending.pop())
+        pending += (x for x in value.operands if x not in met)
+    return any(x.is_stored and sum(n in trace.widths for n in x.shape) > 1 for x in met)
 
 
 def _symbolic(call: Call, rows: int, width: int) -> Seen:
