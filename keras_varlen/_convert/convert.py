@@ -26,10 +26,9 @@ from keras_varlen._core.values import check_choice
 from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._feeding.rules import read_examples, read_signature
 from keras_varlen._feeding.signature import ModelSignature
-from keras_varlen._graph import kinds
 from keras_varlen._graph.graph import Graph, graph_of
 from keras_varlen._graph.opening import opened
-from keras_varlen._keras import from_keras, hooks, sublayers
+from keras_varlen._keras import from_keras, hooks
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.nodes import history, node_of, symbols
 from keras_varlen.layers._wrapper import DECLARE
@@ -99,8 +98,7 @@ def convert(
         raise ValueError(f"Model {model.name!r} has no exact copy. {repeats}")
     given = None if examples is None else read_examples(inputs, examples, axes, makes_masks=True)
     signature = read_signature(inputs, axes) if given is None else given.signature
-    classes = {type(part).__name__: type(part) for part in sublayers(model) if kinds.is_users(part)}
-    with keras.saving.custom_object_scope(classes), hooks.quiet_about_masks(), unchanged([model]):
+    with hooks.quiet_about_masks(), unchanged([model]):
         proof = Proof(inputs, signature, given)
         copy, with_skipping, findings, sources = _exact_copy(inputs, signature, padding, proof)
         if skip_padding and with_skipping:

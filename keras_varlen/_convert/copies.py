@@ -45,30 +45,35 @@ class Copies:
             if isinstance(old, keras.layers.Bidirectional | keras.Model)
             else {part.name: part for part in sublayers(old, recursive=False)[1:]}
         )
-        copies = self
+        made: dict[str, keras.Layer] = {}
 
         class Held:
             """Stands in a config for the copy of a layer that `old` holds."""
 
             @staticmethod
             def from_config(config: dict[str, Any]) -> keras.Layer:
-                part = held[config["name"]]
-                is_table = isinstance(part, keras.layers.Embedding)
-                return copies.layer(part, keep_class=copies._keeps_holes or not is_table)
+                return made[config["name"]]
+
+        def copied(name: Any) -> keras.Layer:
+            is_table = isinstance(held[name], keras.layers.Embedding)
+            made[name] = self.layer(held[name], keep_class=self._keeps_holes or not is_table)
+            return made[name]
 
         def refer(value: Any) -> Any:
             if any(value is part for part in held.values()):
-                return Held.from_config({"name": value.name})
+                return copied(value.name)
             if isinstance(value, list | tuple):
                 return type(value)(map(refer, value)) if type(value) in (list, tuple) else value
             if not isinstance(value, dict):
                 return value
             name = value["config"].get("name") if isinstance(value.get("config"), dict) else None
             if name in held and value.get("class_name") == type(held[name]).__name__:
+                copied(name)
                 return {"class_name": "Held", "registered_name": "Held", "config": {"name": name}}
             return {key: refer(part) for key, part in value.items()}
 
-        with keras.saving.custom_object_scope({"Held": Held}):
+        classes = {type(x).__name__: type(x) for x in sublayers(old) if kinds.is_users(x)}
+        with keras.saving.custom_object_scope(classes | {"Held": Held}):
             with running(old):
                 config = config_of(old, old.get_config)
             config = refer(config) | options
@@ -151,6 +156,9 @@ def _made(kind: type[keras.Layer], config: dict[str, Any], old: keras.Layer) -> 
 
 def _copy_attributes(old: keras.Layer, new: keras.Layer) -> None:
     """Gives a user's layer the plain values that its config may leave out."""
+    for name in vars(new).keys() - vars(old).keys():
+        if keras.ops.is_tensor(vars(new)[name]):  # It comes from a symbolic call.
+            del vars(new)[name]
     for name, value in vars(old).items():
         if not is_bookkeeping(old, name) and _is_plain(value):
             vars(new)[name] = _own(value)

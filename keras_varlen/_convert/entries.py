@@ -59,6 +59,8 @@ def makes_masks(model: keras.Model, signature: ModelSignature) -> bool:
 
 def has_holes(model: keras.Model, signature: ModelSignature) -> bool:
     """Whether the model masks a value that may stand inside a row of one level."""
+    if isinstance(model, Copy):  # It has seen to that.
+        return False
     sequences = signature.sequences
     is_flat = all(len(each.axes) == 1 and not each.ragged for each in sequences)
     has_value = any(each.padding_value is not None for each in sequences)

@@ -106,6 +106,12 @@ def test_an_id_of_zero_is_what_it_is_to_the_original(name, tmp_path):
         assert_close(valid(copy(x, training=name == "nested")), expected, 1e-4)
 
 
+def test_a_copy_converts_again():
+    model = chain(CHAINS["steps"]())
+    found = valid(kv.convert(kv.convert(model))(kv.pad(ROWS, side="left")[0]))
+    assert_close(found, [valid(model(row[None]))[0] for row in ROWS], 1e-4)
+
+
 def test_statistics_leave_out_the_masked_id():
     model = chain([table(), stock.BatchNormalization(momentum=0.0), window()])
     copy = kv.convert(model)

@@ -79,7 +79,7 @@ def test_rows_that_meet_in_a_call_on_steps_are_refused(meet):
 def test_quantised_attention(tmp_path):
     def attend(ids):
         x = stock.Embedding(7, 4)(ids)
-        return mean()(stock.MultiHeadAttention(2, 2)(x, x))
+        return mean()(stock.Dense(3)(stock.MultiHeadAttention(2, 2)(x, x)))
 
     model = functional(attend, models.ids())
     model.quantize("int8")
@@ -193,6 +193,19 @@ def test_calls_that_move_the_time_axis_share_one_wrapper(round_it, make):
     assert wrapper.layer.get_layer(layer.name) is not layer
 
 
+@pytest.mark.tensorflow
+def test_a_step_wise_tf_function_stays_under_xla():
+    tf = pytest.importorskip("tensorflow")
+    tanh = tf.function(tf.tanh)
+
+    class Squashed(keras.Layer):
+        def call(self, x):
+            return tanh(x)
+
+    model = functional(lambda x: mean()(Squashed()(x)))
+    assert_as_alone(kv.convert(model), model)
+
+
 def test_a_copy_of_noise_that_is_always_on():
     model = functional(lambda x: mean()(stock.Dropout(0.5)(x, training=True)))
     assert not unpadded_layers(kv.convert(model))
@@ -290,6 +303,7 @@ class Holder(keras.Layer):
 def test_blocks_with_other_layers_inside_have_other_forms():
     blocks = [Holder("causal"), Holder("causal"), Holder("same")]
     model = keras.Sequential([keras.Input((None, 4)), *blocks])
+    model(ROWS[0][None])
     with pytest.warns(UserWarning, match=f"inside '{blocks[2].name}'"):
         assert_as_alone(kv.convert(model), model)
     for block in blocks:
@@ -314,6 +328,7 @@ class Regrowing(keras.Layer):
 @pytest.mark.portable
 def test_a_table_that_regrows_is_untouched():
     model = functional(layer := Regrowing())
+    layer.kept["table"] = np.zeros((0, 1), "float32")  # Keras has traced it, to build it.
     model(ROWS[1][None])
     before = layer.kept["table"]
     with pytest.warns(UserWarning, match="`Unpadded`"):
