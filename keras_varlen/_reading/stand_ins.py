@@ -119,8 +119,8 @@ def call_new(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nest:
 class StandIns:
     """Runs the calls within one trace, and collects the `definitions` of its blank tensors."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width  # For an axis whose size a layer leaves open
+    def __init__(self, widths: list[int]) -> None:
+        self._widths = widths  # The first is that of an axis whose size a layer leaves open.
         self.definitions: list[Definition] = []
         self.hands_masks = False  # Whether any layer has taken a mask
         self.is_thin = False  # Whether a layer has left fewer than two steps
@@ -184,13 +184,19 @@ class StandIns:
         is_overridden = any(_tensors(x) for name, x in named.items() if name.endswith("length"))
         masks = [] if is_overridden or isinstance(layer, keras.layers.Softmax) else masks
         is_lookup = getattr(layer, "mask_token", None) is not None and behaviour == "stepwise"
-        symbols = _symbolic_call(layer, args, kwargs)
+        # For its shapes, Keras runs a user's code, which may build an array for each pair of steps.
+        large = [n for n in self._widths if n > 2048 and any(map(_is_code, sublayers(layer)))]
+        modest = {n: 1009 + 2 * index for index, n in enumerate(large)}
+        symbols, true = (
+            _symbolic_call(layer, args, kwargs, modest),
+            {m: n for n, m in modest.items()},
+        )
         makes_mask = any(get_mask(y) is not None for y in tree.flatten(symbols))
         if is_ours and makes_mask and len(operands) == 1 and not hasattr(layer, "_always_masks"):
             masked = (True,)  # It finds the padding itself.
 
         def result(symbol: keras.KerasTensor, is_mask: bool = False) -> Tensor:
-            shape = [self._width if n is None else n for n in symbol.shape]
+            shape = [self._widths[0] if n is None else true.get(n, n) for n in symbol.shape]
             shape[0] = operands[0].shape[0] if symbol.shape[0] is None else shape[0]
             has_mask = is_mask or (is_ours and get_mask(symbol) is not None)
             keeps_width = shape[1:2] == list(operands[0].shape[1:2])
@@ -217,6 +223,10 @@ class StandIns:
             return with_logits(y, y if not is_mask and _may_give_logits(layer, operands) else None)
 
         return tree.map_structure(result, symbols)
+
+
+def _is_code(layer: keras.Layer) -> bool:
+    return origin(layer) == "user" or isinstance(layer, keras.layers.Lambda)
 
 
 def _padding(layer: keras.Layer) -> float | None:
@@ -313,14 +323,16 @@ def _routes(
     return [*routes[:1], time, *[None] * len(routes)][: len(routes)]
 
 
-def _symbolic_call(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
+def _symbolic_call(
+    layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: dict[int, int]
+) -> Nest:
     symbols: dict[int, keras.KerasTensor] = {}
 
     def symbol(x: Any) -> Any:
         if not ops.is_tensor(x):
             return x
         if id(x) not in symbols:
-            symbols[id(x)] = keras.KerasTensor(tuple(x.shape), dtype_of(x))
+            symbols[id(x)] = keras.KerasTensor([sizes.get(n, n) for n in x.shape], dtype_of(x))
             set_mask(symbols[id(x)], symbol(get_mask(x)))
         return symbols[id(x)]
 

@@ -147,7 +147,7 @@ class _Boxed:
 def trace(
     call: Call, rows: int, widths: list[int], training: bool, gradients: bool = False
 ) -> Trace | Untraceable:
-    stand_ins = StandIns(widths[0])
+    stand_ins = StandIns(widths)
     running: list[Any] = []
     ended: list[tuple[tuple[Any, ...], list[Tensor]]] = []
     penalties: set[int] = set()
