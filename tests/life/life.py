@@ -102,7 +102,7 @@ class Life:
             ):
                 copy = kv.convert(self.model, **options)
         except Refusal as refusal:
-            if SLOW | LEARNS not in recipe.traits and not self.is_copy:
+            if not (SLOW | LEARNS in recipe.traits or MEETS in recipe.traits or self.is_copy):
                 raise Fault("refuses a model that has an exact copy", str(refusal)) from refusal
             raise
         self.is_copy, self.side, self.value = True, side or "right", value

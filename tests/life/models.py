@@ -158,7 +158,7 @@ def recipes(draw):
     def names(table):
         return st.sampled_from([n for n in table if CAUSAL in table[n].traits or not is_causal])
 
-    same = st.one_of(*map(names, (parts.STOCK, parts.USERS, parts.FUNCTIONS)))
+    same = st.one_of(*map(names, (parts.STOCK, parts.USERS, parts.TAKING_MASKS, parts.FUNCTIONS)))
     block = st.builds(
         Block,
         st.tuples(same) | st.tuples(same, same),

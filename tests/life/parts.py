@@ -142,19 +142,19 @@ def each(prefix, layer, kinds, traits):
     return {f"{prefix} {k}": chain(partial(layer, k), traits=traits) for k in kinds}
 
 
-def taking_mask(prefix, kinds, traits):
-    names = [f"{prefix} {kind}" for kind in kinds]
-    return {name: chain(partial(users.TakesMask, name), traits=traits) for name in names}
+def taking_mask(name):
+    traits = SLOW if name.startswith("wrong") else NONE if name.startswith("right") else CAUSAL
+    traits |= CAUSAL if name in ("right causal and keys", "right running mean") else NONE
+    traits |= MEETS if name == "wrong mean of all rows" else NONE
+    return chain(partial(users.TakesMask, name), traits=traits)
 
 
 # `huge` magnifies rounding beyond any tolerance.
 FUNCTIONS = {f"own {name}": applied(name) for name in functions.POOL if name != "huge"}
+TAKING_MASKS = {name: taking_mask(name) for name in users.WITH_MASK}
 USERS = {
-    **taking_mask("right", users.RIGHT, NONE),
-    **taking_mask("right", users.RIGHT_AND_CAUSAL, CAUSAL),
-    **taking_mask("wrong", users.WRONG, SLOW),
-    **each("singular", users.TakesNoMask, users.SINGULAR, CAUSAL),
-    **each("attention by", users.TakesNoMask, users.BY_HAND, CAUSAL),
+    **each("singular", users.Singular, users.SINGULAR, CAUSAL),
+    **each("attention by", users.AttendsByHand, functions.CAUSAL_ATTENTION, CAUSAL),
     **each("loss of", users.AddsLoss, ["rows"], CAUSAL | ADDS | SLOW),
     **each("loss of", users.AddsLoss, ["steps"], CAUSAL | ADDS | POOLS),
     **each("level of", users.KeepsLevel, ["valid"], CAUSAL | LEARNS | POOLS),
@@ -185,7 +185,7 @@ HEADS = {
     "first": wired(lambda x: x[:, 0]),
     "lstm": causal(lambda: stock.LSTM(IDS)),
     "right pooling": chain(partial(users.Pools, "right attention pooling")),
-    "wrong pooling": chain(partial(users.Pools, "wrong maximum"), traits=SLOW),
+    "wrong pooling": chain(partial(users.Pools, "wrong max of a product"), traits=SLOW),
     "tied head": causal(),  # The model makes it, from its embedding.
 }
 MASKED = -9.0
@@ -195,4 +195,4 @@ SOURCES = {
     "ids": causal(lambda: stock.Embedding(IDS, 4)),
     "masked ids": causal(lambda: stock.Embedding(IDS, 4, mask_zero=True)),
 }
-PARTS = STOCK | RESIZING | FUNCTIONS | USERS | MERGES | HEADS | SOURCES
+PARTS = STOCK | RESIZING | FUNCTIONS | TAKING_MASKS | USERS | MERGES | HEADS | SOURCES

@@ -1,92 +1,32 @@
 """Layers as users write them, on `(batch, time, 4)`. They know nothing of this package."""
 
+import functions
 import keras
 import numpy as np
+from functions import mean, weight
 from helpers import BACKEND
 from keras import ops
 
 TABLE = 64
 register = keras.saving.register_keras_serializable("life")
 
-
-def mean(x, m):
-    return ops.sum(x * m, 1, keepdims=True) / ops.sum(m, 1, keepdims=True)
-
-
-def attend(x, w, allowed):
-    scores = ops.einsum("btf,buf->btu", x * w, x) / 2
-    return ops.matmul(ops.softmax(ops.where(allowed, scores, -1e9)), x)
-
-
-def keys(m):
-    return ops.transpose(m, (0, 2, 1)) > 0
-
-
-def triangle(x):
-    return ops.tril(ops.ones((ops.shape(x)[1], ops.shape(x)[1]))) > 0
-
-
-def earlier(x):
-    steps = ops.arange(ops.shape(x)[1])
-    return steps[:, None] >= steps
-
-
-def last(x, m):
-    index = ops.cast(ops.sum(m, 1, keepdims=True), "int32") - 1
-    return ops.take_along_axis(x, index, axis=1)
-
-
-def ahead(x, steps):
-    return ops.pad(x, ((0, 0), (0, steps), (0, 0)))[:, steps:]
-
-
-# Each takes the steps, the mask as `(batch, time, 1)` floats, and a weight for each feature.
-RIGHT = {
-    "mean": lambda x, m, w: x - mean(x * w, m),
-    "variance": lambda x, m, w: w * x / ops.sqrt(mean(ops.square(x - mean(x, m)), m) + 1),
-    "maximum": lambda x, m, w: x + ops.max(ops.where(m > 0, x * w, -1e9), 1, keepdims=True),
-    "attention pooling": lambda x, m, w: (
-        x + ops.sum(ops.softmax(x * w + (m - 1) * 1e9, axis=1) * x, 1, keepdims=True)
-    ),
-    "attention": lambda x, m, w: attend(x, w, keys(m)),
-    "last step": lambda x, m, w: x - last(x * w, m) / 2,
+# Functions of the steps and their mask
+WITH_MASK = {
+    **{f"right {name}": function for name, function in functions.RIGHT.items()},
+    **{f"wrong {name}": function for name, function in functions.WRONG.items()},
+    "zeroing": lambda x, m: (x + 1) * weight(m),
+    "counting": lambda x, m: x + ops.sin(ops.cumsum(weight(m), axis=1)),
 }
-RIGHT_AND_CAUSAL = {
-    "zeroing": lambda x, m, w: (x + w) * m,
-    "counting": lambda x, m, w: x + w * ops.sin(ops.cumsum(m, axis=1)),
-    "causal attention": lambda x, m, w: attend(x, w, ops.logical_and(keys(m), earlier(x))),
-}
-WRONG = {
-    "maximum": lambda x, m, w: x + ops.max((x * w - 3) * m, 1, keepdims=True),
-    "mean": lambda x, m, w: x - ops.mean(x * w * m, 1, keepdims=True),
-    "variance": lambda x, m, w: (
-        x + ops.sum(ops.square(x * m - w), 1, keepdims=True) / ops.sum(m, 1, keepdims=True)
-    ),
-    "tail": lambda x, m, w: x + ops.sum((x * w * m)[:, -12:], 1, keepdims=True) / 12,
-    "bias": lambda x, m, w: x + ahead(x * m + w, 16),
-    "softmax": lambda x, m, w: ops.softmax(x * w * m, axis=1),
-    "queries": lambda x, m, w: attend(x, w, m > 0),
-    "faint": lambda x, m, w: x + ops.max(x * w + (m - 1) * 2, 1, keepdims=True),
-}
-# These take no mask.
+# Functions of the steps and a weight, which have no value or no derivative at zero
 SINGULAR = {
     "norm": lambda x, w: w * x / ops.sqrt(ops.sum(x * x, -1, keepdims=True)),
     "log": lambda x, w: w * ops.log(ops.sum(x * x, -1, keepdims=True)) + x,
     "root": lambda x, w: x + ops.sqrt(ops.sum(ops.square(x * w), -1, keepdims=True)),
 }
-BY_HAND = {
-    "tril": lambda x, w: attend(x, w, triangle(x)),
-    "positions": lambda x, w: attend(x, 1 + w, earlier(x)),
-}
-WITH_MASK = {
-    f"{kind} {name}": function
-    for kind, table in (("right", RIGHT | RIGHT_AND_CAUSAL), ("wrong", WRONG))
-    for name, function in table.items()
-}
 
 
-def floats(mask, x):
-    return ops.ones_like(x[..., :1]) if mask is None else ops.cast(mask, x.dtype)[..., None]
+def or_all(mask, x):
+    return ops.ones_like(x[..., 0], "bool") if mask is None else mask
 
 
 class Own(keras.Layer):
@@ -109,28 +49,35 @@ class Own(keras.Layer):
 @register
 class TakesMask(Own):
     def call(self, x, mask=None):
-        return WITH_MASK[self.kind](x, floats(mask, x), self.w)
+        y = WITH_MASK[self.kind](x * (1 + self.w), or_all(mask, x))
+        return y if len(y.shape) == 3 else x + y[:, None]
 
 
 @register
-class TakesNoMask(Own):
+class Singular(Own):
     def call(self, x):
-        return (SINGULAR | BY_HAND)[self.kind](x, self.w)
+        return SINGULAR[self.kind](x, self.w)
+
+
+@register
+class AttendsByHand(Own):
+    def call(self, x):
+        return functions.CAUSAL_ATTENTION[self.kind](x * (1 + self.w))
 
 
 @register
 class WrongInTraining(Own):
     def call(self, x, mask=None, training=False):
-        m = floats(mask, x)
-        return x - (ops.mean(x * self.w * m, 1, keepdims=True) if training else mean(x * self.w, m))
+        h, mask = x * self.w, or_all(mask, x)
+        return x - (ops.mean(h * weight(mask), 1) if training else mean(h, mask))[:, None]
 
 
 @register
 class AddsLoss(Own):
     def call(self, x, mask=None):
-        h, m = ops.square(x * self.w + 1), floats(mask, x)
+        h, m = ops.square(x * self.w + 1), weight(mask := or_all(mask, x))
         losses = {
-            "rows": lambda: ops.mean(mean(h, m)),
+            "rows": lambda: ops.mean(mean(h, mask)),
             "steps": lambda: ops.sum(h * m) / ops.sum(m),
             "wrong": lambda: ops.mean(h * m),
         }
@@ -148,7 +95,7 @@ class KeepsLevel(Own):
     def call(self, x, mask=None, training=False):
         y = x - self.level
         if training:
-            m = floats(mask if self.kind == "valid" else None, x)
+            m = weight(or_all(mask if self.kind == "valid" else None, x))
             seen = ops.stop_gradient(ops.sum(x * m, (0, 1)) / ops.sum(m))
             self.level.assign((self.level + seen) / 2)
         return y
@@ -245,10 +192,8 @@ class TiedHead(keras.Layer):
 
 @register
 class Pools(Own):
-    """The first step of what a `TakesMask` gives, with no time axis and no mask."""
-
     def call(self, x, mask=None):
-        return WITH_MASK[self.kind](x, floats(mask, x), self.w)[:, 0]
+        return WITH_MASK[self.kind](x * (1 + self.w), or_all(mask, x))
 
     def compute_mask(self, x, mask=None):
         return None
