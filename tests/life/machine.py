@@ -160,8 +160,10 @@ def live(lives, number, on_fault, models=None, actions=ACTIONS, steps=5, until=l
         def done(self):
             return [name for name, _ in self.teller.story.steps] if self.teller else []
 
-        def perhaps(self, name, arguments):
-            done = self.done
+        # With a rule for each action, Hypothesis would leave most of them out of each life.
+        @rule(step=st.one_of(map(_steps_of, actions)))
+        def act(self, step):
+            (name, arguments), done = step, self.done
             if len(done) < steps and name not in done[-1:] and done.count(name) < 2:
                 self.do(name, arguments)
 
@@ -171,25 +173,21 @@ def live(lives, number, on_fault, models=None, actions=ACTIONS, steps=5, until=l
                 if self.teller.fault:
                     on_fault(self.teller)
 
-    def as_rule(name):
-        def step(self, arguments):
-            self.perhaps(name, arguments)
-
-        step.__name__ = name
-        return rule(arguments=st.fixed_dictionaries(ACTIONS[name][1]))(step)
-
     options = settings(
         max_examples=4 * lives,
-        stateful_step_count=4 * steps,
+        stateful_step_count=2 * steps,
         phases=[Phase.generate],
         derandomize=False,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    machine = type("Lives", (Machine,), {name: as_rule(name) for name in actions})
-    run_state_machine_as_test(seed(number)(machine), settings=options)
+    run_state_machine_as_test(seed(number)(Machine), settings=options)
     return counts
+
+
+def _steps_of(name):
+    return st.tuples(st.just(name), st.fixed_dictionaries(ACTIONS[name][1]))
 
 
 def _are_alike(a, b):
