@@ -144,7 +144,7 @@ def live(lives, number, on_fault, models=None, actions=ACTIONS, steps=5, until=l
             options=st.fixed_dictionaries(CONVERT),
         )
         def build(self, recipe, jit, converts, options):
-            is_new = models is not None or not any(_are_alike(recipe, old) for old in lived[-3:])
+            is_new = models is not None or _is_new(recipe, lived[-3:])
             if is_new and len(lived) < lives and not until():
                 lived.append(recipe)
                 self.teller = Teller(recipe, jit, counts)
@@ -190,5 +190,7 @@ def _steps_of(name):
     return st.tuples(st.just(name), st.fixed_dictionaries(ACTIONS[name][1]))
 
 
-def _are_alike(a, b):
-    return bool(set(a.names[1:-1]) & set(b.names[1:-1]) - set(MERGES))
+def _is_new(recipe, earlier):
+    """Whether it has more than the simplest part, and none of those of the earlier recipes."""
+    own = set(recipe.names[1:-1]) - {"dense", *MERGES}
+    return bool(own) and not any(own & set(old.names) for old in earlier)

@@ -14,20 +14,20 @@ import gc
 import logging
 import os
 import pickle
-import resource
 import sys
 import tempfile
 import time
 
 import conftest  # noqa: F401  It sets the environment that Keras then reads.
 import keras
+import psutil
 
 from tests.life.machine import ACTIONS, live, retold
 from tests.life.models import Block
 
 LIVES_IN_A_ROUND, TRIES = 20, 40
 OUTCOMES = "done", "refused", "no reference", "fault"
-MOST_KILOBYTES = 3_000_000
+MOST_BYTES = 4e9
 
 
 def simpler(story):
@@ -88,9 +88,12 @@ class Soak:
     def is_over(self):
         return time.time() > self.end
 
+    def must_pause(self):
+        return self.is_over() or memory() > MOST_BYTES
+
     def run_a_round(self):
         number, self.rounds = self.seed * 100_000 + self.rounds, self.rounds + 1
-        self.counts += live(LIVES_IN_A_ROUND, number, self.note, until=self.is_over)
+        self.counts += live(LIVES_IN_A_ROUND, number, self.note, until=self.must_pause)
         keras.backend.clear_session()
         gc.collect()
 
@@ -147,18 +150,17 @@ def main():
         with open(options.resume, "rb") as file:
             soak = Soak(**pickle.load(file))
         os.remove(options.resume)
-    start = kilobytes()
     while not soak.is_over():
-        if kilobytes() - start > MOST_KILOBYTES:
-            start_afresh(soak)
         gc.freeze()  # A collection that walks all of TensorFlow's graphs takes half a minute.
         soak.run_a_round()
+        if soak.must_pause() and not soak.is_over():
+            start_afresh(soak)
     print(soak.summary())
     sys.exit(bool(soak.faults))
 
 
-def kilobytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def memory():
+    return psutil.Process().memory_info().rss
 
 
 if __name__ == "__main__":
