@@ -424,6 +424,7 @@ class Life:
             for layer in layers
             for name, value in vars(layer).items()
             if name == "call" or (isinstance(layer, Own) and not name.startswith("_"))
+            if value is not None  # Keras leaves some of these when TensorFlow saves a layer.
         ]
         return values_of(variables_of(self.original)), [*held, *((x.name, x) for x in layers)]
 
