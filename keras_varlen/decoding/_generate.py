@@ -150,7 +150,9 @@ class _Generator:
         x, lengths = examples.batch(indices, widths)
         ids, valid = x[self._place], np.arange(widths[axis]) < lengths.pop(axis)[:, None]
         if self._ids.padding_value is not None and not self._signature.takes_lengths(axis):
-            valid &= ids != self._ids.padding_value
+            # Only at the ends is that id padding. Inside a prompt, the model's own mask decides.
+            seen = np.cumsum(is_token := valid & (ids != self._ids.padding_value), axis=1)
+            valid = is_token | ((seen > 0) & (seen < seen[:, -1:]))
         if not valid.any(axis=1).all():
             row = valid.any(axis=1).argmin()
             raise ValueError(f"Prompt {row} has no token. Give it the id that starts a row.")

@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from causal_models import MODELS, never_zero, uncached
-from helpers import host, marked
+from helpers import host, marked, randomize
 from keras import layers as stock
 
 import keras_varlen as kv
@@ -69,6 +69,15 @@ def test_padding_in_a_prompt_is_skipped():
     for side in ("pre", "post"):
         padded = keras.utils.pad_sequences(PROMPTS, padding=side)
         assert lists(generate(model, padded, max_new_tokens=3)) == expected
+
+
+def test_a_copy_reads_a_masked_id_inside_a_row_as_the_original_does():
+    model = models.chain(models.embedding(mask_zero=True), stock.Conv1D(8, 3, padding="causal"))
+    randomize(model, 1.5)
+    prompts = [[5, 0, 2], [3, 0, 0, 1], [7, 4, 0, 9]]
+    expected = [uncached(model, prompt, 4) for prompt in prompts]
+    assert expected != [uncached(model, list(filter(None, prompt)), 4) for prompt in prompts]
+    assert lists(generate(kv.convert(model), prompts, max_new_tokens=4)) == expected
 
 
 def constant(p, activation=None):

@@ -185,6 +185,8 @@ CAUSAL = {
         )
     ),
 }
+if keras.backend.backend() == "tensorflow":  # There its window is computed from the width.
+    del CAUSAL["Gemma 2"]
 
 
 @functools.cache

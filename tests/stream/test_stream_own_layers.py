@@ -62,11 +62,8 @@ class Regrowing(keras.Layer):
         if not isinstance(width := x.shape[1], int):
             return x + ops.sin(ops.arange(ops.shape(x)[1], dtype="float32"))[:, None]
         if width > self.size:
-            self.size, self.table = (
-                width,
-                ops.convert_to_tensor(np.sin(np.arange(width, dtype="float32"))[:, None]),
-            )
-        return x + self.table[:width]
+            self.size, self.table = width, np.sin(np.arange(width, dtype="float32"))[:, None]
+        return ops.add(x, self.table[:width])
 
     def compute_output_shape(self, shape):
         return shape
@@ -83,7 +80,7 @@ TOOLS = {
 }
 
 
-@pytest.mark.parametrize("tool", marked(TOOLS, jax=list(TOOLS)[:3], torch=["predict"]))
+@pytest.mark.parametrize("tool", marked(TOOLS, jax=list(TOOLS)[:3], torch=list(TOOLS)[:3]))
 def test_tools_leave_a_table_as_it_was(tool, tmp_path):
     layer = Regrowing()
     model = models.chain(models.embedding(), layer)
