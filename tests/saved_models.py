@@ -179,6 +179,18 @@ def mask_input():
     return keras.Model(inputs, [by_mask([inputs[0], valid]), by_value(inputs[0]), inputs[1] + 0])
 
 
+def by_value():
+    """Copies of a model that masks an id, counts steps, and has a tied head."""
+    ids, table = keras.Input((8,), dtype="int32"), keras.layers.Embedding(7, 2, mask_zero=True)
+    x = keras.ops.cumsum(keras.layers.SimpleRNN(2, return_sequences=True)(table(ids)), axis=1)
+    stock = keras.Model(ids, keras.ops.einsum("btd,vd->btv", x, table.embeddings))
+    inputs = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
+    masked = layers.SequenceMask()(*inputs)
+    left, right = (kv.convert(stock, side=side) for side in ("left", "right"))
+    left.name = "left"
+    return keras.Model(inputs, [left(masked), right(masked)])
+
+
 def chain():
     """A copy of a `Sequential` that takes lengths, inside another model."""
     inputs, x = start()
@@ -217,7 +229,7 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in (*makers, exact, labelling, mask_input, chain, tagger, transcriber):
+    for make in (*makers, exact, labelling, mask_input, chain, by_value, tagger, transcriber):
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)
