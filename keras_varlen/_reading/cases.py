@@ -1,8 +1,9 @@
 """Sorts the entries of a value into a few cases, by the steps that they belong to.
 
 A case has a place for each axis of steps. The places of valid steps count from 0, and those of
-padded steps from `PADDED`. They keep only the order of steps on axes that are equally wide. So the
-scores of attention, by query and key, have these cases among others:
+padded steps from `PADDED`. They keep only the order of steps on axes that are equally wide. A row's
+first step has the place `FIRST`. So the scores of attention, by query and key, have these
+cases among others:
 
     (0, 0)   the key is the query's own step
     (0, 1)   the key is valid, and comes after the query
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from keras_varlen._reading.bounds import INF, Bounds, between
 from keras_varlen._reading.marks import Key
 
-PADDED = 10
+FIRST, PADDED = -1, 10
 MOST_AXES = 4
 Case = tuple[int, ...]
 
@@ -25,7 +26,7 @@ Case = tuple[int, ...]
 @functools.cache
 def _ranked(groups: tuple[int, ...], places: Case) -> Case:
     def rank(group: int, place: int) -> int:
-        start = PADDED * (place >= PADDED)
+        start = FIRST if place == FIRST else PADDED * (place >= PADDED)
         pairs = zip(groups, places, strict=True)
         return start + len({p for g, p in pairs if g == group and start <= p < place})
 
@@ -33,9 +34,12 @@ def _ranked(groups: tuple[int, ...], places: Case) -> Case:
 
 
 @functools.cache
-def _cases(groups: tuple[int, ...], starts: tuple[int, ...]) -> list[Case]:
-    choices = ([s + n for s in starts for n in range(groups.count(g))] for g in groups)
-    return sorted({_ranked(groups, places) for places in itertools.product(*choices)})
+def _cases(groups: tuple[int, ...], is_empty: bool) -> list[Case]:
+    def choices(group: int) -> list[int]:
+        ranks = range(groups.count(group))
+        return [*([] if is_empty else [FIRST, *ranks]), *(PADDED + n for n in ranks)]
+
+    return sorted({_ranked(groups, places) for places in itertools.product(*map(choices, groups))})
 
 
 def _groups(keys: Sequence[Key]) -> tuple[int, ...]:
@@ -45,7 +49,7 @@ def _groups(keys: Sequence[Key]) -> tuple[int, ...]:
 
 def cases(keys: Sequence[Key], is_empty: bool) -> list[Case]:
     """All cases. An empty row has only padding."""
-    return _cases(_groups(keys), (PADDED,) if is_empty else (0, PADDED))
+    return _cases(_groups(keys), is_empty)
 
 
 def case_of(keys: Sequence[Key], places: Mapping[Key, int]) -> Case:
@@ -60,7 +64,8 @@ def is_valid(case: Iterable[int]) -> bool:
 class Count(NamedTuple):
     """A whole number of positions, lengths and widths, such as `length - 1`, plus a constant.
 
-    A term is `("step", key)`, `("length", width)` or `("width", width)`.
+    A term is `("step", key)`, or has a width after `"width"`, `"length"` or `"some"`. The last is
+    a number of valid steps, from 1 to the length.
     """
 
     terms: Mapping[tuple[str, Any], float]
@@ -87,7 +92,8 @@ class Count(NamedTuple):
         return any(kind == "width" for kind, _ in self.terms)
 
     def bounds(self, places: Mapping[Key, int], is_empty: bool) -> Bounds:
-        ends = {"step": (0.0, INF), "length": (0, 0) if is_empty else (1, INF), "width": (1, INF)}
+        ends = dict.fromkeys(("length", "some"), (0.0, 0.0) if is_empty else (1, INF))
+        ends |= {"step": (0, INF), "width": (1, INF)}
         parts: list[Any] = [(times, ends[kind]) for (kind, _), times in self.terms.items()]
         sizes = {where[1] if kind == "step" else where for kind, where in self.terms}
         if len(parts) == 2 and len(sizes) == 1 and not sum(self.terms.values()):
@@ -98,7 +104,9 @@ class Count(NamedTuple):
 
 def _difference(places: Mapping[Key, int], *terms: tuple[str, Any]) -> tuple[float, float]:
     """The ends of one term less another. The length follows the valid steps."""
-    order = {"length": PADDED - 1, "width": 2 * PADDED}
+    order = {"length": PADDED - 1, "some": PADDED - 2, "width": 2 * PADDED}
     x, y = (order.get(kind) or places[where] for kind, where in terms)
-    gap = int(min(x, y) != order["length"])  # The length may be a padded step, or the width.
+    if max(x, y) == order["some"] and min(x, y) != FIRST:
+        return -INF, INF
+    gap = int(min(x, y) not in order.values())  # A length may be a padded step, or the width.
     return (0, 0) if x == y else (gap, INF) if x > y else (-INF, -gap)

@@ -135,7 +135,7 @@ class Operation:
             return bounds.applied("mul", operands, "float64") if operands[1:] else operands[0]
         if op == "cumsum":  # Along time, each sum has the first step among its terms.
             first, *others = self.facts[0].fills.values()
-            is_along = len(others) < 2 and None in self._keys[0].values()
+            is_along = len(others) < 3 and None in self._keys[0].values()
             return bounds.reduced("total", operands, [first] if is_along else operands)
         found = bounds.applied(op, operands, dtype) if operands else Bounds()
         if op == "sub" and _is_centred(self.value):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from keras_varlen._backend.programs.values import Value
 from keras_varlen._reading import bounds, marks
 from keras_varlen._reading.bounds import Bounds
-from keras_varlen._reading.cases import PADDED, Case, Count, case_of, is_valid
+from keras_varlen._reading.cases import FIRST, PADDED, Case, Count, case_of, is_valid
 from keras_varlen._reading.facts import Operation, Places, is_exponential
 from keras_varlen._reading.marks import Key
 
@@ -29,9 +29,14 @@ class Reduction:
         """The count that it gives, if it is the sum of a mask."""
         if self._value.op != "total" or [size for _, size, _ in self._dropped] != [self._entries]:
             return None
-        terms = (term for each in self._terms.values() for term in each)
-        is_mask = all(x.is_always(not self._is_padded(places)) for places, x in terms)
-        return Count({("length", self._entries): 1}) if is_mask else None
+        terms = [term for each in self._terms.values() for term in each]
+        [key], kind = self._dropped, "length"
+        for places, x in terms:
+            if not x.is_always(places[key] < PADDED):
+                if not (0 <= places[key] < PADDED and (x.low, x.high) == (0, 1)):
+                    return None
+                kind = "some"
+        return Count({(kind, self._entries): 1})
 
     def ignores_padding(self) -> bool:
         return self._ignores(self._is_padded)
@@ -52,7 +57,7 @@ class Reduction:
             return False
         if value.op != "gather":
             return marks.takes_first_step(value, narrow, 0, mark)
-        ends = Count({}), Count({("length", mark.size): 1}, -1)
+        ends = Count({}), *(Count({(kind, mark.size): 1}, -1) for kind in ("length", "some"))
         is_only = sum(route is None for route in value.routes[0]) == 1
         return is_only and not mark.short and self._operation.facts[1].number in ends
 
@@ -92,8 +97,7 @@ class Reduction:
 
         def is_so(key: Key) -> bool:
             own = [places[other] for other in self._kept if other[1] == key[1]]
-            has_first = not own or (not is_empty and min(own) >= PADDED)
-            return places[key] in own or (has_first and places[key] == PADDED * is_empty)
+            return places[key] in (*own, FIRST) or (is_empty and not own and places[key] == PADDED)
 
         return all(map(is_so, self._dropped))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_varlen._reading import bounds
 from keras_varlen._reading.bounds import Bounds
-from keras_varlen._reading.cases import Case, Count, is_valid
+from keras_varlen._reading.cases import FIRST, Case, Count, is_valid
 from keras_varlen._reading.facts import Fact, Operation, Places
 from keras_varlen._reading.marks import Mark
 
@@ -23,6 +23,7 @@ class Given(NamedTuple):
     padding: float | None = None  # What the padding holds, if that is known
     is_moved: bool = False
     is_mask: bool = False
+    has_holes: bool = False  # Whether that mask may be false at valid steps after the first
     length_of: int | None = None  # The width of the steps that it counts, if it holds lengths
     is_seed: bool = False
     is_raw: bool = False
@@ -44,6 +45,8 @@ def of_given(operation: Operation, marks: Sequence[Mark], chosen: Padding, is_to
 
     def entry(places: Places) -> Bounds:
         if is_copied or is_valid(places.values()):
+            if given.has_holes and set(places.values()) != {FIRST}:
+                return bounds.between(0, 1)
             if count or given.is_mask:
                 return operation.of_count(count or Count({}, 1), places)
             return Bounds(is_real=not (operation.is_empty and operation.dropped))

@@ -207,6 +207,7 @@ class StandIns:
                 padding=0 if is_mask or is_lookup else _padding(layer) if has_mask else None,
                 is_moved=not keeps_width or getattr(layer, "go_backwards", False),
                 is_mask=is_mask,
+                has_holes=is_mask and getattr(layer, "makes_holes", False),
                 is_raw=is_lookup,
                 is_unread=origin(layer) == "user",
             )

@@ -26,6 +26,7 @@ from hypothesis import strategies as st
 from keras import ops
 
 import keras_varlen as kv
+from keras_varlen._convert.parts import WithMask
 from keras_varlen._reading import Call, Spec, adds_up, read, read_wrapped
 
 pytestmark = pytest.mark.portable
@@ -71,6 +72,24 @@ def test_each_use_of_a_mask(name):
     function = (RIGHT | WRONG)[name]
     call = Call(lambda x, _: function(x[0], kv.ops.get_mask(x[0])), [SPEC.masked(2)])
     assert read_wrapped(call).runs_in_front == (name in RIGHT)
+
+
+@pytest.mark.parametrize(
+    "name", ["keys", "causal and keys", "last step", "mean", "queries and keys"]
+)
+def test_a_mask_with_holes_proves_less(name):
+    """A query in a hole has no key, and so would spread over the padding."""
+    holed = WithMask()
+    holed.makes_holes = True
+
+    def function(tensors, _):
+        x = holed(*tensors)
+        return RIGHT[name](x, kv.ops.get_mask(x))
+
+    specs = [SPEC.masked(2), Spec((None, None), "bool", axes=(0,))]
+    holed(keras.Input((None, 4)), keras.Input((None,), dtype="bool"))
+    found = read_wrapped(Call(function, specs, [holed]))
+    assert found.runs_in_front == (name != "queries and keys")
 
 
 @pytest.mark.slow
