@@ -52,8 +52,8 @@ def _write(x: Any, value: np.ndarray) -> None:
 
 
 def _held(path: str, x: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(x, keras.Layer | keras.Variable):
-        return
+    if isinstance(x, keras.Layer | keras.Variable) or getattr(x, "is_meta", False):
+        return  # On torch, a symbolic call may leave a tensor without values.
     if hasattr(type(x), "scatter_update") or hasattr(x, "copy_") or type(x).__name__ == "Ref":
         yield path, x
     elif depth and isinstance(x, dict | list | tuple):

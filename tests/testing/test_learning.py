@@ -164,3 +164,13 @@ def test_it_passes_right_statistics_and_noise():
     ]
     assert_padding_invariant(model_of(*exact), ROWS)
     assert_padding_invariant(model_of(own, layers.BatchNormalization()), ROWS)
+
+
+@pytest.mark.torch
+def test_a_layer_may_keep_the_input_of_a_symbolic_call():
+    class Keeps(keras.Layer):
+        def call(self, x):
+            self.last = x
+            return x * 2
+
+    assert_padding_invariant(model_of(Keeps(), lambda x: x[:, 0]), ROWS)
