@@ -6,7 +6,7 @@ steps can reach loses an entry.
 
 import math
 
-from keras_varlen._backend.programs.values import Value
+from keras_varlen._backend.programs.values import Value, behind
 from keras_varlen._reading.tracing import Call, Trace, trace
 
 
@@ -29,15 +29,11 @@ def traces(call: Call, rows: tuple[int, int], training: bool) -> tuple[Trace, Tr
     return wide, narrow._replace(widths=[width - 1 for width in widths])
 
 
-def _steps(pending: list[Value]) -> dict[Value, set[int]]:
+def _steps(ends: list[Value]) -> dict[Value, set[int]]:
     """The axes that may hold steps, of these values and all that they are computed from."""
     found: dict[Value, set[int]] = {}
-    while pending:
-        y = pending[-1]
-        if unknown := [x for x in y.operands if x not in found]:
-            pending += unknown
-            continue
-        found[pending.pop()] = set(y.detail.steps if y.kind == "given" else ())
+    for y in behind(ends):
+        found[y] = set(y.detail.steps if y.kind == "given" else ())
         for x, routes in list(zip(y.operands, y.routes, strict=True))[
             : len(y.detail.masked) if y.kind == "given" else None
         ]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from keras import tree
 
+from keras_varlen._backend.programs.values import behind
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import pure
 from keras_varlen._keras import takes_training
@@ -96,6 +97,20 @@ def adds_up(function: Callable[[Tensor], Tensor], spec: Spec) -> bool:
         return Flow(a, b).is_total(a.outputs[0], b.outputs[0], len(spec.axes))
 
     return pure.outside_traces(check)
+
+
+def own_gradients(call: Call) -> int | None:
+    """How many gradients a call defines or cuts off by itself, which symbols would not show."""
+
+    def count() -> int | None:
+        declared = [spec.shape[1] for spec in call.specs if spec.axes and spec.shape[1]]
+        for width in filter(call.may_need, (*declared[:1], *(high for _, high in _PAIRS))):
+            if isinstance(found := tracing.trace(call, 5, call.widths(width), True, True), Trace):
+                detached = (x.is_detached and x.kind != "given" for x in behind(found.outputs))
+                return len(found.gradients) + sum(detached)
+        return None
+
+    return pure.outside_traces(count)
 
 
 def ways_to_part(specs: Sequence[Spec]) -> list[list[Spec]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._backend.programs.values import Value
+from keras_varlen._backend.programs.values import Value, behind
 from keras_varlen._reading import tracing
 from keras_varlen._reading.facts import Fact
 from keras_varlen._reading.flow import Flow
@@ -142,12 +142,8 @@ def _problem(fact: Fact) -> str | None:
 def arithmetic(trace: Trace) -> tuple[int, set[str]]:
     """The inputs that a call reads, and what it does to them. Sizes of 1 change only the rest."""
     has_data: dict[Value, bool] = {}
-    pending, found = [*trace.outputs, *trace.losses], set()
-    while pending:
-        if unknown := [x for x in pending[-1].operands if x not in has_data]:
-            pending += unknown
-            continue
-        y = pending.pop()
+    found = set()
+    for y in behind([*trace.outputs, *trace.losses]):
         has_data[y] = y.kind == "given" or any(map(has_data.get, y.operands))
         numbers = [x.detail.item() for x in y.operands if x.kind == "constant" and not x.shape]
         is_product = y.labels or (y.op == "mul" and not numbers)  # A small matmul becomes a `mul`.

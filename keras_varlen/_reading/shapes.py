@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
+from keras_varlen._backend.programs.values import behind
 from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core import pure
 from keras_varlen._core.values import is_float
@@ -114,10 +115,7 @@ def _traced(call: Call) -> Iterator[Seen]:
 
 
 def _stores_pairs(trace: Trace) -> bool:
-    met, pending = set(), list(trace.outputs)
-    while pending:
-        met.add(value := pending.pop())
-        pending += (x for x in value.operands if x not in met)
+    met = behind(trace.outputs)
     return any(x.is_stored and sum(n in trace.widths for n in x.shape) > 1 for x in met)
 
 

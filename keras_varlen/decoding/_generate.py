@@ -13,6 +13,8 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
+from keras_varlen._convert.entries import has_holes
+from keras_varlen._convert.holes import may_see_holes
 from keras_varlen._core import limits, masking
 from keras_varlen._core.values import check_count, check_integer, to_numpy, to_tensor
 from keras_varlen._feeding.examples import Batch, Examples
@@ -23,11 +25,13 @@ from keras_varlen._predict.ladder import rounded_rows, rounded_width
 from keras_varlen._predict.predictor import kept_with
 from keras_varlen._reading.shapes import max_width
 from keras_varlen._stream.machine import Machine
+from keras_varlen._stream.steps import Masked, Step, Summary
 from keras_varlen._stream.stream import program_of
 from keras_varlen.decoding._loop import Loop
 from keras_varlen.decoding._sampling import Sampling, noisy
 
 _ROUNDING = 32  # A cache's length is a multiple of this, so that few lengths are compiled.
+_BLIND = Masked, Step, Summary  # They treat a step alike whatever came before it.
 
 
 def generate(
@@ -138,6 +142,10 @@ class _Generator:
         self._compiled = functools.cache(self._compile)
         self._source = keras.random.SeedGenerator(0)
         self._too_long: set[int] = set()
+        # A stream skips a masked id in all layers, and a stock convolution does not.
+        along_time = (x.step.operation for x in program.instructions if type(x.step) not in _BLIND)
+        is_holed = self._ids.padding_value is not None and has_holes(self._model, signature)
+        self._sees_holes = is_holed and any(map(may_see_holes, along_time))
 
     def __call__(
         self, examples: Examples, steps: int, end_id: int, way: _Way, sampling: Sampling
@@ -172,7 +180,15 @@ class _Generator:
                 f"Model {self._model.name!r} gave NaN for prompt {np.isnan(scores).argmax()}. Look "
                 "for a NaN in its weights, or a row longer than its table of positions."
             )
-        return [row[:n].copy() for row, n in zip(tokens[:count], counts, strict=False)]
+        new = [row[:n].copy() for row, n in zip(tokens[:count], counts, strict=False)]
+        for row, own in enumerate(new if self._sees_holes else ()):
+            if self._ids.padding_value in (*ids[row][valid[row]], *own[:-1]):
+                raise ValueError(
+                    f"Row {row} has the masked id {self._ids.padding_value} inside it, which some "
+                    f"layers of {self._model.name!r} would read and others skip. Generate from "
+                    "`kv.convert(model)`, or pass that id as `end_id`."
+                )
+        return new
 
     def _cache_length(self, needed: int) -> int:
         """A rounded length, unless the model's table of positions ends before that."""

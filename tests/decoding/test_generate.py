@@ -78,6 +78,8 @@ def test_a_copy_reads_a_masked_id_inside_a_row_as_the_original_does():
     expected = [uncached(model, prompt, 4) for prompt in prompts]
     assert expected != [uncached(model, list(filter(None, prompt)), 4) for prompt in prompts]
     assert lists(generate(kv.convert(model), prompts, max_new_tokens=4)) == expected
+    with pytest.raises(ValueError, match=r"Row 0 has the masked id 0.*kv\.convert"):
+        generate(model, prompts, max_new_tokens=4)
 
 
 def constant(p, activation=None):

@@ -97,6 +97,7 @@ class _Recorder(TorchDispatchMode):
                 self._bases |= {id(y): self._base(args[0]) for y in tree_leaves(result)}
             self._fresh |= {id(y): y for y in tree_leaves(result)}
             return result
+        is_detached = not torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         with self._fake:
             results = op(*args, **kwargs)
         parameters = op._schema.arguments
@@ -106,6 +107,7 @@ class _Recorder(TorchDispatchMode):
         found = [self._result(op, index, given, outputs) for index in range(len(outputs))]
         for y, value in zip(outputs, found, strict=True):
             self._seen[id(y)] = y, value
+            value.is_detached |= is_detached and not any(value is self.value(x) for x in tensors)
             if op.is_view:
                 self._bases[id(y)] = self._base(args[0])
         for p in (p for p in parameters if p.alias_info and p.alias_info.is_write):

@@ -40,6 +40,7 @@ class Value:
     labels: Sequence[Sequence[Any]] = ()  # Axes without a route run together if theirs are equal.
     settings: Any = None  # Whatever else decides the result
     dtype: str = "float64"
+    is_detached: bool = False  # Whether a scope, such as `torch.no_grad`, keeps gradients from it
     is_stored: bool = False  # Whether all its entries were in memory as the call was traced
 
 
@@ -47,6 +48,18 @@ class Program(NamedTuple):
     outputs: list[Value]
     writes: list[Value]  # What it puts into state that is not a Keras variable
     gradients: list[Value]  # What the gradients that it defines give, from values of that kind
+
+
+def behind(results: Iterable[Value]) -> list[Value]:
+    """These values and all that they are computed from, each after its operands."""
+    found: dict[Value, None] = {}
+    pending = list(results)
+    while pending:
+        if unknown := [x for x in pending[-1].operands if x not in found]:
+            pending += unknown
+        else:
+            found[pending.pop()] = None
+    return list(found)
 
 
 def _words(table: Mapping[str, str]) -> dict[str, str]:
