@@ -38,7 +38,7 @@ from keras_varlen._keras import (
     set_mask,
     sublayers,
 )
-from keras_varlen._reading import declared, read
+from keras_varlen._reading import declared, read, read_wrapped
 from keras_varlen._reading.nodes import Node, bind, call_of, node_of, replay, symbols
 
 
@@ -54,8 +54,12 @@ def may_see_holes(operation: Any) -> bool:
         return True
     if author(operation) == "keras_varlen" or isinstance(operation, _MODELS):
         return False
-    if not operation.supports_masking or not kinds.is_stock(operation):
+    if not kinds.is_stock(operation):
         return not operation.supports_masking or _takes_mask(operation)
+    if isinstance(operation, _RECURRENT) and not operation.return_sequences:
+        return False
+    if not operation.supports_masking:
+        return True
     reverses = getattr(operation, "go_backwards", False) and operation.return_sequences
     ignores_it = kinds.needs_replacing(operation) and not _uses_mask(operation)
     return reverses or ignores_it or bool(operation.get_config().get("sliding_window"))
@@ -108,8 +112,7 @@ class _Unfolder:
             for y in symbols(outputs) if author(layer) == "keras_varlen" else ():
                 set_mask(y, None)  # It marks padding alone, and so is the copy's own.
             return outputs
-        may_open = is_container(layer) and declared(layer) is None
-        if may_open and (graph := opened(whole := _told(node))):
+        if _needs_opening(node, has_source) and (graph := opened(whole := _told(node))):
             self.is_needed |= not isinstance(layer, keras.Model)
             nodes = [each.without_attached_masks() for each in graph.nodes]
             outputs = self._replayed(graph._replace(nodes=nodes), whole.inputs, node)
@@ -145,6 +148,21 @@ class _Unfolder:
 
 
 _MODELS = keras.Function, keras.Sequential
+_RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
+
+
+def _needs_opening(node: Node, has_source: bool) -> bool:
+    """A layer that uses its mask is better read whole, since its calls prove less one by one."""
+    layer = node.operation
+    if not is_container(layer) or declared(layer) is not None:
+        return False
+    if has_source or not any(map(kinds.needs_replacing, sublayers(layer)[1:])):
+        return has_source
+    if not _takes_mask(layer):
+        return True
+    call = call_of([node], node.outputs)
+    mixes_rows = read(call, training=(False,), steps=False).problem
+    return not (mixes_rows or read_wrapped(call).runs_in_front)
 
 
 def _with_recorded_masks(node: Node) -> Node:
@@ -213,8 +231,11 @@ def _as_in_the_original(node: Node) -> Nest:
 
     def call(tensors: list[Any], masks: list[Any]) -> Nest:
         given = list(map(entered, tensors, masks))
+        own = node.on(bind(inputs, given))
+        # Where Keras works out a graph's shapes, it does not fill in the masks.
+        own = _told(own) if is_container(node.operation) else own
         with running(node.operation):
-            outputs = node.run(bind(inputs, given))
+            outputs = own.run({})
         return tree.map_structure(ops.copy, outputs)  # A copy has no mask.
 
     args = inputs, list(map(get_mask, inputs))

@@ -125,6 +125,7 @@ class WithMask(SequenceLayer):
     """
 
     time_behaviour = "stepwise"
+    makes_holes = True  # The reader must not take its mask for true at each valid step.
 
     def __init__(self, evens: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -35,6 +35,25 @@ class Pooling(keras.Layer):
         return shape[0], shape[2]
 
 
+@register
+class Last(Pooling):
+    def call(self, x, mask=None):
+        count = ops.sum(ops.cast(mask, "int32"), 1)
+        return ops.take_along_axis(x, (count - 1)[:, None, None], 1)[:, 0]
+
+
+@register
+class Gated(keras.Layer):
+    """Its mean has no value for an empty row."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(shape[-1], shape[-1]))
+
+    def call(self, x, mask=None):
+        weights = ops.cast(mask, x.dtype)[..., None]
+        return x * ops.sigmoid(ops.sum(x * weights, 1) / ops.sum(weights, 1) @ self.kernel)[:, None]
+
+
 def table():
     return models.embedding(mask_zero=True)
 
@@ -69,6 +88,8 @@ CHAINS = {
     "nested": lambda: [frozen(), most()],
     "normalised": lambda: [table(), stock.BatchNormalization(), window(), most()],
     "own pooling": lambda: [table(), stock.Dense(3), Pooling()],
+    "last by count": lambda: [table(), Last()],
+    "gated": lambda: [table(), Gated(), most()],
     "positions": lambda: [models.MaskingPositions(), models.Block(), models.Block(), mean()],
     "after attention": lambda: [table(), attend, window(), most()],
     "steps": lambda: [models.MaskingPositions(), models.Block(), stock.Dense(2)],
@@ -92,7 +113,7 @@ def valid(y):
 
 
 @pytest.mark.parametrize(
-    "name", marked(CHAINS, portable=["recurrent", "positions"], oldest=["steps", "nested"])
+    "name", marked(CHAINS, portable=["recurrent", "positions"], oldest=["steps", "recurrent"])
 )
 def test_an_id_of_zero_is_what_it_is_to_the_original(name, tmp_path):
     model = chain(CHAINS[name]())
@@ -104,6 +125,29 @@ def test_an_id_of_zero_is_what_it_is_to_the_original(name, tmp_path):
     for side in ("left", "right"):
         x = kv.pad(ROWS, side=side, max_length=9)[0]
         assert_close(valid(copy(x, training=name == "nested")), expected, 1e-4)
+
+
+@pytest.mark.portable
+def test_an_empty_row_does_not_reach_a_layer_that_divides_by_its_mask():
+    model = chain(CHAINS["gated"]())
+    copy = kv.convert(model)
+    for each in model, copy:
+        each.compile("sgd", keras.losses.MeanSquaredError("sum"))
+    model.train_on_batch(ROWS[0][None], np.ones((1, 8)))
+    copy.train_on_batch(kv.pad([ROWS[0][:0], ROWS[0]], max_length=9)[0], np.ones((2, 8)))
+    assert_close(copy.get_weights(), model.get_weights(), 1e-4)
+
+
+def test_a_layer_that_divides_by_the_longest_row_sees_each_row_alone():
+    class Scaled(Pooling):
+        def call(self, x, mask=None):
+            weights = ops.cast(mask, x.dtype)[..., None]
+            return ops.sum(x * weights, 1) / ops.max(ops.sum(weights, 1))
+
+    model, rows = chain([table(), Scaled()]), [np.array([3, 1, 2]), np.array([4])]
+    with pytest.warns(UserWarning, match="`Unpadded`"):
+        copy = kv.convert(model)
+    assert_close(copy(kv.pad(rows)[0]), np.stack(alone(model, rows)))
 
 
 def test_a_copy_converts_again():
