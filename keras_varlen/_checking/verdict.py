@@ -35,7 +35,7 @@ def judge(
     """
     # The model pads raw strings itself, to a width that no trace shows.
     if not signature.levels:
-        return Verdict(None, Reading([], trusts=True))
+        return Verdict(None, Reading([], is_declared=True))
     return judge_call(model_call(model, signature, attach, unpadded), signature, training)
 
 

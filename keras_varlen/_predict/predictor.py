@@ -36,8 +36,8 @@ class Predictor:
         self._runner = _Runner(self._feeder)
         self._descriptions: dict[str, list[outputs.Output]] = {}
         self.leak, reading = judge(model, signature, attach=True)
-        # A layer that is trusted with its mask may yet be refuted, by one padded row.
-        self.wants_spot_check = reading.trusts
+        # One padded row may yet refute what is declared of a layer.
+        self.wants_spot_check = reading.is_declared
         self._too_wide: set[tuple[int, ...]] = set()
         self.compiles = compiles(model)
 

@@ -217,7 +217,7 @@ class _Reader:
             lag=max(found.lag, results.lag),
             looks_back=found.looks_back or flow.looks_back,
             mixes=found.mixes or flow.mixes or pooled.mixes,
-            trusts=found.trusts or flow.is_declared,
+            is_declared=found.is_declared or flow.is_declared,
             takes_mask=found.takes_mask or flow.reads_mask or pooled.reads_mask or wide.hands_masks,
             path=(problem and results.culprit()) or tuple(self._call.owners[:1]),
         )

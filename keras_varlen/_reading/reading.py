@@ -39,7 +39,9 @@ class Reading:
     mixes: bool = (
         False  # Whether it mixes steps, beyond reading earlier ones, and keeps padding out
     )
-    trusts: bool = False  # Whether that rests on what Keras or a `time_behaviour` says of a layer
+    is_declared: bool = (
+        False  # Whether that rests on what Keras or `time_behaviour` says of a layer
+    )
     takes_mask: bool = False
     is_fixed: bool = False  # Whether it takes only the widths of `specs`
     outputs: list[Output] = field(default_factory=list)  # Empty if it cannot be traced

@@ -1,5 +1,6 @@
 """The wrapper that keeps the mask round a layer that would drop it."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Call, Output, Reading, Spec, declared, read_wrapped
 from keras_varlen._reading.sources import Padding
 from keras_varlen.layers import _inner
+from keras_varlen.layers._wrapped_call import symbol, takes_mask
 from keras_varlen.layers._wrapper import Way, Wrapper
 
 
@@ -175,10 +177,10 @@ class KeepMask(Wrapper):
         return self._marked(outputs, way)
 
     def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
-        def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
-            return keras.KerasTensor(x.shape, x.dtype)
-
-        return tree.map_structure(fresh, self.layer(tree.map_structure(fresh, inputs)))
+        given = tree.map_structure(lambda x: symbol(x, Spec.of(x, get_mask(x)), self.layer), inputs)
+        with hooks.quiet_about_masks() if takes_mask(self.layer) else contextlib.nullcontext():
+            outputs = self.layer(given)
+        return tree.map_structure(lambda y: keras.KerasTensor(y.shape, y.dtype), outputs)
 
     def compute_output_shape(self, input_shape: Nest) -> Nest:
         return self.layer.compute_output_shape(input_shape)

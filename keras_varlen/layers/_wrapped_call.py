@@ -1,5 +1,6 @@
 """The arguments that a wrapper hands on, which may be any that its layer takes."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -10,9 +11,9 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._keras import get_mask
+from keras_varlen._keras import get_mask, set_mask, sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
-from keras_varlen._reading import Spec
+from keras_varlen._reading import Spec, origin
 from keras_varlen.layers import _inner
 
 _OWN_KEYWORDS = "valid_length", "mask", "training", "options"
@@ -35,6 +36,20 @@ def with_options_apart(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     if options := {name: value for name, value in kwargs.items() if not holds_tensors(value)}:
         own["options"] = {**(own.get("options") or {}), **options}
     return args, own | {name: value for name, value in kwargs.items() if name not in options}
+
+
+def takes_mask(layer: keras.Layer) -> bool:
+    """Whether a user's code inside a layer has a parameter for the mask."""
+    own = (part for part in sublayers(layer) if origin(part) == "user")
+    return any("mask" in inspect.signature(part.call).parameters for part in own)
+
+
+def symbol(x: keras.KerasTensor, spec: Spec, layer: keras.Layer) -> keras.KerasTensor:
+    """Stands for `x` where only a layer's shapes are wanted. A user's code may need its mask."""
+    new = keras.KerasTensor(x.shape, x.dtype)
+    if spec.mask_rank and takes_mask(layer):
+        set_mask(new, keras.KerasTensor(x.shape[: spec.mask_rank], "bool"))
+    return new
 
 
 class WrappedCall:
@@ -76,11 +91,11 @@ class WrappedCall:
     def symbolic(self, like: list[keras.KerasTensor]) -> Nest:
         """The layer's symbolic outputs, from a call that joins no graph."""
 
-        def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
-            return keras.KerasTensor(x.shape, x.dtype)
-
+        given = list(map(symbol, like, self.specs(), [self._layer] * len(like)))
         with quiet_about_masks():
-            return tree.map_structure(fresh, self(list(map(fresh, like)), None))
+            return tree.map_structure(
+                lambda y: keras.KerasTensor(y.shape, y.dtype), self(given, None)
+            )
 
     def make_sublayers(self, specs: list[Spec]) -> None:
         """Lets the layer make the sublayers of its first call, whose variables must be known."""

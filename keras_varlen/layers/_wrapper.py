@@ -1,7 +1,6 @@
 """What the wrappers share that read their layer, and can run it without any padding."""
 
 import contextlib
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +13,10 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.grouping import exact
 from keras_varlen._engine.grouping.job import UnfitError
 from keras_varlen._keras import hooks, sublayers
-from keras_varlen._reading import Call, Reading, origin
+from keras_varlen._reading import Call, Reading
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_symbolic_mask
+from keras_varlen.layers._wrapped_call import takes_mask
 
 Way = Reading | exact.Plan
 """How a wrapper runs one form of call: as its reading allows, or else without padding."""
@@ -49,11 +49,7 @@ class Wrapper(SequenceLayer):
         """The plan for a call that must not see padding. `reading` says why, if anyone asked."""
         if reading is not None and reading.is_fixed:
             raise UnfitError(f"it takes only one width, and {reading.finding}")
-        takes_mask = any(
-            origin(part) == "user" and "mask" in inspect.signature(part.call).parameters
-            for part in sublayers(self.layer)
-        )
-        plan = exact.Plan.of(call, takes_mask)
+        plan = exact.Plan.of(call, takes_mask(self.layer))
         self.supports_jit, self.runs_unpadded = False, True
         if reading is not None and not hooks.is_quiet():
             warnings.warn(

@@ -114,6 +114,18 @@ def test_groups_of_rows_are_exact_too(name):
     assert_exact(layer := Scaled(FUNCTIONS[name]), kv.layers.SkipPadding(layer))
 
 
+class NeedsMask(keras.Layer):
+    def call(self, x, mask=None):
+        return mean(x, mask)
+
+
+@pytest.mark.parametrize("tool", [kv.layers.KeepMask, kv.layers.SkipPadding, kv.layers.Unpadded])
+def test_a_layer_that_cannot_do_without_its_mask(tool):
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.Masking(), tool(NeedsMask())])
+    rows = [row for row in ROWS if len(row)]
+    assert_close(model(kv.pad(rows)[0]), np.stack([row.mean(0) for row in rows]))
+
+
 def test_a_declared_layer_gets_no_zeros():
     layer = Scaled(SINGULAR["norm"])
     layer.time_behaviour = "stepwise"

@@ -41,7 +41,9 @@ class Plan(NamedTuple):
         if not all(each.has_rows for each in shapes.results):
             raise UnfitError("it has an output without the rows of the batch on axis 0")
         found = read(replace(call, specs=shapes.specs), steps=False)
-        by_row = bool(found.problem) or found.trusts or any(each.losses for each in found.effects)
+        by_row = (
+            bool(found.problem) or found.is_declared or any(each.losses for each in found.effects)
+        )
         borrowed = {id(v): v for each in found.effects for v in each.borrowed}
         return cls(shapes, by_row, list(borrowed.values()))
 

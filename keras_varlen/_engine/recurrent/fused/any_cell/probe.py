@@ -67,6 +67,6 @@ def mixing(step: PureStep, specs: Operands) -> str | None:
 
     call = Call(function, [Spec.of(x, None) for x in tree.flatten(specs[:3])], held=step.variables)
     found = read(call, training=[bool(call_context_training())], steps=False)
-    if found.problem or found.trusts:
+    if found.problem or found.is_declared:
         return f"its result for a row may depend on the other rows: {found.finding}"
     return None
