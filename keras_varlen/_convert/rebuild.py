@@ -53,8 +53,8 @@ from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
 
 _OPENING = (
-    "For that, its `call` must run on symbolic tensors, and must not add a loss, branch on "
-    "`training`, or compute anything from sizes alone"
+    "For that, its `call` must run on symbolic tensors, and must not add a loss, define a "
+    "gradient, branch on `training`, or compute anything from sizes alone"
 )
 
 Made = tuple[Any, Nest]

@@ -12,7 +12,8 @@ from keras_varlen._graph.graph import Graph, NeedsValues, for_training, is_conta
 from keras_varlen._graph.weights import traced_with_weights, with_variables
 from keras_varlen._keras import forgetting_calls, hooks, specs, sublayers
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.nodes import Node, bind, symbols
+from keras_varlen._reading.nodes import Node, bind, call_of, symbols
+from keras_varlen._reading.reader import own_gradients
 
 _WIDEST = 15_360  # Only the layer's own `call` sees it, and on symbols.
 _WIDTHS = 240, 1920  # Most strides divide these. The second is for long windows.
@@ -23,7 +24,7 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
 
     A trace freezes what is computed from sizes alone, and takes one side of each `if`. So the
     call must make the same graph with known sizes and in training. No value of a weight is kept.
-    `for_inference` leaves training and losses out.
+    `for_inference` leaves training, gradients and losses out.
     """
     layer, free = node.operation, node.inputs
     if layer.activity_regularizer is not None and not for_inference:
@@ -70,7 +71,14 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
     else:
         other = first
     nodes = list(map(_inheriting, first.nodes, other.nodes))
-    return with_variables(first._replace(nodes=nodes), layer)
+    graph = with_variables(first._replace(nodes=nodes), layer)
+    return graph if graph is None or for_inference or _keeps_gradients(node, graph) else None
+
+
+def _keeps_gradients(node: Node, graph: Graph) -> bool:
+    """Symbols pass through a `custom_gradient` or a `no_grad`, and leave no sign of it."""
+    count = own_gradients(call_of([node], node.outputs))
+    return not count or count == own_gradients(call_of(graph.nodes, graph.outputs))
 
 
 class _InnerShapes:

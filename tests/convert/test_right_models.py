@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 
 import causal_models as models
 import keras
@@ -204,6 +205,25 @@ def test_a_step_wise_tf_function_stays_under_xla():
 
     model = functional(lambda x: mean()(Squashed()(x)))
     assert_as_alone(kv.convert(model), model)
+
+
+@pytest.mark.portable
+def test_a_gradient_of_its_own_is_not_lost_by_opening_a_layer():
+    @ops.custom_gradient
+    def reverse(x):
+        return x * 1.0, lambda *args, upstream=None: -(args[0] if upstream is None else upstream)
+
+    class Reversing(keras.Layer):
+        def call(self, x):
+            return ops.max(reverse(x), 1)
+
+    model = functional(lambda x: Reversing()(stock.Dense(2)(x)))
+    with warnings.catch_warnings(action="ignore"):  # It may need `Unpadded`.
+        copy = kv.convert(model)
+    for each, x in ((model, ROWS[0][None]), (copy, kv.pad(ROWS[:1], max_length=9))):
+        each.compile("sgd", "mse")
+        each.train_on_batch(x, np.ones((1, 2)))
+    assert_close(copy.get_weights(), model.get_weights())
 
 
 def test_a_copy_of_noise_that_is_always_on():
