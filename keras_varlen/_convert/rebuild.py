@@ -223,7 +223,7 @@ class Rebuilder:
         if is_single and not reading.takes_mask and len(symbols(argument)) == 1:
             wrapper = layers.KeepMask(inner)
             wrapper.time_behaviour = "stepwise"  # This spares the wrapper a reading of its own.
-            wrapper.padding = reading.padding
+            wrapper.padding, wrapper.has_effects = reading.padding, reading.has_effects
             return self._shared(region, wrapper, argument)
         whole, start = Whole.of(reading), self._start
         by_input = bind(region.inputs, whole.axes)
@@ -238,6 +238,7 @@ class Rebuilder:
             hands_masks=whole.hands_masks,
             lends_rows=whole.lends_rows,
         )
+        wrapper.has_effects = reading.has_effects
         made = self._shared(region, wrapper, argument)
         pairs = zip(symbols(made[1]), wrapper.places, strict=True)
         if self._start.lost_width and any(y.shape[1] for y, place in pairs if place == 0):

@@ -184,7 +184,8 @@ def _may_join(node: Node, is_inside: bool) -> bool:
 
 def _must_stay_outside(layer: keras.Layer) -> bool:
     normalises = isinstance(layer, keras.layers.BatchNormalization)
-    return normalises or layer.activity_regularizer is not None or isinstance(layer, _LEFT_OUTSIDE)
+    adds = layer.activity_regularizer is not None or getattr(layer, "has_effects", False)
+    return normalises or adds or isinstance(layer, _LEFT_OUTSIDE)
 
 
 def _pays(run: list[Node], inputs: list[Any], outputs: list[Any]) -> bool:

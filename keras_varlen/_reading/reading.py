@@ -60,6 +60,10 @@ class Reading:
         return None if self.is_stepwise else "zero"
 
     @property
+    def has_effects(self) -> bool:
+        return any(each.updated or each.losses for each in self.effects)
+
+    @property
     def is_stepwise(self) -> bool:
         """Whether each output step reads that step of its row alone, wherever it stands."""
         return self.is_causal and not self.lag

@@ -26,6 +26,7 @@ from keras_varlen._keras import (
     sublayers,
     with_logits,
 )
+from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.sources import Given
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
@@ -338,7 +339,7 @@ def _symbolic_call(
         return symbols[id(x)]
 
     args, kwargs = tree.map_structure(symbol, (args, kwargs))
-    with unwatched(), forgetting_calls(layer):
+    with unwatched(), forgetting_calls(layer), unchanged([layer]):
         return layer(*args, **kwargs)
 
 

@@ -92,10 +92,8 @@ class SkipPadding(Regrouping):
 
 def skips(wrapper: SkipPadding) -> bool:
     """Whether the calls that a wrapper has seen run on padded groups, in training too."""
-    return all(
-        isinstance(way, Reading) and not any(each.updated or each.losses for each in way.effects)
-        for way in wrapper._known.values()
-    )
+    ways = wrapper._known.values()
+    return all(isinstance(way, Reading) and not way.has_effects for way in ways)
 
 
 def _never_empty(tensors: list[Tensor], masks: list[Any]) -> tuple[list[Tensor], list[Any]]:

@@ -46,6 +46,7 @@ class KeepMask(Wrapper):
     """
 
     padding: Padding = "a valid step"  # For a layer that `time_behaviour` spares a reading
+    has_effects = False  # Whether `kv.convert` found that its layer adds a loss or updates
 
     def build(self, input_shape: Nest) -> None:
         if not self.layer.built and type(self.layer).build is not keras.Layer.build:
