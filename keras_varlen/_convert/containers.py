@@ -12,7 +12,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._convert import old_weights
 from keras_varlen._convert.configs import savable
 from keras_varlen._convert.weights import mark_file
-from keras_varlen._keras import Functional, saving_h5_outside_graph, sublayers
+from keras_varlen._keras import Functional, after_earlier_calls, saving_h5_outside_graph, sublayers
 
 
 class Copy(keras.Model):
@@ -154,6 +154,10 @@ class NestedFunctional(_HandsMasksOn, Functional):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.input_spec = None  # The layers check their own inputs, and may take any width.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "NestedFunctional":
+        return super().from_config(after_earlier_calls(config, custom_objects), custom_objects)
 
     # Keras saves the graph only of a class with its own signature, which varies by version.
     # In Keras 3.13 that is a wrapper's `(*args, **kwargs)`, which the one above already matches.

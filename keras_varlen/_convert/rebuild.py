@@ -296,10 +296,9 @@ class Rebuilder:
         if region.layer is not None:
             return made[0][0], region.nodes[0].args[0]
         outputs = one_or_all(outputs) if isinstance(outputs, list) else outputs
-        named = next(
-            (x for x in region.nodes if type(x.operation) is not WithMask), region.nodes[0]
-        )
-        name = f"{named.operation.name}_call"
+        own = [x.operation for x in region.nodes if type(x.operation) is not WithMask]
+        named = next((x for x in own if isinstance(x, keras.Layer)), region.nodes[0].operation)
+        name = f"{named.name.lstrip('_')}_call"  # TensorFlow refuses a scope that starts with `_`.
         model = containers.NestedFunctional(one_or_all(inputs), outputs, name)
         return model, one_or_all(region.inputs)
 

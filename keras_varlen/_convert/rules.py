@@ -94,6 +94,11 @@ def expansion(node: Node) -> Callable[[Tensor], Nest] | None:
         deviations = x - ops.mean(x, axes, keepdims=True)
         return tuple(ops.mean(each, axes, old.keepdims) for each in (x, ops.square(deviations)))
 
+    def deviation(x: Tensor) -> Tensor:  # A root has no derivative at the zero of an empty row.
+        variance = moments(x)[1]
+        is_spread = ops.cast(variance > 0, variance.dtype)
+        return ops.sqrt(variance + (1 - is_spread)) * is_spread
+
     def difference(x: Tensor) -> Tensor:
         for _ in range(old.n):
             x = x[:, 1:] - x[:, :-1]
@@ -102,7 +107,7 @@ def expansion(node: Node) -> Callable[[Tensor], Nest] | None:
     return {
         "Diff": difference,
         "Moments": moments,
-        "Std": lambda x: ops.sqrt(moments(x)[1]),
+        "Std": deviation,
         "Var": lambda x: moments(x)[1],
     }.get(name)
 

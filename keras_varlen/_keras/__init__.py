@@ -164,6 +164,27 @@ def _call(node: Any) -> tuple[Any, Any, dict[str, Any], Any]:
     return node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
 
 
+def after_earlier_calls(config: dict[str, Any], custom_objects: Any) -> dict[str, Any]:
+    """The config of a graph, for loading when another graph has already called some of its layers.
+
+    A config counts a layer's calls from 0, but Keras looks them up among all that it has had.
+    """
+    shared = (each for each in config["layers"] if "shared_object_id" in each)
+    made = {x["name"]: keras.saving.deserialize_keras_object(x, custom_objects) for x in shared}
+
+    def moved(x: Any, is_reference: bool) -> Any:
+        if isinstance(x, dict):
+            return {k: moved(v, is_reference or k == "keras_history") for k, v in x.items()}
+        if not isinstance(x, list | tuple):
+            return x
+        if is_reference and x and isinstance(x[0], str):
+            return [x[0], x[1] + (len(made[x[0]]._inbound_nodes) if x[0] in made else 0), x[2]]
+        return type(x)(moved(each, is_reference) for each in x)
+
+    layers = [x | {"inbound_nodes": moved(x["inbound_nodes"], False)} for x in config["layers"]]
+    return config | {"layers": layers, "output_layers": moved(config["output_layers"], True)}
+
+
 def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """A layer and all those nested in it."""
     return layer._flatten_layers(recursive=recursive)

@@ -75,7 +75,13 @@ def attend(x):
     return stock.MultiHeadAttention(2, 2)(x, x)
 
 
+def twice(x):
+    shared, add = stock.GRU(8, return_sequences=True), stock.Add()
+    return add([x, shared(add([x, shared(x)]))])
+
+
 CHAINS = {
+    "shared": lambda: [table(), twice, most()],
     "window": lambda: [table(), window(), stock.GRU(2)],
     "lost": lambda: [table(), ops.tanh, mean()],
     "recurrent": lambda: [table(), stock.GRU(3, return_sequences=True), window(), mean()],
