@@ -142,7 +142,7 @@ class Subclassed(keras.Model):
         recipe = Recipe(form, source, tuple(Block(tuple(b[0]), *b[1:]) for b in blocks), head)
         self.recipe, self.stages = lambda: recipe, make_stages(recipe)
 
-    def call(self, x):
+    def call(self, x, training=None):  # Without it, Keras' `fit` would not train its layers.
         return call_stages(self.recipe(), self.stages, x)
 
     def get_config(self):
