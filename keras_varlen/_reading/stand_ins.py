@@ -197,7 +197,12 @@ class StandIns:
             masked = (True,)  # It finds the padding itself.
 
         def result(symbol: keras.KerasTensor, is_mask: bool = False) -> Tensor:
-            shape = [self._widths[0] if n is None else true.get(n, n) for n in symbol.shape]
+            free = (
+                operands[0].shape[1]
+                if behaviour == "stepwise" and len(operands[0].shape) > 1
+                else self._widths[0]
+            )
+            shape = [free if n is None else true.get(n, n) for n in symbol.shape]
             shape[0] = operands[0].shape[0] if symbol.shape[0] is None else shape[0]
             has_mask = is_mask or (is_ours and get_mask(symbol) is not None)
             keeps_width = shape[1:2] == list(operands[0].shape[1:2])

@@ -367,7 +367,7 @@ class Square(keras.Layer):
     def call(self, x):
         width = x.shape[1] or 1
         later = np.triu(np.full((width, width), -1e9), 1).astype("float32")
-        return ops.softmax(x @ ops.swapaxes(x, 1, 2) + later) @ x
+        return ops.softmax(ops.add(x @ ops.swapaxes(x, 1, 2), later)) @ x
 
 class Block(keras.Layer):
     def __init__(self, **kwargs):

@@ -315,7 +315,8 @@ class Life:
         served = load(path, format)(x=x, valid_length=mask.sum(1, "int32"))
         actual = served["output_0"]
         if expected[0].ndim > 1:
-            left = self.side == "left" and not self.recipe.masks
+            moves = RESIZES in self.recipe.traits or "backwards" in self.recipe.names
+            left = self.side == "left" and not (self.recipe.masks or moves)
             pairs = zip(actual, served["output_0_length"], strict=True)
             actual = [row[len(row) - n :] if left else row[:n] for row, n in pairs]
         self._compare_outputs("exported outputs", actual, rows, expected)
@@ -342,6 +343,7 @@ class Life:
         Where training pools the rows, only a batch that needs no padding is a reference for it.
         """
         traits = self.recipe.traits
+        lengths = (9,) if MEETS in traits and not self.is_copy else lengths
         rows = self._rows(lengths if POOLS not in traits else (9,) if MEETS in traits else (9, 9))
         outputs = self.twin.outputs(rows)
         targets = [np.full_like(y, index - 0.5) for index, y in enumerate(outputs)]
