@@ -156,10 +156,10 @@ def _needs_opening(node: Node, has_source: bool) -> bool:
     layer = node.operation
     if not is_container(layer) or declared(layer) is not None:
         return False
-    if has_source or not any(map(kinds.needs_replacing, sublayers(layer)[1:])):
-        return has_source
-    if not _takes_mask(layer):
+    if has_source or not _takes_mask(layer):
         return True
+    if not any(map(kinds.needs_replacing, sublayers(layer)[1:])):
+        return False
     call = call_of([node], node.outputs)
     mixes_rows = read(call, training=(False,), steps=False).problem
     return not (mixes_rows or read_wrapped(call).runs_in_front)
