@@ -97,8 +97,8 @@ def applied(op: str, operands: Sequence[Bounds], dtype: str) -> Bounds:
     largest = _LARGEST.get(dtype, INF)
     least, most = (x if abs(x) <= largest else math.copysign(INF, x) for x in found[2:4])
     is_real = all(each.is_real for each in operands)
-    is_lost = found.may_be_nan or is_singular(op, operands) or any(x.may_be_nan for x in operands)
-    may_be_nan = is_lost and not is_real and dtype != "bool"
+    is_kept = "float" in dtype and (found.may_be_nan or any(x.may_be_nan for x in operands))
+    may_be_nan = (is_kept or is_singular(op, operands)) and not is_real
     return Bounds(found.low, found.high, least, most, may_be_nan, is_real)
 
 

@@ -132,7 +132,8 @@ class Flow:
         has_data = wide.kind in ("state", "random") or any(each.has_data for each in facts)
         problem = SIZES if count and count.has_width else None
         fact = Fact(tuple(found), problem, fills, count, is_seeded, is_raw, has_data)
-        self.hazards += [wide] * (fact.may_be_nan and wide.op not in ("move", "where"))
+        # No gradient flows to positions, so their NaN does harm only once it meets data.
+        self.hazards += [wide] * (fact.may_be_nan and has_data and wide.op not in ("move", "where"))
         return fact
 
     def _marks(

@@ -365,7 +365,7 @@ from keras import ops
 
 class Square(keras.Layer):
     def call(self, x):
-        width = x.shape[1] or 1
+        width = x.shape[1] if isinstance(x.shape[1], int) else 1
         later = np.triu(np.full((width, width), -1e9), 1).astype("float32")
         return ops.softmax(ops.add(x @ ops.swapaxes(x, 1, 2), later)) @ x
 

@@ -9,6 +9,7 @@ from keras import tree
 from keras_hub import models
 
 import keras_varlen as kv
+from keras_varlen.layers._wrapper import unpadded_layers
 
 ROWS = [np.random.default_rng(n).integers(1, 20, n) for n in (7, 2, 5)]
 SIZES = {"vocabulary_size": 20, "hidden_dim": 16, "intermediate_dim": 32, "num_heads": 2}
@@ -23,7 +24,8 @@ BACKBONES = {
 def test_a_copy_predicts_as_the_rows_alone(name):
     randomize(model := BACKBONES[name](), 0.2)
     data = {key: ROWS[:: -1 if "decoder" in key else 1] for key in model.input if "ids" in key}
-    found = kv.predict(kv.convert(model), data, verbose=0)
+    found = kv.predict(copy := kv.convert(model), data, verbose=0)
+    assert not unpadded_layers(copy)
     for row in range(len(ROWS)):
         x = {key: rows[row][None] for key, rows in data.items()}
         x |= {key.replace("token_ids", "padding_mask"): np.ones_like(x[key]) for key in data}

@@ -115,6 +115,17 @@ def test_whatever_is_read_as_stepwise_or_causal_is_so():
     assert "causal" in verdicts
 
 
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_nan_among_positions_matters_only_if_it_meets_data(dtype):
+    """T5 takes the logarithm of a distance of zero, and then makes an integer of it."""
+
+    def function(x):
+        steps = float32(ops.arange(x.shape[1]))[:, None]
+        return x * float32(ops.cast(ops.log(ops.abs(steps - 30)), dtype))
+
+    assert is_mixing(function) == (dtype == "float32")
+
+
 def test_lags_add_up():
     assert reading(lambda x: delayed(x + delayed(x, 3), 24)).lag == 27
     assert reading(CAUSAL["cumsum"]).lag == math.inf
