@@ -226,7 +226,7 @@ def _as_in_the_original(node: Node) -> Nest:
     inputs = list({id(x): x for x in node.inputs}.values())
 
     def entered(x: keras.KerasTensor, mask: Any) -> keras.KerasTensor:
-        evens = kinds.attends(node.operation) and is_float(x.dtype)
+        evens = any(map(kinds.attends, sublayers(node.operation))) and is_float(x.dtype)
         return WithMask(evens)(x, *symbols(mask)) if evens or mask is not None else x
 
     def call(tensors: list[Any], masks: list[Any]) -> Nest:

@@ -20,9 +20,11 @@ from keras_varlen._keras import (
     author,
     forgetting_calls,
     get_mask,
+    get_tensor_attr,
     has_logits,
     hooks,
     set_mask,
+    set_tensor_attr,
     sublayers,
     with_logits,
 )
@@ -36,6 +38,7 @@ ATTENTION = (
     keras.layers.MultiHeadAttention,
 )
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
+_EVEN = "_varlen_pads_with_mean"
 _QUANTISED = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
 
 
@@ -224,6 +227,7 @@ class StandIns:
             ]
             routes += ([None] * len(each.shape) for each in masks)
             self.definitions.append(Definition(y, [*operands, *masks], routes, given))
+            set_tensor_attr(y, _EVEN, getattr(layer, "evens", False) or None)
             if has_mask and not is_mask:
                 own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
                 set_mask(y, result(own, is_mask=True))
@@ -238,7 +242,8 @@ def _is_code(layer: keras.Layer) -> bool:
 
 def _padding(layer: keras.Layer) -> float | None:
     value = getattr(layer, "padding_value", None) or 0
-    return float(value) if isinstance(value, numbers.Real) else None
+    is_known = isinstance(value, numbers.Real) and not getattr(layer, "evens", False)
+    return float(value) if is_known else None
 
 
 def _may_give_logits(layer: keras.Layer, operands: list[Tensor]) -> bool:
@@ -268,7 +273,9 @@ def _known_behaviour(layer: keras.Layer, named: dict[str, Any], is_masked: bool)
     if source == "user" or "time_behaviour" in vars(layer):
         return found
     if isinstance(layer, ATTENTION):
-        if named.get("attention_mask") is not None and not (source != "keras" and is_masked):
+        # Keras spreads a query without keys over all of them. Padding that holds the mean is safe.
+        is_safe = source != "keras" or get_tensor_attr(named.get("value"), _EVEN)
+        if named.get("attention_mask") is not None and not (is_safe and is_masked):
             return None  # That mask may hide the padding, or the later steps, or neither.
         return "causal" if named.get("use_causal_mask") else "global"
     if source == "keras_varlen":  # Without a mask, a wrapper only calls its layer.

@@ -97,6 +97,7 @@ CHAINS = {
     "last by count": lambda: [table(), Last()],
     "gated": lambda: [table(), Gated(), most()],
     "positions": lambda: [models.MaskingPositions(), models.Block(), models.Block(), mean()],
+    "own attention mask": lambda: [models.MaskingPositions(), models.Block(2), window(), most()],
     "after attention": lambda: [table(), attend, window(), most()],
     "steps": lambda: [models.MaskingPositions(), models.Block(), stock.Dense(2)],
     "skipped throughout": lambda: [table(), stock.GRU(3, return_sequences=True), mean()],
