@@ -189,6 +189,22 @@ def converting():
     return kv.convert(model)(kv.pad(ROWS, 9)), np.stack([3 * row.max(0) for row in ROWS])
 
 
+class Centring(keras.Layer):
+    def __init__(self, axis, **kwargs):
+        super().__init__(**kwargs)
+        self.axis = axis
+
+    def call(self, x):
+        return x - ops.mean(x, self.axis, keepdims=True)
+
+
+@depends_on("_auto_config", "_build_shapes_dict", "_parent_path", "_path", "_torch_params")
+def equal_blocks():
+    """These attributes do not tell blocks apart, and `axis` does."""
+    model = keras.Sequential([keras.Input((None, 2)), Centring(2), Centring(2), Centring(1)])
+    return valid(kv.convert(model)(kv.pad(ROWS))), np.concatenate([model(r[None])[0] for r in ROWS])
+
+
 @depends_on("_keras_history")
 def lost_mask():
     """Only the history of a symbol shows that it had a mask."""

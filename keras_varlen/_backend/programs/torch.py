@@ -220,7 +220,7 @@ class _Recorder(TorchDispatchMode):
                 result = "nhw"[:rank]
                 labels = [f"nc{result[1:]}", result, "c"][: len(tensors)]
                 return values.labelled(name, shape, tensors, labels, result)
-            case "_softmax" | "_safe_softmax" | "_log_softmax" | "logsumexp":
+            case _ if name.lstrip("_") in ("softmax", "safe_softmax", "log_softmax", "logsumexp"):
                 return values.softmax(name, shape, x, tree_leaves(dim) or range(len(x.shape)))
             case _ if name.startswith("_scaled_dot_product") and not index and rank == 4:
                 return self._attention(given)
