@@ -51,6 +51,7 @@ from keras_varlen._reading.nodes import (
 )
 from keras_varlen.layers._base import with_symbolic_mask
 from keras_varlen.layers._geometry import is_channels_first
+from keras_varlen.layers._inner import adds_up
 
 _OPENING = (
     "For that, its `call` must run on symbolic tensors, and must not add a loss, define a "
@@ -453,11 +454,7 @@ def _keeps_mask(old: Any, reading: Reading) -> bool:
         or reading.padding != "anything"
     ):
         return False
-    counts_steps = any(
-        part.activity_regularizer or isinstance(part, keras.layers.BatchNormalization)
-        for part in sublayers(old)
-    )
-    return not counts_steps and all(y.mask_rank == y.levels + 1 for y in reading.outputs)
+    return not adds_up(old) and all(y.mask_rank == y.levels + 1 for y in reading.outputs)
 
 
 def _masks_by_value(node: Node) -> bool:
