@@ -30,6 +30,7 @@ class Step:
     x: Nest
     weights: Weights = Weights()  # noqa: RUF009
     is_booking: bool = False  # Whether the running loss gets the plain weights of our batches
+    is_snug: bool = False  # Whether its batches are known to hold little padding
     count: Tensor | None = None  # What the last loss divided by, if its weights held no scale
 
 
@@ -48,6 +49,10 @@ def opened(step: Step) -> Iterator[None]:
 def weights_are_plain() -> bool:
     """Whether the calling loss is known to get weights that hold no scale of their batch."""
     return (step := current.get()) is not None and (step.is_booking or step.weights.are_plain)
+
+
+def is_snug() -> bool:
+    return (step := current.get()) is not None and step.is_snug
 
 
 def shared_by_traces() -> dict[Any, Any] | None:

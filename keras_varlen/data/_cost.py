@@ -1,14 +1,14 @@
-"""Weighs the compile of a further shape of batch against the padding that it saves."""
+"""Weighs a further compile, of a shape of batch or of tiles, against the padding it saves."""
 
 import math
 from dataclasses import replace
 
 import keras
 
-from keras_varlen import layers
 from keras_varlen._backend import COMPILES_BY_DEFAULT
 from keras_varlen._keras import sublayers
 from keras_varlen.data._plan import Batching
+from keras_varlen.data._supply import Supply
 from keras_varlen.data._table import Table
 from keras_varlen.layers._recurrent import OneWayLayer
 
@@ -17,7 +17,10 @@ from keras_varlen.layers._recurrent import OneWayLayer
 _EPOCHS = 5
 _COMPILE_SECONDS = 1.5, 0.12  # For any step, and for each variable that it trains
 _SECONDS_A_WEIGHT = 1e-10  # To train on one step
-_PAID_BY_SKIPPING = 0.3  # A layer that skips padded steps still has buffers for them.
+_PAID_BY_SKIPPING = 0.3  # A recurrent layer skips padded steps, but still has buffers for them.
+# The tiles of `SkipPadding` hold some padding and are computed twice, so buckets come first. A
+# valid step costs them this many plain ones, and their compile is that of so many more shapes.
+_STEPS_IN_TILES, _SHAPES_FOR_TILES = 1.9, 2
 _USUAL_MODEL = 10, 200_000  # Its variables, and its weights that work at each step
 
 
@@ -33,6 +36,15 @@ def for_model(batching: Batching, table: Table, model: keras.Model | None) -> Ba
     return replace(batching, shape_cost=seconds / (_EPOCHS * _SECONDS_A_WEIGHT * max(weights, 1)))
 
 
+def is_snug(supply: Supply) -> bool:
+    """Whether batches hold too little padding to repay the tiles of a compiled `SkipPadding`."""
+    if (share := supply.padding_share) is None:
+        return False
+    batching, plan = supply.batching, supply.plan
+    saved = batching.rows_in_all(plan) @ plan.boundaries * (1 - _STEPS_IN_TILES * (1 - share))
+    return bool(saved < _SHAPES_FOR_TILES * len(plan.boundaries) * batching.shape_cost)
+
+
 def compiles(model: keras.Model) -> bool:
     return bool(model.jit_compile) and not model.run_eagerly
 
@@ -45,5 +57,4 @@ def _working_weights(layer: keras.Layer) -> int:
     inner = {id(weight) for part in parts for weight in part.weights}
     own = sum(math.prod(weight.shape) for weight in layer.weights if id(weight) not in inner)
     found = own + sum(map(_working_weights, parts))
-    skips = isinstance(layer, layers.SkipPadding | OneWayLayer)
-    return int(found * _PAID_BY_SKIPPING) if skips else found
+    return int(found * _PAID_BY_SKIPPING) if isinstance(layer, OneWayLayer) else found
