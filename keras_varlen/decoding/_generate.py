@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -28,7 +28,7 @@ from keras_varlen._stream.machine import Machine
 from keras_varlen._stream.steps import Masked, Step, Summary
 from keras_varlen._stream.stream import program_of
 from keras_varlen.decoding._loop import Loop
-from keras_varlen.decoding._sampling import Sampling, noisy
+from keras_varlen.decoding._sampling import Sampling, logits_of, noisy
 
 _ROUNDING = 32  # A cache's length is a multiple of this, so that few lengths are compiled.
 _BLIND = Masked, Step, Summary  # They treat a step alike whatever came before it.
@@ -39,18 +39,19 @@ def generate(
     prompts: Any,
     *,
     max_new_tokens: int,
-    end_id: int | None = None,
+    end_id: int | Sequence[int] | None = None,
+    beam_width: int = 1,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     axes: Any = None,
 ) -> list[np.ndarray]:
     """Continues prompts of any lengths with a causal model, which computes each token once.
 
     The model may be anything that `kv.stream` takes: a Transformer, or a recurrent or
     convolutional model. All prompts run as one batch, in one compiled loop that stops when all
-    rows have ended. Each row's greedy tokens are those that the model gives for that prompt alone.
+    rows have ended. Each row's tokens are those that the model gives for that prompt alone.
 
     Args:
         model: A built model from ids to one output: the logits or the probabilities of the next
@@ -58,13 +59,16 @@ def generate(
         prompts: The unpadded ids of each prompt. If the model has other inputs, such as a source
             to translate, give a dict or tuple as for `kv.predict`.
         max_new_tokens: The most tokens that a row gains.
-        end_id: The id that ends a row. It is the last of that row's tokens.
+        end_id: The id that ends a row, or a list of such ids. It is the last of that row's tokens.
+        beam_width: Above 1, a row is the likeliest of so many hypotheses, which are kept as in
+            `beam_search`. This does not combine with sampling.
         temperature: With 0, the likeliest token is taken. Otherwise tokens are sampled, from the
             logits divided by this.
         top_k: Sample only among so many of the likeliest tokens.
         top_p: Sample only among the fewest of those that have this share of their probability.
-        seed: Makes a call's samples repeat. By default it is drawn from the seed that
-            `keras.utils.set_random_seed` sets.
+        seed: A seed for each prompt, with which a sampled row does not depend on its batch. A
+            single integer makes the whole call repeat, and gives each row other noise. By default
+            that is drawn from the seed that `keras.utils.set_random_seed` sets.
         axes: What each input is, where the model does not show it, as in `kv.stream`.
 
     Returns:
@@ -79,17 +83,28 @@ def generate(
         >>> found = kv.decoding.generate(model, [[0], [3, 2]], max_new_tokens=5, end_id=3)
         >>> [row.tolist() for row in found]
         [[1, 2, 3], [3]]
+        >>> options = {"max_new_tokens": 9, "temperature": 1.0}
+        >>> both = kv.decoding.generate(model, [[3, 2], [0]], seed=[7, 8], **options)
+        >>> both[1].tolist() == kv.decoding.generate(model, [[0]], seed=[8], **options)[0].tolist()
+        True
     """
     check_integer("max_new_tokens", max_new_tokens)
     check_count("max_new_tokens", max_new_tokens, 1, limits.DECODED_STEPS)
-    for name, value, least in (("end_id", end_id, 0), ("top_k", top_k, 1), ("seed", seed, 0)):
-        check_count(name, value, least)
+    check_integer("beam_width", beam_width)
+    check_count("beam_width", beam_width, 1)
+    check_count("top_k", top_k, 1)
+    ends = _integers("end_id", [] if end_id is None else end_id).ravel().tolist()
+    seeds = _integers("seed", random.getrandbits(64) if seed is None else seed)
     if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
         raise ValueError(f"`temperature` must be 0 or more. Received: {temperature=}")
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"`top_p` must be above 0, and at most 1. Received: {top_p=}")
     if not temperature and (top_k is not None or top_p is not None):
         raise ValueError("`top_k` and `top_p` limit sampling. Give a `temperature` above 0 too.")
+    if temperature and beam_width > 1:
+        raise ValueError(
+            f"A beam search does not sample. Leave out either {temperature=} or {beam_width=}."
+        )
 
     with kept_with(model, may_be_stateful=True) as kept:
         signature = read_examples(kept.inputs, prompts, axes, makes_masks=True).signature
@@ -97,17 +112,30 @@ def generate(
             axes = {each.name: each.entry for each in signature.inputs}
         generator = kept.get(("generate", repr(axes)), lambda: _Generator(kept.inputs, axes))
         examples = read_examples(kept.inputs, prompts, generator.axes, makes_masks=True)
-        if end_id is not None and end_id >= generator.vocabulary:
-            raise ValueError(f"The model has {generator.vocabulary} ids, so none is {end_id=}.")
-        start = random.getrandbits(30) if seed is None else random.Random(seed).getrandbits(30)
-        sampling = Sampling(np.float32(temperature), np.float32(top_p or 1), np.int32(start))
-        way = _Way(bool(temperature), top_k, (top_p or 1) < 1)
-        return generator(examples, max_new_tokens, -1 if end_id is None else end_id, way, sampling)
+        if max(ends, default=0) >= generator.vocabulary:
+            raise ValueError(f"The model has {generator.vocabulary} ids. Received: {end_id=}")
+        if seeds.ndim and len(seeds) != len(examples):
+            raise ValueError(f"`seed` has {len(seeds)} seeds, for {len(examples)} prompts.")
+        own = seeds if seeds.ndim else [(seeds.item(), row) for row in range(len(examples))]
+        keys = [np.random.default_rng(each).integers(2**31, size=max_new_tokens) for each in own]
+        sampling = Sampling(np.float32(temperature), np.float32(top_p or 1), np.int32(keys))
+        way = _Way(int(beam_width), bool(temperature), top_k, (top_p or 1) < 1)
+        return generator(examples, max_new_tokens, ends, way, sampling)
+
+
+def _integers(name: str, value: Any) -> np.ndarray:
+    """One integer or a list of them, none negative, as an array of Python's integers."""
+    found = np.array(to_numpy(value) if ops.is_tensor(value) else value, object)
+    for each in found if found.ndim else [found.item()]:
+        check_integer(name, each)
+        check_count(name, each, 0)
+    return found
 
 
 class _Way(NamedTuple):
     """The options that decide what is compiled."""
 
+    beams: int
     samples: bool
     top_k: int | None
     has_top_p: bool
@@ -140,7 +168,6 @@ class _Generator:
         self._known = min((n for n in tables if n >= self.vocabulary), default=self.vocabulary)
         self._machine = functools.cache(functools.partial(Machine, self._model, signature, program))
         self._compiled = functools.cache(self._compile)
-        self._source = keras.random.SeedGenerator(0)
         self._too_long: set[int] = set()
         # A stream skips a masked id in all layers, and a stock convolution does not.
         along_time = (x.step.operation for x in program.instructions if type(x.step) not in _BLIND)
@@ -148,12 +175,13 @@ class _Generator:
         self._sees_holes = is_holed and any(map(may_see_holes, along_time))
 
     def __call__(
-        self, examples: Examples, steps: int, end_id: int, way: _Way, sampling: Sampling
+        self, examples: Examples, steps: int, ends: list[int], way: _Way, sampling: Sampling
     ) -> list[np.ndarray]:
         count, axis = len(examples), self._program.axis
         indices = [*range(count), *[count - 1] * (rounded_rows(count) - count)]
         longest = {level: max(int(n.max()), 1) for level, n in examples.longest.items()}
         length = self._cache_length(longest[axis] + steps - 1)
+        check_count("beam_width * length", way.beams * length, 1, limits.STEPS)
         widths = longest | {axis: min(rounded_width(longest[axis]), length)}
         x, lengths = examples.batch(indices, widths)
         ids, valid = x[self._place], np.arange(widths[axis]) < lengths.pop(axis)[:, None]
@@ -172,23 +200,33 @@ class _Generator:
         # The loop begins with each prompt's last token, so the others need no logits.
         last = np.arange(len(ids)), widths[axis] - 1 - valid[:, ::-1].argmax(axis=1)
         valid[last] = False
-        numbers = ids[last].astype("int32"), np.int32(steps), np.int32(end_id), sampling
-        given = tree.map_structure(to_tensor, (x, list(lengths.values()), valid, *numbers))
+        beams = tree.map_structure(
+            lambda part: np.repeat(part, way.beams, 0), (x, list(lengths.values()), valid)
+        )
+        keys = np.pad(sampling.keys[indices], [(0, 0), (0, length - steps)])
+        numbers = ids[last].astype("int32"), np.int32(steps), np.array(ends or [-1], "int32")
+        given = tree.map_structure(to_tensor, (*beams, *numbers, sampling._replace(keys=keys)))
         tokens, counts, scores = map(to_numpy, self._compiled(length, way)(*given))
         if np.isnan(scores).any():
+            problem = f"Model {self._model.name!r} gave NaN for prompt {np.isnan(scores).argmax()}"
+            if self._sees_holes and way.beams > 1:
+                raise self._masked_id(f"{problem}, as it does when a beam has")
             raise ValueError(
-                f"Model {self._model.name!r} gave NaN for prompt {np.isnan(scores).argmax()}. Look "
-                "for a NaN in its weights, or a row longer than its table of positions."
+                f"{problem}. Look for a NaN in its weights, or a row longer than its table of "
+                "positions."
             )
         new = [row[:n].copy() for row, n in zip(tokens[:count], counts, strict=False)]
         for row, own in enumerate(new if self._sees_holes else ()):
             if self._ids.padding_value in (*ids[row][valid[row]], *own[:-1]):
-                raise ValueError(
-                    f"Row {row} has the masked id {self._ids.padding_value} inside it, which some "
-                    f"layers of {self._model.name!r} would read and others skip. Generate from "
-                    "`kv.convert(model)`, or pass that id as `end_id`."
-                )
+                raise self._masked_id(f"Row {row} has")
         return new
+
+    def _masked_id(self, subject: str) -> ValueError:
+        return ValueError(
+            f"{subject} the masked id {self._ids.padding_value} inside it, which some layers of "
+            f"{self._model.name!r} would read and others skip. Generate from "
+            "`kv.convert(model)`, or pass that id as `end_id`."
+        )
 
     def _cache_length(self, needed: int) -> int:
         """A rounded length, unless the model's table of positions ends before that."""
@@ -215,10 +253,11 @@ class _Generator:
         valid: Tensor,
         first: Tensor,
         steps: Tensor,
-        end_id: Tensor,
+        ends: Tensor,
         sampling: Sampling,
     ) -> tuple[Tensor, ...]:
-        machine, ids, rows = self._machine(length), x[self._place], first.shape[0]
+        """`x`, `lengths` and `valid` have a row for each beam, the others one for each prompt."""
+        machine, ids, rows = self._machine(length), x[self._place], valid.shape[0]
         memories = (level for level in self._signature.levels if level != self._program.axis)
         advance = machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
         state = advance([ids], valid, machine.initial_state(rows))[2]
@@ -233,9 +272,13 @@ class _Generator:
             [y] = tree.flatten(outputs)
             if masks:  # The model skips an id that it takes for padding.
                 y = masking.select(masks[0][:, 0], y[:, 0], before)
-            scores = noisy(y, number, self._source, sampling, *way[1:]) if way.samples else y
+            scores = logits_of(y) if way.samples or way.beams > 1 else y
+            if self._sees_holes and way.beams > 1:  # A beam that is dropped would go unnoticed.
+                scores = masking.fill(scores, last != self._ids.padding_value, math.nan)
+            if way.samples:
+                scores = noisy(scores, number, sampling, way.top_k, way.has_top_p)
             return scores, [y, *(new[key] for key in state)]
 
         carried = [ops.zeros((rows, self.vocabulary), self._dtype), *state.values()]
-        beams = Loop(1, length, end_id).run(step, first, carried, steps)
+        beams = Loop(way.beams, length, ends).run(step, first, carried, steps)
         return beams.tokens[:, 0], beams.lengths[:, 0], beams.log_probability[:, 0]

@@ -32,7 +32,7 @@ class Loop:
 
     width: int
     max_length: int
-    end_id: int | Tensor
+    end_id: int | Tensor  # One id, or a vector of them
     length_penalty: float = 0.0
 
     def run(self, step: Step, first: Tensor, state: list[Tensor], steps: Size) -> Beams:
@@ -67,8 +67,9 @@ class Loop:
     def _extend(self, beams: Beams, logits: Tensor, step: Tensor) -> tuple[Beams, Tensor]:
         """The best continuations, and the beam that each came from."""
         width, size = logits.shape[1:]
-        # A hypothesis that has ended has one continuation, which costs nothing.
-        stay = ops.where(ops.arange(size, dtype="int32") == self.end_id, 0.0, -math.inf)
+        # A hypothesis that has ended has one continuation, its last token, which costs nothing.
+        is_last = ops.arange(size, dtype="int32") == ops.expand_dims(beams.last, 2)
+        stay = ops.where(is_last, 0.0, -math.inf)
         choices = ops.cast(ops.log_softmax(at_least_float32(logits)), "float32")
         choices = masking.select(~beams.ended, choices, ops.cast(stay, "float32"))
         totals = ops.expand_dims(beams.log_probability, 2) + choices
@@ -76,14 +77,15 @@ class Loop:
         scores = totals / ops.expand_dims(self.penalty(lengths), 2)
         if width == 1:  # Adding the total could round a small lead away.
             best = native.argmax(masking.select(~beams.ended, logits, ops.cast(stay, logits.dtype)))
-        else:
+        else:  # A NaN must win to be seen, and XLA ranks it by its sign.
+            scores = ops.where(ops.equal(scores, scores), scores, math.inf)
             best = ops.cast(ops.top_k(ops.reshape(scores, (-1, width * size)), width)[1], "int32")
         parents, last = best // size, best % size
 
         total = native.take_steps(ops.reshape(totals, (-1, width * size)), best)
         now = ops.arange(self.max_length, dtype="int32") == step
         tokens = ops.where(now, ops.expand_dims(last, 2), native.take_steps(beams.tokens, parents))
-        ended = (last == self.end_id) | (total == -math.inf)
+        ended = ops.any(ops.expand_dims(last, 2) == self.end_id, axis=2) | (total == -math.inf)
         return Beams(tokens, last, native.take_steps(lengths, parents), total, ended), parents
 
     def penalty(self, lengths: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import causal_models as models
 import keras
 import numpy as np
 import pytest
-from causal_models import MODELS, never_zero, uncached
+from causal_models import MODELS, never_zero, on_row, uncached
 from helpers import host, marked, randomize
 from keras import layers as stock
 
@@ -55,6 +55,80 @@ def test_a_translator(kind):
     assert lists(found) == expected
 
 
+def searched(model, prompt, count, width, ends, **others):
+    """A beam search that calls the model on each whole hypothesis."""
+    beams = [(0.0, [])]
+    for _ in range(count):
+        found = [beam for beam in beams if set(beam[1]) & set(ends)]
+        for score, row in (beam for beam in beams if not set(beam[1]) & set(ends)):
+            y = np.atleast_2d(on_row(model, prompt + row, **others))[-1].astype("float64")
+            p = y if np.isclose(y.sum(), 1) else np.exp(y) / np.exp(y).sum()
+            found += [(score + np.log(own), [*row, token]) for token, own in enumerate(p)]
+        beams = sorted(found, reverse=True)[:width]
+    return beams[0][1]
+
+
+BEAMS = ["ours", "recurrent", "convolutional", "probabilities", "translator"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", marked(BEAMS, jax=["convolutional"], torch=BEAMS[:3]))
+def test_a_beam_search_is_that_of_each_prompt_alone(name):
+    build = {"translator": models.translator, "probabilities": MODELS["last step"]}
+    model = (MODELS | build)[name]()
+    ids = np.random.default_rng(0).integers(1, models.IDS, (32, 6))
+    y = host(model({"source": ids[::-1].copy(), "target": ids} if name == "translator" else ids))
+    bias = model.weights[-1]  # Without a favourite token, the best beam often changes.
+    bias.assign(bias.numpy() - y.reshape(-1, models.IDS).mean(axis=0))
+    never_zero(model)
+    if name == "probabilities":
+        model = keras.Sequential([models.ids(), model, stock.Softmax()])
+    prompts, others = PROMPTS, [{}] * 3
+    if name == "translator":
+        prompts, others = {"source": PROMPTS[::-1], "target": PROMPTS}, PROMPTS[::-1]
+        others = [{"source": x} for x in others]
+
+    def expected(width, ends):
+        pairs = zip(PROMPTS, others, strict=True)
+        return [searched(model, prompt, 4, width, ends, **own) for prompt, own in pairs]
+
+    rows = expected(3, [])
+    assert rows != expected(1, []) or name == "translator"
+    assert lists(generate(model, prompts, max_new_tokens=4, beam_width=3)) == rows
+    ends = [rows[0][2], rows[1][3]]
+    for width in (1, 3) if name == "convolutional" else ():
+        found = generate(model, prompts, max_new_tokens=4, beam_width=width, end_id=ends)
+        assert lists(found) == expected(width, ends)
+
+
+def sampled(model, prompt, count, seed):
+    """The Gumbel trick, with the noise that `generate` derives from a seed."""
+
+    def hashed(x):
+        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+        return x ^ x >> 16
+
+    row, ids = list(prompt), hashed(np.arange(models.IDS, dtype="uint32"))
+    for key in np.random.default_rng(seed).integers(2**31, size=count).astype("uint32"):
+        uniform = ((hashed(key ^ ids) >> 9) + 0.5) / 2**23
+        row.append(int(np.argmax(on_row(model, row)[-1] / 2 - np.log(-np.log(uniform)))))
+    return row[len(prompt) :]
+
+
+@pytest.mark.portable
+def test_a_row_with_its_own_seed_does_not_depend_on_its_batch(monkeypatch):
+    model, options = MODELS["convolutional"](), {"max_new_tokens": 8, "temperature": 2.0}
+    rows = [sampled(model, prompt, 8, seed) for seed, prompt in enumerate(PROMPTS)]
+    for seed in ([1], np.int64(1), keras.ops.convert_to_tensor([1])):
+        assert lists(generate(model, PROMPTS[1:2], seed=seed, **options)) == rows[1:2]
+    assert lists(generate(model, PROMPTS, seed=np.arange(3), **options)) == rows
+    if keras.backend.backend() != "torch":
+        monkeypatch.setattr(Loop, "run", None)  # A new trace would fail.
+    found = generate(model, [*PROMPTS[::-1], [1] * 9], seed=[2, 1, 0, 2**70], **options)
+    assert lists(found)[:3] == rows[::-1]
+
+
 def test_rows_reach_the_end_of_a_table_and_no_further():
     model = MODELS["attention"]()
     row = generate(model, [[1] * 36], max_new_tokens=5)[0]
@@ -80,6 +154,8 @@ def test_a_copy_reads_a_masked_id_inside_a_row_as_the_original_does():
     assert lists(generate(kv.convert(model), prompts, max_new_tokens=4)) == expected
     with pytest.raises(ValueError, match=r"Row 0 has the masked id 0.*kv\.convert"):
         generate(model, prompts, max_new_tokens=4)
+    with pytest.raises(ValueError, match="a beam has the masked id 0"):
+        generate(model, [[5]], max_new_tokens=2, beam_width=models.IDS)
 
 
 def constant(p, activation=None):
@@ -129,7 +205,11 @@ def test_the_loop_stops_when_all_rows_have_ended():
     [
         ([[1], []], {}, "Prompt 1 has no token"),
         ([[1], [2, 4]], {}, "Prompt 1 has the id 4"),
-        ([[1]], {"end_id": 4}, "4 ids"),
+        ([[1]], {"end_id": [1, 4]}, "4 ids"),
+        ([[1]], {"seed": [1, 2]}, "2 seeds, for 1 prompts"),
+        ([[1]], {"seed": [-1]}, "`seed` must be at least 0"),
+        ([[1]], {"beam_width": 0}, "`beam_width` must"),
+        ([[1]], {"beam_width": 2, "temperature": 1}, "does not sample"),
         ([[1]], {"top_k": 2}, "`temperature` above 0"),
         ([[1]], {"temperature": -1}, "`temperature` must"),
         ([[1]], {"temperature": 1, "top_p": 0}, "`top_p` must"),
@@ -145,8 +225,9 @@ def test_a_model_that_cannot_stream_or_gives_nan_is_named():
     both = stock.Bidirectional(stock.GRU(2, return_sequences=True), name="both")
     with pytest.raises(ValueError, match=r"'both' \(Bidirectional\) looks ahead"):
         generate(models.chain(models.embedding(), both), [[1]], max_new_tokens=2)
-    with pytest.raises(ValueError, match="NaN for prompt 0"):
-        generate(constant([0.5, np.nan, 0.2, 0.3]), [[1]], max_new_tokens=2)
+    for nan, width in ((np.nan, 1), (-np.nan, 2)):
+        with pytest.raises(ValueError, match="NaN for prompt 0"):
+            generate(constant([0.5, nan, 0.2, 0.3]), [[1]], max_new_tokens=2, beam_width=width)
     strided = models.chain(models.embedding(), kv.layers.Conv1D(2, 2))
     with pytest.raises(ValueError, match="one output for each token"):
         generate(strided, [[1, 2]], max_new_tokens=2)
