@@ -24,6 +24,11 @@ def _checked_rows(rows: Any, batch: Size) -> np.ndarray:
         return given
     limit = batch if isinstance(batch, int) else np.inf
     if not len(given) or (given.dtype.kind in "iu" and 0 <= given.min() <= given.max() < limit):
+        if len(set(given)) < len(given):
+            raise ValueError(
+                f"`rows` holds indices, and an index cannot repeat. Received: rows={rows!r}. "
+                "Flags for each row must be booleans."
+            )
         return given.astype("int32")
     raise ValueError(
         f"`rows` must hold indices below {batch}, or a boolean for each of that many rows. "

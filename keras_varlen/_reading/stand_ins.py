@@ -313,7 +313,7 @@ def _honoured(
         lengths = _tensors([value for name, value in named.items() if name.endswith("length")])
         covers_all = len(lengths) > 1 or named.get("memory_length") is not None
         return tuple(
-            get_mask(x) is not None
+            get_mask(operands[0] if x is named.get("resets") else x) is not None
             or any(x is each for each in (*masks, *lengths))
             or (is_told and (covers_all or tuple(x.shape[1:2]) in widths))
             for x in operands

@@ -134,7 +134,7 @@ class AttentionCell(WrapperCell):
         return (output, alignments) if self.return_alignments else output
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        cell_state, attention = state
+        attention = state[1]
         if attention.mask.shape[1] == 0:
             raise ValueError(
                 f"Cell {self.name!r} has no memory. Start from the state that its "
@@ -152,11 +152,14 @@ class AttentionCell(WrapperCell):
             output = ops.tanh(own + context)
             return (output, alignments) if self.return_alignments else output, (cell_state, output)
 
-        outputs, (cell_state, last) = run.recur_over(
+        def carried(state: Nest) -> Nest:
+            return state[0], state[1].output
+
+        outputs, (cell_state, last) = run.for_state(carried).recur_over(
             lambda inner, *memory: functools.partial(step, inner, memory),
             self,
             inputs,
-            (cell_state, attention.output),
+            carried(state),
             *attention[1:],
         )
         return outputs, [cell_state, attention._replace(output=last)]

@@ -248,8 +248,8 @@ class ZoneoutCell(_NoisyCell, WrapperCell):
         inner = run.wrapping(zone_states) if self.zoneout else run
         if not self.output_zoneout:
             return inner(self.cell, inputs, state)
-        outputs, cell_state = inner(self.cell, inputs, state[0])
-        outputs, previous = run.recur(zone_outputs, self, outputs, state[1])
+        outputs, cell_state = inner.part(0)(self.cell, inputs, state[0])
+        outputs, previous = run.part(1).recur(zone_outputs, self, outputs, state[1])
         return outputs, [cell_state, previous]
 
     def _mix(self, previous: Nest, new: Nest, rate: float, training: bool) -> Nest:

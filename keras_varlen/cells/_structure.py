@@ -158,8 +158,8 @@ class BidirectionalCell(Cell):
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         cells = self.forward_cell, self.backward_cell
-        (forward, forward_state), (backward, backward_state) = run.beside(
-            run.reversed(), cells, inputs, state
+        (forward, forward_state), (backward, backward_state) = run.part(0).beside(
+            run.part(1).reversed(), cells, inputs, state
         )
         return _join(forward, backward), (forward_state, backward_state)
 

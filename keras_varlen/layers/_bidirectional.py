@@ -45,7 +45,7 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
     valid from the input's Keras mask, or from `valid_length=` in the call. The backward layer
     starts at each row's last valid step, and its outputs are aligned with the input. Outputs
     are zero at padded steps and carry the mask. `constants=` in the call reach the cells of
-    both directions.
+    both directions. With `resets=`, as in `kv.unroll`, neither reads across a reset.
 
     Args:
         layer: An `RNN`, `LSTM`, `GRU`, `SimpleRNN` or ConvLSTM, of this package or of Keras.
@@ -95,11 +95,13 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         training: bool | None = None,
         valid_length: Any = None,
         constants: Nest = None,
+        *,
+        resets: Tensor | None = None,
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         layers = self._directions()
         results = run_layers(
-            layers, sequences, mask, self._split(initial_state), training, constants
+            layers, sequences, mask, self._split(initial_state), training, constants, resets
         )
         for layer, (outputs, state) in zip(layers, results, strict=True):
             self._regularize(layer, outputs, mask if self.return_sequences else None)

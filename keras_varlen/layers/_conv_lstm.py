@@ -13,8 +13,8 @@ class _ConvLSTM(OneWayLayer):
 class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
     """`keras.layers.ConvLSTM1D` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks and
-    `valid_length` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks,
+    `valid_length` and `resets` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 1))
@@ -27,8 +27,8 @@ class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
 class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
     """`keras.layers.ConvLSTM2D` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks and
-    `valid_length` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks,
+    `valid_length` and `resets` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 3, 1))
@@ -41,8 +41,8 @@ class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
 class ConvLSTM3D(_ConvLSTM, keras.layers.ConvLSTM3D):
     """`keras.layers.ConvLSTM3D` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks and
-    `valid_length` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks,
+    `valid_length` and `resets` as `kv.layers.RNN` does.
 
     Examples:
         >>> x = np.ones((2, 5, 3, 3, 3, 1))

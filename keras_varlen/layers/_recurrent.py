@@ -13,7 +13,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.rows import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine.recurrent import constants as _constants
-from keras_varlen._engine.recurrent import dispatch, protocol, unroll
+from keras_varlen._engine.recurrent import dispatch, protocol, segments, unroll
 from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead, prepare_constants
 from keras_varlen._keras import relies_on
 from keras_varlen.cells import StackedCell
@@ -39,13 +39,14 @@ def run_layers(
     initial_states: Sequence[Nest],
     training: bool | None,
     constants: Nest = None,
+    resets: Tensor | None = None,
 ) -> list[tuple[Nest, list[Nest]]]:
     """Runs one or two `keras.layers.RNN`s of any kind. Outputs stay aligned with the input."""
     directions = [
         direction_of(layer, _starting_state(layer, sequences, given))
         for layer, given in zip(layers, initial_states, strict=True)
     ]
-    results = unroll.run(directions, sequences, mask, training, constants)
+    results = unroll.run(directions, sequences, mask, training, constants, resets)
     return [_finish(layer, *each) for layer, each in zip(layers, results, strict=True)]
 
 
@@ -120,6 +121,8 @@ class RecurrentLayer(SequenceLayer):
             args, kwargs = tuple(first), {**kwargs, "constants": last}
         if kwargs.get("constants") is not None:
             kwargs = {**kwargs, "constants": self._prepare_constants(kwargs["constants"])}
+        if kwargs.get("resets") is not None:
+            kwargs = {**kwargs, "resets": segments.as_flags(kwargs["resets"])}
         return args, kwargs
 
     def _prepare_constants(self, constants: Nest) -> Nest:
@@ -145,6 +148,8 @@ class RecurrentLayer(SequenceLayer):
         unroll.check_inputs(sequences)
         if kwargs.get("constants") is not None:
             self._prepare_constants(kwargs["constants"])
+        if kwargs.get("resets") is not None:
+            segments.check_sizes(kwargs["resets"], tree.flatten(sequences)[0].shape[:2])
         return self._spec(protocol.shapes(sequences))
 
     def compute_output_shape(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> Nest:
@@ -234,6 +239,8 @@ class OneWayLayer(RecurrentLayer):
         training: bool = False,
         valid_length: Any = None,
         constants: Nest = None,
+        *,
+        resets: Tensor | None = None,
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
         if self._will_be_flipped and self.go_backwards and mask is not None:
@@ -242,7 +249,7 @@ class OneWayLayer(RecurrentLayer):
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
         [(outputs, state)] = run_layers(
-            [self], sequences, mask, [initial_state], training, constants
+            [self], sequences, mask, [initial_state], training, constants, resets
         )
         if self.return_sequences:
             if self.go_backwards and mask is None:
@@ -275,7 +282,8 @@ class RNN(OneWayLayer, keras.layers.RNN):
 
     With `go_backwards=True`, each row's valid outputs are reversed and come before its padding.
     `unroll` and `zero_output_for_mask` change no result. As in `kv.unroll`, the call also
-    takes `constants=`, which are values that the cell sees at every step of a row.
+    takes `constants=`, which are values that the cell sees at every step of a row, and
+    `resets=`, which marks the steps at which a new sequence starts within a row.
 
     Args:
         cell: A cell, or a list of cells to stack.
@@ -304,8 +312,8 @@ class RNN(OneWayLayer, keras.layers.RNN):
 class LSTM(OneWayLayer, keras.layers.LSTM):
     """`keras.layers.LSTM` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
-    and its extra argument `engine` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
+    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
 
     On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
     `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
@@ -323,8 +331,8 @@ class LSTM(OneWayLayer, keras.layers.LSTM):
 class GRU(OneWayLayer, keras.layers.GRU):
     """`keras.layers.GRU` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
-    and its extra argument `engine` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
+    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
 
     On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
     `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
@@ -340,8 +348,8 @@ class GRU(OneWayLayer, keras.layers.GRU):
 class SimpleRNN(OneWayLayer, keras.layers.SimpleRNN):
     """`keras.layers.SimpleRNN` over the valid steps of each row.
 
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`
-    and its extra argument `engine` as `kv.layers.RNN` does.
+    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
+    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
 
     Examples:
         >>> tuple(kv.layers.SimpleRNN(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)

@@ -190,6 +190,8 @@ def test_reset_state_takes_rows(rows):
             assert_close(column, [4, 1])
         with pytest.raises(ValueError, match="indices below 2"):
             layer.reset_state([2])
+        with pytest.raises(ValueError, match="cannot repeat"):
+            layer.reset_state([1, 1])
         layer.reset_states()
         assert_close(layer(x), 3)
 

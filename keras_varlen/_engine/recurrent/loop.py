@@ -6,6 +6,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.masking import fill, fill_with_valid, select, take_first, take_last
 from keras_varlen._engine.recurrent import constants as _constants
+from keras_varlen._engine.recurrent import segments
 from keras_varlen._engine.recurrent.request import Request
 
 
@@ -13,18 +14,21 @@ def obstacle(request: Request) -> None:
     return None
 
 
-def last_output(outputs: Nest, mask: Tensor, reverse: bool) -> Nest:
+def last_output(outputs: Nest, mask: Tensor, reverse: bool, mirror: Tensor | None) -> Nest:
     """The output of the step that each row took last."""
     take = take_first if reverse else take_last
-    return tree.map_structure(lambda y: take(y, mask), outputs)
+    return tree.map_structure(lambda y: take(y, mask), segments.mirrored(outputs, mirror))
 
 
 def run(request: Request) -> tuple[Nest, Nest]:
     step_with, constants, state = request.step_with, request.constants, request.state
-    mask, reverse = request.mask, request.reverse
+    mask, reverse, mirror = request.mask, request.reverse, request.mirror
+    resets = [] if request.resets is None else [request.resets]
 
     def masked_step(state: Nest, step_inputs: Nest) -> tuple[Nest, Nest]:
-        x, valid = step_inputs
+        valid, (x, *flags) = step_inputs
+        if flags:
+            state = segments.restart(flags[0], request.fresh, state)
         # Whatever a skipped step computes, no gradient may come back from it.
         guarded = tree.map_structure(lambda s: select(valid, s, ops.stop_gradient(s)), state)
         outputs, new_state = step_with(_constants.guarded(constants, valid))(x, guarded)
@@ -43,7 +47,9 @@ def run(request: Request) -> tuple[Nest, Nest]:
     batch, time = ops.shape(mask)
     inputs = tree.map_structure(lambda x: fill_with_valid(x, mask), request.inputs)
     example, variables = request.example, request.root.variables if request.root is not None else []
-    steps = tree.map_structure(to_steps, (inputs, mask))
+    steps = tree.map_structure(to_steps, (mask, segments.mirrored((inputs, *resets), mirror)))
     state, outputs = native.scan(masked_step, state, steps, example, variables)
     outputs = tree.map_structure(from_steps, outputs)
-    return outputs if request.sequences else last_output(outputs, mask, reverse), state
+    if request.sequences:
+        return segments.mirrored(outputs, mirror), state
+    return last_output(outputs, mask, reverse, None), state

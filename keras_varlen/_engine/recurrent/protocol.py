@@ -8,10 +8,17 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from keras_varlen._backend.types import Nest, Size
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import constants as _constants
-from keras_varlen._keras import DropoutRNNCell, compute_output_spec, sublayers
+from keras_varlen._keras import (
+    DropoutRNNCell,
+    compute_output_spec,
+    get_tensor_attr,
+    set_tensor_attr,
+    sublayers,
+)
 
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]
 """Takes one step's inputs and the state to its outputs and the next state."""
@@ -110,7 +117,10 @@ def shapes(nest: Nest) -> Nest:
 
 def initial_state(cell: Any, batch: Size) -> Nest:
     if hasattr(cell, "get_initial_state"):
-        return tree.map_structure(to_tensor, cell.get_initial_state(batch_size=batch))
+        state = tree.map_structure(to_tensor, cell.get_initial_state(batch_size=batch))
+        parts = cell.cells if type(cell) is layers.StackedRNNCells else [cell]
+        is_stock = all(type(c) in KERAS_CELLS and "get_initial_state" not in vars(c) for c in parts)
+        return tree.map_structure(_as_zero_state, state) if is_stock else state
 
     def zeros(size: Any) -> Nest:
         if isinstance(size, list):  # Keras' tracked lists must not become states.
@@ -121,10 +131,21 @@ def initial_state(cell: Any, batch: Size) -> Nest:
             parts = [zeros(s) for s in size]
             return type(size)(*parts) if hasattr(size, "_fields") else tuple(parts)
         shape = (size,) if isinstance(size, int) else tuple(size)
-        return ops.zeros((batch, *shape), cell.compute_dtype)
+        return _as_zero_state(ops.zeros((batch, *shape), cell.compute_dtype))
 
     state = zeros(cell.state_size)
     return state if tree.is_nested(state) else [state]
+
+
+def _as_zero_state(x: Tensor) -> Tensor:
+    if not native.CHANGES_IN_PLACE:
+        set_tensor_attr(x, "_varlen_zero_state", True)
+    return x
+
+
+def is_zero_state(x: Tensor) -> bool:
+    """Whether a tensor of `initial_state` is known to hold zeros, which a reset need not read."""
+    return bool(get_tensor_attr(x, "_varlen_zero_state"))
 
 
 def conform(given: Nest, expected: Nest, name: str) -> Nest:

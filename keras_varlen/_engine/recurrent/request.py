@@ -22,6 +22,7 @@ class Options:
 
     mask: Tensor  # (batch, time), neither of which is 0
     padding: Padding
+    resets: Tensor | None  # (batch, time): the valid steps that a pass enters with a fresh state
     engine: str  # The caller's `engine=`
     use_cudnn: bool | None  # An `LSTM` or `GRU` layer's option, or None for any other caller
     root: keras.Layer | None  # The outermost cell, which holds all variables that a step may use
@@ -34,10 +35,12 @@ class Request(Options):
     cell: Any
     inputs: Nest
     state: Nest
+    fresh: list[Tensor | None]  # The flat state that a reset starts from. None means zeros.
     constants: Nest
     step_with: Callable[[Nest], Step]  # Gives the step function for the constants
     is_wrapped: bool  # Whether that step is more than the cell's own, as under zoneout
-    reverse: bool
+    reverse: bool  # Whether to read whole rows backwards
+    mirror: Tensor | None  # In place of that, the order in which to read a row's segments backwards
     training: bool
     sequences: bool  # False: return each row's last output alone
     is_traced: bool  # Whether the call is part of a graph, and not eager

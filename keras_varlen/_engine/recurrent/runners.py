@@ -4,6 +4,7 @@ A cell made of other cells states once, in `_compose`, how data passes between
 them. The runner that it is handed decides what running one of them means.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,7 +17,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced
 from keras_varlen._engine.recurrent import constants as _constants
-from keras_varlen._engine.recurrent import dispatch, keras_cells, loop, protocol
+from keras_varlen._engine.recurrent import dispatch, keras_cells, loop, protocol, segments
 from keras_varlen._engine.recurrent.protocol import Step
 from keras_varlen._engine.recurrent.request import Options, Request
 from keras_varlen._keras import sublayers
@@ -105,6 +106,7 @@ class Stepper:
     constants: Nest = None
     reverse: bool = False
     sequences: bool = True  # False: an `Unroller` returns the last output alone
+    fresh: Nest = None  # What a reset starts from, structured like the state
 
     def __call__(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         if type(cell) is keras.layers.StackedRNNCells:
@@ -118,8 +120,8 @@ class Stepper:
         """Feeds each cell's outputs to the next."""
         runners = [replace(self, sequences=True)] * (len(cells) - 1) + [self]
         new_states = []
-        for run, cell, state in zip(runners, cells, states, strict=True):
-            inputs, new_state = run(cell, inputs, state)
+        for index, (run, cell, state) in enumerate(zip(runners, cells, states, strict=True)):
+            inputs, new_state = run.part(index)(cell, inputs, state)
             new_states.append(new_state)
         return inputs, new_states
 
@@ -180,6 +182,14 @@ class Stepper:
         """Lets a value of one step broadcast against the inputs."""
         return x
 
+    def part(self, index: int) -> Self:
+        """The runner for an entry of the state."""
+        return self.for_state(lambda state: state[index])
+
+    def for_state(self, select: Callable[[Nest], Nest]) -> Self:
+        """The runner for what `select` takes from the state."""
+        return self if self.fresh is None else replace(self, fresh=select(self.fresh))
+
     def wrapping(self, wrapper: Wrapper) -> Self:
         return replace(self, wrappers=(wrapper, *self.wrappers))
 
@@ -204,6 +214,19 @@ class Unroller(Stepper):
     """Runs cells on `(batch, time, ...)` inputs, whose padding may hold anything."""
 
     options: Options
+
+    @property
+    def _reverses_rows(self) -> bool:
+        return self.reverse and self.options.resets is None
+
+    @functools.cached_property
+    def _mirror(self) -> Tensor | None:
+        resets = self.options.resets
+        return (
+            segments.mirror(resets, self.options.mask)
+            if self.reverse and resets is not None
+            else None
+        )
 
     def _recur(
         self,
@@ -243,15 +266,19 @@ class Unroller(Stepper):
         state: Nest,
     ) -> Request:
         return Request(
-            **vars(self.options),
+            **vars(
+                replace(self.options, resets=segments.mirrored(self.options.resets, self._mirror))
+            ),
             cell=owner,
             inputs=inputs,
             state=state,
+            fresh=tree.flatten(self.fresh),
             constants=constants,
             step_with=step_with,
             is_traced=dispatch.is_listening() or any(map(is_traced, tree.flatten(inputs))),
             is_wrapped=bool(self.wrappers),
-            reverse=self.reverse,
+            reverse=self._reverses_rows,
+            mirror=self._mirror,
             training=self.training,
             sequences=self.sequences,
         )
@@ -271,7 +298,9 @@ class Unroller(Stepper):
                 return cell._compose(self, inputs, state)
             outputs, state = cell._compose(replace(self, sequences=True), inputs, state)
         if not self.sequences:
-            outputs = loop.last_output(outputs, self.options.mask, self.reverse)
+            outputs = loop.last_output(
+                outputs, self.options.mask, self._reverses_rows, self._mirror
+            )
         return outputs, state
 
     def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:

@@ -13,7 +13,7 @@ from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine.recurrent import constants as _constants
-from keras_varlen._engine.recurrent import dispatch, protocol
+from keras_varlen._engine.recurrent import dispatch, protocol, segments
 from keras_varlen._engine.recurrent.request import Options, Padding
 from keras_varlen._engine.recurrent.runners import (
     Unroller,
@@ -44,6 +44,7 @@ def unroll(
     training: bool | None = None,
     engine: str = "auto",
     constants: Nest = None,
+    resets: Tensor | None = None,
 ) -> tuple[Nest, Nest]:
     """Runs a recurrent cell over the valid steps of each row.
 
@@ -58,7 +59,7 @@ def unroll(
             `cell.get_initial_state`, which is the default.
         reverse: Whether to read each row from its last valid step to its first. Outputs stay
             aligned with the inputs.
-        time_major: Whether `inputs`, `mask` and the outputs have time on axis 0.
+        time_major: Whether `inputs`, `mask`, `resets` and the outputs have time on axis 0.
         training: Whether dropout is on. The default is that of the calling layer.
         engine: What runs the loop over time. `"fused"` is XLA code that skips padding, and
             takes most cells. `"vendor"` is cuDNN's or PyTorch's LSTM and GRU. `"loop"` takes
@@ -67,6 +68,10 @@ def unroll(
         constants: Tensors of shape `(batch, ...)`, in any nesting, that every step of a row
             sees. Each cell whose `call` has a `constants` parameter receives them, also if it
             is inside another cell.
+        resets: Booleans shaped like `mask`. A true valid step is the first of a new sequence,
+            which starts from `cell.get_initial_state`. In either direction, each such segment
+            gets the results that it would get alone. `initial_state` serves the steps before a
+            row's first reset, and the final state is that of its last segment.
 
     Returns:
         The pair `(outputs, state)`. The outputs are zero at padded steps and, unless
@@ -80,7 +85,7 @@ def unroll(
         ((2, 3, 4), (2, 4))
     """
     protocol.check_cell(cell)
-    for x in tree.flatten((inputs, valid_length, mask, initial_state, constants)):
+    for x in tree.flatten((inputs, valid_length, mask, initial_state, constants, resets)):
         if isinstance(x, keras.KerasTensor):
             raise TypeError(
                 "`unroll` received a symbolic tensor, but a functional model is made of "
@@ -91,17 +96,18 @@ def unroll(
     attached = None if time_major else _lengths.one_mask(tree.map_structure(get_mask, inputs))
     inputs = tree.map_structure(to_tensor, inputs)
     check_inputs(inputs)
+    resets = None if resets is None else segments.as_flags(resets)
     if time_major:
         inputs = tree.map_structure(_swap, inputs)
-        mask = None if mask is None else _swap(to_tensor(mask))
+        mask, resets = (x if x is None else _swap(to_tensor(x)) for x in (mask, resets))
     direction = Direction(cell, initial_state, reverse, engine)
     if is_reading():
         given = next((each for each in (valid_length, mask, attached) if each is not None), None)
-        outputs, state, mask = _stand_ins(direction, inputs, given, constants)
+        outputs, state, mask = _stand_ins(direction, inputs, given, constants, resets)
     else:
         mask = _lengths.choose_mask(tree.flatten(inputs)[0], valid_length, mask, attached)
         training = call_context_training() if training is None else training
-        [(outputs, state)] = run([direction], inputs, mask, training, constants)
+        [(outputs, state)] = run([direction], inputs, mask, training, constants, resets)
     if time_major:
         return tree.map_structure(_swap, outputs), state
     for y in tree.flatten(outputs):
@@ -139,6 +145,7 @@ def run(
     mask: Tensor | None,
     training: bool | None,
     constants: Nest = None,
+    resets: Tensor | None = None,
 ) -> list[tuple[Nest, Nest]]:
     """`unroll` on checked, batch-major tensors, in one direction or in two."""
     first = tree.flatten(inputs)[0]
@@ -152,27 +159,37 @@ def run(
         protocol.build(each.cell, protocol.step_shape(protocol.shapes(inputs)))
         if is_masked:
             _refuse_batch_totals(each.cell, training)
-    states = [_start(each, batch) for each in directions]
+    own = [protocol.initial_state(cell, batch) for cell in cells]
+    states = list(map(_start, directions, own))
+    fresh = [None] * len(cells) if resets is None else list(map(segments.fresh_state, own, states))
     is_prefix = mask is None or masking.prefix_lengths(mask) is not None
     padding: Padding = "right" if is_prefix else "anywhere"
     if mask is None:
         mask = masking.full_mask(first)
         padding = "none" if masking.never_empty(mask) is mask else padding
+    if resets is not None:
+        resets = segments.valid_flags(resets, mask)
 
-    def runner(each: Direction) -> Unroller:
+    def runner(each: Direction, fresh: Nest = None) -> Unroller:
         options = Options(
-            mask=mask, padding=padding, engine=each.engine, use_cudnn=each.use_cudnn, root=each.cell
+            mask=mask,
+            padding=padding,
+            resets=resets,
+            engine=each.engine,
+            use_cudnn=each.use_cudnn,
+            root=each.cell,
         )
         return Unroller(
             reverse=each.reverse,
             training=bool(training),
             sequences=each.sequences,
             constants=constants,
+            fresh=fresh,
             options=options,
         )
 
     def results() -> list[tuple[Nest, Nest]]:
-        one, *other = map(runner, directions)
+        one, *other = map(runner, directions, fresh)
         with contextlib.ExitStack() as stack:
             for part in (part for cell in cells if is_masked for part in sublayers(cell)):
                 stack.enter_context(hooks.added_loss(part, _refuse_added_loss))
@@ -186,7 +203,11 @@ def run(
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
     inputs, mask = tree.map_structure(masking.never_empty, (inputs, mask))
-    states = tree.map_structure(lambda s: masking.extend(s, masking.shortfall(batch), 0), states)
+    resets = None if resets is None else masking.never_empty(resets)
+    states, fresh = tree.map_structure(
+        lambda s: s if s is None else masking.extend(s, masking.shortfall(batch), 0),
+        (states, fresh),
+    )
     if constants is not None:
         constants = _constants.for_loop(constants, mask)
     return [
@@ -199,7 +220,7 @@ def run(
 
 
 def _stand_ins(
-    direction: Direction, inputs: Nest, given: Tensor | None, constants: Nest
+    direction: Direction, inputs: Nest, given: Tensor | None, constants: Nest, resets: Tensor | None
 ) -> tuple[Nest, Nest, Tensor | None]:
     """The outputs, the state and the mask, for the reader. `given` holds lengths or a mask."""
     cell, lead = direction.cell, tuple(tree.flatten(inputs)[0].shape[:2])
@@ -207,9 +228,10 @@ def _stand_ins(
         if constants is not None:
             prepare_constants(cell, constants)
         step = protocol.output_spec(cell, protocol.step_shape(protocol.shapes(inputs)))
-        state = _start(direction, lead[0])
+        state = _start(direction, protocol.initial_state(cell, lead[0]))
     outputs = tree.map_structure(lambda y: keras.KerasTensor(lead + y.shape[1:], y.dtype), step)
-    operands, is_told = (inputs, given, direction.initial_state, constants), given is not None
+    operands = inputs, given, direction.initial_state, constants, resets
+    is_told = given is not None
     is_causal = not (direction.reverse or cell_that_looks_ahead(cell))
     if given is not None and tuple(given.shape) != lead:
         given = stand_in(keras.KerasTensor(lead, "bool"), ops.reshape(given, (-1,)), is_zeroed=True)
@@ -237,11 +259,10 @@ def _refuse_added_loss(layer: keras.Layer, *_: Any, **__: Any) -> None:
     )
 
 
-def _start(direction: Direction, batch: Size) -> Nest:
-    state = protocol.initial_state(direction.cell, batch)
+def _start(direction: Direction, own: Nest) -> Nest:
     if direction.initial_state is None:
-        return state
-    return protocol.conform(direction.initial_state, state, "`initial_state`")
+        return own
+    return protocol.conform(direction.initial_state, own, "`initial_state`")
 
 
 def _cropped(nest: Nest, sizes: tuple[Size, ...]) -> Nest:

@@ -17,6 +17,8 @@ from keras_varlen._engine.recurrent.request import Request
 
 def obstacle(request: Request) -> str | None:
     cell, vendor = request.cell, vendors.current()
+    if request.resets is not None:
+        return "the vendor's kernel has no resets"
     if found := keras_cells.obstacle(request) or vendor.obstacle(cell):
         return found
     if keras_cells.drops(request, cell.recurrent_dropout):

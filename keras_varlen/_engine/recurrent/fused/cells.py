@@ -27,7 +27,8 @@ def read(request: Request) -> tuple[Form, Operands]:
     masks, recurrent_masks = keras_cells.dropout_masks(request, x, state[0])
     dropout = masks, *(recurrent_masks[a:b] for a, b in parts)
     form = Form(rules, tuple(map(len, dropout)), len(bias), request.sequences)
-    return form, Operands((x,), state, tuple(itertools.chain(*dropout)), variables)
+    flags = () if request.resets is None else (ops.expand_dims(request.resets, 2),)
+    return form, Operands((x, *flags), state, tuple(itertools.chain(*dropout)), variables)
 
 
 def _equations(cell: Any) -> equations.Equations:

@@ -46,7 +46,8 @@ def run_both(first: Request, second: Request) -> list[tuple[Nest, Nest]]:
         return [_run([request], *each)[0] for request, each in zip(requests, read, strict=True)]
     state, rows = (tuple(map(_join, a[part], b[part])) for part in (1, 2))
     variables = tuple(ops.stack(pair) for pair in zip(a.variables, b.variables, strict=True))
-    return _run(requests, form, Operands(a.x, state, rows, variables))
+    resets = (ops.concatenate(pair, axis=2) for pair in zip(a.x[1:], b.x[1:], strict=True))
+    return _run(requests, form, Operands((a.x[0], *resets), state, rows, variables))
 
 
 def _run(directions: list[Request], form: Form, operands: Operands) -> list[tuple[Nest, Nest]]:

@@ -16,7 +16,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed
 from keras_varlen._engine.recurrent.fused.slots import Tensors
 
-Linear = Projection | Transposed
+Linear = Callable[[Tensor], Tensor] | Projection | Transposed
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeVar
 
 from keras import ops
 
-from keras_varlen._backend import xla
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core import masking
 from keras_varlen._engine.recurrent.fused.equations import Equations
 from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed, by_direction
 from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
@@ -25,7 +26,8 @@ class Form(NamedTuple):
     """All that shapes a cell's traced code, but for its sizes.
 
     The operands' `variables` are the input's kernel, the parts of the recurrent one, and the
-    biases. Their `rows` are the dropout masks of each kernel in turn.
+    biases. Their `rows` are the dropout masks of each kernel in turn. Their `x` are the input and,
+    if the call has any, the resets, with a column for each direction.
     """
 
     equations: Equations
@@ -57,8 +59,8 @@ class Kernels(Recurrence):
         lanes = ops.shape(chunk.busy)[1]
         bias = tuple(b if len(b.shape) == 1 else _for_each_lane(b, lanes) for b in bias)
         like = (*like, *(self.saved_like(operands.state) if saves else ()))
-        projected = _for(chunk, first)(operands.x[0])
-        return self._ahead[saves]((recurrent, bias), chunk, projected, operands.state, like, ())[:2]
+        inputs = _for(chunk, first)(operands.x[0]), tuple(map(_own_column, operands.x[1:]))
+        return self._ahead[saves]((recurrent, bias), chunk, inputs, operands.state, like, ())[:2]
 
     def backward(self, operands: Operands) -> ChunkGradient:
         rules, (projections, bias) = self._rules, self._weights(operands)
@@ -68,7 +70,8 @@ class Kernels(Recurrence):
             chunk: Slots, x: Tensors, saved: Tensors, d_outputs: Tensors, d_table: Tensors
         ) -> Operands:
             state, gates = saved[: rules.states], saved[rules.states :]
-            like, inputs = self.saved_like(d_table)[rules.states :], (state, gates, d_outputs)
+            like = self.saved_like(d_table)[rules.states :]
+            inputs = state, gates, d_outputs, tuple(map(_own_column, x[1:]))
             d_table, d_gates, _ = self._back(recurrent, chunk, inputs, d_table, like, ())
             d_projected = rules.input_gradient(d_gates)
             products = [(x[0], d_projected), *rules.products(gates, d_gates, state[0])]
@@ -91,11 +94,15 @@ class Kernels(Recurrence):
         return projections, operands.variables[len(counts) :]
 
     def _step(
-        self, saves: bool, shared: Nest, lanes: Slots, projected: Tensor, state: Tensors
+        self, saves: bool, shared: Nest, lanes: Slots, inputs: Nest, state: Tensors
     ) -> tuple[Tensors, Tensors, Tensors]:
         recurrent, bias = [_for(lanes, p) for p in shared[0]], shared[1]
+        (projected, resets), h = inputs, state[0]
+        # A reset clears the product with `h`, since clearing `h` first would be another launch.
+        products = [lambda h, p=p: _cleared(resets, p(h)) for p in recurrent]
+        state = tuple(_cleared(resets, s) for s in state)
         # Added here, the bias costs no pass of its own over the chunk.
-        gates = self._rules.gates(sum(bias[:1], projected), state[0], recurrent, bias[1:])
+        gates = self._rules.gates(sum(bias[:1], projected), h, products, bias[1:])
         new, _ = lanes.settle(self._rules.update(gates, state), state)
         results = (*new[: self._form.sequences], *((*state, *gates) if saves else ()))
         return new, tuple(map(lanes.or_zero, results)), ()
@@ -103,14 +110,28 @@ class Kernels(Recurrence):
     def _step_back(
         self, transposed: Nest, lanes: Slots, inputs: Nest, d_new: Tensors
     ) -> tuple[Tensors, Tensors, Tensors]:
-        state, gates, d_outputs = inputs
+        state, gates, d_outputs, resets = inputs
         d_results = sum(d_outputs, d_new[0]), *d_new[1:]
         d_gates, d_state = xla.vjp(self._rules.update, (gates, state), d_results)
         d_state, d_gates = lanes.settle(d_state, d_new, *d_gates)
         d_gates, d_h = self._rules.backward(
             gates, d_gates, state[0], [_for(lanes, t) for t in transposed]
         )
-        return (d_state[0] + d_h, *d_state[1:]), d_gates, ()
+        d_state = d_state[0] + d_h, *d_state[1:]
+        return tuple(_cleared(resets, d) for d in d_state), d_gates, ()
+
+
+def _own_column(resets: Tensor) -> Tensor:
+    """For each slot of a chunk, the flag of its lane's direction."""
+    if resets.shape[2] == 1:
+        return resets
+    first, second = ops.split(resets, 2, axis=1)
+    return ops.concatenate([first[:, :, :1], second[:, :, 1:]], axis=1)
+
+
+def _cleared(resets: Tensors, x: Tensor) -> Tensor:
+    """Zeros in the lanes that start a new sequence, if there are `resets`."""
+    return native.where(resets[0], masking.constant(None, x), x) if resets else x
 
 
 def _for(slots: Slots, projection: _P) -> _P:

@@ -19,6 +19,8 @@ from keras_varlen._engine.recurrent.request import Request
 def obstacle(request: Request) -> str | None:
     if found := keras_cells.obstacle(request):
         return found
+    if request.resets is not None:
+        return "it has no resets"
     rates = request.cell.dropout, request.cell.recurrent_dropout
     return "it has no dropout" if any(keras_cells.drops(request, rate) for rate in rates) else None
 

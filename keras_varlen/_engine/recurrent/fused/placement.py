@@ -28,7 +28,12 @@ def layout_for(mask: Tensor) -> Layout:
 
 
 def batch_of(*directions: Request) -> Batch:
-    return batch(directions[0].mask, [each.reverse for each in directions], _full(directions[0]))
+    mask, mirrors = directions[0].mask, [each.mirror for each in directions]
+    plain = batch(mask, [each.reverse for each in directions], _full(directions[0]))
+    if all(mirror is None for mirror in mirrors):
+        return plain
+    same = ops.broadcast_to(ops.arange(ops.shape(mask)[1], dtype="int32"), ops.shape(mask))
+    return plain._replace(mirrors=tuple(same if m is None else m for m in mirrors))
 
 
 def batch(mask: Tensor, reverse: list[bool], full: int = 0) -> Batch:

@@ -22,7 +22,7 @@ ChunkGradient = Callable[[Slots, Tensors, Tensors, Tensors, Tensors], Operands]
 it, the gradients of the float operands."""
 
 # How many leading axes of each argument of a pass may change without a new trace
-_FREE = Operands._make((2, 1, 1, 0)), Batch(2, 0, 0), 0
+_FREE = Operands._make((2, 1, 1, 0)), Batch._make((2, 0, 0, 2)), 0
 
 
 class Layout(Protocol):

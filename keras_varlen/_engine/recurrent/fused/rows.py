@@ -20,6 +20,7 @@ from keras_varlen._core.sums import add_to
 from keras_varlen._engine.recurrent.fused import slots
 from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
 from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+from keras_varlen._engine.recurrent.segments import mirrored
 
 _GROUP = 16
 # Straight-line code needs no counter and no copies, but compiles slowly, so a group takes turns.
@@ -137,6 +138,7 @@ class _Span:
     def __init__(self, layout: Rows, batch: Batch) -> None:
         self._mask, (self._size, time) = batch.mask, ops.shape(batch.mask)
         self.directions, self._lanes = batch.reverse.shape[0], slots.table_rows(batch)
+        self._mirrors = batch.mirrors or (None,) * self.directions
         step = ops.arange(time, dtype="int32")
         last = ops.max(ops.where(batch.mask, step, 0))
         first = ops.min(ops.where(batch.mask, step, last))
@@ -156,17 +158,19 @@ class _Span:
     def put(self, values: Tensor) -> list[Tensor]:
         """A padded batch for each direction."""
 
-        def padded(own: Tensor, place: Tensor) -> Tensor:
+        def padded(own: Tensor, place: Tensor, mirror: Tensor | None) -> Tensor:
             own = masking.crop(ops.swapaxes(xla.take_rows(own, place), 0, 1), (self._size,))
-            return masking.fill(own, self._mask)
+            return masking.fill(mirrored(own, mirror), self._mask)
 
         parts = ops.split(values, self.directions, axis=1)
-        return list(map(padded, parts, ops.unstack(self._place, self.directions)))
+        return list(map(padded, parts, ops.unstack(self._place, self.directions), self._mirrors))
 
     def _gather(self, parts: list[Tensor]) -> Tensor:
-        def lanes(x: Tensor, source: Tensor) -> Tensor:
-            x = xla.take_rows(ops.swapaxes(x, 0, 1), source)
+        def lanes(x: Tensor, source: Tensor, mirror: Tensor | None) -> Tensor:
+            x = xla.take_rows(ops.swapaxes(mirrored(x, mirror), 0, 1), source)
             return x if xla.shapes_are_static() else masking.extend(x, self._lanes - self._size)
 
         sources = ops.unstack(self._source, self.directions)
-        return ops.concatenate(list(map(lanes, parts * self.directions, sources)), axis=1)
+        return ops.concatenate(
+            list(map(lanes, parts * self.directions, sources, self._mirrors)), axis=1
+        )

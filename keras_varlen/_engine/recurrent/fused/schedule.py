@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_varlen._backend import xla
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, power_of_two, table_rows
@@ -77,6 +77,8 @@ def plan(batch: Batch, operands: Operands, lanes: Size) -> Schedule:
     count = masking.running_count(mask)
     length = count[:, -1:]  # (batch, 1)
     order = ops.where(batch.reverse, length - count, count - 1)  # Of each step within its row
+    for mirror in batch.mirrors:
+        order = native.take_steps(order, mirror)
 
     steps = _steps(length, lanes)
     slots = _clip(_CHUNK_VALUES // _width(operands), _MIN_CHUNK_SLOTS, _MAX_CHUNK_SLOTS)

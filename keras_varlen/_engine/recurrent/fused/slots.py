@@ -35,6 +35,8 @@ class Batch(NamedTuple):
     # A flag for each direction. With two, the table holds the rows of one and then the other.
     reverse: Tensor
     full: Tensor  # The rows of a full batch, if this may be the short one of an epoch, or else 0
+    # For each direction, the step to read in the place of each step. Empty if none differs.
+    mirrors: Tensors = ()
 
 
 class Slots(NamedTuple):

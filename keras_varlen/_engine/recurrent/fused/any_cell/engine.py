@@ -10,13 +10,14 @@ from keras_varlen._backend import target, xla
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, is_float, replaced
-from keras_varlen._engine.recurrent import loop
+from keras_varlen._engine.recurrent import loop, segments
 from keras_varlen._engine.recurrent.fused import placement
 from keras_varlen._engine.recurrent.fused.any_cell import probe
 from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.recurrent.fused.any_cell.step import PureStep
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
 from keras_varlen._engine.recurrent.fused.slots import Operands, sized
+from keras_varlen._engine.recurrent.protocol import Step
 from keras_varlen._engine.recurrent.request import Request
 from keras_varlen._keras import session_cache
 
@@ -25,16 +26,17 @@ class _Ready(NamedTuple):
     kernels: Kernels
     operands: Operands
     seeds: list[Any]
+    request: Request  # With its resets inside the step
 
 
 def obstacle(request: Request) -> str | None:
-    found = request.notes[__name__] = _caution(request) or _examine(request)
+    found = request.notes[__name__] = _caution(request) or _examine(_with_resets_in_step(request))
     return found if isinstance(found, str) else None
 
 
 def run(request: Request) -> tuple[Nest, Nest]:
-    (kernels, operands, seeds), (batch, time) = request.notes[__name__], ops.shape(request.mask)
-    examples = tree.flatten(request.example)
+    kernels, operands, seeds, request = request.notes.pop(__name__)
+    examples, (batch, time) = tree.flatten(request.example), ops.shape(request.mask)
     like = tuple(sized(math.prod(ops.shape(y)[1:]), y.dtype) for y in examples)
     reference = None if kernels.is_noisy else _on_the_loop(kernels, request)
     outputs, state = kernels(Fixed(operands, placement.batch_of(request), like), reference)
@@ -48,7 +50,7 @@ def run(request: Request) -> tuple[Nest, Nest]:
         request.state, [ops.reshape(s, ops.shape(old)) for s, old in pairs]
     )
     if not request.sequences:
-        outputs = loop.last_output(outputs, request.mask, request.reverse)
+        outputs = loop.last_output(outputs, request.mask, request.reverse, request.mirror)
     return outputs, state
 
 
@@ -63,6 +65,28 @@ def _caution(request: Request) -> str | None:
     if xla.may_shard():
         return "its gradient would gather the rows of all devices"
     return None
+
+
+def _with_resets_in_step(request: Request) -> Request:
+    """The same request, whose step takes the flags as an input and the fresh state as constants."""
+    if request.resets is None:
+        return request
+    step_with, count = request.step_with, len(request.fresh)  # The step outlives the request.
+
+    def restarting(values: Nest) -> Step:
+        given, fresh = values if values else ([], dict[int, Nest]())
+        step, flat = step_with(given[0] if given else None), [fresh.get(i) for i in range(count)]
+        return lambda x, state: step(x[0], segments.restart(x[1], flat, state))
+
+    given = [] if request.constants is None else [request.constants]
+    fresh = {index: s for index, s in enumerate(request.fresh) if s is not None}
+    return replace(
+        request,
+        inputs=(request.inputs, request.resets),
+        constants=(given, fresh) if given or fresh else None,
+        step_with=restarting,
+        resets=None,
+    )
 
 
 def _examine(request: Request) -> _Ready | str:
@@ -87,7 +111,7 @@ def _examine(request: Request) -> _Ready | str:
     floats, seeds = step.differentiable(operands), examined.effects.seeds
     key = _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds))
     return _refusal(key) or _Ready(
-        _kernels(key, placement.layout_for(request.mask)), operands, seeds
+        _kernels(key, placement.layout_for(request.mask)), operands, seeds, request
     )
 
 
@@ -126,6 +150,7 @@ def _on_the_loop(kernels: Kernels, request: Request) -> Any:
             return lambda x, state: kernels.step(Operands(x, state, rows or (), variables), 0)[:2]
 
         changes = {"inputs": x, "state": state, "constants": rows or None, "mask": fixed.batch.mask}
+        changes["mirror"] = next(iter(fixed.batch.mirrors), None)
         return loop.run(replace(request, **changes, step_with=step_with, sequences=True, root=None))
 
     return function
