@@ -131,6 +131,12 @@ class RecurrentLayer(SequenceLayer):
             constants = prepare_constants(layer.cell, constants)
         return constants
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """Keras leaves the state out, so on JAX it would not pass from one batch to the next."""
+        states = tree.flatten([layer.states or [] for layer in self._directions()])
+        return list({id(v): v for v in (*super().variables, *states)}.values())
+
     def reset_states(self, rows: Any = None) -> None:
         """Keras' other name for `reset_state`."""
         if rows is None:

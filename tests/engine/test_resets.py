@@ -179,12 +179,13 @@ def test_the_last_output_is_that_of_the_last_segment(stack):
     assert_close(run(go_backwards=True, return_sequences=True)[0, :, 0], [8, 12, 2, 3, 0])
 
 
+@pytest.mark.portable
 def test_a_stateful_layer_carries_the_last_segment_over():
-    layer = layers.Bidirectional(layers.RNN(SumCell(), stateful=True, return_sequences=True))
-    x = np.array([[[1], [2]]], "float32")
-    assert_close(layer(x, resets=[[False, True]]), [[[1, 1], [2, 2]]])
-    assert_close(layer(x, resets=[[False, False]]), [[[3, 5], [5, 4]]])
-    assert_close(layer(x, resets=[[True, False]]), [[[1, 3], [3, 2]]])
+    layer = layers.Bidirectional(keras.layers.RNN(SumCell(), stateful=True, return_sequences=True))
+    x, resets = keras.Input(batch_shape=(1, 2, 1)), keras.Input(batch_shape=(1, 2), dtype="bool")
+    model, x = keras.Model([x, resets], layer(x, resets=resets)), np.tile([[1.0], [2]], (3, 1, 1))
+    y = model.predict([x, np.array([[0, 1], [0, 0], [1, 0]], bool)], batch_size=1, verbose=0)
+    assert_close(y, [[[1, 1], [2, 2]], [[3, 5], [5, 4]], [[1, 3], [3, 2]]])
 
 
 def test_a_convolutional_lstm():

@@ -108,13 +108,23 @@ def test_stateful_rows_advance_by_their_own_lengths():
 @pytest.mark.portable
 @pytest.mark.oldest
 def test_stateful_training_matches_keras():
-    x, weights = np.stack(sequences([4] * 4)), []
-    for layer in twins(lambda m: m.LSTM(3, stateful=True), (2, 4, 3)):
-        model = keras.Sequential([keras.Input(batch_shape=(2, 4, 3)), layer])
-        model.compile("sgd", "mse")
-        model.fit(x, x[:, 0], batch_size=2, shuffle=False, verbose=0)
-        weights.append([*layer.get_weights(), *(host(v.value) for v in layer.states)])
-    assert_close(*weights)
+    x, layer = np.stack(sequences([4] * 4)), kv.layers.LSTM(3, stateful=True)
+    model = keras.Sequential([keras.Input(batch_shape=(2, 4, 3)), layer])
+    # On JAX, Keras' own stateful layer loses its state between batches, so this one is handed it.
+    stock, inputs = (
+        keras.layers.LSTM(3, return_state=True),
+        [keras.Input(s) for s in ((4, 3), (3,), (3,))],
+    )
+    by_hand = keras.Model(inputs, stock(inputs[0], initial_state=inputs[1:])[0])
+    stock.set_weights(layer.get_weights())
+    for each in (model, by_hand):
+        each.compile("sgd", "mse")
+    model.fit(x, x[:, 0], batch_size=2, shuffle=False, verbose=0)
+    state = [np.zeros((2, 3), "float32")] * 2
+    for batch in np.split(x, 2):
+        given, state = state, host(list(stock(batch, initial_state=state)[1:]))
+        by_hand.train_on_batch([batch, *given], batch[:, 0])
+    assert_close([v.value for v in (*layer.weights, *layer.states)], [*stock.get_weights(), *state])
 
 
 @pytest.mark.parametrize(
