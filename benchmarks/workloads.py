@@ -15,19 +15,20 @@ class Workload:
     median: float  # Of the log-normal lengths
     sigma: float | None  # None: uniform lengths instead
     width: int | None = None  # Padded width, if more than `time`
+    shortest: int = 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.batch, self.width or self.time, self.features
 
     def lengths(self, rng: np.random.Generator) -> np.ndarray:
-        """New lengths from 1 to `time`, with one row at full length."""
+        """New lengths from `shortest` to `time`, with one row at full length."""
         if self.sigma is None:
-            lengths = rng.integers(1, self.time + 1, self.batch)
+            lengths = rng.integers(self.shortest, self.time + 1, self.batch)
         else:
             lengths = np.rint(rng.lognormal(np.log(self.median), self.sigma, self.batch))
         lengths[rng.integers(self.batch)] = self.time
-        return lengths.clip(1, self.time).astype("int32")
+        return lengths.clip(self.shortest, self.time).astype("int32")
 
 
 MAIN = [
@@ -49,6 +50,7 @@ OTHER = [
 LARGE = Workload("large", 256, 128, 1024, 1024, 24, 0.7)
 BERT = Workload("BERT", 64, 512, 768, 768, 110, 0.7)
 ONE_ROW = Workload("one row", 1, 100, 40, 96, 100, 0)
+SPEECH = Workload("speech", 16, 400, 80, 256, 350, None, shortest=300)  # One bucket
 TINY = Workload("tiny", 4, 6, 8, 8, 3, 0.7)
 # For a Transformer block, whose features are its units
 BLOCKS = [
@@ -58,4 +60,4 @@ BLOCKS = [
     Workload("short", 256, 24, 128, 128, 7, 0.3),
     Workload("uniform", 48, 100, 192, 192, 50, None),
 ]
-BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, BERT, ONE_ROW, TINY)}
+BY_NAME = {w.name: w for w in (*MAIN, *OTHER, LARGE, BERT, ONE_ROW, SPEECH, TINY)}

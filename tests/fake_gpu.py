@@ -9,6 +9,7 @@ from unittest import mock
 
 import keras
 
+from keras_varlen._engine.labelling import alignments
 from keras_varlen._engine.recurrent.fused import rows
 
 RUBBISH = 777.0
@@ -20,8 +21,9 @@ def fake_gpu(group=GROUP):
     """Yields a list that gains an entry for each call, or trace, of cuDNN."""
     calls = []
     patches = {"tensorflow": _on_tensorflow, "jax": _on_jax}[keras.backend.backend()](calls)
+    sizes = [(rows, "_GROUP", group), (alignments, "_UNROLLED", group)] if group else []
     with contextlib.ExitStack() as stack:
-        for owner, name, value in (*patches, (rows, "_GROUP", group or rows._GROUP)):
+        for owner, name, value in (*patches, *sizes):
             stack.enter_context(mock.patch.object(owner, name, value))
         yield calls
 

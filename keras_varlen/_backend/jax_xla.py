@@ -95,6 +95,18 @@ def _differentiable(
     return ahead, back
 
 
+def with_slope(
+    both: Callable[..., Nest], reference: Callable[..., Tensor], x: Tensor, given: Nest
+) -> Tensor:
+    def rule(args: Nest, tangents: Nest) -> tuple[Tensor, Tensor]:
+        result, slope = both(*args)
+        return result, jnp.sum(slope * tangents[0], tuple(range(1, slope.ndim)))
+
+    call = jax.custom_jvp(lambda x, given: both(x, given)[0])  # It keeps forward mode.
+    call.defjvp(rule)
+    return call(x, given)
+
+
 def vjp(function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest) -> Nest:
     return jax.vjp(function, *args)[1](d_result)
 

@@ -234,6 +234,16 @@ class Xla(Protocol):
         is a `reference` to take it from: the same as `primal`, under autodiff.
         """
 
+    def with_slope(
+        self, both: Callable[..., Nest], reference: Callable[..., Tensor], x: Tensor, given: Nest, /
+    ) -> Tensor:
+        """A number for each row of `x`, where `both(x, given)` returns those and their gradients.
+
+        It must be called in a graph, which drops the gradients if nothing uses them. For higher
+        derivatives, JAX differentiates `both`, so its loops need fixed counts there. TensorFlow
+        differentiates `reference`, which returns only the numbers.
+        """
+
     def vjp(self, function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest, /) -> Nest:
         """The gradients for `args` of `function(*args)`, given that of its result."""
 

@@ -136,6 +136,44 @@ def with_gradient(
     return call
 
 
+def with_slope(
+    both: Callable[..., Nest], reference: Callable[..., Tensor], x: Tensor, given: Nest
+) -> Tensor:
+    def gradient(d_result: Tensor) -> list[Tensor]:
+        return [slope * tf.reshape(d_result, [-1, *[1] * (x.shape.rank - 1)])]
+
+    def by_autodiff(given: Nest, x: Tensor) -> list[Tensor]:
+        return tf.gradients(reference(x, given), x)
+
+    with record.stop_recording():
+        result, slope = both(tf.stop_gradient(x), given)
+    [slope] = _derived_as(by_autodiff, [tf.ensure_shape(slope, x.shape)], given, [x])
+    return _attach(gradient, [result], [x])[0]
+
+
+def _derived_as(
+    function: Callable[..., list[Tensor]], results: list[Tensor], given: Nest, args: list[Tensor]
+) -> list[Tensor]:
+    """`results`, with the derivatives of every order that `function(given, *args)` has for `args`.
+
+    Each order is traced anew, since a tape misses what `tf.gradients` adds to a loop.
+    """
+
+    def transposed(given: Nest, *both: Tensor) -> list[Tensor]:
+        return list(vjp(functools.partial(function, given), both[: len(args)], both[len(args) :]))
+
+    def gradient(*d_results: Tensor) -> list[Tensor]:
+        # A gradient may have a graph of its own, and the next order can read only that one.
+        own, both = tf.nest.map_structure(tf.identity, (given, [*args, *d_results]))
+        with record.stop_recording():
+            # XLA fails on a constant that enters the second derivative of a loop.
+            hidden = barrier((own, both)) if shapes_are_static() else (own, both)
+            found = transposed(hidden[0], *map(tf.stop_gradient, hidden[1]))
+        return _derived_as(transposed, found, own, both)
+
+    return _attach(gradient, results, args)
+
+
 def _attach(
     gradient: Callable[..., list[Tensor]], results: list[Tensor], sources: list[Tensor]
 ) -> list[Tensor]:

@@ -96,7 +96,7 @@ def on_the_cpu(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", marked(MODELS, jax=["Bidirectional"]))
+@pytest.mark.parametrize("name", marked(MODELS, jax=["Bidirectional", "CTC"]))
 def test_fit_gives_the_cpus_losses(name):
     expected = on_the_cpu(name)
     with fake_gpu() as cudnn_calls:
@@ -146,13 +146,17 @@ def test_no_step_waits_for_the_host(name, jit_compile):
         graph = traced_step(model, {"CRF": TAGS, "CTC": LABELS}.get(name, ROWS), jit_compile).graph
     # Forward and backward for each cell, whose two directions share a loop. The CRF has two more
     # for its marginals, and two to decode.
-    assert step_loops(graph) == [GROUP] * {"stack": 4, "CRF": 6}.get(name, 2)
+    if name == "CTC":  # Each pass loops over chunks, whose steps are a compiled loop.
+        assert (len(step_loops(graph)), len(list(loops_outside_xla(graph)))) == (4, 2)
+    else:
+        assert step_loops(graph) == [GROUP] * {"stack": 4, "CRF": 6}.get(name, 2)
     assert jit_compile or not any(map(waits, loops_outside_xla(graph)))
 
 
 @pytest.mark.tensorflow
 def test_a_loop_under_autodiff_does_wait():
-    graph = traced_step(compiled("CTC"), LABELS, False).graph
+    with target.running_on("loop"):
+        graph = traced_step(compiled("CTC"), LABELS, False).graph
     assert step_loops(graph) == [1, 1]
     assert all(map(waits, loops_outside_xla(graph)))
 

@@ -6,11 +6,10 @@ alignment stays in its state, moves to the next, or skips a blank between two di
 
 from keras import ops
 
-from keras_varlen._backend import HAS_EXACT_CTC, native, staged
+from keras_varlen._backend import HAS_EXACT_CTC, native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._engine.labelling import logspace, recursion
-from keras_varlen._engine.recurrent.fused.slots import power_of_two
+from keras_varlen._engine.labelling import alignments, logspace
 
 
 def blank_index(blank: int, logits: Tensor) -> int:
@@ -51,36 +50,4 @@ def loss(logits: Tensor, steps: Tensor, labels: Tensor, lengths: Tensor, blank: 
     """
     if HAS_EXACT_CTC:
         return ops.ctc_loss(labels, logits, lengths, steps, blank)
-    if recursion.is_fused() and recursion.is_dynamic():  # Each width of labels is a compile.
-        width = ops.shape(labels)[1]
-        labels = masking.extend(labels, power_of_two(width) - width)
-    return _loss(logits, steps, labels, lengths, blank=blank)
-
-
-@staged
-def _loss(logits: Tensor, steps: Tensor, labels: Tensor, lengths: Tensor, blank: int) -> Tensor:
-    state = ops.arange(2 * ops.shape(labels)[1] + 1, dtype="int32")
-    tokens = ops.take(masking.extend(labels, 1), state // 2, axis=1)
-    classes = ops.where(state % 2 == 1, tokens, blank)  # (batch, states)
-    by_class = ops.swapaxes(logspace.normalized(logits), 1, 2)
-    emitted = ops.swapaxes(native.take_steps(by_class, classes), 1, 2)  # (batch, time, states)
-
-    def cost(allowed: Tensor) -> Tensor:
-        return masking.fill(ops.zeros_like(emitted[:, 0]), allowed, logspace.NEVER)
-
-    last = 2 * ops.expand_dims(lengths, 1)
-    emitted = emitted + ops.expand_dims(cost(state <= last), 1)  # Other rows' states stay out.
-    skip = cost(classes != ops.take(classes, ops.maximum(state - 2, 0), axis=1))
-    never = ops.zeros_like(emitted[:, 0, :2]) + logspace.NEVER
-    start = cost(state == ops.zeros_like(last))
-    forward = recursion.accumulate(_step, emitted, steps, start, rows=(skip, never))
-    valid = masking.first_steps(steps, ops.shape(logits)[1])
-    peaks = native.peak(forward)
-    left = masking.take_last(forward - peaks, valid) + cost(state >= last - 1)
-    total = ops.sum(masking.fill(peaks[..., 0], valid), axis=1) + logspace.total(left)
-    return masking.fill(-total, steps > 0)
-
-
-def _step(emitted: Tensor, before: Tensor, skip: Tensor, never: Tensor) -> Tensor:
-    shifted = ops.concatenate([never, before - native.peak(before)], axis=1)
-    return emitted + logspace.add(shifted[:, 2:], shifted[:, 1:-1], shifted[:, :-2] + skip)
+    return -alignments.log_likelihood(logits, steps, labels, lengths, blank=blank)

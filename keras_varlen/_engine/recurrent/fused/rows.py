@@ -55,7 +55,7 @@ class Rows:
             straight = functools.partial(xla.unrolled, body, reverse=reverse)
             if (turns := _pieces(self.group, _UNROLLED)) == 1:
                 return straight(carry, inputs)
-            return _in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
+            return in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
 
         kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
         compiled = xla.jit(kernel)
@@ -64,7 +64,7 @@ class Rows:
             shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
         ) -> tuple[Tensors, Tensors, Tensors]:
             steps_left = chunk.steps_left - ops.arange(ops.shape(chunk.busy)[0], dtype="int32")
-            (table, totals), results = _in_pieces(
+            (table, totals), results = in_pieces(
                 functools.partial(compiled, shared, like),
                 (table, totals),
                 (chunk.busy, steps_left, inputs),
@@ -106,7 +106,7 @@ def _pieces(steps: Size, size: int) -> Size:
     return (steps + size - 1) // size
 
 
-def _in_pieces(
+def in_pieces(
     run: Callable[[Nest, Nest], Nest],
     carry: Nest,
     inputs: Nest,
@@ -116,7 +116,7 @@ def _in_pieces(
     reverse: bool,
 ) -> tuple[Nest, Tensors]:
     """Loops `carry, results = run(carry, piece)` over the first `count` pieces of `size` steps."""
-    steps, lanes = ops.shape(inputs[0])
+    steps, lanes = ops.shape(inputs[0])[:2]
     room, blocks = steps // size, [((size, lanes, ops.shape(y)[1]), y.dtype) for y in like]
     pieces = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
 
