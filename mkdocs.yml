@@ -59,6 +59,7 @@ nav:
       - tutorials/5_serving.md
       - tutorials/6_transformer.md
       - tutorials/7_pretrained.md
+      - tutorials/8_long_series.md
   - Reference:
       - api/functions.md
       - api/layers.md

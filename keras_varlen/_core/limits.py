@@ -16,4 +16,5 @@ BY_ARGUMENT = {
     "multiple_of": STEPS,
     "num_shards": 2**16,
     "total_length": STEPS,
+    "width": STEPS,
 }

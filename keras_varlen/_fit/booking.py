@@ -11,7 +11,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._fit import entries, ledger, readings
-from keras_varlen._keras import compiled, hooks
+from keras_varlen._keras import compiled, hooks, running
 from keras_varlen.data import _conflicts, _cost, _model, _targets, _weighing
 from keras_varlen.data._layout import Parts
 from keras_varlen.data._supply import Supply, origin_of
@@ -33,7 +33,7 @@ class Booking:
         layout, training, is_intact = supply.layout, kind == "train", changed is None
         added, self._full = [], {}
         if compiled.is_stock(model, f"{kind}_step"):  # Any other may do anything to a batch.
-            if is_intact:
+            if is_intact and not layout.options.resets:  # Chunks have a check of their own.
                 _conflicts.check(model, supply.table, supply.shapes)
             _model.build(model, supply.table, changed)
         for loss in compiled.losses_by_target(model, layout.targets).values():
@@ -57,7 +57,8 @@ class Booking:
         self._typical = supply.typical(means, class_weight)
         supply.typical(supply.means)  # Before any workers start, each of which would count
         self._supply, self._class_weight = supply, class_weight
-        ledger.install(model).scopes[kind] = functools.partial(_scope, model, added)
+        scope = functools.partial(_scope, model, added, _cost.is_snug(supply))
+        ledger.install(model).scopes[kind] = scope
 
     def __call__(self, item: tuple[Any, ...]) -> tuple[Any, ...]:
         if (origin := origin_of(item)) is None or _form(origin.supply) != _form(self._supply):
@@ -101,9 +102,14 @@ def _key(mean: Mean) -> str:
 
 @contextlib.contextmanager
 def _scope(
-    model: keras.Model, added: list[tuple[keras.Layer, Mean]], entry: Mapping[str, Nest]
+    model: keras.Model,
+    added: list[tuple[keras.Layer, Mean]],
+    is_snug: bool,
+    entry: Mapping[str, Nest],
 ) -> Iterator[None]:
     """Keeps empty rows out of statistics, and scales the losses that are no mean over rows."""
+    if step := running.current.get():
+        step.is_snug = is_snug
     scales = {key: entries.number(scale) for key, scale in entry["added"].items()}
 
     def scaled(keys: Iterator[str], _: Any, add: Callable[[Tensor], None], loss: Nest) -> None:

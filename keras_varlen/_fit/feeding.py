@@ -16,7 +16,8 @@ from keras_varlen._backend import READS_TF_DATA, deals_out_batches
 from keras_varlen._backend.types import Nest
 from keras_varlen._fit.booking import Booking
 from keras_varlen._keras import get_tensor_spec
-from keras_varlen.data import Batches
+from keras_varlen.data import Chunks
+from keras_varlen.data._batches import Served
 from keras_varlen.data._supply import Supply, origin_of
 
 MakeBooking = Callable[[Supply, Nest], Booking]
@@ -30,25 +31,37 @@ def fed(data: Any, book: MakeBooking) -> tuple[Any, bool]:
     if followed := getattr(data, "_varlen_followed", None):
         changed = None if followed.is_intact else data.element_spec[0]
         return _from_dataset(followed, book(followed.supply, changed)), True
-    if isinstance(data, Batches) and is_intact(data):
+    if isinstance(data, Served) and is_intact(data):
         return _from_batches(data, book(data._supply, None)), True
     if isinstance(data, types.GeneratorType):
         first = list(itertools.islice(data, 1))
         origin = origin_of(first[0]) if first else None
+        _refuse_loose_chunks(bool(origin and origin.supply.layout.options.resets))
         change = book(origin.supply, first[0][0]) if origin else lambda item: item
         return (change(item) for item in itertools.chain(first, data)), origin is not None
     held = [data, *vars(data).values()] if isinstance(data, keras.utils.PyDataset) else []
-    if any(isinstance(each, Batches) for each in held):
+    if any(isinstance(each, Served) for each in held):
+        _refuse_loose_chunks(
+            not isinstance(data, Served) and any(isinstance(x, Chunks) for x in held)
+        )
         origin = origin_of(item := data[0])
         booking = origin and book(origin.supply, item[0])
-        if isinstance(data, Batches):
+        if isinstance(data, Served):
             return _from_batches(data, booking), booking is not None
         return (_Booked(data, booking), True) if booking else (data, False)
     return data, False
 
 
-def is_intact(batches: Batches) -> bool:
-    return type(batches).__getitem__ is Batches.__getitem__
+def _refuse_loose_chunks(are_loose: bool) -> None:
+    if are_loose:
+        raise ValueError(
+            "These data pass on the batches of a `Chunks`, so nothing keeps them in order. Give "
+            "the `Chunks` itself. To change its items, override `__getitem__` in a subclass."
+        )
+
+
+def is_intact(batches: Served) -> bool:
+    return type(batches).__getitem__ is Served.__getitem__
 
 
 def _blanks(supply: Supply, booking: Booking) -> list[Any]:
@@ -65,7 +78,7 @@ def _from_dataset(followed: Any, booking: Booking) -> Any:
     return followed.pairs.map(plain(lambda *x: shaped(in_python(booking.booked, x, spec), spec)))
 
 
-def _from_batches(batches: Batches, booking: Booking | None) -> Any:
+def _from_batches(batches: Served, booking: Booking | None) -> Any:
     if deals_out_batches():
         raise ValueError(
             "This distribution gives each process other batches, whose widths differ, so the "
@@ -107,7 +120,7 @@ class _Booked(keras.utils.PyDataset):
 class _InOrder(keras.utils.PyDataset):
     """Keras' own workers would serve what they made earlier in place of a pass's last batches."""
 
-    def __init__(self, batches: Batches, read: Callable[[int], Any]) -> None:
+    def __init__(self, batches: Served, read: Callable[[int], Any]) -> None:
         super().__init__()
         self._batches, self._read = batches, read
         self._next = -1
@@ -123,7 +136,7 @@ class _InOrder(keras.utils.PyDataset):
         return next(self._items)
 
 
-def ahead(batches: Batches, read: Callable[[int], Any], indices: Iterable[int]) -> Iterator[Any]:
+def ahead(batches: Served, read: Callable[[int], Any], indices: Iterable[int]) -> Iterator[Any]:
     """The batches at these indices, in order, from as many workers as `batches` asks for."""
     if batches.workers <= (0 if batches.use_multiprocessing else 1):
         yield from map(read, indices)
@@ -152,7 +165,7 @@ def _work(index: int) -> Any:
 class Epochs(keras.callbacks.Callback):
     """Moves batches to their next order after each pass of `fit`, which may span several epochs."""
 
-    def __init__(self, batches: Batches) -> None:
+    def __init__(self, batches: Served) -> None:
         super().__init__()
         self._batches, self._is_first = batches, True
         self._left = 0  # The epochs that remain of the running pass
@@ -163,7 +176,7 @@ class Epochs(keras.callbacks.Callback):
             steps = math.ceil(self.params["steps"] / at_once) * at_once
             self._left = math.ceil(len(self._batches) / steps)
             if self._is_first and epoch and not self._batches._is_chosen:
-                self._batches.set_epoch(epoch // self._left)
+                self._batches._turn_to(epoch // self._left)
             self._is_first = False
             self._batches.on_epoch_begin()
 

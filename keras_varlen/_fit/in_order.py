@@ -11,19 +11,20 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._fit import feeding, ledger
 from keras_varlen._keras import compiled
-from keras_varlen.data import Batches, _conflicts
+from keras_varlen.data import Batches, Chunks, _conflicts
 
 _MOST_BYTES = 8 * 2**30
 
 
-def predict(model: keras.Model, batches: Batches, given: dict[str, Any]) -> Nest:
+def predict(model: keras.Model, batches: Batches | Chunks, given: dict[str, Any]) -> Nest:
     if (steps := given.get("steps")) is not None and steps < len(batches):
         raise ValueError(
-            f"steps={steps} would predict for only some buckets, not for the first rows. "
-            "Leave `steps` out, and make `Batches` of the rows that you want."
+            f"steps={steps} would predict for only some batches, not for the first rows. "
+            f"Leave `steps` out, and make `{type(batches).__name__}` of the rows that you want."
         )
     layout, indices = batches._supply.layout, range(len(batches))
-    if feeding.is_intact(batches) and compiled.is_stock(model, "predict_step"):
+    is_plain = isinstance(batches, Batches) and feeding.is_intact(batches)
+    if is_plain and compiled.is_stock(model, "predict_step"):
         _conflicts.check(model, batches._supply.table, batches._supply.shapes)
     ledger.install(model)
     callbacks, verbose = given.get("callbacks"), given.get("verbose", "auto")
@@ -41,6 +42,8 @@ def predict(model: keras.Model, batches: Batches, given: dict[str, Any]) -> Nest
             if model.stop_predicting:
                 break
     callbacks.on_predict_end()
+    if isinstance(batches, Chunks):
+        return tree.map_structure(lambda *y: _padded(batches._by_series(y)), *found)
     examples, side = (
         list(map(batches.indices, indices[: len(found)])),
         layout.side(layout.sequences[0]),
@@ -59,6 +62,10 @@ def _one_step_at_once(model: keras.Model) -> Iterator[None]:
     finally:
         if at_once > 1:
             model.steps_per_execution, model.predict_function = at_once, function
+
+
+def _padded(series: list[np.ndarray]) -> np.ndarray:
+    return _joined(tuple(y[None] for y in series), list(np.arange(len(series))[:, None]), "right")
 
 
 def _joined(batches: tuple[np.ndarray, ...], examples: list[np.ndarray], side: str) -> np.ndarray:

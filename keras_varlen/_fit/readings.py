@@ -63,7 +63,7 @@ def refuse_leak(model: keras.Model, layout: Layout) -> None:
 
         def watcher(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
             outputs = own(*args, **kwargs)
-            if _adds_up_padding(operation, args, kwargs):
+            if adds_up_padding(operation, args, kwargs):
                 shapes.setdefault(operation, set()).add(tuple(tree.flatten(outputs)[0].shape[1:]))
             return outputs
 
@@ -94,7 +94,7 @@ def refuse_leak(model: keras.Model, layout: Layout) -> None:
     raise ValueError(f"Padding can change the results of {model.name!r}: {leak}. {cure}")
 
 
-def _adds_up_padding(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def adds_up_padding(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if _normalises(operation):
         is_masked = kwargs.get("mask") is not None or get_mask(args[0]) is not None
         if not is_masked:

@@ -10,24 +10,42 @@ import keras
 from keras import tree
 
 from keras_varlen._backend import NAME
-from keras_varlen._fit import feeding, in_order, ledger
+from keras_varlen._fit import carrying, feeding, in_order, ledger
 from keras_varlen._fit.booking import Booking
 from keras_varlen._keras import compiled, methods, running, sublayers
-from keras_varlen.data import Batches
+from keras_varlen.data import Chunks
+from keras_varlen.data._batches import Served
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer
 from keras_varlen.layers._wrapper import DECLARE, is_unread, unpadded_layers
 from keras_varlen.losses._base import MaskedLoss
 
 _validating: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_in_series: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # Those that train on chunks now
 
 
 def route(name: str, model: keras.Model, given: dict[str, Any], method: methods.Method) -> Any:
     x, kind = given.get("x"), {"fit": "train", "evaluate": "test"}.get(name, name)
+    with contextlib.ExitStack() as stack:
+        if model in _in_series:  # With `steps_per_epoch`, validation interrupts the series.
+            stack.enter_context(carrying.keeping_state(model))
+        elif isinstance(x, Chunks) and name == "fit":
+            _in_series.add(model)
+            stack.callback(_in_series.discard, model)
+        for data, its_kind in (x, kind), (given.get("validation_data"), "test"):
+            if isinstance(data, Chunks) and (name == "predict" or model.compiled):
+                carrying.check(model, its_kind, data._supply)
+        return _routed(name, kind, model, given, method)
+
+
+def _routed(
+    name: str, kind: str, model: keras.Model, given: dict[str, Any], method: methods.Method
+) -> Any:
+    x = given.get("x")
     if _validating.get(id(x)) is x is not None:  # `fit` hands its validation data to `evaluate`.
         _tell(model, kind, running.Weights())
         return methods.stock(name, model, given)
-    if name == "predict" and isinstance(x, Batches):
+    if name == "predict" and isinstance(x, Served):
         return in_order.predict(model, x, given)
     if name == "predict" and hasattr(x, "_varlen_followed"):
         raise ValueError(
@@ -44,7 +62,7 @@ def route(name: str, model: keras.Model, given: dict[str, Any], method: methods.
         own, _ = feeding.fed(held, functools.partial(Booking, model, "test", None))
         if own is not held:
             given["validation_data"] = _validating[id(own)] = own
-    if not is_ours and not isinstance(x, Batches):
+    if not is_ours and not isinstance(x, Served):
         has_arrays = all(hasattr(each, "shape") for each in tree.flatten(x))
         is_weighted = given.get("sample_weight") is not None or bool(class_weight)
         _tell(model, kind, running.Weights(has_arrays and is_weighted, bool(class_weight)))
@@ -99,12 +117,12 @@ def _made_once_read(model: keras.Model, kind: str, make: Any, *args: Any, **kwar
 
 def _fit(model: keras.Model, x: Any, given: dict[str, Any]) -> keras.callbacks.History:
     if given.get("validation_split") and given.get("validation_data") is None:
-        raise ValueError(
-            "Keras splits only arrays. Give `validation_split` and the rows to `kv.fit`."
-        )
-    if not isinstance(given["x"], keras.utils.PyDataset) or isinstance(x, Batches):
+        cure = "Give `validation_split` and the rows to `kv.fit`."
+        cure = "Give other `Chunks` as `validation_data`." if isinstance(x, Chunks) else cure
+        raise ValueError(f"Keras splits only arrays. {cure}")
+    if not isinstance(given["x"], keras.utils.PyDataset) or isinstance(x, Served):
         given["shuffle"] = False
-    if not isinstance(x, Batches):
+    if not isinstance(x, Served):
         return methods.stock("fit", model, given)
     with contextlib.closing(feeding.Epochs(x)) as epochs:
         if isinstance(callbacks := given.get("callbacks"), keras.callbacks.CallbackList):

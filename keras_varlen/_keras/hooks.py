@@ -222,9 +222,13 @@ def running_once(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def any_sizes(layers: Sequence[Any]) -> Iterator[None]:
-    """Lets a `Sequential` take symbols of any size, as it does tensors. It is quiet too."""
+def any_sizes(layers: Sequence[Any], nested: bool = False) -> Iterator[None]:
+    """Lets a `Sequential` take symbols of any size, as it does tensors. It is quiet too.
+
+    With `nested`, a functional model takes any size as well.
+    """
     graphs = [each._functional for each in layers if isinstance(each, keras.Sequential)]
+    graphs += [each for each in layers if nested and isinstance(each, keras.Function)]
     with contextlib.ExitStack() as stack:
         stack.enter_context(quiet_about_masks())
         for graph in filter(None, graphs):

@@ -19,7 +19,46 @@ from keras_varlen.data._source import InMemory, Source, Transform
 from keras_varlen.data._supply import MEASURED, Supply
 
 
-class Batches(keras.utils.PyDataset):
+class Served(keras.utils.PyDataset):
+    """The batches of a supply, in the order that a schedule gives each epoch."""
+
+    _supply: Supply
+    _schedule: Any
+
+    @property
+    def padding_share(self) -> float | None:
+        """The share of the inputs' steps that are padding, with empty rows, on all shards.
+
+        It is None if the `lengths` leave that open, and does not follow a `transform`.
+        """
+        return self._supply.padding_share
+
+    def on_epoch_end(self) -> None:
+        """Moves on to the next epoch. `fit` calls this."""
+        self._turn_to(self._order.epoch + 1)
+
+    def __len__(self) -> int:
+        return len(self._schedule.slots)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        order = self._order
+        return self._supply.item(self._parts(order.slots[index], order))
+
+    def _turn_to(self, epoch: int, is_chosen: bool = False) -> None:
+        """An epoch that `is_chosen` overrides `initial_epoch`."""
+        self._order: Order = self._schedule.order(epoch)  # One assignment, since threads read it
+        self._is_chosen = is_chosen
+
+    def _parts(self, slot: Slot, order: Order) -> Parts:
+        raise NotImplementedError
+
+    def _sample(self) -> Iterator[Parts]:
+        chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
+        order = self._schedule.order(0)
+        return (self._parts(self._schedule.slots[index], order) for index in chosen)
+
+
+class Batches(Served):
     """Batches of `((x, valid_length), y, sample_weight)`, in a few fixed shapes.
 
     Sequences of similar length share a bucket, and the buckets have the widths that
@@ -160,7 +199,7 @@ class Batches(keras.utils.PyDataset):
             self._is_transformed,
         )
         self._schedule = Schedule(plan, self._batching, self._seed if shuffle else None)
-        self._order, self._is_chosen = self._schedule.order(0), False
+        self._turn_to(0)
         if class_weight is not None and not isinstance(self._source, Source):
             next(self._sample())  # Labels that are no classes raise now.
 
@@ -179,26 +218,13 @@ class Batches(keras.utils.PyDataset):
         found = {(width, rows) for rows, width, *_ in self._supply.shapes}
         return [(rows, width) for width, rows in sorted(found)]
 
-    @property
-    def padding_share(self) -> float | None:
-        """The share of the inputs' steps that are padding, with empty rows, on all shards.
-
-        It is None if the `lengths` leave that open, and does not follow a `transform`.
-        """
-        return self._supply.padding_share
-
     def indices(self, index: int) -> np.ndarray:
         """The examples in the rows of batch `index`. Any empty rows follow them."""
         return self._in(self._order.slots[index], self._order)[self._batching.own_rows()]
 
     def set_epoch(self, epoch: int) -> None:
         """Takes the order of that epoch, counted from 0. The next `fit` starts with it."""
-        self._order = self._schedule.order(epoch)  # One assignment, since threads read it
-        self._is_chosen = True  # This overrides `initial_epoch`.
-
-    def on_epoch_end(self) -> None:
-        """Moves on to the next epoch. `fit` calls this."""
-        self._order, self._is_chosen = self._schedule.order(self._order.epoch + 1), False
+        self._turn_to(epoch, is_chosen=True)
 
     def to_dataset(self) -> Any:
         """The same batches as a `tf.data.Dataset`. Each whole pass moves it to the next epoch."""
@@ -215,21 +241,9 @@ class Batches(keras.utils.PyDataset):
 
         return batches_of(self._supply, one_pass)
 
-    def __len__(self) -> int:
-        return len(self._schedule.slots)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        order = self._order
-        return self._supply.item(self._parts(order.slots[index], order))
-
     def _in(self, slot: Slot, order: Order) -> np.ndarray:
         return self._examples[order.examples[slot.start : slot.stop]]
 
     def _parts(self, slot: Slot, order: Order) -> Parts:
         table = self._source.chosen(self._in(slot, order), order.epoch)
         return self._supply.parts(table, slot.bucket)
-
-    def _sample(self) -> Iterator[Parts]:
-        chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
-        order = self._schedule.order(0)
-        return (self._parts(self._schedule.slots[index], order) for index in chosen)

@@ -19,7 +19,7 @@ ANY_PADDING: Any = object()
 
 @dataclass(frozen=True)
 class Options:
-    """What `Batches` and `bucket` share. Only a model sets those after `max_length`."""
+    """What `Batches` and `bucket` share. A model sets those from `signature` to `rows`."""
 
     padding_value: Any
     per_step: Any
@@ -36,6 +36,7 @@ class Options:
     moves_steps: bool = False  # Whether a layer puts each row's outputs first, as strides do
     widths: Mapping[tuple[str, int], int] = field(default_factory=dict)  # By column and level
     rows: int | None = None
+    resets: bool = False  # Whether the inputs are `(x, resets)`, as in `Chunks`
 
 
 def split(data: Any, name: str) -> tuple[Nest, dict[str, Any]]:
@@ -221,6 +222,8 @@ class Layout:
             }
             return tree.map_structure(leaves.get, tree.lists_to_tuples(taken.structure))
         x = tree.map_structure(padded.get, self.inputs)
+        if self.options.resets:
+            return x[0], self.signature.valid_length(levels), x[1]
         if not self.options.with_lengths:
             return x
         if not self.options.shared_lengths and all(self.depths[name] == 1 for name in names):

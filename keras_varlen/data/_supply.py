@@ -91,7 +91,8 @@ class Supply:
         varies = (widths != widths[0]).any(axis=0)
         varies[list(self.free)] = True
         sizes = [np.where(varies, size, widths[0]).tolist() for size in (1, 2)]
-        found = (self.table.take([]).parts(own, rows) for rows, own in enumerate(sizes, 1))
+        rows = [int(self.plan.sizes[0])] * 2 if self.batching.is_fixed else [1, 2]
+        found = map(self.table.take([]).parts, sizes, rows)
         return [self._weighed(each, self.class_weight) for each in found]
 
     def item(self, parts: Parts) -> tuple[Any, ...]:
