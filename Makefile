@@ -78,6 +78,7 @@ bench: .venv/bench
 	$(BENCH).serving --models LSTM --workloads text "one row"
 	$(BENCH).overhead
 	$(BENCH).streaming
+	$(BENCH).chunks
 	$(MAKE) bench-pretrained
 
 bench-pretrained: .venv/peers $(HUB)

@@ -172,6 +172,15 @@ def test_the_streaming_benchmark(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_chunks_benchmark(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import chunks, workloads
+
+    chunks.measure(workloads.TINY, [4], batches=1, rounds=1)  # It checks the losses.
+    assert capsys.readouterr().out.count("| tiny |") == 2
+
+
+@pytest.mark.slow
 def test_the_labelling_benchmark(capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(sys, "argv", ["", "--workloads", "tiny", "--tags", "3", "--rounds", "1"])
