@@ -36,10 +36,10 @@ class Race(NamedTuple):
 
 def all_races(backend: str) -> list[Race]:
     both = [
-        *((backend, "LSTM", name) for name in ("text", "short", "long")),
+        *((backend, "LSTM", name) for name in ("text", "short", "long", "full")),
         *((backend, name, "text") for name in ("GRU", "SimpleRNN", "BiLSTM x2", "user's cell")),
         (backend, "SkipPadding", "BERT"),
-        ("torch", "LSTM", "text"),
+        *(("torch", name, "text") for name in ("LSTM", "GRU")),
         ("torch", "SkipPadding", "BERT"),
     ]
     return [
@@ -66,6 +66,11 @@ def libraries_for(race: Race, folder: Path | None) -> dict[str, dict[str, Any]]:
     kinds = {"user's cell": any_layer.CellCase, "SkipPadding": any_layer.BlockCase}
     case = kinds.get(race.model, contenders.Case)(race.model, workload, dtype=race.dtype)
     ours = case.ours(True)
+    if device == "cuda" and race.model in contenders.MODELS:  # The engine that is not the default
+        if race.backend == "torch":
+            ours["vendor"] = case.ours(True, engine="vendor")["plain"]
+        elif race.backend == "jax" and race.model != "GRU" and race.dtype == "float32":
+            ours["vendor"] = case.ours(True, engine="vendor")["XLA"]
     if folder and race.backend == "jax" and programs.path_of(folder, case).exists():
         ours["TensorFlow's program"] = programs.load(folder, case)
     return {"Keras": case.stock(True), "ours": ours, "PyTorch": case.pytorch(True, device)}
