@@ -245,18 +245,3 @@ def map_predictions(function: Callable[[Any], Any], y_pred: Any) -> Any:
     """
     logits = logits_of(y_pred)
     return with_logits(function(y_pred), None if logits is None else function(logits))
-
-
-class CustomMoments:
-    """Lets a subclass of `BatchNormalization` compute the statistics of masked batches."""
-
-    _masked_moments: Callable[[Any, Any], Any]
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        relies_on("_moments")
-        super().__init__(*args, **kwargs)
-
-    def _moments(self, inputs: Any, mask: Any) -> Any:
-        if mask is None:
-            return keras.layers.BatchNormalization._moments(self, inputs, mask)
-        return self._masked_moments(inputs, mask)

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_varlen._backend.types import Nest
 from keras_varlen._keras import call_that_made
 from keras_varlen._keras.assumptions import relies_on
 from keras_varlen._keras.training import ignored_class
@@ -64,7 +63,7 @@ def hook_metrics(model: keras.Model, update: Hook) -> None:
         hook(model._compile_metrics, "update_state", update, model)
 
 
-def metrics_by_output(model: keras.Model, y: Nest, y_pred: Nest, *more: Nest) -> Iterator[Any]:
+def metrics_by_output(model: keras.Model, y: Any, y_pred: Any, *more: Any) -> Iterator[Any]:
     """For each output: its metrics, its weighted metrics, and its part of each of these nests."""
     if not (own := model._compile_metrics).built:
         own.build(y, y_pred)
@@ -78,16 +77,16 @@ def scores(model: keras.Model) -> list[Any]:
     return [each for each in tree.flatten([_given_loss(model), _given_metrics(model)]) if each]
 
 
-def _given_loss(model: keras.Model) -> Nest:
+def _given_loss(model: keras.Model) -> Any:
     return None if model._compile_loss is None else model._compile_loss._user_loss
 
 
-def _given_metrics(model: keras.Model) -> list[Nest]:
+def _given_metrics(model: keras.Model) -> list[Any]:
     given = model._compile_metrics
     return [] if given is None else [given._user_metrics, given._user_weighted_metrics]
 
 
-def ignored_classes(model: keras.Model, targets: Nest) -> Nest:
+def ignored_classes(model: keras.Model, targets: Any) -> Any:
     """The label that the loss of each target leaves out, or None."""
     names = tree.pack_sequence_as(targets, list(map(str, range(len(tree.flatten(targets))))))
     ignores = any(ignored_class(each) is not None for each in tree.flatten(_given_loss(model)))
@@ -95,7 +94,7 @@ def ignored_classes(model: keras.Model, targets: Nest) -> Nest:
     return tree.map_structure(lambda name: ignored_class(losses.get(name)), names)
 
 
-def losses_by_target(model: keras.Model, targets: Nest) -> dict[str, Any]:
+def losses_by_target(model: keras.Model, targets: Any) -> dict[str, Any]:
     """The compiled loss for each name in the nest `targets`. It is empty if there is none."""
     if (given := _given_loss(model)) is None or targets is None:
         return {}
@@ -108,7 +107,7 @@ def losses_by_target(model: keras.Model, targets: Nest) -> dict[str, Any]:
     return _matched(_listed(model, targets), _listed(model, given))
 
 
-def _matched(targets: Nest, given: Nest) -> dict[str, Any]:
+def _matched(targets: Any, given: Any) -> dict[str, Any]:
     names, losses = tree.flatten(targets), tree.flatten(given)
     if len(losses) == 1:
         return dict.fromkeys(names, losses[0])
@@ -119,7 +118,7 @@ def _matched(targets: Nest, given: Nest) -> dict[str, Any]:
     return dict(zip(names, losses, strict=True))
 
 
-def _listed(model: keras.Model, nest: Nest) -> Nest:
+def _listed(model: keras.Model, nest: Any) -> Any:
     """A dict by the names of the model's outputs, in their order."""
     names = getattr(model, "output_names", ())
     by_name = isinstance(nest, Mapping) and set(nest) <= set(names)

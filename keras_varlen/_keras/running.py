@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Tensor
-
 
 class Weights(NamedTuple):
     """What the arguments of `fit` or `evaluate` show of the sample weights that a loss gets."""
@@ -27,11 +24,11 @@ class Weights(NamedTuple):
 class Step:
     model: keras.Model
     kind: str  # "train", "test" or "predict"
-    x: Nest
+    x: Any
     weights: Weights = Weights()  # noqa: RUF009
     is_booking: bool = False  # Whether the running loss gets the plain weights of our batches
     is_snug: bool = False  # Whether its batches are known to hold little padding
-    count: Tensor | None = None  # What the last loss divided by, if its weights held no scale
+    count: Any = None  # What the last loss divided by, if its weights held no scale
 
 
 current: ContextVar[Step | None] = ContextVar("step", default=None)
@@ -66,18 +63,6 @@ def trace_anew(model: keras.Model, *kinds: str) -> None:
     for kind in kinds:
         if getattr(model, f"{kind}_function") is not None:
             getattr(model, f"make_{kind}_function")(force=True)
-
-
-def leave_xla_for_ragged() -> None:
-    """Turns XLA off, from the next batch on, for the model whose step is being traced.
-
-    On an accelerator Keras turns it on before it has seen a batch. A ragged tensor has another
-    size in each batch, so each would be a compile.
-    """
-    step = current.get() if native.on_accelerator() and native.shapes_are_static() else None
-    if step is not None and step.model.jit_compile:
-        cure = "To keep XLA, pad the batches, as `kv.fit` does."
-        leave_xla(step.model, "would compile each batch of ragged tensors anew", cure)
 
 
 def leave_xla(model: keras.Model, cause: str, cure: str) -> None:

@@ -10,7 +10,7 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import cast_floats, is_float
 from keras_varlen._engine.recurrent.protocol import Step
 from keras_varlen._engine.recurrent.runners import Stepper
-from keras_varlen._keras import relies_on
+from keras_varlen._keras.subclassing import dropout_attributes
 from keras_varlen.cells._base import Cell, WrapperCell
 
 
@@ -28,14 +28,14 @@ class _NoisyCell(Cell):
     def _set_seed(self, seed: int | None) -> None:
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        relies_on("_dropout_mask")
-        self._dropout_mask: _Draws | None = None  # Where Keras' cells keep theirs
+        setattr(self, dropout_attributes()[0], None)
 
     @property
     def _draws(self) -> _Draws:
-        if self._dropout_mask is None:
-            self._dropout_mask = _Draws()
-        return self._dropout_mask
+        name = dropout_attributes()[0]  # So Keras clears the draws after each sequence.
+        if getattr(self, name) is None:
+            setattr(self, name, _Draws())
+        return getattr(self, name)
 
     def _before_keras_loop(self) -> None:
         self._draws.loop_seed = self.seed_generator.next()

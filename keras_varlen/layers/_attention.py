@@ -9,12 +9,12 @@ from keras import ops
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._keras import relies_on
+from keras_varlen._keras.subclassing import CustomWindow, projections
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
-class MaskedAttention(SequenceLayer):
+class MaskedAttention(SequenceLayer, CustomWindow):
     """Keeps padding out of one of Keras' two layers of attention with several heads."""
 
     time_behaviour = "global"
@@ -59,10 +59,9 @@ class MaskedAttention(SequenceLayer):
             extended = masking.extend(extended, masking.shortfall(size), axis)
         with contextlib.ExitStack() as stack:
             # Keras gives the activity regularizer to each projection.
-            for dense in (self._query_dense, self._output_dense):
-                stack.enter_context(_inner.counting(dense, masking.never_empty(asking)))
-            for dense in (self._key_dense, self._value_dense):
-                stack.enter_context(_inner.counting(dense, masking.never_empty(offered)))
+            for layers, mask in zip(projections(self), (asking, offered), strict=True):
+                for dense in layers:
+                    stack.enter_context(_inner.counting(dense, masking.never_empty(mask)))
             results = super().call(
                 *(masking.never_empty(masking.fill(x, mask)) for x, mask in inputs),
                 attention_mask=extended,
@@ -89,8 +88,7 @@ class MaskedAttention(SequenceLayer):
         if causal:
             allowed = allowed & (distance >= 0)
         if self._window is not None:
-            relies_on("_compute_sliding_window_mask")
-            allowed = allowed & (ops.abs(distance) < self._window)
+            allowed = allowed & self._window_over(distance, self._window)
         if given is None:
             return allowed
         given = ops.cast(given, "bool")
@@ -99,12 +97,6 @@ class MaskedAttention(SequenceLayer):
     @functools.cached_property
     def _window(self) -> int | None:
         return self.get_config().get("sliding_window")
-
-    def _compute_sliding_window_mask(self, query: Tensor, value: Tensor | None = None) -> Tensor:
-        """Keras would count padded positions, so for sequences the window is in `_allowed`."""
-        if len(query.shape) == 3:
-            return ops.ones((1, 1, 1), "bool")
-        return super()._compute_sliding_window_mask(query, value)
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return keras.tree.flatten(outputs)[:1] if input_is_masked else []

@@ -146,13 +146,25 @@ class SequenceLayer(keras.Layer):
         super().build_from_config(config)
 
 
+def leave_xla_for_ragged() -> None:
+    """Turns XLA off, from the next batch on, for the model whose step is being traced.
+
+    On an accelerator Keras turns it on before it has seen a batch. A ragged tensor has another
+    size in each batch, so each would be a compile.
+    """
+    step = running.current.get() if native.on_accelerator() and native.shapes_are_static() else None
+    if step is not None and step.model.jit_compile:
+        cure = "To keep XLA, pad the batches, as `kv.fit` does."
+        running.leave_xla(step.model, "would compile each batch of ragged tensors anew", cure)
+
+
 def _to_dense(ragged: Any, mask: Any) -> tuple[Tensor, Tensor]:
     if any(size is None for size in ragged.shape[2:]):
         raise ValueError(
             f"Only the time axis may be ragged. Received shape {ragged.shape}. With "
             "`tf.ragged.constant`, pass `ragged_rank=1`."
         )
-    running.leave_xla_for_ragged()
+    leave_xla_for_ragged()
     dense = native.to_dense(ragged)
     valid = _lengths.mask_from_lengths(ragged.row_lengths(), *ops.shape(dense)[:2])
     return dense, valid if mask is None else valid & native.to_dense(mask)

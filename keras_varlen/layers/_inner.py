@@ -28,13 +28,13 @@ from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import (
     AVERAGES_PENALTIES,
-    CustomMoments,
     compute_output_spec,
     get_mask,
     hooks,
     in_symbolic_scope,
     sublayers,
 )
+from keras_varlen._keras.subclassing import CustomMoments
 from keras_varlen._reading.layouts import Layout, is_leading, valid_entries
 from keras_varlen.layers import _penalty
 

@@ -10,7 +10,7 @@ from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_steps
 from keras_varlen._core.values import sizes_agree, to_tensor
-from keras_varlen._keras import running
+from keras_varlen.layers._base import leave_xla_for_ragged
 
 
 def has_lengths(y_true: Any) -> bool:
@@ -23,7 +23,7 @@ def read(y_true: Any, batch: Size) -> tuple[Tensor, Tensor]:
     """The labels `(batch, width)` as given, and which entries their lengths or signs allow."""
     lengths = None
     if native.is_ragged(y_true):
-        running.leave_xla_for_ragged()
+        leave_xla_for_ragged()
         y_true, lengths = native.to_dense(y_true), y_true.row_lengths()
     elif has_lengths(y_true):
         y_true, lengths = y_true

@@ -10,14 +10,14 @@ from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.values import to_tensor
-from keras_varlen._keras import running
+from keras_varlen.layers._base import leave_xla_for_ragged
 
 
 def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:
     """`values` as a tensor. Those of a ragged one go to the valid steps, wherever they lie."""
     if not native.is_ragged(values):
         return to_tensor(values)
-    running.leave_xla_for_ragged()
+    leave_xla_for_ragged()
     valid = ops.cast(mask, "int32")
     flat, splits = values.values, values.row_splits
     if len(mask.shape) > 2:

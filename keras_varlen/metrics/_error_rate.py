@@ -13,6 +13,7 @@ from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import check_choice, check_integer, is_float, to_tensor
 from keras_varlen._engine.labelling import ctc, ctc_search, edits
 from keras_varlen._keras import get_mask, in_symbolic_scope
+from keras_varlen._keras.subclassing import set_better
 from keras_varlen.losses import _labels, _targets
 from keras_varlen.losses._base import row_weights
 from keras_varlen.metrics._base import Ratio, note_missing_mask
@@ -65,7 +66,7 @@ class ErrorRate(Ratio):
             check_integer(key, value)
         super().__init__(name, dtype)
         self.decode, self.blank, self.end_id, self.padding_id = decode, blank, end_id, padding_id
-        self._direction = "down"  # Keras' callbacks read whether less is better from this.
+        set_better(self, "down")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         if in_symbolic_scope():  # Keras' symbolic build drops the mask, and wants no values.

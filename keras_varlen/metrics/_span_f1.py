@@ -14,6 +14,7 @@ from keras_varlen._core.checks import checked_ids
 from keras_varlen._core.values import to_tensor
 from keras_varlen._host.tags import SpanTags
 from keras_varlen._keras import in_symbolic_scope
+from keras_varlen._keras.subclassing import set_better
 from keras_varlen.losses import _targets
 from keras_varlen.losses._base import row_weights
 from keras_varlen.metrics._base import Ratio, note_missing_mask
@@ -42,7 +43,7 @@ class SpanF1(Ratio):
     def __init__(self, tag_names: Iterable[str], name: str = "span_f1", dtype: Any = None) -> None:
         super().__init__(name, dtype)
         self.tag_names, self._roles, self._continues = SpanTags.read(tag_names)
-        self._direction = "up"  # Keras' callbacks read whether more is better from this.
+        set_better(self, "up")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         if in_symbolic_scope():  # Keras' symbolic build drops the mask, and wants no values.

@@ -1,10 +1,12 @@
 """What no source file of the package may do, since it would depend on more than its arguments."""
 
 import ast
+import re
 
 import pytest
+from pages import ROOT
 
-from .renaming import PACKAGE, sources
+from .renaming import PACKAGE, private_names, sources
 
 FORBIDDEN = {
     "reads a frame": {
@@ -42,3 +44,36 @@ def test_no_source_file(deed):
 )
 def test_a_planted_use_is_found(source):
     assert set(mentions(ast.parse(source))) & set().union(*FORBIDDEN.values())
+
+
+def test_private_names_of_keras_stay_in_one_folder():
+    words = {name for name in private_names() if name.startswith("_")}
+    outside = {path: tree for path, tree in sources().items() if "_keras" not in path.parts}
+    found = {path.name: words & set(mentions(tree)) for path, tree in outside.items()}
+    assert {name: used for name, used in found.items() if used} == {}
+    assert [path.name for path in outside if "keras.src" in path.read_text()] == []
+
+
+def floors():
+    """The line of each folder in the manual's table of the layout, from the top."""
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    lines = re.findall(r"^\| (`.*?`) \|", page[: page.index("### Layers")], re.M)
+    return {name: i for i, line in enumerate(lines) for name in re.findall(r"`(\w+)/?`", line)}
+
+
+def imports_from_above(folder, tree):
+    level = floors()
+    used = {n.split(".")[1] for n in mentions(tree) if re.fullmatch(r"keras_varlen(\.\w+)+", n)}
+    return {name for name in used if level[name] < level[folder]}
+
+
+def test_a_module_imports_only_from_its_floor_and_those_below():
+    folders = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in sources()}
+    found = {
+        str(path.relative_to(PACKAGE)): imports_from_above(folder, sources()[path])
+        for path, folder in folders.items()
+        if folder != "__init__"
+    }
+    assert {path: names for path, names in found.items() if names} == {}
+    planted = ast.parse("from keras_varlen._backend import native")
+    assert imports_from_above("_keras", planted) == {"_backend"}

@@ -15,7 +15,8 @@ from keras_varlen._core import pure
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.recurrent.fused.slots import Operands, Tensors
 from keras_varlen._engine.recurrent.request import Request
-from keras_varlen._keras import DropoutRNNCell, get_mask, relies_on, set_mask, sublayers
+from keras_varlen._keras import DropoutRNNCell, get_mask, set_mask, sublayers
+from keras_varlen._keras.subclassing import dropout_attributes
 
 
 class PureStep:
@@ -105,8 +106,7 @@ class _Place(NamedTuple):
 
 def _dropout_masks(root: keras.Layer) -> Iterator[tuple[_Place, list[Tensor]]]:
     for layer in (each for each in sublayers(root) if isinstance(each, DropoutRNNCell)):
-        for name in ("_dropout_mask", "_recurrent_dropout_mask"):
-            relies_on(name)
+        for name in dropout_attributes():
             value = vars(layer).get(name)
             drawn = list(value.masks.values()) if hasattr(value, "masks") else tree.flatten(value)
             yield _Place(layer, name, _packer(value)), [] if value is None else drawn
