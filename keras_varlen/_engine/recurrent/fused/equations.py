@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from keras import ops
+import numpy as np
+from keras import activations, ops
 
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Tensor
+from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed
 from keras_varlen._engine.recurrent.fused.slots import Tensors
 
@@ -37,6 +39,10 @@ class Equations:
     def update(self, gates: Tensors, state: Tensors) -> Tensors:
         """The next state. Its first tensor is the output."""
         raise NotImplementedError
+
+    def infer_on_cpu(self, gates: Tensors, state: Tensors) -> Tensors:
+        """`update`, where no gradient follows."""
+        return self.update(gates, state)
 
     def backward(
         self, gates: Tensors, d_gates: Tensors, h: Tensor, transposed: Sequence[Linear]
@@ -71,6 +77,20 @@ class LSTM(Equations):
         admit, forget, candidate, emit = ops.split(gates[0], 4, axis=-1)
         c = sigma(forget) * state[1] + sigma(admit) * tanh(candidate)
         return sigma(emit) * tanh(c), c
+
+    def infer_on_cpu(self, gates: Tensors, state: Tensors) -> Tensors:
+        """Activates all gates in one pass, since `sigmoid(x) = tanh(x / 2) / 2 + 1 / 2`.
+
+        A closed gate is then rounded as coarsely as an open one, which is too much for 16 bits.
+        """
+        usual = activations.tanh, activations.sigmoid, "float32"
+        if (self.activation, self.recurrent_activation, dtype_of(gates[0])) != usual:
+            return self.update(gates, state)
+        scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), state[0].shape[1])
+        active = ops.tanh(gates[0] * scale) * scale + (1 - scale)
+        admit, forget, candidate, emit = ops.split(active, 4, axis=-1)
+        c = forget * state[1] + admit * candidate
+        return emit * ops.tanh(c), c
 
 
 class GRUResetAfter(Equations):

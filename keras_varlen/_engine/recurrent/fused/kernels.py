@@ -103,7 +103,8 @@ class Kernels(Recurrence):
         state = tuple(_cleared(resets, s) for s in state)
         # Added here, the bias costs no pass of its own over the chunk.
         gates = self._rules.gates(sum(bias[:1], projected), h, products, bias[1:])
-        new, _ = lanes.settle(self._rules.update(gates, state), state)
+        update = self._rules.update if saves or lanes.row is None else self._rules.infer_on_cpu
+        new, _ = lanes.settle(update(gates, state), state)
         results = (*new[: self._form.sequences], *((*state, *gates) if saves else ()))
         return new, tuple(map(lanes.or_zero, results)), ()
 

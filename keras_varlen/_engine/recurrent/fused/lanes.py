@@ -52,7 +52,7 @@ class Lanes:
         stored = (*like, *(cell.saved_like(operands.state) if saves else ()))
 
         def run(lanes: Size) -> tuple[Tensors, Tensors, Nest]:
-            plan = schedule.plan(batch, operands, lanes)
+            plan = schedule.plan(batch, operands, lanes, saves)
             chunks = _Chunks(plan, batch)
 
             def body(index: Tensor, carry: Nest) -> Nest:

@@ -35,6 +35,9 @@ _SHARE_WORTH_A_COMPILE, _WORK_WORTH_A_COMPILE = 1 / 5, 2**31
 _CHUNK_VALUES = 2**18
 # ...with slots enough for matmuls to reach their full rate, but few idle ones in the last chunk.
 _MIN_CHUNK_SLOTS, _MAX_CHUNK_SLOTS, _CHUNK_STEPS = 256, 512, (8, 64)
+# Outside XLA each chunk is a call of its own, so inference on rows of two such chunks or more takes
+# longer ones: this many steps, within this many gate values.
+_LONG_CHUNK_STEPS, _LONG_CHUNK_VALUES = 32, 2**21
 
 
 class Schedule(NamedTuple):
@@ -71,7 +74,7 @@ def with_lanes(run: Callable[[Size], Nest], batch: Batch, operands: Operands, tr
     return ops.cond(ops.argmin(costs(usual, many)) == 0, lambda: run(usual), lambda: run(many))
 
 
-def plan(batch: Batch, operands: Operands, lanes: Size) -> Schedule:
+def plan(batch: Batch, operands: Operands, lanes: Size, trains: bool = True) -> Schedule:
     """Schedules the true steps of the mask."""
     mask, (size, time) = batch.mask, ops.shape(batch.mask)
     count = masking.running_count(mask)
@@ -83,6 +86,9 @@ def plan(batch: Batch, operands: Operands, lanes: Size) -> Schedule:
     steps = _steps(length, lanes)
     slots = _clip(_CHUNK_VALUES // _width(operands), _MIN_CHUNK_SLOTS, _MAX_CHUNK_SLOTS)
     chunk_steps = _clip(slots // lanes, *_CHUNK_STEPS)
+    if not (trains or xla.shapes_are_static()):
+        longer = ops.minimum(_LONG_CHUNK_VALUES // _width(operands) // lanes, _LONG_CHUNK_STEPS)
+        chunk_steps = ops.maximum(chunk_steps, ops.where(time >= 2 * longer, longer, 0))
     chunks = (steps + chunk_steps - 1) // chunk_steps
 
     start = ops.cumsum(length, axis=0) - length
