@@ -73,6 +73,7 @@ bench: .venv/bench
 	KERAS_BACKEND=jax $(BENCH).layers --models LSTM --workloads text full
 	KERAS_BACKEND=torch $(BENCH).layers --models LSTM --workloads text full
 	$(BENCH).any_layer --workloads text full
+	$(BENCH).resets
 	$(BENCH).labelling --workloads text
 	$(BENCH).labelling --models CTC --workloads speech
 	$(BENCH).serving --models LSTM --workloads text "one row"

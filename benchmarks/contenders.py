@@ -28,6 +28,7 @@ class Case:
     workload: Workload
     sequences: bool = True  # False: only the final state is returned
     dtype: str = "float32"
+    resets: bool = False  # Whether our layers start a new sequence at every 13th step
 
     def __post_init__(self) -> None:
         keras.utils.set_random_seed(0)  # For the weights
@@ -78,6 +79,10 @@ class Case:
         def run(x: Any, lengths: Any) -> Any:
             mask = ops.arange(x.shape[1], dtype="int32") < lengths[:, None]
             given = {"valid_length": lengths} if module is kv.layers else {"mask": mask}
+            if self.resets:  # The flags move with the lengths, so each call has new ones.
+                given["resets"] = (
+                    ops.arange(x.shape[1], dtype="int32") + lengths[:, None]
+                ) % 13 < 1
             for layer in layers:
                 x = layer(x, **given)
             return ops.cast(x, "float32")
