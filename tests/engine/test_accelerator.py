@@ -43,6 +43,11 @@ def conv_lstm(x):
     return layers.KeepMask(keras.layers.Reshape((-1, 2)))(y)
 
 
+def with_resets(x):
+    layer = layers.Bidirectional(layers.LSTM(2, use_cudnn=False, **STEPS))
+    return layer(x, resets=x[:, :, 0] > 0.3)
+
+
 # Each takes the options with which a layer would call cuDNN, or would not.
 MODELS = {
     "LSTM": lambda **cudnn: layers.LSTM(3, **STEPS, **cudnn),
@@ -52,6 +57,7 @@ MODELS = {
     "ConvLSTM": lambda **_: conv_lstm,
     "stack": lambda **_: layers.RNN([GRUCell(3), LSTMCell(3)], **STEPS),
     "user's cell": lambda **_: layers.RNN(NormalizingCell(), **STEPS),
+    "resets": lambda **_: with_resets,
     "SkipPadding": lambda **_: block(),
     "CRF": lambda **_: layers.CRF(3),
     "CTC": lambda **_: Dense(3),
@@ -139,7 +145,7 @@ def traced_step(model, targets, jit_compile):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("name", ["Bidirectional", "stack", "user's cell", "CRF", "CTC"])
+@pytest.mark.parametrize("name", ["Bidirectional", "stack", "user's cell", "resets", "CRF", "CTC"])
 def test_no_step_waits_for_the_host(name, jit_compile):
     with fake_gpu():
         model = compiled(name, use_cudnn=False)

@@ -9,7 +9,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen import cells, layers
-from keras_varlen._backend import native
+from keras_varlen._backend import native, xla
 from keras_varlen._engine.recurrent.fused import rows, schedule
 
 # `R` is a reset and `.` another valid step. `-` is padding, and `x` padding with a flag.
@@ -81,8 +81,9 @@ CELLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", marked(CELLS, slow=["GRU", "learned"], torch=["learned"]))
+@pytest.mark.parametrize("name", marked(CELLS, torch=["learned"]))
 def test_both_directions_give_each_segment_its_own_results(name, way, monkeypatch):
     engine = engine_for(way, monkeypatch)
     ours = layers.Bidirectional(layers.RNN(CELLS[name](), engine=engine, **BOTH))
@@ -210,6 +211,20 @@ def test_a_functional_model_takes_flags_and_is_saved(tmp_path):
     flags = np.array([[0, 1, 0], [0, 0, 1]], bool)
     inputs = [np.ones((2, 3, 1)), np.array([3, 2]), flags, np.full((2, 1), 10.0)]
     assert_close(model.predict_on_batch(inputs), [[1 + 2], [11 + 12]])
+
+
+@pytest.mark.jax
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND == "torch", reason="It compiles nothing.")
+def test_new_flags_are_the_same_program():
+    layer, x = layers.Bidirectional(layers.GRU(2, return_sequences=True)), spoilt(3)
+    layer.build(x.shape)
+    compiled = xla.jit(lambda x, mask, resets: layer(x, mask=mask, resets=resets))
+    first, second = (
+        xla.program(compiled, x, *map(ops.convert_to_tensor, (MASK, flags)))
+        for flags in (RESETS, ~RESETS)
+    )
+    assert first == second
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (2, 0)])

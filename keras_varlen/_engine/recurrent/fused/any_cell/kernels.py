@@ -41,14 +41,16 @@ class Kernels(Recurrence):
     ) -> None:
         super().__init__(layout, floats)
         self.step, self.is_noisy = step, is_noisy
-        # With the whole batch as one chunk, a copy of an attended memory for each slot is too big.
-        self._in_one_phase = is_noisy or (isinstance(layout, Rows) and bool(floats.rows))
         self._ahead = {
             saves: layout.scan(name, functools.partial(self._step, saves), False)
             for saves, name in ((False, "any_infer"), (True, "any_forward"))
         }
-        back = self._step_back_for_all if self._in_one_phase else self._step_back_for_state
-        self._back = layout.scan("any_backward", back, True)
+        self._back = {
+            in_one_phase: layout.scan("any_backward", back, True)
+            for in_one_phase, back in enumerate(
+                (self._step_back_for_state, self._step_back_for_all)
+            )
+        }
 
     def saved_like(self, state: Tensors) -> Tensors:
         """A slot saves its previous state."""
@@ -63,17 +65,21 @@ class Kernels(Recurrence):
     def backward(self, operands: Operands) -> ChunkGradient:
         shared = _shared(operands)
         _, _, rows, variables = map(pick, operands, self.floats)
+        # With the whole batch as one chunk, a copy of an attended memory for each slot is too big.
+        has_memory = isinstance(self.layout, Rows) and any(len(x.shape) > 2 for x in rows)
+        in_one_phase = self.is_noisy or has_memory
+        back = self._back[in_one_phase]
 
         def gradient(
             chunk: Slots, x: Tensors, state: Tensors, d_outputs: Tensors, d_table: Tensors
         ) -> Operands:
             inputs = x, state, d_outputs
-            if self._in_one_phase:
+            if in_one_phase:
                 like, totals = _like(pick(x, self.floats.x)), new_totals((*rows, *variables))
-                d_table, d_x, totals = self._back(shared, chunk, inputs, d_table, like, totals)
+                d_table, d_x, totals = back(shared, chunk, inputs, d_table, like, totals)
                 totals = cast_like(totals, (*rows, *variables))
                 return Operands(d_x, d_table, totals[: len(rows)], totals[len(rows) :])
-            d_table, d_new, _ = self._back(shared, chunk, inputs, d_table, _like(d_table), ())
+            d_table, d_new, _ = back(shared, chunk, inputs, d_table, _like(d_table), ())
             return self._second_phase(shared, chunk, inputs, d_new)._replace(state=d_table)
 
         return gradient
