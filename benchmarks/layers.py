@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", default=["main"], choices=["main", "other", *workloads.BY_NAME]
     )
+    parser.add_argument("--passes", nargs="+", default=["train", "infer"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", help="where to draw the first model's results")
     args = parser.parse_args()
@@ -86,7 +87,7 @@ def main() -> None:
         results = {
             (workload.name, train): measure(Case(model, workload), train, args.rounds, rate)
             for workload in chosen
-            for train in (True, False)
+            for train in (each == "train" for each in args.passes)
         }
         if args.chart and model == args.models[0]:
             draw(results, args.chart)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from jax import lax
 
-from keras_varlen._backend.protocols import Trace
+from keras_varlen._backend.protocols import Pair, Trace
 from keras_varlen._backend.types import Nest, Size, Tensor
 
 
@@ -45,7 +45,31 @@ def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
         captures=len(known) < len(traced.consts),
         has_effects=bool(traced.effects),
         convolves="conv_general_dilated" in text,
+        products=[pair for eqn in traced.eqns if (pair := _factors(eqn, traced.jaxpr))],
     )
+
+
+def _factors(eqn: Any, jaxpr: Any) -> Pair | None:
+    """The two arguments of which `eqn` is the plain matrix product, if it is that."""
+    plain = {"dimension_numbers": (((1,), (0,)), ((), ())), "precision": None}
+    if eqn.primitive is not lax.dot_general_p or any(eqn.params[k] != v for k, v in plain.items()):
+        return None
+    kinds = {(v.aval.ndim, v.aval.dtype) for v in (*eqn.invars, *eqn.outvars)}
+    found = [i for v in eqn.invars for i, argument in enumerate(jaxpr.invars) if v is argument]
+    return (found[0], found[1]) if len(found) == 2 and len(kinds) == 1 else None
+
+
+def given_products(function: Callable[..., Nest], args: Nest, products: dict[Pair, Tensor]) -> Nest:
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, given, kept = traced.jaxpr, {}, []
+    for eqn in jaxpr.eqns:
+        if (pair := _factors(eqn, jaxpr)) and pair in products:
+            given[eqn.outvars[0]] = products[pair]
+        else:
+            kept.append(eqn)
+    rest = jaxpr.replace(constvars=[*jaxpr.constvars, *given], eqns=kept)
+    flat = jax.core.eval_jaxpr(rest, [*traced.consts, *given.values()], *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 staged = jax.jit

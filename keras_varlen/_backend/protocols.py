@@ -11,6 +11,9 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+Pair = tuple[int, int]
+
+
 class Trace(NamedTuple):
     """What shows of a function without running it."""
 
@@ -18,6 +21,7 @@ class Trace(NamedTuple):
     captures: bool  # Whether it reads tensors other than its arguments
     has_effects: bool
     convolves: bool
+    products: list[Pair]  # The flat arguments that it multiplies as matrices, just as they are
 
 
 class Primitives(Protocol):
@@ -209,6 +213,11 @@ class Xla(Protocol):
 
     def trace(self, function: Callable[..., Nest], /, *specs: Nest) -> Trace:
         """Traces a function on tensors like these `KerasTensor`s."""
+
+    def given_products(
+        self, function: Callable[..., Nest], args: Nest, products: dict[Pair, Tensor], /
+    ) -> Nest:
+        """`function(*args)`, with these results in place of its `Trace.products`. No gradient."""
 
     def staged(self, function: Callable[..., Any], /) -> Callable[..., Any]:
         """Makes eager calls of `function` run as a graph, with few traces."""

@@ -14,7 +14,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
-from keras_varlen._backend.protocols import Trace
+from keras_varlen._backend.protocols import Pair, Trace
 from keras_varlen._backend.types import Nest, Size, Tensor
 
 _NO_SECOND_DERIVATIVE = (
@@ -62,7 +62,34 @@ def trace(function: Callable[..., Nest], *specs: Nest) -> Trace:
         captures=bool(graph.external_captures),
         has_effects=any(kind.is_stateful for kind in kinds),
         convolves=any("conv2d" in kind.name.lower() or "Conv3D" in kind.name for kind in kinds),
+        products=[pair for pair, _ in _products(graph)],
     )
+
+
+def _products(graph: tf.Graph) -> list[tuple[Pair, Tensor]]:
+    """The plain matrix products of two of a graph's arguments."""
+    index, found = {x.ref(): i for i, x in enumerate(graph.inputs)}, []
+    for op in graph.get_operations():
+        sources = [index[x.ref()] for x in op.inputs[:2] if x.ref() in index]
+        if op.type in ("Identity", "Reshape") and op.inputs[0].ref() in index:
+            shapes = op.inputs[0].shape, op.outputs[0].shape
+            if all(s.rank == 2 and s[1] is not None and s[1] == shapes[0][1] for s in shapes):
+                index[op.outputs[0].ref()] = sources[0]
+        is_product = op.type == "MatMul" and len(sources) == 2
+        if is_product and not (op.get_attr("transpose_a") or op.get_attr("transpose_b")):
+            found.append(((sources[0], sources[1]), op.outputs[0]))
+    return found
+
+
+def given_products(function: Callable[..., Nest], args: Nest, products: dict[Pair, Tensor]) -> Nest:
+    flat = tf.nest.flatten(args)
+    whole = tf.compat.v1.wrap_function(
+        lambda *own: function(*tf.nest.pack_sequence_as(args, own)),
+        [tf.TensorSpec(x.shape, x.dtype) for x in flat],
+    )
+    found = [(y, products[pair]) for pair, y in _products(whole.graph) if pair in products]
+    feeds, values = zip(*zip(whole.inputs, flat, strict=False), *found, strict=True)
+    return whole.prune(list(feeds), whole.structured_outputs)(*values)
 
 
 def _always_graph(function: Any) -> Callable[..., Any]:

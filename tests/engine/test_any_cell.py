@@ -1,9 +1,11 @@
 """Any cell on the fused schedule, against the cell itself called row by row and step by step."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, NestedCell, NormalizingCell, assert_close, host, randomize
+from helpers import BACKEND, NestedCell, NormalizingCell, assert_close, host, marked, randomize
 from keras import ops, tree
 from keras.layers import Dense, GRUCell, LSTMCell
 
@@ -112,6 +114,31 @@ def test_attention_over_a_variationally_dropped_cell():
         return with_gradients(call, (spoilt(), noise(4, 3, 2)), cell)
 
     assert_close(run("fused"), run("loop"), 1e-4)
+
+
+class Products(keras.Layer):
+    """Only the first of its products is one of the input and a weight as they are."""
+
+    state_size = 2
+
+    def build(self, input_shape):
+        self.w = self.add_weight(shape=(2, 2))
+
+    def call(self, x, states):
+        pairs = (x, self.w), (x, ops.transpose(self.w)), (x * x, self.w), (states[0], self.w)
+        h = ops.tanh(sum(n * ops.matmul(*pair) for n, pair in enumerate(pairs, 1)) / 9)
+        return h, [h]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("on_accelerator", marked([False, True], jax=[False]))
+def test_inference_projects_the_inputs_of_a_chunk_at_once(on_accelerator, monkeypatch):
+    monkeypatch.setattr(native, "on_accelerator", lambda: on_accelerator)
+    monkeypatch.setattr(xla, "given_products", mock.Mock(wraps=xla.given_products))
+    cell, state = Products(), [noise(4, 2)]
+    found = kv.unroll(cell, spoilt(), mask=MASK, initial_state=state, engine="fused")
+    assert_close(found, by_hand(lambda _, x, state: cell(x, state), spoilt(), state))
+    assert list(xla.given_products.call_args.args[2]) == [(0, 2)]
 
 
 class Decay(keras.Layer):

@@ -111,6 +111,18 @@ def test_equals_rows_alone(name, small_chunks):
     run()
 
 
+def test_inference_on_long_rows_with_saturated_gates():
+    (x, lengths), options = kv.pad(sequences([70] * 31 + [41])), {"return_sequences": True}
+    ours, stock = kv.layers.LSTM(64, **options), keras.layers.LSTM(64, **options)
+    x[:, ::7] *= 100
+    y = ours(x, valid_length=lengths)
+    stock.build(x.shape)
+    stock.set_weights(ours.get_weights())
+    expected = host(stock(x))
+    expected[-1, 41:] = 0
+    assert_close(y, expected)
+
+
 def planned(mask, reverse=False, lanes=None, units=256, full=0):
     """The schedule of an LSTM, on its own choice of lanes unless given."""
     batch = placement.batch(ops.convert_to_tensor(mask), [reverse], full)

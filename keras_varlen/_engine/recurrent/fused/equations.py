@@ -86,7 +86,7 @@ class LSTM(Equations):
         usual = activations.tanh, activations.sigmoid, "float32"
         if (self.activation, self.recurrent_activation, dtype_of(gates[0])) != usual:
             return self.update(gates, state)
-        scale = np.repeat(np.float32([0.5, 0.5, 1, 0.5]), state[0].shape[1])
+        scale = np.repeat([0.5, 0.5, 1, 0.5], state[0].shape[1]).astype("float32")
         active = ops.tanh(gates[0] * scale) * scale + (1 - scale)
         admit, forget, candidate, emit = ops.split(active, 4, axis=-1)
         c = forget * state[1] + admit * candidate

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_varlen._backend import target, xla
+from keras_varlen._backend.protocols import Pair
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, is_float, replaced
@@ -109,7 +110,9 @@ def _examine(request: Request) -> _Ready | str:
     if request.engine == "auto" and examined.trace.convolves:
         return "XLA's convolutions are slow inside a loop"
     floats, seeds = step.differentiable(operands), examined.effects.seeds
-    key = _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds))
+    inputs, others = len(specs.x), len(tree.flatten(specs[:3]))
+    products = tuple({(x, w) for x, w in examined.trace.products if x < inputs and w >= others})
+    key = _Key(id(request.cell), examined.trace.program, floats, step, specs, bool(seeds), products)
     return _refusal(key) or _Ready(
         _kernels(key, placement.layout_for(request.mask)), operands, seeds, request
     )
@@ -128,6 +131,7 @@ class _Key:
     step: PureStep = field(compare=False)
     specs: Operands = field(compare=False)
     is_noisy: bool
+    products: tuple[Pair, ...]
 
 
 @session_cache(64)
@@ -137,7 +141,7 @@ def _refusal(key: _Key) -> str | None:
 
 @session_cache(64)
 def _kernels(key: _Key, layout: Layout) -> Kernels:
-    return Kernels(key.step, key.floats, key.is_noisy, layout)
+    return Kernels(key.step, key.floats, key.is_noisy, layout, key.products)
 
 
 def _on_the_loop(kernels: Kernels, request: Request) -> Any:

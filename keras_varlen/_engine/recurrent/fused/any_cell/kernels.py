@@ -13,10 +13,12 @@ from collections.abc import Callable
 from keras import ops, tree
 
 from keras_varlen._backend import xla
+from keras_varlen._backend.protocols import Pair
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
 from keras_varlen._core.sums import cast_like, new_totals
 from keras_varlen._core.values import is_float, pick, replaced
+from keras_varlen._engine.recurrent.fused.projection import Projection
 from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
 from keras_varlen._engine.recurrent.fused.rows import Rows
 from keras_varlen._engine.recurrent.fused.slots import Operands, Slots, Tensors, sized
@@ -34,13 +36,20 @@ class Kernels(Recurrence):
         floats: The indices of the operands that have a gradient.
         is_noisy: Whether a step draws random numbers, which no call on all slots could repeat.
         layout: Where the steps are computed.
+        products: The flat operands, an input and a variable, that a step multiplies. Inference
+            does that for a whole chunk at once.
     """
 
     def __init__(
-        self, step: Callable[..., Nest], floats: Operands, is_noisy: bool, layout: Layout
+        self,
+        step: Callable[..., Nest],
+        floats: Operands,
+        is_noisy: bool,
+        layout: Layout,
+        products: tuple[Pair, ...] = (),
     ) -> None:
         super().__init__(layout, floats)
-        self.step, self.is_noisy = step, is_noisy
+        self.step, self.is_noisy, self._products = step, is_noisy, products
         self._ahead = {
             saves: layout.scan(name, functools.partial(self._step, saves), False)
             for saves, name in ((False, "any_infer"), (True, "any_forward"))
@@ -60,7 +69,11 @@ class Kernels(Recurrence):
         self, saves: bool, chunk: Slots, operands: Operands, like: Tensors
     ) -> tuple[Tensors, Tensors]:
         shared, like = _shared(operands), (*like, *(_like(operands.state) if saves else ()))
-        return self._ahead[saves](shared, chunk, operands.x, operands.state, like, ())[:2]
+        flat, products = tree.flatten(operands), () if saves else self._products
+        projected = tuple(Projection(flat[kernel])(flat[x]) for x, kernel in products)
+        return self._ahead[saves](shared, chunk, (operands.x, projected), operands.state, like, ())[
+            :2
+        ]
 
     def backward(self, operands: Operands) -> ChunkGradient:
         shared = _shared(operands)
@@ -85,10 +98,16 @@ class Kernels(Recurrence):
         return gradient
 
     def _step(
-        self, saves: bool, shared: Operands, lanes: Slots, x: Tensors, state: Tensors
+        self, saves: bool, shared: Operands, lanes: Slots, inputs: Nest, state: Tensors
     ) -> tuple[Tensors, Tensors, Tensors]:
+        x, projected = inputs
         given = shared._replace(x=x, state=state, rows=tuple(map(lanes.read, shared.rows)))
-        outputs, new, *_ = self.step(given, lanes.steps_left)
+        if projected:
+            products = dict(zip(self._products, projected, strict=True))
+            args = given, lanes.steps_left
+            outputs, new = xla.given_products(lambda *args: self.step(*args)[:2], args, products)
+        else:
+            outputs, new, *_ = self.step(given, lanes.steps_left)
         new, outputs = lanes.settle(new, state, *outputs)
         return new, (*outputs, *(state if saves else ())), ()
 
