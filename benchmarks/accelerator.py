@@ -42,9 +42,10 @@ def all_races(backend: str) -> list[Race]:
         *(("torch", name, "text") for name in ("LSTM", "GRU")),
         ("torch", "SkipPadding", "BERT"),
     ]
+    never_in_16_bits = ("CRF", "text"), ("CTC", "text"), ("CTC", "speech")
     return [
         *(Race(*each, dtype) for each in both for dtype in TOLERANCES),
-        *(Race(backend, name, "text", "float32") for name in ("CRF", "CTC")),  # Never in 16 bits
+        *(Race(backend, *each, "float32") for each in never_in_16_bits),
     ]
 
 
