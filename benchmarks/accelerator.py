@@ -38,6 +38,7 @@ def all_races(backend: str) -> list[Race]:
     both = [
         *((backend, "LSTM", name) for name in ("text", "short", "long", "full")),
         *((backend, name, "text") for name in ("GRU", "SimpleRNN", "BiLSTM x2", "user's cell")),
+        (backend, "resets", "text"),
         (backend, "SkipPadding", "BERT"),
         *(("torch", name, "text") for name in ("LSTM", "GRU")),
         ("torch", "SkipPadding", "BERT"),
@@ -64,6 +65,10 @@ def libraries_for(race: Race, folder: Path | None) -> dict[str, dict[str, Any]]:
     if race.model == "CTC":
         return labelling.ctc(workload, 29, device)
     keras.config.set_dtype_policy("float32" if race.dtype == "float32" else f"mixed_{race.dtype}")
+    if race.model == "resets":  # No peer has them, so the loop engine checks the results.
+        case = contenders.Case("LSTM", workload, dtype=race.dtype, resets=True)
+        on_the_loop, *_ = case.ours(True, engine="loop").values()
+        return {"ours": case.ours(True) | {"loop engine": on_the_loop}}
     kinds = {"user's cell": any_layer.CellCase, "SkipPadding": any_layer.BlockCase}
     case = kinds.get(race.model, contenders.Case)(race.model, workload, dtype=race.dtype)
     ours = case.ours(True)
