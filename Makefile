@@ -74,6 +74,7 @@ bench: .venv/bench
 	KERAS_BACKEND=torch $(BENCH).layers --models LSTM --workloads text full
 	$(BENCH).any_layer --workloads text full
 	$(BENCH).resets
+	KERAS_BACKEND=jax $(BENCH).resets
 	$(BENCH).labelling --workloads text
 	$(BENCH).labelling --models CTC --workloads speech
 	$(BENCH).serving --models LSTM --workloads text "one row"
