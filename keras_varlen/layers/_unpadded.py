@@ -146,7 +146,8 @@ class Unpadded(Regrouping):
 
     Args:
         layer: A layer, model or function that takes rows of any width. A function is saved as in
-            `keras.layers.Lambda`. It may add losses, but must not update a variable.
+            `keras.layers.Lambda`. Its added losses are averaged over the rows. It must not update
+            a variable.
 
     Examples:
         >>> median = kv.layers.Unpadded(lambda x: keras.ops.median(x, axis=1))
