@@ -15,7 +15,7 @@ from saved_models import SAVED, chain, results
 import keras_varlen as kv
 
 # Keras calls these, and fixes their signatures.
-HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask|remat.*")
+HOOKS = re.compile(r"build.*|compute_.*|(get|from)_.*config|get_.*dropout_mask|remat.*|variables")
 PINNED = Path(__file__).with_name("api.txt")
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
