@@ -35,6 +35,8 @@ def made_up(
             count = 1 if each.axes else 1 + 2 * row  # The words of a raw string
             texts = [" ".join(rng.choice(words, count)) for _ in range(int(np.prod(shape)))]
             return np.array(texts, object).reshape(shape)
+        if each.dtype == "bool" and each.axes:  # Such as resets, which must be of both kinds
+            return np.resize(np.roll([False, True, False], row), shape)
         choices = [n for n in range(1, min(ids, 9)) if n != each.padding_value] or [0]
         if each.holds == "ids" or not is_float(each.dtype):
             return rng.choice(choices, shape).astype(each.dtype)

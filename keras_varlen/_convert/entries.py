@@ -127,7 +127,8 @@ class Start:
             if found := self._entry(each, plan):
                 self.layers.append(found[0])
                 x[each.index] = found[0](x[each.index], *found[1:])
-        for level in signature.levels if self.keeps_holes else ():
+        has_flags = padding.value is not None and any(each.dtype == "bool" for each in others)
+        for level in signature.levels if self.keeps_holes or has_flags else ():
             if len(sharers := [each.index for each in others if each.axes == level]) > 1:
                 # A step is padding only if it is so in all of them.
                 same, zeros = keras.layers.Identity(autocast=False), [0] * len(sharers)
@@ -158,6 +159,9 @@ class Start:
         if told and plan.covers and not isinstance(self._original.model, keras.Sequential):
             lengths = told[0] if len(told) == 1 else tuple(told)
             return _sequence_mask(each, x, None, each.side), lengths
+        sharers = [e for e in signature.sequences if e.axes == each.axes and e.dtype != "bool"]
+        if each.dtype == "bool" and sharers and value not in (None, 0, 1):
+            return ()  # It cannot hold that value, and gets the mask of the others.
         if value is not None and (not self.own_source or is_bare(each, signature)):
             has_ids = each.holds is not None or not is_float(each.dtype)
             return (_sequence_mask(each, x, value, side or ("both" if has_ids else "right")),)

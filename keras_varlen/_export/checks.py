@@ -140,5 +140,16 @@ def _probes(examples: Examples) -> Iterator[tuple[Examples, Batch]]:
             # Axes that differ in the examples are longest in different rows.
             turn = [np.array_equal(given, other) for other in outer.values()].index(True) % rows
             lengths[level] = own[turn:] + own[:turn]
-        probe = examples.cut(rows, lengths)
+        probe = (
+            _with_flags(examples.cut(rows, lengths)) if case % 2 else examples.cut(rows, lengths)
+        )
         yield probe, probe.repadded(range(rows), *((2, np.nan) if case == 2 else (0, 0)))
+
+
+def _with_flags(examples: Examples) -> Examples:
+    """Makes some steps of each boolean sequence true, as the examples may have no reset."""
+    rows = [column.rows for column in examples.columns]
+    for place, each in enumerate(examples.signature.data):
+        if each.dtype == "bool" and len(each.shape) == len(each.axes) == 1:
+            rows[place] = [np.logical_or(x, np.arange(len(x)) % 3 == 1) for x in rows[place]]
+    return examples.with_rows(rows)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core.values import sizes_agree
+from keras_varlen._engine.recurrent.segments import noting_floats
 from keras_varlen._feeding.uses import follow
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import column_names
@@ -41,9 +42,22 @@ class ModelInputs:
         )
         self.keyword = "valid_length" in inspect.signature(model.call).parameters
         lengths = keras.KerasTensor(self.specs[0].shape[:1], "int32")
-        self.uses, ran = follow(model, specs, {"valid_length": lengths} if self.keyword else {})
-        # A `call` that fails on one tensor of lengths takes them nested like its sequences.
-        self.nests_lengths = self.keyword and not ran and self._follow_nested(specs, lengths)
+        for choice in self._choices_of_flags():
+            flat = [
+                keras.KerasTensor(x.shape, "bool") if i in choice else x
+                for i, x in enumerate(self.specs)
+            ]
+            specs = tree.pack_sequence_as(specs, flat)
+            with noting_floats() as floats:
+                keywords = {"valid_length": lengths} if self.keyword else {}
+                self.uses, ran = follow(model, specs, keywords)
+                # A `call` that fails on one tensor of lengths takes them nested like its sequences.
+                self.nests_lengths = (
+                    self.keyword and not ran and self._follow_nested(specs, lengths)
+                )
+            if not floats:
+                self.specs = flat
+                break
         self.names = self._names()
         for index in filter(self.is_mask, range(len(self))):
             own = self.words(index) - _MASK_KINDS - {"mask"}  # Such as "encoder"
@@ -52,6 +66,11 @@ class ModelInputs:
 
     def __len__(self) -> int:
         return len(self.specs)
+
+    def _choices_of_flags(self) -> Iterator[tuple[int, ...]]:
+        """The inputs that may be `resets`, in a model that records no dtypes. The fewest first."""
+        steps = [i for i, spec in enumerate(self.specs) if spec.ndim == 2 and not self.has_dtypes]
+        return (c for count in range(3) for c in itertools.combinations(steps, count))
 
     def _follow_nested(self, specs: Nest, lengths: keras.KerasTensor) -> bool:
         """Tries lengths for each choice of sequences, and keeps the uses of the first that runs."""

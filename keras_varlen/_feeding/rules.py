@@ -206,6 +206,7 @@ class _Reading(Evidence):
         uses = self.uses[each.index]
         for values in (uses.padding_values, uses.later_values):
             kept = [v for v in values if isinstance(v, str | bytes) == (each.dtype == "string")]
+            kept = [v for v in kept if each.dtype != "bool" or v in (0, 1)]
             if kept:
                 distinct = {v if isinstance(v, str | bytes) else str(float(v)): v for v in kept}
                 # Of several later values only the first can be meant for the input itself.

@@ -21,6 +21,7 @@ from keras_varlen._stream.sites import HEADED
 from keras_varlen.layers._geometry import WINDOW_LAYERS
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
+_RECURRENT_KEYWORDS = "initial_state", "constants", "resets"
 _DECLARE = "If it treats each step on its own, set its `time_behaviour` to 'stepwise'"
 
 Kind = Callable[[Any, Nest], steps.Step]
@@ -106,12 +107,9 @@ def _known_step(operation: Any, args: Any, kwargs: dict[str, Any]) -> Kind | Non
             raise refuse(operation, f"looks ahead, in its cell {cell.name!r}")
         if operation.go_backwards:
             raise refuse(operation, "looks ahead, as it reads backwards")
-        extra = [
-            args[2:],
-            [v for k, v in kwargs.items() if k not in ("initial_state", "constants")],
-        ]
+        extra = [args[2:], [v for k, v in kwargs.items() if k not in _RECURRENT_KEYWORDS]]
         if not args or any(x is not None for x in tree.flatten(extra)):
-            raise refuse(operation, "takes more than sequences, an initial state and constants")
+            raise refuse(operation, f"takes more than sequences and {_RECURRENT_KEYWORDS}")
         return steps.Recurrent
     if getattr(type(operation), "convolution_op", _CONVOLVE) is not _CONVOLVE:
         raise refuse(operation, "has its own `convolution_op`, which may look ahead")

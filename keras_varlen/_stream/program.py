@@ -280,8 +280,11 @@ class Program:
         if kind is steps.Recurrent:
             given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
             args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
-            if any(id(x) in self.sequences for x in symbols(kwargs)):
+            for_rows = symbols([given_state, kwargs.get("constants")])
+            if any(id(x) in self.sequences for x in for_rows):
                 raise refuse(operation, "takes a sequence as its initial state or constants")
+            if any(id(x) not in self.sequences for x in symbols(kwargs.get("resets"))):
+                raise refuse(operation, "takes `resets` that do not come with its steps")
             kind = steps.Recurrent if given_state is None else steps.Started
         self._add(Instruction(kind(operation, outputs), args, kwargs, mask, takes_lengths))
 

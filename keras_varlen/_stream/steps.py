@@ -119,9 +119,9 @@ class Recurrent(Step):
 
     def __call__(self, args: Any, kwargs: Any, mask: Tensor | None, state: Nest) -> Result:
         layer, (cell_state, last) = self.operation, state
-        [(outputs, cell_state)] = unroll.run(
-            [direction_of(layer, cell_state)], args[0], mask, False, kwargs.get("constants")
-        )
+        given = kwargs.get("constants"), kwargs.get("resets")
+        direction = direction_of(layer, cell_state)
+        [(outputs, cell_state)] = unroll.run([direction], args[0], mask, False, *given)
         outputs = tree.map_structure(lambda y: cast_floats(y, layer.compute_dtype), outputs)
         if not layer.return_sequences:
             advanced = ops.any(mask, axis=1)

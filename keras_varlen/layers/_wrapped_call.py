@@ -72,6 +72,11 @@ class WrappedCall:
         first, mask = tree.flatten(args[0]), kwargs.get("mask")
         masks = tree.flatten(mask) if tree.is_nested(mask) else [mask] * len(first)
         given = {id(x): (kwargs.get("valid_length"), m) for x, m in zip(first, masks, strict=True)}
+        if (resets := kwargs.get("resets")) is not None:  # They have the steps of the sequences.
+            if isinstance(layer, keras.Function | keras.Sequential):
+                raise TypeError(f"Model {layer.name!r} would ignore `resets`. Make them its input.")
+            mask = get_mask(first[0]) if masks[0] is None else masks[0]
+            given[id(resets)] = kwargs.get("valid_length"), mask
         self.given = [given.get(key, (None, None)) for key in distinct]
 
     def __call__(self, tensors: list[Tensor], training: bool | None) -> Nest:

@@ -8,6 +8,9 @@ and the last one leaves the final state. A reversed pass mirrors the steps withi
     reversed  1  0  4  3  2  5
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -17,14 +20,33 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.lengths import with_sizes
-from keras_varlen._core.values import dtype_of, is_tensor, sizes_agree, to_tensor
+from keras_varlen._core.values import dtype_of, is_float, is_tensor, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import protocol
+from keras_varlen._keras import in_symbolic_scope
+
+_floats: ContextVar[list[Tensor] | None] = ContextVar("floats", default=None)
+
+
+@contextlib.contextmanager
+def noting_floats() -> Iterator[list[Tensor]]:
+    """Within this, floats pass for flags, and are listed. It serves traces without dtypes."""
+    token = _floats.set(found := list[Tensor]())
+    try:
+        yield found
+    finally:
+        _floats.reset(token)
 
 
 def as_flags(resets: Any) -> Tensor:
     """`resets` as a tensor or a symbol, which is checked to hold booleans on two axes."""
     if not (is_tensor(resets) or isinstance(resets, keras.KerasTensor) or native.is_ragged(resets)):
         resets = to_tensor(resets)
+    floats = _floats.get()
+    # Keras knows only the shapes of a subclassed model's inputs, and loads it by a call on floats.
+    if is_float(resets.dtype) and (floats is not None or in_symbolic_scope()):
+        if floats is not None:
+            floats.append(resets)
+        resets = ops.cast(resets, "bool")
     if dtype_of(resets) != "bool" or len(resets.shape) != 2:
         raise ValueError(
             "`resets` must hold a boolean for each step, true where a new sequence starts. "
