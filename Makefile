@@ -67,6 +67,7 @@ bench: export KERAS_BACKEND = tensorflow
 bench: .venv/bench
 	$(BENCH).epochs
 	KERAS_BACKEND=jax $(BENCH).epochs
+	KERAS_BACKEND=jax $(BENCH).epochs --tasks "Transformer tagger" --rows 4000
 	$(BENCH).layers --models LSTM --chart docs/speed.png
 	$(BENCH).layers --models GRU "BiLSTM x2" --workloads text
 	$(BENCH).layers --models LSTM --workloads uniform "32 units" "one row"

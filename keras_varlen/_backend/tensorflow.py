@@ -11,6 +11,7 @@ from tensorflow.python.autograph.core import config as autograph
 
 from keras_varlen._backend import target
 from keras_varlen._backend.protocols import Function
+from keras_varlen._backend.tensorflow_loops import bundled
 from keras_varlen._backend.tensorflow_xla import jit as compiled
 from keras_varlen._backend.tensorflow_xla import set_block, staged
 from keras_varlen._backend.tensorflow_xla import shapes_are_static as shapes_are_static
@@ -239,7 +240,7 @@ def map_pieces(
         return tf.TensorArray(dtype, count, element_shape=shape, infer_shape=False)
 
     def body(index: Tensor, arrays: list[Any]) -> Nest:
-        results = function(index, [each.read(index) for each in pieces])
+        results = bundled(lambda own: function(index, own), [each.read(index) for each in pieces])
         shapes[:] = [[None, *y.shape[1:]] for y in results]
         return index + 1, [a.write(index, y) for a, y in zip(arrays, results, strict=True)]
 

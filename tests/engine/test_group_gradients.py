@@ -51,3 +51,18 @@ def test_a_variable_that_keras_does_not_know_has_its_gradient(tf, wrap):
     x, lengths = kv.pad(ROWS)
     gradient = tf.function(lambda x: tf.gradients(wrapper(x, valid_length=lengths), scale)[0])
     assert_close(gradient(x), x.sum(), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_deep_body_adds_few_lists_to_its_loop(tf):
+    def carried(depth):
+        layer = keras.Sequential([keras.layers.Dense(3, "tanh") for _ in range(depth)])
+        skip, (x, lengths) = kv.layers.SkipPadding(layer), kv.pad(ROWS)
+        skip(x, valid_length=lengths)
+        gradient = tf.function(lambda x: tf.gradients(skip(x, valid_length=lengths), x)[0])
+        alone = tf.function(lambda x: tf.gradients(layer(x), x)[0], reduce_retracing=True)
+        assert_close(gradient(x), kv.pad([alone(row[None])[0].numpy() for row in ROWS])[0], 1e-4)
+        operations = gradient.get_concrete_function(x).graph.get_operations()
+        return sum(op.type == "EmptyTensorList" for op in operations)
+
+    assert carried(14) - carried(1) < 8  # TensorFlow would add several for each layer.

@@ -13,8 +13,9 @@ from keras.layers import Dense
 import keras_varlen as kv
 from keras_varlen import layers
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.grouping import Job, cost
+from keras_varlen._engine.grouping import Job, cost, tiles
 from keras_varlen._keras import set_mask
+from keras_varlen.data import _cost
 
 LENGTHS, WIDTH = [3, 12, 0, 1, 7, 2, 9, 3, 4], 13
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
@@ -276,6 +277,22 @@ def test_fit_in_mixed_precision_learns_and_traces_once(jit, policy):
         ]
     assert losses[-1] < 0.4
     assert BACKEND == "torch" or calls.call_count <= 1  # Keras may infer shapes before `fit`.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("short", "compile_seconds", "has_tiles"), [(2, 0, True), (2, 1, False), (9, 0, False)]
+)
+def test_batches_get_tiles_only_where_they_repay_their_compile(
+    short, compile_seconds, has_tiles, monkeypatch
+):
+    monkeypatch.setattr(_cost, "_COMPILE_SECONDS", (compile_seconds, 0))
+    rows = sequences([12, *[short] * 7])
+    model = keras.Sequential([layers.SequenceMask(), layers.SkipPadding(Dense(3))])
+    model.compile("sgd", kv.losses.Masked("mse"), jit_compile=True)
+    with mock.patch.object(tiles, "run", side_effect=Job.whole) as run:
+        kv.fit(model, rows, rows, max_shapes=1, verbose=0)
+    assert run.called == has_tiles
 
 
 @pytest.mark.parametrize("mode", MODES)
