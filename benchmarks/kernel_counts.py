@@ -53,14 +53,15 @@ H100 = (
 )
 
 
-def compile_gradient(layer: keras.Layer) -> str:
+def compile_gradient(layer: keras.Layer, resets: bool = False) -> str:
     """The optimised program for the gradients of a masked layer's input and weights."""
     layer.build((BATCH, TIME, FEATURES))
     seeds = [v.numpy() for v in layer.non_trainable_variables]
     [gpu] = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices
 
     def loss(weights: list[jax.Array], x: jax.Array, mask: jax.Array) -> jax.Array:
-        return jax.numpy.square(layer.stateless_call(weights, seeds, x, mask=mask)[0]).sum()
+        given = {"mask": mask} | ({"resets": x[:, :, 0] > 2} if resets else {})
+        return jax.numpy.square(layer.stateless_call(weights, seeds, x, **given)[0]).sum()
 
     def on_gpu(shape: tuple[int, ...], dtype: str = "float32") -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.sharding.SingleDeviceSharding(gpu))
@@ -100,10 +101,10 @@ def main() -> None:
     timing.table("Layer", "Contender", *headings)
     compile_gradient(keras.layers.SimpleRNN(1))  # The first compile also loads the compiler.
     for kind in ("LSTM", "GRU", "BiLSTM"):
-        for name, module in (("Keras", keras.layers), ("Ours", kv.layers)):
+        for name, module in (("Keras", keras.layers), ("Ours", kv.layers), ("Resets", kv.layers)):
             layer = getattr(module, kind.removeprefix("Bi"))(UNITS, return_sequences=True)
             layer = module.Bidirectional(layer) if kind == "BiLSTM" else layer
-            seconds, program = timing.seconds(compile_gradient, layer)
+            seconds, program = timing.seconds(compile_gradient, layer, name == "Resets")
             launches, waits = zip(*group_loops(program), strict=True)
             steps = 16 if module is kv.layers else 1  # In one turn
             each = " + ".join(f"{n / steps:.2g}" for n in launches)
