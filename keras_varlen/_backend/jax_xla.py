@@ -1,5 +1,6 @@
 """What compiled code needs on JAX. `protocols.py` documents them."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -122,11 +123,17 @@ def _differentiable(
 def with_slope(
     both: Callable[..., Nest], reference: Callable[..., Tensor], x: Tensor, given: Nest
 ) -> Tensor:
+    def by_autodiff(x: Tensor, given: Nest) -> tuple[Tensor, Tensor]:
+        result, pull = jax.vjp(lambda x: reference(x, given), x)
+        return result, pull(jnp.ones_like(result))[0]
+
     def rule(args: Nest, tangents: Nest) -> tuple[Tensor, Tensor]:
-        result, slope = both(*args)
+        result, slope = pair(*args)
         return result, jnp.sum(slope * tangents[0], tuple(range(1, slope.ndim)))
 
-    call = jax.custom_jvp(lambda x, given: both(x, given)[0])  # It keeps forward mode.
+    # Unlike `custom_vjp`, these keep forward mode.
+    pair, call = jax.custom_jvp(both), jax.custom_jvp(lambda x, given: both(x, given)[0])
+    pair.defjvp(functools.partial(jax.jvp, by_autodiff))
     call.defjvp(rule)
     return call(x, given)
 

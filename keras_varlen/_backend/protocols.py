@@ -248,9 +248,8 @@ class Xla(Protocol):
     ) -> Tensor:
         """A number for each row of `x`, where `both(x, given)` returns those and their gradients.
 
-        It must be called in a graph, which drops the gradients if nothing uses them. For higher
-        derivatives, JAX differentiates `both`, so its loops need fixed counts there. TensorFlow
-        differentiates `reference`, which returns only the numbers.
+        A graph drops the gradients if nothing uses them. All higher derivatives come from
+        `reference`, which returns the same numbers under autodiff. On JAX, forward mode works.
         """
 
     def vjp(self, function: Callable[..., Nest], args: tuple[Nest, ...], d_result: Nest, /) -> Nest:

@@ -169,12 +169,18 @@ def with_slope(
     def gradient(d_result: Tensor) -> list[Tensor]:
         return [slope * tf.reshape(d_result, [-1, *[1] * (x.shape.rank - 1)])]
 
-    def by_autodiff(given: Nest, x: Tensor) -> list[Tensor]:
+    def in_a_graph(given: Nest, x: Tensor) -> list[Tensor]:
         return tf.gradients(reference(x, given), x)
+
+    def by_tapes(d_slope: Tensor) -> list[Any]:
+        return _second_derivative(reference, x, given, [tf.ones_like(result)], d_slope)[:1]
 
     with record.stop_recording():
         result, slope = both(tf.stop_gradient(x), given)
-    [slope] = _derived_as(by_autodiff, [tf.ensure_shape(slope, x.shape)], given, [x])
+    if tf.executing_eagerly():
+        [slope] = _attach(by_tapes, [slope], [x])
+    else:
+        [slope] = _derived_as(in_a_graph, [tf.ensure_shape(slope, x.shape)], given, [x])
     return _attach(gradient, [result], [x])[0]
 
 

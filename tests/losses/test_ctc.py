@@ -2,12 +2,13 @@
 
 import collections
 import itertools
+import os
 
 import keras
 import numpy as np
 import pytest
 import torch
-from helpers import BACKEND, assert_close, host, marked, mask_of, randomize, sequences
+from helpers import BACKEND, assert_close, host, marked, mask_of, randomize, run_python, sequences
 from keras import ops
 
 import keras_varlen as kv
@@ -114,6 +115,117 @@ def test_a_long_label_under_confident_blanks(make):
     expected, expected_slope = pytorch(logits, label, 0)
     assert_close(value, expected)
     assert_close(slope[0], expected_slope, 2e-3)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("jit", "dtype", "tolerance"), [(True, "float32", 2e-5), (False, "float64", 1e-10)]
+)
+def test_several_groups_and_chunks_with_a_forbidden_class_and_a_broken_row(jit, dtype, tolerance):
+    rng = np.random.default_rng(0)
+    steps = np.array([*rng.integers(1, 70, 17), 32, 64, 70], "int32")
+    labels = [rng.integers(1, 4, n) for n in (*rng.integers(steps[:-1] // 2 + 1), 35)]
+    mask = np.arange(70) < steps[:, None]
+    logits = 3 * logits_for(mask, 5).astype(dtype)
+    logits[..., 4], logits[0, 0, 1] = -np.inf, np.nan
+    loss = kv.losses.CTC(reduction=None, dtype=dtype)
+
+    def run(logits, mask, labels):
+        def total(x):
+            values = loss(labels, masked(x, mask))
+            return ops.sum(values[1:]), values
+
+        return native.differentiate(total, logits, [])[:2]
+
+    given = map(native.from_numpy, (logits, mask, kv.pad(labels)[0]))
+    values, slope = map(np.array, (xla.jit(run) if jit else run)(*given))
+    assert np.isnan(values[0])
+    assert not slope[~mask].any()
+    assert not slope[..., 4].any()
+    for row, n in list(enumerate(steps))[1:]:
+        expected = pytorch(logits[row, :n, :4], labels[row], 0)
+        assert_close([values[row], slope[row, :n, :4]], expected, tolerance)
+
+
+@pytest.mark.tensorflow
+def test_a_graph_keeps_a_nan_score():
+    """TensorFlow's optimiser turns `~(a < b)` into `a >= b`, which would make a NaN impossible."""
+    x = ops.array([[[0.0, np.nan]]])
+    found = xla.staged(lambda x: kv.ops.crf_log_likelihood(x, [[0]], ops.zeros((2, 2)), [1]))(x)
+    assert np.isnan(found).all()
+
+
+def bends():
+    """A loss, logits with ties, a direction, and the derivatives along it of PyTorch's gradient."""
+    mask, label = MASK[::2], np.array([[1, 1, 2], [2, 0, 0]])
+    x, direction = logits_for(mask), np.random.default_rng(1).normal(size=(2, 5, 3))
+    x[0] = 0
+
+    def slope(shift):
+        found, moved = np.zeros(x.shape), x + shift * direction
+        for row, valid in enumerate(mask):
+            found[row, valid] = pytorch(moved[row, valid], np.trim_zeros(label[row]), 0)[1]
+        return found
+
+    before, here, after = map(slope, (-1e-3, 0, 1e-3))
+    expected = here, (after - before) / 2e-3, (after - 2 * here + before) / 1e-6
+    loss = kv.losses.CTC(reduction="sum")
+    return lambda x: loss(label, masked(x, mask)), x, direction.astype("float32"), expected
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("mode", ["eager", "XLA", "third"])
+def test_higher_derivatives_under_tapes(mode):
+    import tensorflow as tf
+
+    def along(function, weights):
+        return lambda x: native.differentiate(
+            lambda x: (ops.sum(function(x) * weights), ()), x, []
+        )[1]
+
+    loss, x, direction, expected = bends()
+    second = along(along(loss, 1.0), direction)
+    run = {"eager": second, "XLA": xla.jit(second), "third": xla.staged(along(second, direction))}
+    assert_close(run[mode](tf.constant(x)), expected[2 if mode == "third" else 1], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.jax
+@pytest.mark.skipif(BACKEND != "jax", reason="Only JAX has forward mode through a loop.")
+def test_forward_mode_and_second_derivatives_on_jax():
+    import jax
+
+    loss, x, direction, (first, second, _) = bends()
+
+    @jax.jit
+    def run(x):
+        twice_back = jax.grad(lambda x: (jax.grad(loss)(x) * direction).sum())(x)
+        by_hessian = (jax.hessian(loss)(x) * direction).sum((3, 4, 5))
+        return jax.jvp(loss, (x,), (direction,))[1], twice_back, by_hessian
+
+    assert_close(run(x), ((first * direction).sum(), second, second), 1e-4)
+
+
+WIDTHS = """
+import pathlib, sys
+import keras, numpy as np, keras_varlen as kv
+
+model = keras.Sequential([kv.layers.SequenceMask(), keras.layers.Dense(3)])
+model.compile("sgd", kv.losses.CTC())
+for width in range(32, 130, 3):
+    rows, tokens = width - 10, 9 + width % 8
+    x = np.ones((rows, width, 2), "float32"), np.random.default_rng(0).integers(32, width + 1, rows)
+    model.train_on_batch(x, np.ones((rows, tokens), "int32"))
+print(len(list(pathlib.Path(sys.argv[1]).glob("*before_optimizations.txt"))))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_new_widths_and_batch_sizes_cost_no_compile(tmp_path):
+    flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=ctc"
+    assert int(run_python("-c", WIDTHS, tmp_path, env={**os.environ, "XLA_FLAGS": flags})) == 2
 
 
 @pytest.mark.portable

@@ -1,8 +1,4 @@
-"""The likelihood of a label under connectionist temporal classification (Graves et al.).
-
-The states are the label's tokens with a blank before, between and after them. At each step an
-alignment stays in its state, moves to the next, or skips a blank between two different tokens.
-"""
+"""The likelihood of a label under connectionist temporal classification (Graves et al.)."""
 
 from keras import ops
 
@@ -25,16 +21,13 @@ def blank_index(blank: int, logits: Tensor) -> int:
 
 
 def to_front(logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Finite logits, padded on the right with zeros and with no empty axis, and their mask."""
+    """The logits, padded on the right with any values and with no empty axis, and their mask."""
     in_place = mask is None or masking.prefix_lengths(mask) is not None
     mask = masking.full_mask(logits) if mask is None else mask
-    logits, mask = masking.never_empty(masking.fill(logits, mask)), masking.never_empty(mask)
-    if not in_place:
-        logits, mask = (
-            native.take_steps(logits, masking.valid_first(mask)),
-            masking.prefix_mask(mask),
-        )
-    return logspace.finite(logits), mask
+    logits, mask = masking.never_empty(logits), masking.never_empty(mask)
+    if in_place:
+        return logits, mask
+    return native.take_steps(logits, masking.valid_first(mask)), masking.prefix_mask(mask)
 
 
 def steps_needed(labels: Tensor, lengths: Tensor) -> Tensor:
@@ -49,5 +42,8 @@ def loss(logits: Tensor, steps: Tensor, labels: Tensor, lengths: Tensor, blank: 
     The logits come from `to_front`. The labels too are padded on the right, and not empty.
     """
     if HAS_EXACT_CTC:
+        valid = masking.first_steps(steps, ops.shape(logits)[1])
+        logits = logspace.finite(masking.fill(logits, valid))
         return ops.ctc_loss(labels, logits, lengths, steps, blank)
-    return -alignments.log_likelihood(logits, steps, labels, lengths, blank=blank)
+    found = alignments.log_likelihood(logits, steps, labels, lengths, blank)
+    return masking.fill(-found, steps > 0)

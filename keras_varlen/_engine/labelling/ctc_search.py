@@ -17,6 +17,7 @@ def search(
     """The tokens, lengths and scores of the best labels. `beam_width=None` decodes greedily."""
     blank, (batch, time) = ctc.blank_index(blank, logits), ops.shape(logits)[:2]
     logits, valid = ctc.to_front(ops.stop_gradient(logits), mask)
+    logits = logspace.finite(masking.fill(logits, valid))
     scores = logspace.normalized(logits)
     sizes: tuple[Size, ...] = batch, time
     if beam_width is None:

@@ -16,7 +16,7 @@ NEVER = -1e30  # Stands for minus infinity. A few of these add up without overfl
 def finite(scores: Tensor) -> Tensor:
     """The scores in at least float32, with `NEVER` for minus infinity. A NaN stays."""
     scores = at_least_float32(scores)
-    return masking.fill(scores, ~(scores < NEVER), NEVER)
+    return native.where(scores < NEVER, masking.constant(NEVER, scores), scores)
 
 
 def infinite(scores: Tensor) -> Tensor:

@@ -17,12 +17,7 @@ from keras_varlen._engine.recurrent.fused.slots import Operands, Tensors, sized
 from keras_varlen._engine.recurrent.packing import Packing
 
 Step = Callable[..., Tensor]
-"""`step(x, state, *rows, *shared)` returns the next state. It reads only its arguments."""
-
-
-def is_dynamic() -> bool:
-    """Whether the calling code runs in this process, and its shapes may depend on values."""
-    return not (native.shapes_are_static() or target.runtime())
+"""`step(x, state, *shared)` returns the next state. It reads only its arguments."""
 
 
 def is_fused() -> bool:
@@ -37,7 +32,6 @@ def accumulate(
     lengths: Tensor,
     start: Tensor,
     *,
-    rows: Tensors = (),
     shared: Tensors = (),
     shrink: bool = False,
 ) -> Tensor:
@@ -45,15 +39,15 @@ def accumulate(
 
     `x` is `(batch, time, features)`, padded on the right with finite values, and neither axis is
     empty. `start` is `(batch, size)`. What the result holds beyond a row's length is arbitrary.
-    `rows` are values for each row, which have no gradient, and `shared` are those for all rows.
+    `shared` are the values that all rows and steps read.
 
-    Where shapes may vary, the loop ends with the longest row. With `shrink`, which takes no
-    `rows`, it also leaves out the rows that have ended. That pays if a step is costly.
+    Where shapes may vary, the loop ends with the longest row. With `shrink`, it also leaves
+    out the rows that have ended. That pays if a step is costly.
     """
-    (batch, time), operands = ops.shape(x)[:2], Operands((x,), (start,), rows, shared)
+    (batch, time), operands = ops.shape(x)[:2], Operands((x,), (start,), (), shared)
     if is_fused():
         states = _fused(step, operands, masking.first_steps(lengths, time))
-    elif not is_dynamic():
+    elif native.shapes_are_static() or target.runtime():
         states = _every_row(step, operands)
     elif shrink:
         packing = Packing(Prefix(lengths, None, None), time)
@@ -72,10 +66,10 @@ def accumulate(
 
 
 def _every_row(step: Step, operands: Operands) -> Tensor:
-    (x,), (start,), rows, shared = operands
+    (x,), (start,), _, shared = operands
 
     def advance(state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        state = step(x, state, *rows, *shared)
+        state = step(x, state, *shared)
         return state, state
 
     return ops.swapaxes(native.scan(advance, start, ops.swapaxes(x, 0, 1), start, [])[1], 0, 1)
@@ -83,7 +77,7 @@ def _every_row(step: Step, operands: Operands) -> Tensor:
 
 def _fused(step: Step, operands: Operands, mask: Tensor) -> Tensor:
     def reference(floats: Operands, fixed: Fixed) -> Nest:
-        states = _every_row(step, floats._replace(rows=fixed.operands.rows))
+        states = _every_row(step, floats)
         return (masking.fill(states, mask),), (masking.take_last(states, mask),)
 
     [start], kernels = (
@@ -100,7 +94,7 @@ def _fused(step: Step, operands: Operands, mask: Tensor) -> Tensor:
 @functools.cache
 def _kernels(step: Step, shared: int, layout: Layout) -> Kernels:
     def as_cell(operands: Operands, turn: Tensor) -> tuple[Tensors, Tensors]:
-        state = step(*operands.x, *operands.state, *operands.rows, *operands.variables)
+        state = step(*operands.x, *operands.state, *operands.variables)
         return (state,), (state,)
 
     return Kernels(as_cell, Operands((0,), (0,), (), tuple(range(shared))), False, layout)

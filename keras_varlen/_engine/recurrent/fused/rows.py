@@ -41,9 +41,9 @@ class Rows:
         if not xla.shapes_are_static():
             return cls(min([n for n in _SHORT_GROUPS if n >= time] + [_GROUP]))
         # Each shape is a compile anyway, so the groups fit the width.
-        group = _pieces(time, _pieces(time, _GROUP))
-        turns = _pieces(group, _UNROLLED)
-        return cls(turns * _pieces(group, turns))
+        group = pieces(time, pieces(time, _GROUP))
+        turns = pieces(group, _UNROLLED)
+        return cls(turns * pieces(group, turns))
 
     def scan(self, name: str, step: Step, reverse: bool) -> Scan:
         def kernel(shared: Nest, like: Tensors, carry: Nest, inputs: Nest) -> Nest:
@@ -53,7 +53,7 @@ class Rows:
                 return (table, add_to(totals, terms)), results
 
             straight = functools.partial(xla.unrolled, body, reverse=reverse)
-            if (turns := _pieces(self.group, _UNROLLED)) == 1:
+            if (turns := pieces(self.group, _UNROLLED)) == 1:
                 return straight(carry, inputs)
             return in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
 
@@ -70,7 +70,7 @@ class Rows:
                 (chunk.busy, steps_left, inputs),
                 like,
                 self.group,
-                _pieces(chunk.steps_left, self.group),
+                pieces(chunk.steps_left, self.group),
                 reverse,
             )
             return table, results, totals
@@ -102,7 +102,7 @@ class Rows:
         return found._replace(x=tuple(sum(rest, d) for d, *rest in map(span.put, found.x)))
 
 
-def _pieces(steps: Size, size: int) -> Size:
+def pieces(steps: Size, size: int) -> Size:
     return (steps + size - 1) // size
 
 
@@ -118,11 +118,11 @@ def in_pieces(
     """Loops `carry, results = run(carry, piece)` over the first `count` pieces of `size` steps."""
     steps, lanes = ops.shape(inputs[0])[:2]
     room, blocks = steps // size, [((size, lanes, ops.shape(y)[1]), y.dtype) for y in like]
-    pieces = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
+    parts = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
 
     def body(done: Tensor, state: Nest) -> Nest:
         index, (carry, stores) = count - 1 - done if reverse else done, state
-        carry, results = run(carry, tree.map_structure(lambda x: xla.take_block(x, index), pieces))
+        carry, results = run(carry, tree.map_structure(lambda x: xla.take_block(x, index), parts))
         return carry, tuple(xla.store(s, index, y) for s, y in zip(stores, results, strict=True))
 
     carry, stores = xla.repeat(count, body, (carry, tuple(xla.new_store(room, *b) for b in blocks)))
@@ -143,7 +143,7 @@ class _Span:
         last = ops.max(ops.where(batch.mask, step, 0))
         first = ops.min(ops.where(batch.mask, step, last))
         count = last - first + 1
-        steps = _pieces(time if xla.shapes_are_static() else count, layout.group) * layout.group
+        steps = pieces(time if xla.shapes_are_static() else count, layout.group) * layout.group
 
         turn, reverse = ops.arange(steps, dtype="int32"), ops.expand_dims(batch.reverse, 1)
         self._source = ops.clip(ops.where(reverse, last - turn, first + turn), first, last)
