@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 from keras import tree
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops import control_flow_util
 
 from keras_varlen._backend.protocols import Pair, Trace
@@ -175,6 +175,8 @@ def with_slope(
     def by_tapes(d_slope: Tensor) -> list[Any]:
         return _second_derivative(reference, x, given, [tf.ones_like(result)], d_slope)[:1]
 
+    if forwardprop_util.pack_tangents([x])[1]:  # Forward mode would take the slope for a constant.
+        return reference(x, given)
     with record.stop_recording():
         result, slope = both(tf.stop_gradient(x), given)
     if tf.executing_eagerly():
