@@ -24,12 +24,26 @@ from keras_varlen._backend import keep_mask_for_metrics, native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._fit import report
 from keras_varlen._fit.entries import ENTRY, Book, Part, current, is_same, number, require_apart
-from keras_varlen._keras import compiled, get_mask, in_symbolic_scope, running, set_mask, training
+from keras_varlen._keras import (
+    compiled,
+    get_mask,
+    in_symbolic_scope,
+    running,
+    set_mask,
+    training,
+)
+from keras_varlen._reading import own_mask
+from keras_varlen.layers._base import zeroed
 
 Scope = Callable[[Mapping[str, Nest]], contextlib.AbstractContextManager[Any]]
 """Shows a model's layers an entry."""
 
 _KINDS = "train", "test", "predict"
+_NORMALISING = (
+    keras.losses.categorical_crossentropy,
+    keras.losses.categorical_focal_crossentropy,
+    keras.losses.sparse_categorical_crossentropy,
+)
 
 
 @dataclass
@@ -151,6 +165,7 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
     if get_mask(y_pred) is not None:
         keep_mask_for_metrics(y_pred, get_mask(y_pred))
     if not is_ours:
+        y_pred = _normalisable(loss, y_pred)
         require_apart(
             loss, lambda: loss.call(*(ops.cast(x, loss.dtype) for x in (y, y_pred))), part
         )
@@ -170,6 +185,16 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
         scale = (total if is_ours else own * replicas) * number(part.unit)
     book.shares.append(book.share)
     return value * ops.cast(scale, value.dtype)
+
+
+def _normalisable(loss: Any, y_pred: Tensor) -> Tensor:
+    """Keras divides probabilities by their sum, which is 0 where a layer zeroes its padding."""
+    divides = getattr(loss, "fn", None) in _NORMALISING
+    if not divides or training.loss_options(loss).get("from_logits"):
+        return y_pred
+    mask = None if in_symbolic_scope() else own_mask(y_pred)
+    has_classes = mask is not None and len(mask.shape) < len(y_pred.shape)
+    return zeroed(y_pred, mask, 1) if has_classes else y_pred
 
 
 def _masked_counts(loss: Any, y: Tensor, y_pred: Tensor, part: Part) -> tuple[Tensor, Tensor]:
