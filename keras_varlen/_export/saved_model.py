@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_varlen._backend import grappler
+from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._export.endpoints import Endpoint, Runner, on_host
 from keras_varlen._export.services import Service
 
@@ -19,7 +20,8 @@ def write_endpoints(model: keras.Model, endpoints: dict[str, Endpoint], path: st
     archive.track(model)
     for name, endpoint in endpoints.items():
         archive.add_endpoint(name, endpoint.function, endpoint.specs)
-    archive.write_out(path, verbose=False)
+    with noting_flags():  # Keras also traces a subclassed model on floats, for no endpoint.
+        archive.write_out(path, verbose=False)
 
 
 def load(path: str) -> Runner:

@@ -11,7 +11,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._engine.recurrent.segments import noting_floats
+from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._feeding.uses import follow
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import column_names
@@ -48,14 +48,14 @@ class ModelInputs:
                 for i, x in enumerate(self.specs)
             ]
             specs = tree.pack_sequence_as(specs, flat)
-            with noting_floats() as floats:
+            with noting_flags() as dtypes:
                 keywords = {"valid_length": lengths} if self.keyword else {}
                 self.uses, ran = follow(model, specs, keywords)
                 # A `call` that fails on one tensor of lengths takes them nested like its sequences.
                 self.nests_lengths = (
                     self.keyword and not ran and self._follow_nested(specs, lengths)
                 )
-            if not floats:
+            if set(dtypes) <= {"bool"}:
                 self.specs = flat
                 break
         self.names = self._names()

@@ -65,6 +65,7 @@ class OwnMasks:
 
     def __init__(self) -> None:
         self._makers: dict[int, list[Node]] = {}  # The calls that lead to each from a mask
+        self.compared: set[int] = set()  # Those that come from testing an input for a value
         self._padding_values: dict[int, list[Any]] = {}
 
     def __contains__(self, x: keras.KerasTensor) -> bool:
@@ -89,6 +90,7 @@ class OwnMasks:
             self._makers |= {id(y): self._with_makers(node) for y in symbols(node.outputs)}
         elif padding_values(operation, node.args) == self._padding_values.get(id(given[0])):
             self.add(node.outputs)
+            self.compared.add(id(node.outputs))
 
     def _with_makers(self, node: Node) -> list[Node]:
         makers = {id(each): each for x in node.inputs for each in self._makers.get(id(x), [])}

@@ -20,6 +20,7 @@ from keras_varlen._checking.advice import summary
 from keras_varlen._core import limits, masking, pure
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import dtype_of, is_float, to_numpy
+from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._keras import get_mask, hooks, own_call, set_mask
 from keras_varlen._reading import Call, origin
 from keras_varlen._reading.stand_ins import by_name
@@ -37,10 +38,13 @@ _MASKS = "attention_mask", "query_mask", "value_mask", "key_mask"
 class Placed(Step):
     """Its arguments are the tensors of `call`. Its state has each row's position, and buffers."""
 
-    def __init__(self, operation: Any, outputs: Nest, call: Call, survey: Survey) -> None:
+    def __init__(
+        self, operation: Any, outputs: Nest, call: Call, survey: Survey, compares: bool
+    ) -> None:
         super().__init__(operation, outputs)
         self.call, self.survey, self.width = call, survey, 0
         self.operations = call.operations
+        self._compares = compares  # Whether one of its masks is only a test of an input's values
         self.projected: dict[Site, Nest] | None = None  # The keys and values of each memory
         self._buffers: list[tuple[Any, str]] = []
 
@@ -68,11 +72,16 @@ class Placed(Step):
         for x, spec in zip(tensors, self.call.specs, strict=True):
             set_mask(x, ops.ones(x.shape[: spec.mask_rank], "bool") if spec.mask_rank else None)
         try:
-            with keras.StatelessScope():
+            with keras.StatelessScope(), noting_flags() as flags:
                 run(tensors)
         except Exception as error:  # Each backend refuses in its own way.
             problem = f"does not take {self.width} steps. Its table of positions may be shorter"
             raise Unstreamable(f"{problem} ({summary(error).rstrip('.')})") from error
+        if flags and self._compares:
+            raise Unstreamable(
+                "has `resets`, and takes a `not_equal` that may be those or a mask. Make flags "
+                "with `keras.ops.cast`"
+            )
         if run.ahead:
             raise Unstreamable(
                 f"looks ahead, as the `attention_mask` of {run.ahead!r} lets a step read a later "

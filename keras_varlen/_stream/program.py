@@ -324,7 +324,8 @@ class Program:
                 self._surveys[key] = survey(call)
             except Unstreamable as error:
                 raise refuse(operation, str(error)) from None
-        kind = functools.partial(Placed, call=call, survey=self._surveys[key])
+        compares = not self._masks.compared.isdisjoint(map(id, masks))
+        kind = functools.partial(Placed, call=call, survey=self._surveys[key], compares=compares)
         return kind, data, {}, [mask, masks]
 
     def _refusal(self, nest: Nest) -> ValueError | None:

@@ -37,7 +37,7 @@ def test_both_directions_stop_at_a_reset(format, tmp_path):
 
 @FORMATS
 def test_an_exported_stream_takes_flags_with_each_chunk(format, tmp_path):
-    model, _, expected = make("subclass" if format == "onnx" else "stateful")
+    model, _, expected = make("stateful" if format == "onnx" else "subclass")
     stream = kv.stream(model)
     kv.export(stream, path := tmp_path / "model", examples=NO_RESETS, format=format)
     step, found = load(path, format, "step"), []

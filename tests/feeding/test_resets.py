@@ -128,6 +128,15 @@ def test_a_stream_refuses_flags_that_come_before_their_steps():
             kv.stream(keras.Model((x, resets), gru()(window(x), resets=resets)))
 
 
+def test_a_stream_does_not_take_flags_for_a_mask():
+    cell = stock.GRUCell(2)
+    cell.build((None, 3))
+    x, done = keras.Input((None, 3)), keras.Input((None,))
+    unrolled = stock.Lambda(lambda x: kv.unroll(cell, x[0], resets=x[1])[0], (None, 2))
+    with pytest.raises(ValueError, match="may be those or a mask"):
+        kv.stream(keras.Model((x, done), unrolled([x, keras.ops.not_equal(done, 0)])), max_length=8)
+
+
 @pytest.mark.slow
 @cases("subclass", "no lengths", "by value")
 def test_a_copy_keeps_the_flags(name):

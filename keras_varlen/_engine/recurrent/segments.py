@@ -24,28 +24,27 @@ from keras_varlen._core.values import dtype_of, is_float, is_tensor, sizes_agree
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import in_symbolic_scope
 
-_floats: ContextVar[list[Tensor] | None] = ContextVar("floats", default=None)
+_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
 
 @contextlib.contextmanager
-def noting_floats() -> Iterator[list[Tensor]]:
-    """Within this, floats pass for flags, and are listed. It serves traces without dtypes."""
-    token = _floats.set(found := list[Tensor]())
+def noting_flags() -> Iterator[list[str]]:
+    """Lists the dtype of all flags within. Floats pass too, for traces that lack true dtypes."""
+    token = _noted.set(found := list[str]())
     try:
         yield found
     finally:
-        _floats.reset(token)
+        _noted.reset(token)
 
 
 def as_flags(resets: Any) -> Tensor:
     """`resets` as a tensor or a symbol, which is checked to hold booleans on two axes."""
     if not (is_tensor(resets) or isinstance(resets, keras.KerasTensor) or native.is_ragged(resets)):
         resets = to_tensor(resets)
-    floats = _floats.get()
+    if (noted := _noted.get()) is not None:
+        noted.append(dtype_of(resets))
     # Keras knows only the shapes of a subclassed model's inputs, and loads it by a call on floats.
-    if is_float(resets.dtype) and (floats is not None or in_symbolic_scope()):
-        if floats is not None:
-            floats.append(resets)
+    if is_float(resets.dtype) and (noted or in_symbolic_scope()):
         resets = ops.cast(resets, "bool")
     if dtype_of(resets) != "bool" or len(resets.shape) != 2:
         raise ValueError(
