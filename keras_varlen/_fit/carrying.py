@@ -22,7 +22,7 @@ from keras_varlen._core.lengths import one_mask
 from keras_varlen._core.values import dtype_of
 from keras_varlen._fit import readings
 from keras_varlen._graph import kinds
-from keras_varlen._keras import compiled, get_mask, hooks, sublayers, training
+from keras_varlen._keras import author, compiled, get_mask, hooks, sublayers, training
 from keras_varlen._predict.predictor import kept_with
 from keras_varlen._reading import Call, Reading, Spec, origin, read, stand_in, tracing
 from keras_varlen._reading.flow import Flow
@@ -94,6 +94,15 @@ def _check_scores(model: keras.Model, supply: Supply) -> None:
         inner = score.metric if isinstance(score, metrics.Masked) else score
         if isinstance(inner, _OF_ROWS) or getattr(score, "_by_row", False):
             _refuse(model, f"{score.name!r} scores whole rows, and not each step alone")
+        if inner is score and _is_users_metric(score):
+            name = getattr(score, "name", getattr(score, "__name__", score))
+            _refuse(model, f"metric {name!r} may mix steps. `kv.metrics.Masked` keeps them apart")
+
+
+def _is_users_metric(score: Any) -> bool:
+    if isinstance(score, keras.metrics.Metric):
+        return author(training.wrapped_function(score) or score) == "user"
+    return not isinstance(score, str | keras.losses.Loss) and author(score) == "user"
 
 
 def _obstacle(layer: keras.Layer, rows: int | None) -> str | None:

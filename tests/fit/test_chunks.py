@@ -288,6 +288,7 @@ def test_refuses_a_call_that_would_not_give_those_results():
     refused("scores whole rows", loss=kv.losses.CTC())
     refused("scores whole rows", metrics=[kv.metrics.ErrorRate()])
     refused("may mix steps", loss=lambda y, scores: scores[..., 0])
+    refused("metric '<lambda>' may mix", metrics=[lambda y, scores: scores[..., 0]])
     refused("own `train_step`", model=OwnStep())
     refused("does not take the inputs", model=keras.Model(x := keras.Input((None, 3)), x * 2))
     if BACKEND == "tensorflow":
