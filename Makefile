@@ -77,7 +77,7 @@ bench: .venv/bench
 	$(BENCH).resets
 	KERAS_BACKEND=jax $(BENCH).resets
 	$(BENCH).labelling --workloads text
-	$(BENCH).labelling --models CTC --workloads speech
+	$(BENCH).labelling --models CTC --workloads speech --classes 29 1000
 	$(BENCH).serving --models LSTM --workloads text "one row"
 	$(BENCH).overhead
 	$(BENCH).streaming

@@ -124,6 +124,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["CRF", "CTC"], choices=["CRF", "CTC"])
     parser.add_argument("--workloads", nargs="+", default=[w.name for w in workloads.MAIN])
     parser.add_argument("--tags", nargs="+", type=int, default=[9, 64])
+    parser.add_argument("--classes", nargs="+", type=int, default=[29])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     chosen = [workloads.BY_NAME[name] for name in args.workloads]
@@ -140,9 +141,11 @@ def main() -> None:
                 )
                 timing.row(workload.name, count, *(cell for cells in passes for cell in cells))
     if "CTC" in args.models:
-        timing.table("Workload", ours, "Keras", "PyTorch", "vs Keras", "vs PyTorch")
+        timing.table("Workload", "Classes", ours, "Keras", "PyTorch", "vs Keras", "vs PyTorch")
         for workload in chosen:
-            timing.row(workload.name, *measure(ctc(workload, 29), workload, args.rounds))
+            for count in args.classes:
+                cells = measure(ctc(workload, count), workload, args.rounds)
+                timing.row(workload.name, count, *cells)
 
 
 if __name__ == "__main__":
