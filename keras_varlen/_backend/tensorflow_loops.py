@@ -1,7 +1,7 @@
 """Makes the gradient of a TensorFlow loop with a large body quick to trace and to optimise.
 
 TensorFlow gives each tensor that the backward pass reads a list of its own, which both loops
-carry. For a deep model that doubles the time of the first steps. Here those tensors travel
+carry. For a deep model that adds much to the first steps. Here those tensors travel
 together, in a few *bundles* that hold no copies.
 """
 
@@ -32,7 +32,7 @@ class _Backward(FuncGraph):
         if op_type != "Shape" or getattr(inputs[0], "graph", None) is not self.outer_graph:
             return super()._create_op_internal(op_type, inputs, *args, **kwargs)
         if (key := (id(inputs[0]), kwargs["attrs"]["out_type"].type)) not in self._shapes:
-            with self.outer_graph.as_default():
+            with inputs[0].graph.as_default():
                 self._shapes[key] = tf.raw_ops.Shape(input=inputs[0], out_type=key[1]).op
         return self._shapes[key]
 
@@ -69,7 +69,8 @@ def bundled(function: Callable[[list[Tensor]], list[Tensor]], args: list[Tensor]
         return ConcreteFunction.from_func_graph(graph, kind, {}), bundles
 
     def gradient(_: Any, *d_copies: Tensor) -> list[Tensor | None]:
-        (concrete, bundles), unpacked = traced(), {}
+        concrete, bundles = traced()
+        unpacked: dict[int, Tensor] = {}
         for bundle, part in bundles:
             values = tf.raw_ops.OptionalGetValue(
                 optional=bundle,
