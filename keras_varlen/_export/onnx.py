@@ -61,10 +61,13 @@ def write(service: Service, path: str) -> None:
 
 
 def _select_with_where(graph: Any, nodes: list[Any]) -> list[Any]:
-    """Keeps the converter from multiplying by masks, which would let NaN padding in."""
+    """Keeps the converter from multiplying by masks, which would let NaN padding in.
+
+    Booleans are left to its logical operations, as onnxruntime has no `Where` for them.
+    """
     for node in nodes:
         if node.type in ("Select", "SelectV2"):
-            node.set_attr("handles_nan", True)
+            node.set_attr("handles_nan", graph.get_dtype(node.output[0]) != onnx.TensorProto.BOOL)
     return nodes
 
 

@@ -1,5 +1,6 @@
 """Artefacts take a model's `resets`, and give what stock Keras gives on each segment alone."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -33,6 +34,15 @@ def test_both_directions_stop_at_a_reset(format, tmp_path):
         flat = {"x0": np.concatenate(ROWS), "x1": np.concatenate(FLAGS)}
         found = load(path, format, "serve_ragged")(**flat, row_lengths=n.astype("int64"))
         assert_close(found["output_0"], expected)
+
+
+def test_onnx_overwrites_the_padding_of_booleans(tmp_path):
+    flags, n = keras.Input((None,), dtype="bool"), keras.Input((), dtype="int32")
+    model = keras.Model((flags, n), kv.layers.SequenceMask()(flags, n))
+    kv.export(model, path := tmp_path / "model", examples=FLAGS, format="onnx")
+    _, n, flags = padded()
+    found = load(path, "onnx", "serve")(x=flags, valid_length=n)["output_0"]
+    np.testing.assert_array_equal(found, kv.pad(FLAGS, False)[0])
 
 
 @FORMATS
