@@ -21,15 +21,20 @@ from keras_varlen._host.signature import Axes, declared_inputs
 
 
 def read_examples(
-    inputs: ModelInputs, data: Any, axes: Any = None, makes_masks: bool = False
+    inputs: ModelInputs,
+    data: Any,
+    axes: Any = None,
+    makes_masks: bool = False,
+    makes_resets: bool = False,
 ) -> Examples:
     """A user's data for a model, with the signature that they and the model show.
 
     A mask input that the data cover is a sequence like any other, unless `makes_masks`.
+    With `makes_resets`, the data may leave out `resets`, which are false throughout.
     """
     reading = _Reading(inputs, axes, has_data=True, one_axis=False)
     masks = set(filter(reading.is_mask, reading.lengths))
-    reading.take(data)
+    reading.take(data, makes_resets)
     reading.lengths |= masks if makes_masks else set()
     signature = reading.signature()
     check_signature(signature)
@@ -70,13 +75,15 @@ class _Reading(Evidence):
         self.named = named - set(declared)  # Lengths or masks, unless they are given data
         self.scalars = set(filter(inputs.is_scalar, every - lengths - set(declared)))
 
-    def take(self, data: Any) -> None:
+    def take(self, data: Any, makes_resets: bool) -> None:
         """Reads the data of each input. They show which numbers for each row are features."""
         given = set(self.given)
         optional = sorted(self.named | self.scalars)
         # The fullest nest that the data fit is the one meant.
         choices = [given | self.named, given, given - self.scalars]
         choices += [given - {index} for index in optional]
+        flags = {i for i in given if makes_resets and self.uses[i].is_resets}
+        choices += [choice - flags for choice in choices]
         errors = []
         for choice in dict.fromkeys(map(frozenset, filter(None, choices))):
             if (parts := self.inputs.parts(data, choice)) is None:
@@ -88,7 +95,9 @@ class _Reading(Evidence):
                 continue
             self.named -= choice
             self.lengths -= choice
-            self._require(given - choice)
+            self._require(given - choice - flags)
+            for index in flags - choice:
+                self.columns[index] = self._no_resets(index, choice)
             self.doubt_names()
             return
         if errors and len(given - self.scalars) == 1 and _is_padded_pair(data):
@@ -116,6 +125,17 @@ class _Reading(Evidence):
                 f"Each input needs one entry for each example, but they have {counts}."
             )
         return columns
+
+    def _no_resets(self, index: int, given: frozenset[int]) -> Column:
+        """False for each step of the sequence that these flags go with."""
+        uses, name = self.uses[index], self.inputs.names[index]
+        if uses.as_feature or uses.unseen or not (sequences := uses.joined & given):
+            raise self.signature().error(
+                f"Input {name!r} cannot be made up, as it is not just the `resets` of a sequence's "
+                "own steps. Copy the weights into a model without it, or step with `kv.stream`."
+            )
+        lengths = self.columns[min(sequences)].longest(0)
+        return Column([np.zeros(n, bool) for n in lengths], name, 1)
 
     def _require(self, missing: set[int]) -> None:
         """Raises if an input is missing from the data."""

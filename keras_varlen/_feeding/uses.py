@@ -23,6 +23,7 @@ class Uses:
     lengths_level: int | None = None  # If it reaches a `valid_length`: 0, or 1 for the inner
     is_mask: bool = False  # It is given to a layer as its `mask`.
     measures: set[int] = field(default_factory=set)  # The sequences that it then goes with
+    is_resets: bool = False  # It is given to a layer as its `resets`.
     as_feature: bool = False  # Its values are visibly computed with.
     unseen: bool = False  # It enters code that cannot be read, or that may want lengths.
     may_hold_ids: bool = False  # That code refuses floats, or has a layer that takes ids.
@@ -202,6 +203,8 @@ class _Walk:
             operation, node.outputs
         ):  # Models use lengths in these ways.
             uses.unseen = True
+        elif flow.unchanged and x is node.kwargs.get("resets"):
+            uses.is_resets = True
         elif not carries and not isinstance(operation, layers.KeepMask):
             uses.as_feature = True
 

@@ -57,7 +57,7 @@ def generate(
         model: A built model from ids to one output: the logits or the probabilities of the next
             token, at each step or at the last.
         prompts: The unpadded ids of each prompt. If the model has other inputs, such as a source
-            to translate, give a dict or tuple as for `kv.predict`.
+            to translate, give a dict or tuple as for `kv.predict`. Leave out `resets`.
         max_new_tokens: The most tokens that a row gains.
         end_id: The id that ends a row, or a list of such ids. It is the last of that row's tokens.
         beam_width: Above 1, a row is the likeliest of so many hypotheses, which are kept as in
@@ -107,11 +107,12 @@ def generate(
         )
 
     with kept_with(model, may_be_stateful=True) as kept:
-        signature = read_examples(kept.inputs, prompts, axes, makes_masks=True).signature
+        read = functools.partial(read_examples, makes_masks=True, makes_resets=True)
+        signature = read(kept.inputs, prompts, axes).signature
         if len(signature.levels) > 1:  # The data show a memory, which the model alone may not.
             axes = {each.name: each.entry for each in signature.inputs}
         generator = kept.get(("generate", repr(axes)), lambda: _Generator(kept.inputs, axes))
-        examples = read_examples(kept.inputs, prompts, generator.axes, makes_masks=True)
+        examples = read(kept.inputs, prompts, generator.axes)
         if max(ends, default=0) >= generator.vocabulary:
             raise ValueError(f"The model has {generator.vocabulary} ids. Received: {end_id=}")
         if seeds.ndim and len(seeds) != len(examples):
@@ -149,10 +150,12 @@ class _Generator:
         self._signature, self._program = signature, program = program_of(inputs, axes, parts=True)
         self.axes = {each.name: each.entry for each in signature.inputs}
         own = [index for index, each in enumerate(signature.data) if each.axes == program.axis]
-        if len(own) > 1 or len(signature.data[own[0]].shape) > 1:
+        self._flags = [i for i in own if inputs.uses[signature.data[i].index].is_resets]
+        self._own, own = own, [i for i in own if i not in self._flags]
+        if len(own) != 1 or len(signature.data[own[0]].shape) > 1:
             raise signature.error(
                 "`generate` can supply only one sequence, of ids of shape (batch, time). Give a "
-                "memory its own label."
+                "memory its own label. An input for `resets` must reach its layers unchanged."
             )
         self._place, self._ids = own[0], signature.data[own[0]]
         y, *others = tree.flatten(program.outputs)
@@ -185,6 +188,8 @@ class _Generator:
         widths = longest | {axis: min(rounded_width(longest[axis]), length)}
         x, lengths = examples.batch(indices, widths)
         ids, valid = x[self._place], np.arange(widths[axis]) < lengths.pop(axis)[:, None]
+        if any(x[index].any() for index in self._flags):
+            raise ValueError("A prompt is one sequence, so give only its ids, and no `resets`.")
         if self._ids.padding_value is not None and not self._signature.takes_lengths(axis):
             # Only at the ends is that id padding. Inside a prompt, the model's own mask decides.
             seen = np.cumsum(is_token := valid & (ids != self._ids.padding_value), axis=1)
@@ -260,15 +265,16 @@ class _Generator:
         machine, ids, rows = self._machine(length), x[self._place], valid.shape[0]
         memories = (level for level in self._signature.levels if level != self._program.axis)
         advance = machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
-        state = advance([ids], valid, machine.initial_state(rows))[2]
+        state = advance([x[index] for index in self._own], valid, machine.initial_state(rows))[2]
         one = masking.first_steps(ops.ones((rows,), "int32"), 1)
 
         def step(
             number: Tensor, last: Tensor, carried: list[Tensor]
         ) -> tuple[Tensor, list[Tensor]]:
             before, *parts = carried
-            chunk = ops.cast(ops.expand_dims(last, 1), ids.dtype)
-            outputs, masks, new = advance([chunk], one, dict(zip(state, parts, strict=True)))
+            token = ops.cast(ops.expand_dims(last, 1), ids.dtype)
+            chunk = [x[index][:, :1] if index in self._flags else token for index in self._own]
+            outputs, masks, new = advance(chunk, one, dict(zip(state, parts, strict=True)))
             [y] = tree.flatten(outputs)
             if masks:  # The model skips an id that it takes for padding.
                 y = masking.select(masks[0][:, 0], y[:, 0], before)

@@ -55,6 +55,33 @@ def test_a_translator(kind):
     assert lists(found) == expected
 
 
+def on_chunks(more=lambda x, resets: x):
+    ids, n = keras.Input((None,), 2, "int32"), keras.Input((), 2, "int32")
+    resets = keras.Input((None,), 2, "bool")
+    x = kv.layers.Embedding(models.IDS, 4)(kv.layers.SequenceMask()(ids, n))
+    for _ in range(2):
+        x = kv.layers.GRU(8, return_sequences=True, stateful=True)(x, resets=resets)
+    return keras.Model((resets, ids, n), stock.Dense(models.IDS)(more(x, resets)))
+
+
+@pytest.mark.torch
+def test_a_model_for_chunks_needs_no_resets():
+    layers = [stock.GRU(8, return_sequences=True) for _ in range(2)]
+    layers = [stock.Embedding(models.IDS, 4), *layers, stock.Dense(models.IDS)]
+    twin, model = keras.Sequential([models.ids(), *layers]), on_chunks()
+    rng = np.random.default_rng(0)
+    twin.set_weights([rng.normal(size=w.shape) for w in twin.weights])
+    model.set_weights(twin.get_weights())
+    expected = [uncached(twin, prompt, 5) for prompt in PROMPTS]
+    assert len({token for row in expected for token in row}) > 1
+    assert lists(generate(model, PROMPTS, max_new_tokens=5)) == expected
+    with pytest.raises(ValueError, match="no `resets`"):
+        generate(model, ([[False, True]], [[1, 2]]), max_new_tokens=5)
+    model = on_chunks(lambda x, resets: x + stock.Embedding(2, 8)(resets))
+    with pytest.raises(ValueError, match="not just the `resets`"):
+        generate(model, PROMPTS, max_new_tokens=5)
+
+
 def searched(model, prompt, count, width, ends, **others):
     """A beam search that calls the model on each whole hypothesis."""
     beams = [(0.0, [])]
