@@ -17,7 +17,7 @@ from keras_varlen.cells._from_torch import from_torch
 
 _claim_ours()
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "EngineChoice",
