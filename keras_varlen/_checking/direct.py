@@ -132,6 +132,14 @@ def stateful_layers(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
 
 
+def refuse_stateful(model: keras.Model, cure: str) -> None:
+    if stateful := stateful_layers(model):
+        raise ValueError(
+            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
+            f"batching. {cure}"
+        )
+
+
 def keeping_state() -> keras.StatelessScope:
     """Within this, calls leave moving statistics, seeds and recurrent states as they were."""
     return keras.StatelessScope(collect_losses=True)

@@ -95,9 +95,7 @@ def _calls(service: Service, probe: Examples, batch: Batch) -> list[Call]:
     calls, main = list(service.calls(probe, batch)), next(iter(service.endpoints))
     if DEFAULT not in service.endpoints:
         return calls
-    # Each call of a stateful model advances it, so there the default has results of its own.
-    again = service.calls(probe, batch) if stateful_layers(service.model) else calls
-    twin = next(call for call in again if call.endpoint == main)
+    twin = next(call for call in calls if call.endpoint == main)
     return [*calls, Call(DEFAULT, twin.args, twin.expected)]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_varlen._backend import require_tensorflow, target
+from keras_varlen._checking.direct import refuse_stateful
 from keras_varlen._core.values import check_choice
 from keras_varlen._feeding.examples import Examples
 from keras_varlen._feeding.inputs import ModelInputs
@@ -45,7 +46,7 @@ def export(
     what was at `path`.
 
     Args:
-        model: A built model of any kind, or the result of `kv.stream`.
+        model: A built model that is not stateful, or the result of `kv.stream`.
         path: The directory of a SavedModel, or the file of another format.
         examples: A few unpadded examples for the comparison, in the form that `kv.predict`
             takes. The artefact's dtypes and free axes come from the model. Sequences that are
@@ -92,6 +93,7 @@ def export(
         kind = streams.OneGraphStreamService if format == "onnx" else streams.StreamService
         service = kind(model, given, output_lengths)
     else:
+        refuse_stateful(model, "Export `kv.stream(model)`, whose callers keep their own state.")
         given = _examples(model, examples, axes)
         if verify:
             checks.refuse_leaks(model, given)

@@ -10,7 +10,7 @@ from keras import tree
 
 from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._checking.direct import Value, call_directly, stateful_layers
+from keras_varlen._checking.direct import Value, call_directly
 from keras_varlen._core import masking
 from keras_varlen._export.endpoints import (
     Endpoint,
@@ -173,8 +173,7 @@ class ModelService(Service):
                 for level, own in zip(self.signature.levels, lengths, strict=True)
             ]
             tight = probe.batch(range(len(probe)))
-            is_same = tight.widths(self.signature) == batch.widths(self.signature)
-            if not is_same or stateful_layers(self.model):  # Each call advances a state.
+            if tight.widths(self.signature) != batch.widths(self.signature):
                 expected = self._expected(probe, tight)
             yield Call("serve_ragged", [*flat, *counts], expected)
 

@@ -21,12 +21,14 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.models.functional import Functional
 from keras.src.saving.serialization_lib import in_safe_mode
 from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
+from keras.src.utils.tracking import DotNotTrackScope
 
 from keras_varlen._keras.assumptions import relies_on
 from keras_varlen._keras.authors import acts_as, author
 
 __all__ = [
     "AutocastScope",
+    "DotNotTrackScope",
     "DropoutRNNCell",
     "Functional",
     "LossFunctionWrapper",
@@ -35,6 +37,7 @@ __all__ = [
     "author",
     "compute_output_spec",
     "get_mask",
+    "get_stateless_scope",
     "get_tensor_attr",
     "get_tensor_spec",
     "in_symbolic_scope",

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._checking.direct import stateful_layers
+from keras_varlen._checking.direct import refuse_stateful
 from keras_varlen._checking.verdict import judge
 from keras_varlen._core.values import is_tensor
 from keras_varlen._feeding import outputs
@@ -124,11 +124,8 @@ def kept_with(model: keras.Model, may_be_stateful: bool = False) -> Iterator[Kep
     if kept is None or not _same(kept.state, _state(model)):
         kept = Kept(model)
         vars(model)["_kv_kept"] = kept
-    if not may_be_stateful and (stateful := stateful_layers(model)):
-        raise ValueError(
-            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
-            "batching. Use `kv.stream`."
-        )
+    if not may_be_stateful:
+        refuse_stateful(model, "Use `kv.stream`.")
     with unchanged([model]):
         yield kept
     kept.state = _state(model)  # Read afterwards, since a call may itself set attributes.

@@ -13,6 +13,7 @@ from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._recurrent import (
     OneWayLayer,
     RecurrentLayer,
+    defer_state,
     layer_spec,
     reset_rows,
     run_layers,
@@ -80,6 +81,8 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         self._initial_weights = (lambda: weights) if weights else None
 
     def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
+        for layer in self._directions():
+            defer_state(layer, sequences_shape)
         super().build(sequences_shape)
         for layer in self._directions():
             # A loaded stock layer is built, but not the parts of its cell that take constants.

@@ -15,7 +15,7 @@ from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, protocol, segments, unroll
 from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead, prepare_constants
-from keras_varlen._keras import relies_on
+from keras_varlen._keras import DotNotTrackScope, get_stateless_scope, relies_on
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
@@ -48,6 +48,33 @@ def run_layers(
     ]
     results = unroll.run(directions, sequences, mask, training, constants, resets)
     return [_finish(layer, *each) for layer, each in zip(layers, results, strict=True)]
+
+
+def defer_state(layer: keras.layers.RNN, sequences_shape: Nest) -> None:
+    """Makes the state of any `keras.layers.RNN` that is about to be built within a trace.
+
+    Keras makes it from tensors, which a trace forbids. Keras would only warn, and load a
+    subclassed model without the weights of all later layers.
+    """
+    if not layer.stateful or layer.states is not None or get_stateless_scope() is None:
+        return
+    rows = tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0].shape[0]
+    if rows is None:
+        return  # Keras raises.
+
+    def variable(index: int, like: Tensor) -> keras.Variable:
+        def initial(shape: Any, dtype: str) -> Tensor:
+            return ops.cast(tree.flatten(layer.get_initial_state(rows))[index], dtype)
+
+        dtype = layer.variable_dtype
+        return keras.Variable(initial, tuple(like.shape), dtype, trainable=False, name="rnn_state")
+
+    with keras.name_scope(layer.name, caller=layer):
+        protocol.build(layer.cell, protocol.step_shape(sequences_shape))
+        state = layer.get_initial_state(rows)
+        variables = [variable(*each) for each in enumerate(tree.flatten(state))]
+    with DotNotTrackScope():  # The state is not among the weights.
+        layer.states = tree.pack_sequence_as(state, variables)
 
 
 def _starting_state(layer: keras.layers.RNN, sequences: Nest, given: Nest) -> Nest:
@@ -224,6 +251,7 @@ class OneWayLayer(RecurrentLayer):
         sequences = tree.map_shape_structure(keras.KerasTensor, sequences_shape)
         unroll.check_inputs(sequences)
         protocol.build(self.cell, protocol.step_shape(sequences_shape))
+        defer_state(self, sequences_shape)
         super().build(tree.flatten(sequences)[0].shape)
 
     def get_initial_state(self, batch_size: Size) -> list[Nest]:

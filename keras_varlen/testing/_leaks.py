@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from keras_varlen._checking.direct import refuse_stateful
 from keras_varlen._checking.leaks import Finder
 from keras_varlen._core.values import allowing_for_rounding
 from keras_varlen._feeding.inputs import ModelInputs
@@ -40,6 +41,7 @@ def assert_padding_invariant(
     Raises:
         AssertionError: If padding has an effect. The message names the first layer whose valid
             outputs change, by how much, where the mask was lost, and what to use instead.
+        ValueError: If the model is stateful.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalMaxPooling1D()])
@@ -47,6 +49,7 @@ def assert_padding_invariant(
         Traceback (most recent call last):
         AssertionError: Padding changes the outputs of layer 'global_max_pooling1d...' ...
     """
+    refuse_stateful(model, "No row can run alone, so check the model built with `stateful=False`.")
     examples = read_examples(ModelInputs(model), sequences, axes)
     rows = examples.filled()
     if not len(rows):

@@ -290,13 +290,15 @@ def test_replacing_keeps_other_files_and_is_undone_if_it_fails(tmp_path, monkeyp
     assert files(tmp_path) == before
 
 
-def test_exporting_leaves_a_stateful_model_as_it_was(tmp_path):
+def test_a_stateful_model_is_exported_as_a_stream_and_left_as_it_was(tmp_path):
     model = keras.Sequential(
         [keras.Input((None, 3), 3), layers.GRU(2, stateful=True, engine="loop")]
     )
     model(np.ones((3, 2, 3)))
     before = [v.numpy() for v in model.variables]
-    kv.export(model, tmp_path, examples=ROWS)
+    with pytest.raises(ValueError, match=r"is stateful.*`kv.stream\(model\)`"):
+        kv.export(model, tmp_path, examples=ROWS)
+    kv.export(kv.stream(model), tmp_path, examples=ROWS, plain_ops=True)
     assert_close([v.numpy() for v in model.variables], before)
 
 

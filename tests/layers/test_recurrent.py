@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import SumCell, alone, assert_close, host, mask_of, randomize, sequences
+from helpers import SumCell, alone, assert_close, host, mask_of, randomize, register, sequences
 from keras import ops
 
 import keras_varlen as kv
@@ -103,6 +103,32 @@ def test_stateful_rows_advance_by_their_own_lengths():
     assert_close(layer(x)[:, 0, 0], [1, 1])
     with pytest.raises(ValueError, match=r"2 rows.*has 1"):
         layer(x[:1])
+
+
+@register
+class StatefulTagger(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        options = {"stateful": True, "return_sequences": True}
+        self.gru = kv.layers.GRU(2, engine="loop", **options)
+        self.both = kv.layers.Bidirectional(keras.layers.SimpleRNN(2, **options))
+        self.head = keras.layers.Dense(1)
+
+    def call(self, inputs):
+        x, lengths, resets = inputs
+        return self.head(self.both(self.gru(x, valid_length=lengths, resets=resets)))
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+@pytest.mark.filterwarnings("error:.*(unbuilt state|cannot be built)")
+def test_a_subclassed_stateful_model_loads_whole(tmp_path):
+    model, inputs = StatefulTagger(), (*kv.pad(sequences([3, 2])), np.zeros((2, 3), bool))
+    expected = [model(inputs), model(inputs)]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.weights) == 3 + 2 * 3 + 2
+    assert_close([loaded(inputs), loaded(inputs)], expected)
 
 
 @pytest.mark.portable

@@ -89,3 +89,13 @@ def test_predict_runs_a_model_that_leaks_without_padding():
     with pytest.warns(kv.PaddingWarning, match="operation 'mean"):
         found = kv.predict(model, ROWS, max_shapes=1, verbose=0)
     assert_close(found, np.stack([np.mean(row, 0) for row in ROWS]))
+
+
+def test_a_stateful_model_is_checked_without_its_state():
+    def model(stateful):
+        return keras.Sequential([keras.Input((None, 3), 2), stock.GRU(2, stateful=stateful)])
+
+    with pytest.raises(ValueError, match=r"is stateful.*`stateful=False`"):
+        assert_padding_invariant(model(True), ROWS)
+    with pytest.raises(AssertionError, match="Padding changes the outputs of layer 'gru"):
+        assert_padding_invariant(model(False), ROWS)
