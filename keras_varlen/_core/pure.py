@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._keras import AutocastScope
+from keras_varlen._keras.attributes import sharing_masks
 
 Result = TypeVar("Result")
 # Primes, so that the seeds of different calls and turns lie far apart
@@ -79,5 +80,5 @@ def advance(seeds: Sequence[keras.Variable]) -> None:
 
 def outside_traces(function: Callable[[], Result]) -> Result:
     """Graphs that are being traced, and Keras' scopes, belong to a thread. This takes a new one."""
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, initializer=sharing_masks()) as pool:
         return pool.submit(function).result()

@@ -16,6 +16,7 @@ from keras_varlen._backend import READS_TF_DATA, deals_out_batches
 from keras_varlen._backend.types import Nest
 from keras_varlen._fit.booking import Booking
 from keras_varlen._keras import get_tensor_spec
+from keras_varlen._keras.attributes import sharing_masks
 from keras_varlen.data import Chunks
 from keras_varlen.data._batches import Served
 from keras_varlen.data._supply import Supply, origin_of
@@ -144,7 +145,7 @@ def ahead(batches: Served, read: Callable[[int], Any], indices: Iterable[int]) -
     if batches.use_multiprocessing:
         pool, read = multiprocessing.Pool(batches.workers, _start_worker, (read,)), _work
     else:
-        pool = ThreadPool(batches.workers)
+        pool = ThreadPool(batches.workers, sharing_masks())
     with pool:
         asked = (pool.apply_async(read, (index,)) for index in indices)
         queue = collections.deque(itertools.islice(asked, max(batches.max_queue_size, 1)))

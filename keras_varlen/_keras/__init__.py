@@ -14,7 +14,6 @@ from keras.src.backend.common.masking import get_keras_mask as get_mask
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
-from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.layers.layer import CallContext
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.losses.losses import LossFunctionWrapper
@@ -24,6 +23,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 from keras.src.utils.tracking import DotNotTrackScope
 
 from keras_varlen._keras.assumptions import relies_on
+from keras_varlen._keras.attributes import get_tensor_attr, set_tensor_attr
 from keras_varlen._keras.authors import acts_as, author
 
 __all__ = [
