@@ -1,18 +1,18 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
-from keras_varlen._convert.convert import convert
-from keras_varlen._convert.weights import copy_weights
 from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.recurrent.unroll import unroll
-from keras_varlen._export.export import export
-from keras_varlen._fit.fit import evaluate, fit
 from keras_varlen._host.packing import PackedSequence, pack, unpack
 from keras_varlen._host.padding import pad, unpad
 from keras_varlen._keras.authors import claim_ours as _claim_ours
-from keras_varlen._predict.predict import predict
-from keras_varlen._stream.stream import Stream, stream
+from keras_varlen._tools.convert.convert import convert
+from keras_varlen._tools.convert.weights import copy_weights
+from keras_varlen._tools.export.export import export
+from keras_varlen._tools.fit.fit import evaluate, fit
+from keras_varlen._tools.predict.predict import predict
+from keras_varlen._tools.stream.stream import Stream, stream
 from keras_varlen.cells._from_torch import from_torch
 
 _claim_ours()

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import keras
 import numpy as np
 
-from keras_varlen._feeding.inputs import ModelInputs
+from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._keras import compiled, from_keras
 from keras_varlen.data import _model
 from keras_varlen.data._table import Table

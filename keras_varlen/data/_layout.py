@@ -10,8 +10,8 @@ import numpy as np
 from keras import tree
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._feeding.signature import ModelSignature
 from keras_varlen._host.signature import Input, Signature
+from keras_varlen._inputs.signature import ModelSignature
 
 ANY_PADDING: Any = object()
 """A `padding_value` for a model that will be read for leaks: its own value, or else zeros."""

@@ -10,13 +10,13 @@ import numpy as np
 from keras import tree
 
 from keras_varlen import layers, losses
+from keras_varlen._analysis import kinds
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import dtype_of
-from keras_varlen._feeding.inputs import ModelInputs
-from keras_varlen._feeding.rules import read_signature
-from keras_varlen._feeding.signature import ModelSignature
-from keras_varlen._graph import kinds
 from keras_varlen._host.signature import names_of, numbered
+from keras_varlen._inputs.inputs import ModelInputs
+from keras_varlen._inputs.rules import read_signature
+from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compiled, compute_output_spec, sublayers
 from keras_varlen.data._layout import ANY_PADDING, Options, for_each
 

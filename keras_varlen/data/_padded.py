@@ -9,11 +9,11 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import to_numpy
-from keras_varlen._feeding import from_data
-from keras_varlen._feeding.inputs import ModelInputs
 from keras_varlen._host import extents, frames
 from keras_varlen._host.extents import is_array
 from keras_varlen._host.signature import Axes
+from keras_varlen._inputs import from_data
+from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._keras import compute_output_spec, get_mask
 from keras_varlen.data import _model, _table, _targets
 from keras_varlen.data._layout import Options, for_each, split

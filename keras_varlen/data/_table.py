@@ -12,11 +12,11 @@ from keras import tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import scalar
-from keras_varlen._feeding import from_data
 from keras_varlen._host import frames
 from keras_varlen._host.columns import Column
 from keras_varlen._host.rows import UnevenStepsError
 from keras_varlen._host.signature import Signature
+from keras_varlen._inputs import from_data
 from keras_varlen.data import _layout, _model, _targets
 from keras_varlen.data._layout import Layout, Options, Parts
 

@@ -13,20 +13,20 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
-from keras_varlen._convert.entries import has_holes
-from keras_varlen._convert.holes import may_see_holes
 from keras_varlen._core import limits, masking
 from keras_varlen._core.values import check_count, check_integer, to_numpy, to_tensor
-from keras_varlen._feeding.examples import Batch, Examples
-from keras_varlen._feeding.inputs import ModelInputs
-from keras_varlen._feeding.rules import read_examples
+from keras_varlen._inputs.examples import Batch, Examples
+from keras_varlen._inputs.inputs import ModelInputs
+from keras_varlen._inputs.rules import read_examples
 from keras_varlen._keras import sublayers
-from keras_varlen._predict.ladder import rounded_rows, rounded_width
-from keras_varlen._predict.predictor import kept_with
 from keras_varlen._reading.shapes import max_width
-from keras_varlen._stream.machine import Machine
-from keras_varlen._stream.steps import Masked, Step, Summary
-from keras_varlen._stream.stream import program_of
+from keras_varlen._tools.convert.entries import has_holes
+from keras_varlen._tools.convert.holes import may_see_holes
+from keras_varlen._tools.predict.ladder import rounded_rows, rounded_width
+from keras_varlen._tools.predict.predictor import kept_with
+from keras_varlen._tools.stream.machine import Machine
+from keras_varlen._tools.stream.steps import Masked, Step, Summary
+from keras_varlen._tools.stream.stream import program_of
 from keras_varlen.decoding._loop import Loop
 from keras_varlen.decoding._sampling import Sampling, logits_of, noisy
 

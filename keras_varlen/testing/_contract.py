@@ -17,10 +17,10 @@ from keras import ops, tree
 
 from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Tensor
-from keras_varlen._checking.direct import keeping_state
 from keras_varlen._core.values import allowing_for_rounding, check_choice, host, to_tensor
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import get_mask, has_logits, logits_of, sublayers
+from keras_varlen._tools.check.direct import keeping_state
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.layers._wrapper import unpadded_layers

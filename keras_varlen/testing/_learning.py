@@ -7,17 +7,17 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_varlen._analysis.kinds import is_users
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._checking import state
-from keras_varlen._checking.direct import Value
-from keras_varlen._checking.leaks import Finder
 from keras_varlen._core import pure
 from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host, is_float, to_tensor
-from keras_varlen._feeding.examples import Batch
-from keras_varlen._graph.kinds import is_users
+from keras_varlen._inputs.examples import Batch
 from keras_varlen._keras import get_mask, hooks, own_call, sublayers
+from keras_varlen._tools.check import state
+from keras_varlen._tools.check.direct import Value
+from keras_varlen._tools.check.leaks import Finder
 from keras_varlen.testing._observe import observer, probe
 
 _CURE = (

@@ -12,12 +12,12 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._checking.state import untouched
 from keras_varlen._core.compare import difference
 from keras_varlen._core.values import host
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._keras import set_mask
+from keras_varlen._tools.check.state import untouched
 from keras_varlen.layers._wrapper import unpadded_layers
 from keras_varlen.testing._observe import Observation, observer, probe
 from keras_varlen.testing._samples import Batch

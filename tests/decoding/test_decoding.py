@@ -160,7 +160,7 @@ def test_mixed_precision(policy):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_beam_search_exports(tmp_path_factory):
-    from tests.export.test_formats import served
+    from tests.tools.export.test_formats import served
 
     _, searcher = translator(beam_width=3, length_penalty=0.6)
     randomize(searcher)

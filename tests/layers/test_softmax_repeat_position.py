@@ -124,7 +124,7 @@ def test_a_stateful_convolutional_lstm_with_dropout():
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_export_to_the_runtime_with_the_fewest_operations(tmp_path):
-    from tests.export.test_formats import served
+    from tests.tools.export.test_formats import served
 
     def network(x):
         x = layers.Softmax()(layers.Softmax(axis=1)(layers.PositionEmbedding(30)(x)))

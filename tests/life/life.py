@@ -306,7 +306,7 @@ class Life:
 
     @action
     def export(self, format="saved_model", lengths="usual"):
-        from tests.export.test_formats import load
+        from tests.tools.export.test_formats import load
 
         expected = self.twin.outputs(rows := self._rows(lengths))
         path, examples = self.folder / "artefact", self._rows("usual")

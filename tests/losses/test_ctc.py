@@ -394,7 +394,7 @@ def test_bucket_pads_labels_as_told_and_ragged_labels_need_no_padding_id():
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_the_searches_and_the_crf_export(tmp_path_factory):
-    from tests.export.test_formats import served
+    from tests.tools.export.test_formats import served
 
     model, rows = transcriber(), sequences([9, 0, 1, 14], seed=1)
     crf, logits = kv.layers.CRF(3, forbidden=[(None, 2), (0, 2)]), model.output["logits"]

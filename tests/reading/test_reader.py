@@ -26,8 +26,8 @@ from hypothesis import strategies as st
 from keras import ops
 
 import keras_varlen as kv
-from keras_varlen._convert.parts import WithMask
 from keras_varlen._reading import Call, Spec, adds_up, read, read_wrapped
+from keras_varlen._tools.convert.parts import WithMask
 
 pytestmark = pytest.mark.portable
 SPEC = Spec((None, None, 4), "float32", axes=(0,), is_zeroed=False)

@@ -1,0 +1,102 @@
+"""A user's unpadded data for a model, and batches of them on the host."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core.values import is_float
+from keras_varlen._host.columns import Column
+from keras_varlen._host.signature import Axes
+from keras_varlen._inputs.signature import ModelSignature
+
+
+class Batch(NamedTuple):
+    """One entry for each of a signature's `data`, padded on the right, and their lengths."""
+
+    x: list[Tensor]
+    lengths: dict[Axes, Tensor]
+
+    def widths(self, signature: ModelSignature) -> dict[Axes, int]:
+        pairs = zip(signature.data, self.x, strict=True)
+        return {level: x.shape[len(level)] for each, x in pairs for level in each.levels}
+
+    def mask(self, level: Axes, signature: ModelSignature) -> np.ndarray:
+        return np.arange(self.widths(signature)[level]) < self.lengths[level][..., None]
+
+
+@dataclass(frozen=True)
+class Examples:
+    signature: ModelSignature
+    columns: list[Column]  # One for each of `signature.data`
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    @functools.cached_property
+    def longest(self) -> dict[Axes, np.ndarray]:
+        """The width that each example needs, on each axis."""
+        pairs = zip(self.signature.data, self.columns, strict=True)
+        return {a: column.longest(len(a) - 1) for each, column in pairs for a in each.levels}
+
+    def filled(self) -> np.ndarray:
+        """The indices of the examples in which no sequence is empty."""
+        lengths = self.longest.values()
+        return np.flatnonzero(np.all([np.ones(len(self)), *lengths], axis=0))
+
+    def batch(self, indices: Iterable[int], widths: Mapping[Axes, int] | None = None) -> Batch:
+        """Those examples, by default as wide as the longest of them."""
+        indices = list(indices)
+        widths = widths or {level: int(n[indices].max()) for level, n in self.longest.items()}
+        batch = Batch([], {})
+        for each, column in zip(self.signature.data, self.columns, strict=True):
+            dtype = object if each.dtype == "string" else each.dtype
+            try:
+                x, lengths = column.take(indices, [widths[a] for a in each.levels], dtype=dtype)
+            except ValueError as error:
+                problem = f"Input {each.name!r} takes {each.dtype}. In one batch: {error}"
+                raise self.signature.error(problem) from error
+            batch.x.append(each.in_shape(x))
+            batch.lengths.update(zip(each.levels, lengths, strict=True))
+        return batch
+
+    def repadded(self, indices: Iterable[int], extra: int, value: float) -> Batch:
+        """A batch with `extra` more steps on each axis, whose padding holds `value`.
+
+        Unless that is 0, ids and strings are padded with one of their own values, since
+        stock layers refuse those that they do not know.
+        """
+        indices = list(indices)
+        widths = {level: int(n[indices].max()) + extra for level, n in self.longest.items()}
+        batch = self.batch(indices, widths)
+        for x, each in zip(batch.x, self.signature.data, strict=True):
+            if each.axes and value and (valid := batch.mask(each.axes, self.signature)).any():
+                x[~valid] = value if is_float(x.dtype) else x[valid].max()
+        return batch
+
+    def first(self, count: int) -> "Examples":
+        """At most that many of them."""
+        return self.with_rows([column.rows[:count] for column in self.columns])
+
+    def with_rows(self, rows: list[Any]) -> "Examples":
+        """Other examples for the same signature, from entries like the `rows` of each column."""
+        columns = [
+            Column([row[0] for row in new] if old.is_scalar else list(new), each.name, old.depth)
+            for new, old, each in zip(rows, self.columns, self.signature.data, strict=True)
+        ]
+        return Examples(self.signature, columns)
+
+    def cut(self, rows: int, lengths: Mapping[Axes, Iterable[int]]) -> "Examples":
+        """That many new examples with these outer lengths, from the steps of the given ones."""
+        found = []
+        for each, column in zip(self.signature.data, self.columns, strict=True):
+            if each.axes:
+                pool = itertools.cycle(step for row in column.rows for step in row)
+                found.append([list(itertools.islice(pool, n)) for n in lengths[each.axes[:1]]])
+            else:
+                found.append([column.rows[row % len(self)] for row in range(rows)])
+        return self.with_rows(found)

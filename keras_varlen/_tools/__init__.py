@@ -1,0 +1,1 @@
+"""The functions that take a whole model, with a folder for each."""

@@ -1,0 +1,191 @@
+"""Copies each layer once, with all that its config leaves out."""
+
+import copy
+import inspect
+import numbers
+import types
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_varlen._analysis import kinds
+from keras_varlen._keras import acts_as, copy_vocabulary, is_bookkeeping, sublayers
+from keras_varlen._tools.convert import parts
+from keras_varlen._tools.convert.configs import config_of
+from keras_varlen._tools.convert.inexact import Inexact, running
+from keras_varlen.layers._masking import Masking
+
+
+class Copies:
+    """A layer that several others hold, such as a shared cell, stays one layer."""
+
+    def __init__(self, keeps_holes: bool) -> None:
+        self._keeps_holes = keeps_holes  # Our `Embedding` would give zeros for a masked id.
+        self._layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
+        self._weights: dict[int, tuple[keras.Variable, parts.Weight]] = {}
+        self._containers: list[tuple[keras.Layer, keras.Layer]] = []
+        self.sources: dict[int, keras.Variable] = {}  # After `finish`, by the `id` of each copy
+
+    def layer(self, old: keras.Layer, keep_class: bool = False, **options: Any) -> keras.Layer:
+        """The copy, as its namesake in this package if it has one, with `options` in its config."""
+        if isinstance(old, keras.layers.Lambda):
+            return old  # It has no state, and a copy would lose its function's globals.
+        if id(old) not in self._layers:
+            kind = type(old) if keep_class else _CLASSES.get(acts_as(type(old)), type(old))
+            self._layers[id(old)] = old, self._from_config(old, kind, options)
+        return self._layers[id(old)][1]
+
+    def _from_config(
+        self, old: keras.Layer, kind: type[keras.Layer], options: dict[str, Any]
+    ) -> keras.Layer:
+        # `Bidirectional` clones the layers that it is given, so it shares none.
+        held = (
+            {}
+            if isinstance(old, keras.layers.Bidirectional | keras.Model)
+            else {part.name: part for part in sublayers(old, recursive=False)[1:]}
+        )
+        made: dict[str, keras.Layer] = {}
+
+        class Held:
+            """Stands in a config for the copy of a layer that `old` holds."""
+
+            @staticmethod
+            def from_config(config: dict[str, Any]) -> keras.Layer:
+                return made[config["name"]]
+
+        def copied(name: Any) -> keras.Layer:
+            is_table = isinstance(held[name], keras.layers.Embedding)
+            made[name] = self.layer(held[name], keep_class=self._keeps_holes or not is_table)
+            return made[name]
+
+        def refer(value: Any) -> Any:
+            if any(value is part for part in held.values()):
+                return copied(value.name)
+            if isinstance(value, list | tuple):
+                return type(value)(map(refer, value)) if type(value) in (list, tuple) else value
+            if not isinstance(value, dict):
+                return value
+            name = value["config"].get("name") if isinstance(value.get("config"), dict) else None
+            if name in held and value.get("class_name") == type(held[name]).__name__:
+                copied(name)
+                return {"class_name": "Held", "registered_name": "Held", "config": {"name": name}}
+            return {key: refer(part) for key, part in value.items()}
+
+        classes = {type(x).__name__: type(x) for x in sublayers(old) if kinds.is_users(x)}
+        with keras.saving.custom_object_scope(classes | {"Held": Held}):
+            with running(old):
+                config = config_of(old, old.get_config)
+            config = refer(config) | options
+            with running(old):
+                return _made(kind, config, old)
+
+    def weight(self, old: keras.Variable) -> keras.Layer:
+        """A layer that gives the copy of a weight, which a copied layer may already hold."""
+        for owner, made in reversed(self._layers.values()):
+            places = [index for index, each in enumerate(owner.weights) if each is old]
+            if places and len(made.weights) == len(owner.weights):
+                return parts.TiedWeight(made, places[0])
+        if id(old) not in self._weights:
+            new = parts.Weight(old.shape, old.regularizer, old.constraint, trainable=old.trainable)
+            self._weights[id(old)] = old, new
+        return self._weights[id(old)][1]
+
+    def container(self, old: keras.Layer, new: keras.Layer) -> keras.Layer:
+        """Notes a model or wrapper that was rebuilt from copies."""
+        self._containers.append((old, new))
+        return new
+
+    def finish(self) -> None:
+        """Gives the built copies their weights, vocabularies and frozen parts."""
+        pairs = [(old, new) for old, new in self._layers.values() if new.built or not old.built]
+        inner = [pair for old, new in pairs for pair in _parts(old, new)]
+        for old, new in inner:  # A layer's config does not describe the layers that it makes.
+            if old.quantization_mode and not new.quantization_mode:
+                with running(new):
+                    new.quantize(old.quantization_mode, config=old.quantization_config)
+            if getattr(old, "lora_enabled", False) and not new.lora_enabled:
+                new.enable_lora(old.lora_rank, old.lora_alpha)
+        # Setting `trainable` reaches all that a layer holds, so the outer ones go first.
+        for old, new in sorted(self._containers + inner, key=lambda pair: -len(sublayers(pair[0]))):
+            new.trainable = old.trainable
+        for old, new in inner:
+            if kinds.is_users(old):
+                _copy_attributes(old, new)
+            if hasattr(old, "use_cudnn"):  # Keras leaves it out of configs.
+                new.use_cudnn, new.supports_jit = old.use_cudnn, old.supports_jit
+            if (
+                hasattr(old, "set_vocabulary")
+                and len(sublayers(old)) == 1
+                and old.vocabulary_size() > new.vocabulary_size()
+            ):
+                copy_vocabulary(old, new)
+        for old, new in pairs:
+            if [tuple(w.shape) for w in old.weights] != [tuple(w.shape) for w in new.weights]:
+                raise Inexact(f"The config of layer {old.name!r} makes other weights than it has.")
+        variables = [
+            pair for old, new in pairs for pair in zip(old.weights, new.weights, strict=True)
+        ]
+        for source, own in [
+            *variables,
+            *((old, new.value) for old, new in self._weights.values()),
+        ]:
+            own.assign(keras.ops.convert_to_numpy(source))
+            own.trainable, self.sources[id(own)] = source.trainable, source
+        for _, new in inner:
+            if isinstance(new, keras.layers.Normalization):
+                new.finalize_state()
+
+
+_CLASSES = kinds.NAMESAKES | {
+    keras.layers.GroupQueryAttention: parts.GroupQueryAttention,
+    keras.layers.Masking: Masking,
+}
+
+
+def _made(kind: type[keras.Layer], config: dict[str, Any], old: keras.Layer) -> keras.Layer:
+    """A layer from its config, also if its constructor does not pass Keras' keywords on."""
+    taken = inspect.signature(kind.__init__).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        return kind.from_config(config)
+    refused = {"name", "trainable", "dtype"} - set(taken)
+    new = kind.from_config({key: value for key, value in config.items() if key not in refused})
+    new.name, new.dtype_policy = old.name, old.dtype_policy
+    return new
+
+
+def _copy_attributes(old: keras.Layer, new: keras.Layer) -> None:
+    """Gives a user's layer the plain values that its config may leave out."""
+    for name in vars(new).keys() - vars(old).keys():
+        if keras.ops.is_tensor(vars(new)[name]):  # It comes from a symbolic call.
+            del vars(new)[name]
+    for name, value in vars(old).items():
+        if not is_bookkeeping(old, name) and _is_plain(value):
+            vars(new)[name] = _own(value)
+
+
+def _own(value: Any) -> Any:
+    """A plain value in new containers, since a layer may keep its tables in them."""
+    if isinstance(value, dict):
+        own = copy.copy(value)
+        own.update({key: _own(part) for key, part in value.items()})
+        return own
+    if isinstance(value, list):
+        return list(map(_own, value))
+    return value.copy() if isinstance(value, set | np.ndarray) else value
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value cannot tie the copy to the original's layers or variables."""
+    if isinstance(value, dict | list | tuple | set):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, types.FunctionType):
+        return value.__closure__ is None
+    plain = isinstance(value, numbers.Number | str | bytes | np.ndarray | np.generic | None)
+    is_variable = hasattr(value, "assign") or getattr(value, "requires_grad", False)
+    return plain or (keras.ops.is_tensor(value) and not is_variable)
+
+
+def _parts(old: keras.Layer, new: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:
+    mine, theirs = sublayers(old), sublayers(new)
+    return list(zip(mine, theirs, strict=True)) if len(mine) == len(theirs) else [(old, new)]

@@ -1,0 +1,33 @@
+"""TensorFlow's SavedModel."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_varlen._backend import grappler
+from keras_varlen._engine.recurrent.segments import noting_flags
+from keras_varlen._tools.export.endpoints import Endpoint, Runner, on_host
+from keras_varlen._tools.export.services import Service
+
+
+def write(service: Service, path: str) -> None:
+    with grappler.keeping_grouped_convolutions():
+        write_endpoints(service.model, service.endpoints, path)
+
+
+def write_endpoints(model: keras.Model, endpoints: dict[str, Endpoint], path: str) -> None:
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    for name, endpoint in endpoints.items():
+        archive.add_endpoint(name, endpoint.function, endpoint.specs)
+    with noting_flags():  # Keras also traces a subclassed model on floats, for no endpoint.
+        archive.write_out(path, verbose=False)
+
+
+def load(path: str) -> Runner:
+    loaded = tf.saved_model.load(path)
+
+    def run(name: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return on_host(loaded.signatures[name](**keras.tree.map_structure(tf.constant, inputs)))
+
+    return run
