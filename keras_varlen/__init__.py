@@ -1,7 +1,7 @@
 """Variable-length sequences for Keras: padding never changes the answer."""
 
 from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, testing
-from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._host.packing import PackedSequence, pack, unpack

@@ -5,8 +5,9 @@ Masks here are checked `(batch, time)` booleans, and may have holes.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_varlen._backend import native
@@ -233,3 +234,63 @@ def valid_descending(mask: Tensor) -> Tensor:
     """Each row's valid steps, last first, followed by its others."""
     step = ops.arange(ops.shape(mask)[1], dtype="int32")
     return ops.cast(ops.argsort(ops.where(mask, -step, step + 1), axis=1), "int32")
+
+
+class Prefix(NamedTuple):
+    """The indices that move each row's valid steps to its front, in reading order, and back.
+
+    `source` and `place` are None if the steps already stand at the front in the right order.
+    """
+
+    lengths: Tensor  # (batch,)
+    source: Tensor | None  # (batch, time): the step that stands at each place
+    place: Tensor | None  # (batch, time): where each valid step stands
+
+    @classmethod
+    def of(cls, mask: Tensor, is_prefix: bool, reverse: bool) -> "Prefix":
+        lengths = prefix_lengths(mask)
+        if lengths is None:
+            lengths = count(mask)
+        if is_prefix and not reverse:
+            return cls(lengths, None, None)
+        last = ops.expand_dims(lengths, 1) - 1
+        if is_prefix:
+            mirrored = ops.maximum(last - ops.arange(ops.shape(mask)[1], dtype="int32"), 0)
+            return cls(lengths, mirrored, mirrored)
+        if reverse:
+            place = ops.maximum(last - rank(mask), 0)
+            return cls(lengths, valid_descending(mask), place)
+        return cls(lengths, valid_first(mask), rank(mask))
+
+    @classmethod
+    def forwards(cls, mask: Tensor) -> "Prefix":
+        return cls.of(mask, prefix_lengths(mask) is not None, reverse=False)
+
+    def to_front(self, x: Tensor) -> Tensor:
+        """Beyond each row's length, the result holds any of the row's steps."""
+        return x if self.source is None else native.take_steps(x, self.source)
+
+    def to_places(self, y: Tensor) -> Tensor:
+        """Undoes `to_front` at the valid steps."""
+        return y if self.place is None else native.take_steps(y, self.place)
+
+
+def masked_moments(layer: keras.Layer, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch normalisation's mean and variance, for an `x` that is zero unless `valid`."""
+    axis = layer.axis % len(x.shape)
+    others = [a for a in range(len(x.shape)) if a != axis]
+
+    def total(values: Tensor) -> Tensor:
+        local = ops.sum(values, others, keepdims=True)
+        return native.sum_over_replicas(local) if layer.synchronized else local
+
+    sizes = ops.shape(x)
+    shape = sizes if axis != len(sizes) - 1 or len(valid.shape) > axis else (*sizes[:-1], 1)
+    count = total(ops.cast(spread(valid, shape), x.dtype))
+    mean = total(x) / ops.maximum(count, 1)
+    variance = total(ops.square(fill(x - mean, valid))) / ops.maximum(count, 1)
+    some = ops.reshape(count, (-1,)) > 0
+    return (
+        ops.where(some, ops.reshape(mean, (-1,)), layer.moving_mean.value),
+        ops.where(some, ops.reshape(variance, (-1,)), layer.moving_variance.value),
+    )

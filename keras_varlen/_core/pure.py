@@ -26,7 +26,7 @@ class Effects(NamedTuple):
     written: Sequence[Tensor] = ()  # The new values of the updated variables
 
 
-class _Scope(keras.StatelessScope):
+class _BorrowingScope(keras.StatelessScope):
     def __init__(self, values: Sequence[tuple[keras.Variable, Tensor]]) -> None:
         with AutocastScope(None):  # Else Keras rounds the values to the caller's compute dtype.
             super().__init__(values, collect_losses=True)
@@ -59,7 +59,7 @@ def call(
         return ops.stack([first, ops.zeros_like(first)])
 
     given = [(v, own(x) if is_seed(v) else x) for v, x in zip(variables, values, strict=True)]
-    with _Scope(given) as scope:
+    with _BorrowingScope(given) as scope:
         before = dict(scope.state_mapping)
         result = function()
     changed = [v for v in variables if scope.state_mapping[id(v)] is not before[id(v)]]

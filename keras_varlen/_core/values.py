@@ -1,4 +1,4 @@
-"""Conversions between host values and tensors that never lose a value silently."""
+"""Converts, sums and compares host values and tensors, and never loses a value silently."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -74,6 +74,55 @@ def cast_floats(x: Tensor, dtype: str) -> Tensor:
 def at_least_float32(x: Tensor) -> Tensor:
     """`x` in a dtype that can hold a long sum."""
     return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
+
+
+def new_totals(like: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Zeros for sums of many gradients, which would lose their last terms in 16 bits."""
+    return tuple(
+        ops.zeros(ops.shape(x), "float64" if dtype_of(x) == "float64" else "float32") for x in like
+    )
+
+
+def add_to(totals: Iterable[Tensor], terms: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(a + ops.cast(b, a.dtype) for a, b in zip(totals, terms, strict=True))
+
+
+def cast_like(totals: Iterable[Tensor], like: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(ops.cast(a, b.dtype) for a, b in zip(totals, like, strict=True))
+
+
+def difference(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, like: np.ndarray | None = None
+) -> str | None:
+    """Completes "it changes ...", if a value differs by more than `tolerance` of its own scale.
+
+    The scale of a feature, on the last axis, is its largest size in `expected` and in `like`.
+    Rounding in the larger features may reach a small one, so no scale is below a hundredth of
+    the largest, or of 1.
+    """
+    actual = np.asarray(actual)
+    if actual.shape != expected.shape:
+        return f"in shape, from {expected.shape} to {actual.shape}"
+    if not is_float(expected.dtype):
+        if expected.dtype == object:
+            encode = np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, "O")
+            actual, expected = encode(actual), encode(expected)
+        wrong = np.sum(actual != expected)
+        return f"in {wrong} values" if wrong else None
+    # Runtimes differ in what they make of a NaN that the model itself lets in.
+    actual, expected = actual.astype("float64"), expected.astype("float64")
+    finite = np.isfinite(expected)
+    if np.isnan(actual[finite]).any():
+        return "to NaN"
+    error = np.abs(np.where(finite, actual, 0) - np.where(finite, expected, 0))
+    scale = _scale(expected) if like is None else np.maximum(_scale(expected), _scale(like))
+    limit = tolerance * np.maximum(scale, scale.max(initial=1) / 100)
+    return f"by up to {error[error > limit].max():.3g}" if (error > limit).any() else None
+
+
+def _scale(values: np.ndarray) -> np.ndarray:
+    sizes = np.abs(np.nan_to_num(np.asarray(values, "float64"), posinf=0, neginf=0))
+    return sizes.max(axis=tuple(range(max(sizes.ndim - 1, 1)))[: sizes.ndim], initial=0)
 
 
 def allowing_for_rounding(tolerance: float, dtypes: Iterable[str], for_16_bits: float) -> float:

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import is_float
-from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import aligned
 from keras_varlen._host.signature import Axes, declared_inputs

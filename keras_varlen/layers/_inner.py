@@ -22,9 +22,9 @@ from keras import ops, tree
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.moments import masked_moments
+from keras_varlen._core.checks import PaddingWarning
+from keras_varlen._core.masking import masked_moments
 from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
-from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import (
     AVERAGES_PENALTIES,

@@ -4,7 +4,7 @@ import warnings
 
 import keras
 
-from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._keras import hooks, is_loading
 from keras_varlen._reading import read
 from keras_varlen._reading.nodes import call_of, history, mask_rank

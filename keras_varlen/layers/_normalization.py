@@ -9,7 +9,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.moments import masked_moments
+from keras_varlen._core.masking import masked_moments
 from keras_varlen._core.values import at_least_float32
 from keras_varlen._keras.subclassing import CustomMoments
 from keras_varlen.layers._adapt import ValidSteps, has_padding

@@ -10,7 +10,7 @@ from keras_varlen._backend import vendors
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.rows import row_mask
+from keras_varlen._core.checks import row_mask
 from keras_varlen._core.values import cast_floats, check_choice, is_float
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, protocol, segments, unroll

@@ -14,7 +14,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._keras import map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask
 from keras_varlen.layers._geometry import Window, is_channels_first, window_of

@@ -8,8 +8,8 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._backend.types import Shape, Tensor
+from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import sizes_agree
-from keras_varlen._core.warning import PaddingWarning
 from keras_varlen._keras import get_mask, in_symbolic_scope, running, sublayers
 from keras_varlen.layers._lost import where_lost
 

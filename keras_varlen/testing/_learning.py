@@ -11,8 +11,7 @@ from keras_varlen._analysis.kinds import is_users
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
-from keras_varlen._core.compare import difference
-from keras_varlen._core.values import host, is_float, to_tensor
+from keras_varlen._core.values import difference, host, is_float, to_tensor
 from keras_varlen._inputs.examples import Batch
 from keras_varlen._keras import get_mask, hooks, own_call, sublayers
 from keras_varlen._tools.check import state

@@ -12,8 +12,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.compare import difference
-from keras_varlen._core.values import host
+from keras_varlen._core.values import difference, host
 from keras_varlen._engine.recurrent import protocol
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._keras import set_mask

@@ -19,7 +19,7 @@ from keras import ops, tree
 from keras_varlen._backend import dynamic, native, target
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.grouping.job import UnfitError, refuse_updates, true_places
 from keras_varlen._engine.grouping.logits import Logits

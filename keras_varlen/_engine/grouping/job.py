@@ -10,7 +10,7 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.grouping.logits import Logits
 from keras_varlen._engine.grouping.whole import filled, lent

@@ -14,8 +14,7 @@ from keras import ops
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.sums import add_to, cast_like, new_totals
-from keras_varlen._core.values import is_float, pick, replaced
+from keras_varlen._core.values import add_to, cast_like, is_float, new_totals, pick, replaced
 from keras_varlen._engine.grouping.job import Job, fold, unfold
 from keras_varlen._reading.reading import Place
 

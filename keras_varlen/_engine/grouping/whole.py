@@ -10,7 +10,7 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float
 from keras_varlen._keras import get_mask, map_predictions, set_mask
 from keras_varlen._reading import Reading, own_mask

@@ -15,7 +15,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_ids, checked_rows
 from keras_varlen._core.lengths import with_sizes
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import sizes_agree, to_tensor
 from keras_varlen._engine.labelling import logspace, messages
 from keras_varlen._engine.labelling.recursion import accumulate

@@ -8,7 +8,7 @@ from keras import ops
 from keras_varlen._backend import LOOPS_WAIT_FOR_HOST, dynamic, native, target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.recurrent.fused import placement
 from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels

@@ -9,7 +9,7 @@ from keras import ops
 from keras_varlen._backend import dynamic, native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 
 
 class Packing:

@@ -10,7 +10,7 @@ from keras import ops
 from keras_varlen._backend import native, vendors
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.recurrent import keras_cells
 from keras_varlen._engine.recurrent.request import Request
 

@@ -12,8 +12,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.compare import difference
-from keras_varlen._core.values import allowing_for_rounding, host, is_float, to_tensor
+from keras_varlen._core.values import allowing_for_rounding, difference, host, is_float, to_tensor
 from keras_varlen._host.padding import pad
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.examples import Examples

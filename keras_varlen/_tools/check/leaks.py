@@ -11,8 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend import target
-from keras_varlen._core.compare import difference
-from keras_varlen._core.values import host, is_float
+from keras_varlen._core.values import difference, host, is_float
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.examples import Batch, Examples
 from keras_varlen._inputs.feeder import Feeder

@@ -8,7 +8,7 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.grouping.whole import filled
 from keras_varlen._keras import get_mask
 from keras_varlen.layers._attention import MaskedAttention

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_varlen._backend import target
-from keras_varlen._core.compare import difference
+from keras_varlen._core.values import difference
 from keras_varlen._inputs import samples
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs

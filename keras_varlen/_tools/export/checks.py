@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_varlen._backend import target
-from keras_varlen._core.compare import difference
+from keras_varlen._core.values import difference
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.examples import Batch, Examples
 from keras_varlen._tools.check.direct import (

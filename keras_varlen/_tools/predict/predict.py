@@ -9,7 +9,7 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths as _lengths
-from keras_varlen._core.warning import PaddingWarning
+from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._inputs import outputs as _outputs
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.rules import read_examples

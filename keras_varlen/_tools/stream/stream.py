@@ -10,7 +10,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import limits, masking
-from keras_varlen._core.rows import row_mask
+from keras_varlen._core.checks import row_mask
 from keras_varlen._core.values import check_count, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import protocol, unroll
 from keras_varlen._host.signature import Axes, match

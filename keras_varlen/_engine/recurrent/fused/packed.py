@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_varlen._backend import dynamic
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._core.prefix import Prefix
+from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.recurrent import keras_cells
 from keras_varlen._engine.recurrent.fused import cells
 from keras_varlen._engine.recurrent.fused.projection import Projection

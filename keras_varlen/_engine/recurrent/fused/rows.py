@@ -16,7 +16,7 @@ from keras import ops, tree
 from keras_varlen._backend import xla
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.sums import add_to
+from keras_varlen._core.values import add_to
 from keras_varlen._engine.recurrent.fused import slots
 from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
 from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors

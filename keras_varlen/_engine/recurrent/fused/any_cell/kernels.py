@@ -16,8 +16,7 @@ from keras_varlen._backend import xla
 from keras_varlen._backend.protocols import Pair
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
-from keras_varlen._core.sums import cast_like, new_totals
-from keras_varlen._core.values import is_float, pick, replaced
+from keras_varlen._core.values import cast_like, is_float, new_totals, pick, replaced
 from keras_varlen._engine.recurrent.fused.projection import Projection
 from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
 from keras_varlen._engine.recurrent.fused.rows import Rows
