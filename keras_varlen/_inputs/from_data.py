@@ -16,7 +16,7 @@ from keras_varlen._host.signature import (
 )
 
 
-class Seen(NamedTuple):
+class Extent(NamedTuple):
     """What the examples of one input show."""
 
     is_scalar: bool
@@ -37,7 +37,7 @@ def declared(inputs: Nest, axes: Any) -> dict[int, Input]:
 
 
 def signature_of(
-    inputs: Nest, seen: Sequence[Seen], given: dict[int, Input], shared_lengths: bool
+    inputs: Nest, seen: Sequence[Extent], given: dict[int, Input], shared_lengths: bool
 ) -> Signature:
     """Completes the `given` inputs. The others are sequences if their lengths vary."""
     structure = numbered(inputs)

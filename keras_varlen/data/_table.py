@@ -264,9 +264,9 @@ def _read_inputs(
             columns[name] = Column([np.zeros(len(row)) for row in entries], name)
     _check_counts(columns)
     found = list(columns.values())
-    seen = [from_data.Seen(c.is_scalar, None if c.varies else int(c.lengths[0])) for c in found]
+    seen = [from_data.Extent(c.is_scalar, None if c.varies else int(c.lengths[0])) for c in found]
     for index in uneven:
-        seen[index] = from_data.Seen(False, None)
+        seen[index] = from_data.Extent(False, None)
     signature = from_data.signature_of(inputs, seen, given, options.shared_lengths)
     for index, each in enumerate(signature.inputs):
         if index in uneven:

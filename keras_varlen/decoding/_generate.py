@@ -22,8 +22,8 @@ from keras_varlen._keras import sublayers
 from keras_varlen._reading.shapes import max_width
 from keras_varlen._tools.convert.entries import has_holes
 from keras_varlen._tools.convert.holes import may_see_holes
-from keras_varlen._tools.predict.ladder import rounded_rows, rounded_width
 from keras_varlen._tools.predict.predictor import kept_with
+from keras_varlen._tools.predict.rounded_shapes import rounded_rows, rounded_width
 from keras_varlen._tools.stream.machine import Machine
 from keras_varlen._tools.stream.steps import Masked, Step, Summary
 from keras_varlen._tools.stream.stream import program_of

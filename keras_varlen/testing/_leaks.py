@@ -8,8 +8,8 @@ from keras_varlen._core.values import allowing_for_rounding
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._keras import sublayers
-from keras_varlen._tools.check.direct import refuse_stateful
 from keras_varlen._tools.check.leaks import Finder
+from keras_varlen._tools.check.state import refuse_stateful
 from keras_varlen.testing._learning import changed_in_learning
 
 _TOLERANCE = 1e-4

@@ -15,7 +15,7 @@ from keras_varlen._core.values import difference, host, is_float, to_tensor
 from keras_varlen._inputs.examples import Batch
 from keras_varlen._keras import get_mask, hooks, own_call, sublayers
 from keras_varlen._tools.check import state
-from keras_varlen._tools.check.direct import Value
+from keras_varlen._tools.check.direct import HostTensor
 from keras_varlen._tools.check.leaks import Finder
 from keras_varlen.testing._observe import observer, probe
 
@@ -103,7 +103,7 @@ def _observe(finder: Finder, batch: Batch, places: Sequence[int], training: bool
     seeds: list[keras.Variable] = []
 
     def valid(index: int, shape: Any, mask: np.ndarray | None) -> np.ndarray:
-        return Value(np.zeros(shape), mask).valid([row[index] for row in alone], finder.left)
+        return HostTensor(np.zeros(shape), mask).valid([row[index] for row in alone], finder.left)
 
     def call(x: list[Tensor]) -> Nest:
         """The added losses, the new values of the updated variables, and the outputs."""

@@ -10,7 +10,7 @@ import keras
 
 from keras_varlen._analysis import kinds
 from keras_varlen._keras import sublayers
-from keras_varlen._tools.check.direct import Value
+from keras_varlen._tools.check.direct import HostTensor
 from keras_varlen._tools.check.recording import Call
 
 
@@ -124,7 +124,7 @@ def _where_lost(calls: list[Call], rows: list[list[Call]]) -> Call | None:
 def _padded(call: Call, alone: list[Call], even_if_masked: bool = False) -> bool:
     """Whether a call returns a padded sequence without a mask."""
 
-    def is_sequence(y: Value, own: Value) -> bool:
+    def is_sequence(y: HostTensor, own: HostTensor) -> bool:
         differ = [a != b for a, b in zip(y.array.shape[1:], own.array.shape[1:], strict=False)]
         # Booleans are masks themselves, and attention's scores have time on other axes.
         return (

@@ -10,13 +10,19 @@ from keras_varlen._analysis.kinds import is_stock
 from keras_varlen._backend import target
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._keras import hooks, sublayers
-from keras_varlen._tools.check.direct import EAGER_STEPS, Value, call_directly, tolerance_of, values
+from keras_varlen._tools.check.direct import (
+    EAGER_STEPS,
+    HostTensor,
+    call_directly,
+    tolerance_of,
+    values,
+)
 from keras_varlen._tools.check.state import untouched
 from keras_varlen.layers._geometry import WINDOW_LAYERS, is_channels_first, window_of
 
 
 def change(
-    batch: Sequence[Value], alone: Iterable[Sequence[Value]], left: bool, tolerance: float
+    batch: Sequence[HostTensor], alone: Iterable[Sequence[HostTensor]], left: bool, tolerance: float
 ) -> tuple[int, str] | None:
     """The first of a batch's results whose valid values are not those of the rows, and how."""
     for index, (y, *rows) in enumerate(zip(batch, *alone, strict=False)):
@@ -35,7 +41,7 @@ class Alone:
         self, model: keras.Model, examples: Examples, rows: Iterable[int], unpadded: bool = False
     ) -> None:
         self.model, self.examples, self._unpadded = model, examples, unpadded
-        self.results: dict[int, list[Value]] = {}
+        self.results: dict[int, list[HostTensor]] = {}
         for row in rows:
             with untouched(model):
                 if found := self._of(row):
@@ -54,7 +60,7 @@ class Alone:
             a, b = (self._of(min(self.results)) for _ in range(2))
         return None if change(a, [b], False, tolerance) else f"output {found[0]} changes {found[1]}"
 
-    def _of(self, row: int) -> list[Value]:
+    def _of(self, row: int) -> list[HostTensor]:
         windows = list(filter(_is_stock_window, sublayers(self.model)))
         with hooks.watching(windows, _refusing_short_rows):
             try:
@@ -66,13 +72,13 @@ class Alone:
 
 def _run(
     model: keras.Model, examples: Examples, rows: list[int], unpadded: bool = False
-) -> list[Value]:
+) -> list[HostTensor]:
     longest = max((int(n[rows].max()) for n in examples.longest.values()), default=0)
     with target.running_on("loop" if longest <= EAGER_STEPS else None):
         return values(call_directly(model, examples, rows, unpadded=unpadded))
 
 
-def _is_usable(y: Value) -> bool:
+def _is_usable(y: HostTensor) -> bool:
     return bool(y.array.size) and (y.array.dtype.kind in "OSU" or np.isfinite(y.array).all())
 
 

@@ -23,14 +23,14 @@ EAGER_STEPS = 200
 """Up to this many steps, the eager loop is quicker than compiling the fused engine."""
 
 
-class Value(NamedTuple):
+class HostTensor(NamedTuple):
     """A tensor on the host, with its Keras mask."""
 
     array: np.ndarray
     mask: np.ndarray | None
 
     @classmethod
-    def of(cls, y: Tensor) -> "Value":
+    def of(cls, y: Tensor) -> "HostTensor":
         if native.is_ragged(y):
             return cls(
                 host(y.to_tensor()),
@@ -38,7 +38,7 @@ class Value(NamedTuple):
             )
         return cls(host(y), host(get_mask(y)))
 
-    def valid(self, alone: Sequence["Value"], left: bool) -> np.ndarray:
+    def valid(self, alone: Sequence["HostTensor"], left: bool) -> np.ndarray:
         """Marks the values of a batch that have a counterpart in its rows alone."""
         valid: Tensor = np.zeros(self.array.shape, bool)
         if not valid.ndim or len(valid) != len(alone):
@@ -54,7 +54,11 @@ class Value(NamedTuple):
         return valid
 
     def change(
-        self, alone: Sequence["Value"], left: bool, tolerance: float, like: np.ndarray | None = None
+        self,
+        alone: Sequence["HostTensor"],
+        left: bool,
+        tolerance: float,
+        like: np.ndarray | None = None,
     ) -> str | None:
         """How the valid values of a batch differ from those of its rows alone, if they do."""
         if self.array.shape[:1] != (len(alone),):
@@ -118,25 +122,13 @@ def call_directly(
         return call(inputs, **keywords, training=False)
 
 
-def values(outputs: Nest) -> list[Value]:
-    return [Value.of(y) for y in tree.flatten(outputs)]
+def values(outputs: Nest) -> list[HostTensor]:
+    return [HostTensor.of(y) for y in tree.flatten(outputs)]
 
 
 def tolerance_of(model: keras.Model) -> float:
     """The share of its scale by which two ways to compute a result may differ."""
     return allowing_for_rounding(1e-3, [layer.compute_dtype for layer in sublayers(model)], 5e-2)
-
-
-def stateful_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
-
-
-def refuse_stateful(model: keras.Model, cure: str) -> None:
-    if stateful := stateful_layers(model):
-        raise ValueError(
-            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
-            f"batching. {cure}"
-        )
 
 
 def keeping_state() -> keras.StatelessScope:

@@ -18,7 +18,7 @@ from keras_varlen._inputs.feeder import Feeder
 from keras_varlen._reading.shapes import max_width
 from keras_varlen._tools.check import advice
 from keras_varlen._tools.check.alone import change
-from keras_varlen._tools.check.direct import EAGER_STEPS, Value
+from keras_varlen._tools.check.direct import EAGER_STEPS, HostTensor
 from keras_varlen._tools.check.recording import Call, recording
 from keras_varlen._tools.check.state import untouched
 from keras_varlen._tools.check.verdict import COUNTS, Verdict, judge
@@ -165,7 +165,7 @@ class Finder:
         return next(filter(None, (search(calls, rows) for search in searches)), None)
 
 
-def _scored(calls: list[Call]) -> list[Value]:
+def _scored(calls: list[Call]) -> list[HostTensor]:
     """The model's outputs. Integers may hide a change, so the floats behind them count too."""
     *inner, last = calls
     if all(y.array.dtype.kind not in "iub" for y in last.outputs):
@@ -178,5 +178,5 @@ def _scored(calls: list[Call]) -> list[Value]:
     ]
 
 
-def _has_nan(values: list[Value]) -> bool:
+def _has_nan(values: list[HostTensor]) -> bool:
     return any(is_float(y.array.dtype) and np.isnan(y.array).any() for y in values)

@@ -12,7 +12,7 @@ from keras_varlen._backend import native
 from keras_varlen._core.values import host, is_float
 from keras_varlen._engine.recurrent.protocol import is_cell
 from keras_varlen._keras import get_mask, hooks, pending_losses, sublayers
-from keras_varlen._tools.check.direct import Value
+from keras_varlen._tools.check.direct import HostTensor
 
 
 class Call(NamedTuple):
@@ -20,8 +20,8 @@ class Call(NamedTuple):
     within: Any  # The nested model or user's layer that made the call, if one did
     input_shape: tuple[int, ...]  # The shape of the call's first tensor
     input_masked: bool  # Whether the call was given a mask, lengths or ragged rows
-    rounded: list[Value]  # The call's float inputs, if it makes integers of them
-    outputs: list[Value]
+    rounded: list[HostTensor]  # The call's float inputs, if it makes integers of them
+    outputs: list[HostTensor]
     adds_losses: bool = False
 
     def __str__(self) -> str:
@@ -91,8 +91,8 @@ def recording(model: keras.Model, calls: list[Call]) -> Iterator[None]:
         calls += running[-1:]
 
 
-def _value(y: Any, mask: Any) -> Value:
-    return Value(host(ops.stop_gradient(y)), host(mask))
+def _value(y: Any, mask: Any) -> HostTensor:
+    return HostTensor(host(ops.stop_gradient(y)), host(mask))
 
 
 def _dense(nest: Any) -> list[Any]:

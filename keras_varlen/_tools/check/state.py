@@ -15,6 +15,18 @@ from keras_varlen._keras.unchanged import unchanged
 _DEPTH = 3  # Of the containers and modules inside a layer
 
 
+def stateful_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in sublayers(model) if getattr(layer, "stateful", False)]
+
+
+def refuse_stateful(model: keras.Model, cure: str) -> None:
+    if stateful := stateful_layers(model):
+        raise ValueError(
+            f"Layer {stateful[0].name!r} is stateful, so its results would depend on the "
+            f"batching. {cure}"
+        )
+
+
 @contextlib.contextmanager
 def untouched(model: keras.Layer) -> Iterator[keras.StatelessScope]:
     """On leaving, the model's variables, buffers and attributes are as they were."""

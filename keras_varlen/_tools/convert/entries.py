@@ -14,7 +14,7 @@ from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import as_mask_input
-from keras_varlen._tools.check.direct import stateful_layers
+from keras_varlen._tools.check.state import stateful_layers
 from keras_varlen._tools.convert.containers import Copy
 from keras_varlen._tools.convert.holes import makes_holes
 from keras_varlen._tools.convert.parts import MaskInput

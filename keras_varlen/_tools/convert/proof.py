@@ -18,14 +18,8 @@ from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._reading import Reading, read
 from keras_varlen._tools.check.alone import Alone
-from keras_varlen._tools.check.direct import (
-    Value,
-    call_directly,
-    stateful_layers,
-    tolerance_of,
-    values,
-)
-from keras_varlen._tools.check.state import untouched
+from keras_varlen._tools.check.direct import HostTensor, call_directly, tolerance_of, values
+from keras_varlen._tools.check.state import stateful_layers, untouched
 from keras_varlen._tools.check.verdict import judge, judge_call, model_call
 from keras_varlen._tools.convert.entries import has_holes
 from keras_varlen._tools.convert.inexact import Inexact, has_more_rows, refuse_borrowing, running
@@ -210,7 +204,7 @@ def _variants(examples: Examples, row: int, count: int) -> Examples:
     )
 
 
-def _results(model: keras.Model, batch: Examples, calls: int) -> list[list[Value]]:
+def _results(model: keras.Model, batch: Examples, calls: int) -> list[list[HostTensor]]:
     """The outputs of some calls on one batch, each from blank states and with other noise."""
     found = []
     with untouched(model), target.running_on("loop"):

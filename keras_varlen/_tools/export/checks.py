@@ -11,14 +11,8 @@ from keras_varlen._backend import target
 from keras_varlen._core.values import difference
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.examples import Batch, Examples
-from keras_varlen._tools.check.direct import (
-    EAGER_STEPS,
-    Value,
-    call_directly,
-    stateful_layers,
-    tolerance_of,
-)
-from keras_varlen._tools.check.state import untouched
+from keras_varlen._tools.check.direct import EAGER_STEPS, HostTensor, call_directly, tolerance_of
+from keras_varlen._tools.check.state import stateful_layers, untouched
 from keras_varlen._tools.check.verdict import judge
 from keras_varlen._tools.export.endpoints import Runner, named
 from keras_varlen._tools.export.services import DEFAULT, Call, NeedsXla, Service
@@ -113,9 +107,9 @@ def _against_rows_alone(
         for key, y in alone.items():
             array, mask = np.asarray(actual[key]), call.expected[key].mask
             if array.shape[:1] == (len(probe),) and y.shape[:1] == (1,):
-                own = Value(array[row, None], None if mask is None else mask[row, None])
+                own = HostTensor(array[row, None], None if mask is None else mask[row, None])
                 if found := own.change(
-                    [Value.of(y)], service.signature.pads_left, tolerance, array
+                    [HostTensor.of(y)], service.signature.pads_left, tolerance, array
                 ):
                     return f"{key!r} {found}"
     return None

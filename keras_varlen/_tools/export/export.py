@@ -13,7 +13,7 @@ from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._tools.check.direct import refuse_stateful
+from keras_varlen._tools.check.state import refuse_stateful
 from keras_varlen._tools.stream.stream import Stream
 from keras_varlen.layers._wrapper import DECLARE, unpadded_layers
 

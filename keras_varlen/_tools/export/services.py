@@ -16,7 +16,7 @@ from keras_varlen._inputs import outputs as _outputs
 from keras_varlen._inputs.examples import Batch, Examples
 from keras_varlen._inputs.feeder import Feeder
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._tools.check.direct import Value, call_directly
+from keras_varlen._tools.check.direct import HostTensor, call_directly
 from keras_varlen._tools.export.endpoints import (
     Endpoint,
     data_specs,
@@ -36,7 +36,7 @@ class NeedsXla(Exception):
 class Call(NamedTuple):
     endpoint: str
     args: list[Nest]
-    expected: dict[str, Value]
+    expected: dict[str, HostTensor]
     whole_rows: bool = False  # Whether it must also give what each row gives alone
 
 
@@ -177,16 +177,16 @@ class ModelService(Service):
                 expected = self._expected(probe, tight)
             yield Call("serve_ragged", [*flat, *counts], expected)
 
-    def _expected(self, probe: Examples, batch: Batch) -> dict[str, Value]:
+    def _expected(self, probe: Examples, batch: Batch) -> dict[str, HostTensor]:
         outputs = call_directly(self.model, probe, range(len(probe)), batch.widths(self.signature))
-        expected = {name: Value.of(y) for name, y in named(outputs).items()}
+        expected = {name: HostTensor.of(y) for name, y in named(outputs).items()}
         for name, index in named(numbered(outputs)).items() if self._described else ():
             (array, mask), output = expected[name], (self._described or [])[index]
             if output.is_sequence and (output.masked_axes or 1 in output.free_axes):
                 if mask is None and output.masked_axes:
                     mask = np.ones(array.shape[: output.masked_axes + 1], bool)
                 rows = _outputs.unpadded(array, mask, output, batch, self.signature)
-                expected[length_name(name, 1)] = Value(np.array(list(map(len, rows))), None)
+                expected[length_name(name, 1)] = HostTensor(np.array(list(map(len, rows))), None)
         return expected
 
 

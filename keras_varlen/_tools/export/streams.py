@@ -10,7 +10,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._inputs.examples import Batch, Examples
 from keras_varlen._keras import get_mask
-from keras_varlen._tools.check.direct import Value
+from keras_varlen._tools.check.direct import HostTensor
 from keras_varlen._tools.export.endpoints import (
     Endpoint,
     data_specs,
@@ -63,7 +63,7 @@ class StreamService(Service):
 
     def _eagerly(self, name: str, *args: Nest) -> Call:
         results = self.endpoints[name].function(*tree.map_structure(tf.constant, args))
-        return Call(name, list(args), {key: Value.of(y) for key, y in named(results).items()})
+        return Call(name, list(args), {key: HostTensor.of(y) for key, y in named(results).items()})
 
     @inlined_without_xla
     def _main(self, *inputs: Nest) -> dict[str, Tensor]:
@@ -101,7 +101,7 @@ class OneGraphStreamService(StreamService):
             lengths = next(chunks)
             results = self._main(*tree.map_structure(tf.constant, [*batch.x, meant, *lengths]))
             results = self._renamed(results | {_STARTED: tf.constant(flags)})
-            expected = {key: Value.of(y) for key, y in results.items()}
+            expected = {key: HostTensor.of(y) for key, y in results.items()}
             return Call("step", [*batch.x, given | {_STARTED: started}, *lengths], expected)
 
         first = call(zeros, ~flags, initial)

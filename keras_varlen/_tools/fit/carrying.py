@@ -24,7 +24,7 @@ from keras_varlen._keras import author, compiled, get_mask, hooks, sublayers, tr
 from keras_varlen._reading import Call, Reading, Spec, origin, read, stand_in, tracing
 from keras_varlen._reading.flow import Flow
 from keras_varlen._reading.stand_ins import by_name
-from keras_varlen._tools.check.direct import stateful_layers
+from keras_varlen._tools.check.state import stateful_layers
 from keras_varlen._tools.fit import readings
 from keras_varlen._tools.predict.predictor import kept_with
 from keras_varlen.data import _model, _weighing

@@ -15,7 +15,7 @@ from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._tools.check.alone import Alone
 from keras_varlen._tools.predict import predictor as _predictor
-from keras_varlen._tools.predict.ladder import Planned, plan_batches, plan_unpadded
+from keras_varlen._tools.predict.rounded_shapes import Planned, plan_batches, plan_unpadded
 from keras_varlen.data._plan import Batching
 
 

@@ -20,9 +20,9 @@ from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compile_state, running, sublayers
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.shapes import max_width
-from keras_varlen._tools.check.direct import refuse_stateful
+from keras_varlen._tools.check.state import refuse_stateful
 from keras_varlen._tools.check.verdict import judge
-from keras_varlen._tools.predict.ladder import Planned
+from keras_varlen._tools.predict.rounded_shapes import Planned
 from keras_varlen.data._cost import compiles
 
 Made = TypeVar("Made")
