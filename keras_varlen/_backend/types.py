@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 Tensor: TypeAlias = Any
 """A backend tensor, or an array that converts to one."""
 
+Tensors: TypeAlias = tuple[Tensor, ...]
+
 Nest: TypeAlias = Any
 """A tensor, or lists, tuples, dicts and namedtuples of them."""
 

@@ -7,12 +7,12 @@ from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._engine.recurrent import constants, protocol
-from keras_varlen._engine.recurrent.runners import Composite
+from keras_varlen._engine.recurrent.runners import CompositeCell
 from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._keras import DropoutRNNCell, sublayers
 
 
-class Cell(Composite, DropoutRNNCell):
+class Cell(CompositeCell, DropoutRNNCell):
     """A cell that can step, unroll, and run inside `keras.layers.RNN`."""
 
     dropout = recurrent_dropout = 0.0

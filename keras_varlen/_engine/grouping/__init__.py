@@ -6,12 +6,11 @@ them from the few shapes that XLA has compiled. `exact.py` serves any other func
 that hold no padding.
 """
 
-from keras import ops
-
 from keras_varlen._backend import native, target, xla
 from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.grouping import groups, tiles
 from keras_varlen._engine.grouping.job import Job
+from keras_varlen._engine.pieces import can_round
 from keras_varlen._keras import running
 
 __all__ = ["Job", "run"]
@@ -26,8 +25,6 @@ def run(job: Job) -> list[Tensor]:
         return groups.run(job)
     if running.is_snug() or xla.may_shard():
         return job.whole()
-    # JAX's symbolic sizes cannot be cut into tiles, and its eager calls would compile each one.
-    sizes = job.batch, *job.widths
-    known = all(isinstance(n, int) or ops.is_tensor(n) for n in sizes)
+    # JAX's eager calls would compile each tile.
     is_eager = native.COMPILES_EAGER_OPS and all(map(native.is_concrete, job.operands))
-    return tiles.run(job) if known and not is_eager else job.whole()
+    return tiles.run(job) if can_round((job.batch, *job.widths)) and not is_eager else job.whole()

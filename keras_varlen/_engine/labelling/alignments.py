@@ -11,13 +11,12 @@ from typing import NamedTuple
 from keras import ops, tree
 
 from keras_varlen._backend import native, staged, target, xla
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32
 from keras_varlen._engine.labelling import ctc_steps, logspace
 from keras_varlen._engine.labelling.ctc_steps import Labels, Ways
-from keras_varlen._engine.recurrent.fused.rows import in_pieces, pieces
-from keras_varlen._engine.recurrent.fused.slots import Tensors, power_of_two, sized
+from keras_varlen._engine.pieces import can_round, in_pieces, pieces, power_of_two, resized, sized
 
 _CHUNK = 32
 _UNROLLED = 4  # The steps in a turn of an accelerator's loop. A CPU is fastest with one.
@@ -56,9 +55,7 @@ def log_likelihood(
     """The log-probability of each row's label. Both are padded on the right, and not empty."""
     classes = ops.concatenate([ops.zeros_like(tokens[:, :1]) + blank, tokens], axis=1)
     logits, rows = at_least_float32(logits), _Rows(steps, classes, lengths)
-    # JAX's symbolic sizes, met during export, cannot be cut into chunks.
-    known = all(isinstance(n, int) or ops.is_tensor(n) for n in ops.shape(logits))
-    if target.runtime() or native.xla_obstacle() or not known:
+    if target.runtime() or native.xla_obstacle() or not can_round(ops.shape(logits)):
         return _by_autodiff(logits, rows)
     return xla.with_slope(_by_hand, _by_autodiff, logits, rows)
 
@@ -82,7 +79,7 @@ def _by_hand(logits: Tensor, rows: _Rows) -> tuple[Tensor, Tensor]:
     """The totals, and their gradients: each class's visits less its probability."""
     if not xla.shapes_are_static():  # The kernels then compile for a few sizes only.
         width = power_of_two(ops.maximum(ops.max(rows.lengths), _FEWEST_TOKENS))
-        rows = rows._replace(classes=_resized(rows.classes, width + 1, 1))
+        rows = rows._replace(classes=resized(rows.classes, width + 1, 1))
     scores, chances, excess, is_fixed = _Softmax.of(logits, rows)
     totals, visits = _in_groups(native.take_steps(scores, rows.classes), rows)
     [by_class] = xla.vjp(lambda x: native.take_steps(x, rows.classes), (scores,), visits)
@@ -95,9 +92,7 @@ def _in_groups(scores: Tensor, rows: _Rows) -> tuple[Tensor, Tensor]:
     batch, places, time = ops.shape(scores)
     size = batch if xla.shapes_are_static() else power_of_two(batch)
     if native.on_accelerator() or xla.may_shard():
-        totals, visits = _in_chunks(
-            *tree.map_structure(lambda x: _resized(x, size), (scores, rows))
-        )
+        totals, visits = _in_chunks(*tree.map_structure(lambda x: resized(x, size), (scores, rows)))
         return totals[:batch], visits[:batch]
 
     def group(carry: Nest, members: Tensors) -> tuple[Nest, Tensors]:
@@ -127,13 +122,13 @@ def _in_chunks(scores: Tensor, rows: _Rows) -> tuple[Tensor, Tensor]:
     forward, backward = (functools.partial(kernel, labels) for kernel in kernels)
 
     x, ways = (
-        _time_first(_resized(scores, room * _CHUNK, 2), rows),
+        _time_first(resized(scores, room * _CHUNK, 2), rows),
         Ways.start(labels, scores.dtype),
     )
     ways, odds = in_pieces(forward, ways, x, ways[:2], _CHUNK, count, False)
     totals, last = ways.end(labels)
     _, [visits] = in_pieces(backward, last, odds, last[:1], _CHUNK, count, True)
-    return totals, _resized(ops.transpose(visits, (1, 2, 0)), time, 2)
+    return totals, resized(ops.transpose(visits, (1, 2, 0)), time, 2)
 
 
 @functools.cache
@@ -159,9 +154,3 @@ def _time_first(scores: Tensor, rows: _Rows) -> Tensors:
     """The scores as `(time, batch, places)`, and their mask."""
     valid = masking.first_steps(rows.steps, ops.shape(scores)[2])
     return ops.transpose(scores, (2, 0, 1)), ops.transpose(valid)
-
-
-def _resized(x: Tensor, size: Size, axis: int = 0) -> Tensor:
-    """Cuts an axis to `size`, or appends zeros."""
-    x = x[(*[slice(None)] * axis, slice(size))]
-    return masking.extend(x, size - ops.shape(x)[axis], axis)

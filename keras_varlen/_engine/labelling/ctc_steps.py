@@ -16,10 +16,9 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._engine.labelling.logspace import NEVER
-from keras_varlen._engine.recurrent.fused.slots import Tensors
 
 
 class Labels(NamedTuple):

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_varlen._backend import LOOPS_WAIT_FOR_HOST, dynamic, native, target
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
+from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent.fused import placement
 from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
-from keras_varlen._engine.recurrent.fused.slots import Operands, Tensors, sized
+from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.packing import Packing
 
 Step = Callable[..., Tensor]

@@ -26,7 +26,7 @@ Wrapper = Callable[[keras.Layer, Step], Step]
 """Changes each step of a cell, as zoneout does."""
 
 
-class Composite(keras.Layer):
+class CompositeCell(keras.Layer):
     """A cell that composes others, each of which can unroll on its best engine."""
 
     _looks_ahead = False
@@ -61,7 +61,7 @@ def _inner_cells(cell: keras.Layer) -> list[keras.Layer]:
 
 def _reads_constants(cell: Any) -> bool:
     """Whether a runner would hand constants to this cell or to one inside it."""
-    if type(cell) is keras.layers.StackedRNNCells or type(cell).call is Composite.call:
+    if type(cell) is keras.layers.StackedRNNCells or type(cell).call is CompositeCell.call:
         return any(map(_reads_constants, _inner_cells(cell)))
     return _constants.takes(cell)
 
@@ -112,7 +112,7 @@ class Stepper:
         if type(cell) is keras.layers.StackedRNNCells:
             return self.chain(cell.cells, inputs, state)
         # A subclass with its own `call` means something else than `_compose` says.
-        if type(cell).call is Composite.call:
+        if type(cell).call is CompositeCell.call:
             return self._composite(cell, inputs, state)
         return self._leaf(cell, inputs, state)
 
@@ -196,7 +196,7 @@ class Stepper:
     def reversed(self) -> Self:
         return replace(self, reverse=not self.reverse)
 
-    def _composite(self, cell: Composite, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def _composite(self, cell: CompositeCell, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         return cell._compose(self, inputs, state)
 
     def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
@@ -292,7 +292,7 @@ class Unroller(Stepper):
     def each_step(self, x: Tensor) -> Tensor:
         return x[:, None]
 
-    def _composite(self, cell: Composite, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def _composite(self, cell: CompositeCell, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         with protocol.fresh_dropout(cell):
             if cell._is_chain:
                 return cell._compose(self, inputs, state)

@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_varlen._backend import native, target, xla
 from keras_varlen._backend.types import Nest
+from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent import keras_cells
 from keras_varlen._engine.recurrent.fused import cells, placement
 from keras_varlen._engine.recurrent.fused.any_cell import engine as any_cell
@@ -13,7 +14,7 @@ from keras_varlen._engine.recurrent.fused.kernels import Form, Kernels
 from keras_varlen._engine.recurrent.fused.lanes import Lanes
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed
 from keras_varlen._engine.recurrent.fused.rows import Rows
-from keras_varlen._engine.recurrent.fused.slots import Operands, sized
+from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.request import Request
 from keras_varlen._keras import session_cache
 

@@ -13,10 +13,9 @@ import numpy as np
 from keras import activations, ops
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Tensor, Tensors
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed
-from keras_varlen._engine.recurrent.fused.slots import Tensors
 
 Linear = Callable[[Tensor], Tensor] | Projection | Transposed
 

@@ -12,12 +12,13 @@ from typing import NamedTuple, TypeVar
 from keras import ops
 
 from keras_varlen._backend import native, xla
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core import masking
+from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent.fused.equations import Equations
 from keras_varlen._engine.recurrent.fused.projection import Projection, Transposed, by_direction
 from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
-from keras_varlen._engine.recurrent.fused.slots import Operands, Slots, Tensors, sized
+from keras_varlen._engine.recurrent.fused.slots import Operands, Slots
 
 _P = TypeVar("_P", Projection, Transposed)
 

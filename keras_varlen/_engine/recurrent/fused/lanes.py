@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from keras import ops, tree
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor, Tensors
 from keras_varlen._core.values import add_to, cast_like, new_totals, pick
 from keras_varlen._engine.recurrent.fused import schedule
 from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
 from keras_varlen._engine.recurrent.fused.schedule import Schedule
-from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ Each step takes only the rows that are still running, in a matmul of that size.
 from keras import ops
 
 from keras_varlen._backend import dynamic
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.recurrent import keras_cells
 from keras_varlen._engine.recurrent.fused import cells
 from keras_varlen._engine.recurrent.fused.projection import Projection
-from keras_varlen._engine.recurrent.fused.slots import Tensors
 from keras_varlen._engine.recurrent.packing import Packing
 from keras_varlen._engine.recurrent.request import Request
 

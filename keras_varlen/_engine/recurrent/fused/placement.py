@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_varlen._backend import native, target, xla
 from keras_varlen._backend.types import Tensor
+from keras_varlen._engine.pieces import can_round
 from keras_varlen._engine.recurrent.fused.lanes import Lanes
 from keras_varlen._engine.recurrent.fused.recurrence import Layout
 from keras_varlen._engine.recurrent.fused.rows import Rows
@@ -22,9 +23,7 @@ def layout_for(mask: Tensor) -> Layout:
     sizes = ops.shape(mask)
     if native.on_accelerator():
         return Rows.for_width(sizes[1])
-    # JAX's symbolic sizes, met during export, cannot be rounded to powers of two.
-    known = all(isinstance(n, int) or ops.is_tensor(n) for n in sizes)
-    return Lanes() if known and not xla.may_shard() else Rows(1)
+    return Lanes() if can_round(sizes) and not xla.may_shard() else Rows(1)
 
 
 def batch_of(*directions: Request) -> Batch:

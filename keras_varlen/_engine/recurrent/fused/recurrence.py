@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 from keras import ops
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Nest, Tensors
 from keras_varlen._core.values import is_float, pick, replaced
 from keras_varlen._engine.recurrent.fused import slots
-from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step
 
 ChunkGradient = Callable[[Slots, Tensors, Tensors, Tensors, Tensors], Operands]
 """From a chunk, its `x`, what was saved, and the gradients of its outputs and of the table after

@@ -8,18 +8,18 @@ The batch axis is never merged with an axis before it, so a sharded batch stays 
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from keras import ops, tree
+from keras import ops
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import add_to
+from keras_varlen._engine.pieces import in_pieces, pieces
 from keras_varlen._engine.recurrent.fused import slots
 from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
-from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step, Tensors
+from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step
 from keras_varlen._engine.recurrent.segments import mirrored
 
 _GROUP = 16
@@ -100,36 +100,6 @@ class Rows:
         d_chunk = tuple(span.take(*ops.split(d, span.directions)) for d in d_outputs)
         found = cell.backward(operands)(span.chunk, x, kept, d_chunk, d_table)
         return found._replace(x=tuple(sum(rest, d) for d, *rest in map(span.put, found.x)))
-
-
-def pieces(steps: Size, size: int) -> Size:
-    return (steps + size - 1) // size
-
-
-def in_pieces(
-    run: Callable[[Nest, Nest], Nest],
-    carry: Nest,
-    inputs: Nest,
-    like: Tensors,
-    size: int,
-    count: Size,
-    reverse: bool,
-) -> tuple[Nest, Tensors]:
-    """Loops `carry, results = run(carry, piece)` over the first `count` pieces of `size` steps."""
-    steps, lanes = ops.shape(inputs[0])[:2]
-    room, blocks = steps // size, [((size, lanes, ops.shape(y)[1]), y.dtype) for y in like]
-    parts = tree.map_structure(lambda x: ops.reshape(x, (room, size, *ops.shape(x)[1:])), inputs)
-
-    def body(done: Tensor, state: Nest) -> Nest:
-        index, (carry, stores) = count - 1 - done if reverse else done, state
-        carry, results = run(carry, tree.map_structure(lambda x: xla.take_block(x, index), parts))
-        return carry, tuple(xla.store(s, index, y) for s, y in zip(stores, results, strict=True))
-
-    carry, stores = xla.repeat(count, body, (carry, tuple(xla.new_store(room, *b) for b in blocks)))
-    return carry, tuple(
-        ops.reshape(xla.load_all(store, count, shape, dtype), (steps, *shape[1:]))
-        for store, (shape, dtype) in zip(stores, blocks, strict=True)
-    )
 
 
 class _Span:

@@ -19,7 +19,8 @@ from keras import ops
 from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking
-from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, power_of_two, table_rows
+from keras_varlen._engine.pieces import power_of_two
+from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, table_rows
 
 # With a lane for every four rows, none is idle until three quarters of a batch are padding.
 _ROWS_PER_LANE = 4

@@ -12,11 +12,10 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend import native, xla
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Size, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of
-
-Tensors = tuple[Tensor, ...]
+from keras_varlen._engine.pieces import power_of_two, resized
 
 
 class Operands(NamedTuple):
@@ -75,19 +74,6 @@ slots, and the totals with the steps' terms added.
 """
 
 
-def sized(size: Size, dtype: str) -> Tensor:
-    """An empty tensor that takes a size and a dtype into a compiled function."""
-    return ops.zeros((0, size), dtype)
-
-
-def power_of_two(size: Size) -> Size:
-    """The smallest power of two that is at least `size`."""
-    if isinstance(size, int):
-        return 1 << max(size - 1, 0).bit_length()
-    powers = ops.convert_to_tensor(2 ** np.arange(31), "int32")
-    return ops.min(ops.where(powers >= size, powers, powers[-1]))
-
-
 def table_rows(batch: Batch) -> Size:
     """The rows of the table for one direction.
 
@@ -104,10 +90,9 @@ def resize(tables: Tensors, batch: Batch, rows: Size) -> Tensors:
         return tables
     directions = batch.reverse.shape[0]
 
-    def resized(x: Tensor) -> Tensor:
+    def each_direction(x: Tensor) -> Tensor:
         size, *rest = ops.shape(x)
-        parts = ops.reshape(x, (directions, size // directions, *rest))[:, :rows]
-        longer = masking.extend(parts, masking.shortfall(size // directions, rows))
-        return ops.reshape(longer, (directions * rows, *rest))
+        parts = ops.reshape(x, (directions, size // directions, *rest))
+        return ops.reshape(resized(parts, rows, 1), (directions * rows, *rest))
 
-    return tuple(map(resized, tables))
+    return tuple(map(each_direction, tables))

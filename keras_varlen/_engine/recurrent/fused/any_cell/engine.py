@@ -11,13 +11,14 @@ from keras_varlen._backend.protocols import Pair
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, is_float, replaced
+from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent import loop, segments
 from keras_varlen._engine.recurrent.fused import placement
 from keras_varlen._engine.recurrent.fused.any_cell import probe
 from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.recurrent.fused.any_cell.step import PureStep
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
-from keras_varlen._engine.recurrent.fused.slots import Operands, sized
+from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.protocol import Step
 from keras_varlen._engine.recurrent.request import Request
 from keras_varlen._keras import session_cache

@@ -14,13 +14,14 @@ from keras import ops, tree
 
 from keras_varlen._backend import xla
 from keras_varlen._backend.protocols import Pair
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Nest, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_like, is_float, new_totals, pick, replaced
+from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent.fused.projection import Projection
 from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
 from keras_varlen._engine.recurrent.fused.rows import Rows
-from keras_varlen._engine.recurrent.fused.slots import Operands, Slots, Tensors, sized
+from keras_varlen._engine.recurrent.fused.slots import Operands, Slots
 
 
 def _like(tensors: Tensors) -> Tensors:

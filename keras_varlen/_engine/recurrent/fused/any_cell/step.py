@@ -10,10 +10,10 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core import pure
 from keras_varlen._core.values import is_float
-from keras_varlen._engine.recurrent.fused.slots import Operands, Tensors
+from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.request import Request
 from keras_varlen._keras import DropoutRNNCell, get_mask, set_mask, sublayers
 from keras_varlen._keras.subclassing import dropout_attributes
