@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -34,6 +34,17 @@ class Graph(NamedTuple):
     outputs: Nest
     complete: bool = True  # False if it lacks what happens between the calls of layers
 
+    def replay(
+        self, given: Iterable[Any], run: Callable[[Node, dict[int, Any]], Nest] = Node.run
+    ) -> Nest:
+        """The outputs, if `given` stand for the inputs and `run(node, values)` makes each call."""
+        return replay(self.nodes, bind(self.inputs, given), self.outputs, run)
+
+    def pruned(self) -> "Graph":
+        """The graph without the masks that Keras filled in, and the calls that only they need."""
+        nodes = [node.without_attached_masks() for node in self.nodes]
+        return self._replace(nodes=needed_calls(nodes, self.outputs))
+
 
 class NeedsValues(ValueError):
     """A user's code has refused tensors that have no values, or has returned others."""
@@ -58,8 +69,8 @@ class Composite(keras.Operation):
 
     @classmethod
     def of(cls, graph: Graph) -> "Composite":
-        whole, nodes = cls(), [node.without_attached_masks() for node in graph.nodes]
-        whole.graph = graph._replace(nodes=needed_calls(nodes, graph.outputs))
+        whole = cls()
+        whole.graph = graph.pruned()
         return whole
 
     def calls(self, node: Node) -> list[Node]:
@@ -75,8 +86,7 @@ class Composite(keras.Operation):
         ]
 
     def call(self, *args: Any) -> Nest:
-        inputs, nodes, outputs, _ = self.graph
-        return replay(nodes, bind(inputs, args[: len(inputs)]), outputs)
+        return self.graph.replay(args[: len(self.graph.inputs)])
 
     def compute_output_spec(self, *args: Any) -> Nest:
         if any(x.shape != own.shape for x, own in zip(args, self.graph.inputs, strict=False)):
@@ -101,6 +111,13 @@ def on_new_inputs(nest: Nest) -> Nest:
 def graph_of(function: keras.Function) -> Graph:
     nodes = [Node(*call) for call in graph_calls(function)]
     return Graph(function.inputs, nodes, outputs_of(function))
+
+
+def in_order(model: keras.Function, given: Nest) -> list[Any]:
+    """The arguments of a functional model, which also takes a dict by its inputs' names."""
+    if isinstance(given, dict) and not isinstance(model.input, dict):
+        return [given.get(x.name) for x in model.inputs]
+    return tree.flatten(given)
 
 
 def needed_calls(calls: list[_Call], outputs: Nest) -> list[_Call]:
