@@ -10,7 +10,7 @@ from keras_varlen._keras import acts_as, author, from_keras, sublayers
 from keras_varlen._reading.nodes import Node, history, symbols
 from keras_varlen._reading.stand_ins import ATTENTION, by_name, origin
 from keras_varlen.layers._base import SequenceLayer
-from keras_varlen.layers._masking import ValueMask
+from keras_varlen.layers._sequence import ValueMask
 
 NAMESAKES = {
     getattr(keras.layers, name): getattr(layers, name)

@@ -2,21 +2,21 @@
 
 from keras_varlen.layers._attention import MultiHeadAttention
 from keras_varlen.layers._bidirectional import Bidirectional
-from keras_varlen.layers._conv_lstm import ConvLSTM1D, ConvLSTM2D, ConvLSTM3D
 from keras_varlen.layers._convolution import (
     Conv1D,
     Conv1DTranspose,
     Conv2D,
     Conv3D,
+    Cropping1D,
     DepthwiseConv1D,
     DepthwiseConv2D,
     SeparableConv1D,
     SeparableConv2D,
     UpSampling1D,
+    ZeroPadding1D,
 )
 from keras_varlen.layers._crf import CRF
-from keras_varlen.layers._embedding import Embedding
-from keras_varlen.layers._ends import Cropping1D, ZeroPadding1D
+from keras_varlen.layers._embedding import Embedding, PositionEmbedding
 from keras_varlen.layers._normalization import BatchNormalization, GroupNormalization, Normalization
 from keras_varlen.layers._pooling import (
     AttentionPooling,
@@ -33,16 +33,21 @@ from keras_varlen.layers._pooling import (
     MaxPooling2D,
     MaxPooling3D,
 )
-from keras_varlen.layers._position import PositionEmbedding
-from keras_varlen.layers._recurrent import GRU, LSTM, RNN, SimpleRNN
+from keras_varlen.layers._recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    ConvLSTM1D,
+    ConvLSTM2D,
+    ConvLSTM3D,
+    SimpleRNN,
+)
 from keras_varlen.layers._repeat import RepeatVector
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
-from keras_varlen.layers._skip_padding import SkipPadding
 from keras_varlen.layers._softmax import Softmax
 from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram
-from keras_varlen.layers._stepwise import KeepMask
+from keras_varlen.layers._strategies import KeepMask, SkipPadding, Unpadded
 from keras_varlen.layers._time_distributed import TimeDistributed
-from keras_varlen.layers._unpadded import Unpadded
 
 __all__ = [
     "CRF",

@@ -1,6 +1,7 @@
 """How this package's layers receive lengths, masks and ragged input."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,20 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.values import is_traced, to_tensor
-from keras_varlen._keras import get_mask, in_symbolic_scope, running, set_mask
-from keras_varlen.layers import _inner, _lost, _remat
+from keras_varlen._core.checks import PaddingWarning
+from keras_varlen._core.values import is_float, is_tensor, is_traced, to_tensor
+from keras_varlen._keras import (
+    get_mask,
+    hooks,
+    in_symbolic_scope,
+    is_loading,
+    running,
+    set_mask,
+    sublayers,
+)
+from keras_varlen._reading import read
+from keras_varlen._reading.nodes import call_of, history, mask_rank
+from keras_varlen.layers import _inner
 
 
 class SequenceLayer(keras.Layer):
@@ -53,7 +65,7 @@ class SequenceLayer(keras.Layer):
             k.endswith("mask") and v is not None for k, v in kwargs.items()
         )
         if isinstance(inputs[0], keras.KerasTensor) and self._needs_mask and not is_told:
-            _lost.refuse_lost_mask(self, inputs)
+            refuse_lost_mask(self, inputs)
 
         with _inner.own_penalty(self):
             outputs = super().__call__(*args, **kwargs)
@@ -131,10 +143,10 @@ class SequenceLayer(keras.Layer):
         self, layer_call: Callable[..., Nest], *args: Any, **kwargs: Any
     ) -> Callable[..., Nest]:
         """What Keras runs in place of `call`, for a layer made under `keras.RematScope`."""
-        if not _remat.can_repeat(self, (args, kwargs)):
+        if not can_repeat(self, (args, kwargs)):
             return layer_call
         remat = super().rematerialized_call
-        return _remat.keeping_masks(lambda call: remat(call, *args, **kwargs), layer_call)
+        return keeping_masks(lambda call: remat(call, *args, **kwargs), layer_call)
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
@@ -207,3 +219,91 @@ class _AttachedMask(keras.Operation):
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name} if self.rank == 2 else {"name": self.name, "rank": self.rank}
+
+
+def refuse_lost_mask(layer: keras.Layer, inputs: list[keras.KerasTensor]) -> None:
+    """Raises if the inputs have no mask, but hold the steps of a tensor that had one."""
+    if hooks.is_quiet() or any(map(mask_rank, inputs)) or not (lost := where_lost(inputs[0])):
+        return
+    message = (
+        f"Layer {layer.name!r} would take padding for data: the mask of its input was {lost}, or "
+        "pass this layer a `mask`."
+    )
+    if not is_loading():
+        raise ValueError(message)
+    warnings.warn(f"{message} `kv.convert` repairs a saved model.", PaddingWarning, stacklevel=3)
+
+
+def where_lost(x: keras.KerasTensor) -> str | None:
+    """The operation that dropped the mask of a symbol's steps, and the cure."""
+    if mask_rank(x) or not _may_have_steps(x):
+        return None
+    nodes = history(x, lambda y: not mask_rank(y) and _may_have_steps(y))
+    takers = [node for node in nodes if any(mask_rank(y) > 1 for y in node.inputs)]
+    if not takers:
+        return None
+    # Symbols do not show the mask that a nested model hands on, nor which axis holds steps.
+    nodes = nodes[[id(node) for node in nodes].index(id(takers[0])) :]
+    outputs = read(call_of(nodes, x), training=(False,)).outputs
+    if not outputs or outputs[0].mask_rank or outputs[0].place is None:
+        return None
+    dropper = takers[-1].operation
+    kind = "layer" if isinstance(dropper, keras.Layer) else "operation"
+    return (
+        f"lost at {kind} {dropper.name!r} ({type(dropper).__name__}). Wrap that in "
+        "`kv.layers.KeepMask`, or use its namesake in `kv.layers`"
+    )
+
+
+def _may_have_steps(x: keras.KerasTensor) -> bool:
+    return len(x.shape) > 1 and x.shape[1:] != (1,) and x.dtype != "bool"
+
+
+def can_repeat(layer: keras.Layer, arguments: Nest) -> bool:
+    """Whether computing a call again is harmless, and has a gradient to serve.
+
+    A second run would draw other dropout masks, move statistics twice or add a loss twice.
+    """
+    flat = tree.flatten(arguments)
+    if layer.non_trainable_variables or any(map(native.is_ragged, flat)):
+        return False
+    if any(part.activity_regularizer for part in sublayers(layer)[1:]):
+        return False
+    return any(map(_has_gradient, flat))
+
+
+def keeping_masks(
+    remat: Callable[[Callable[..., Any]], Callable[..., Any]], call: Callable[..., Nest]
+) -> Callable[..., Nest]:
+    """`remat(call)`, with the masks of the arguments and of the results in place."""
+
+    def masked_call(*args: Any, **kwargs: Any) -> Nest:
+        # Only floats cross the boundary as arguments. Flags and lengths then stay readable.
+        flat = tree.flatten((args, kwargs))
+        masks = {i: get_mask(x) for i, x in enumerate(flat) if _has_gradient(x)}
+        layout: dict[str, Any] = {}
+
+        def flat_call(*floats: Tensor, **_: Any) -> list[Tensor]:
+            given = list(flat)
+            for (index, mask), x in zip(masks.items(), floats, strict=True):
+                set_mask(x, mask)
+                given[index] = x
+            inner_args, inner_kwargs = tree.pack_sequence_as((args, kwargs), given)
+            results = call(*inner_args, **inner_kwargs)
+            outputs = tree.flatten(results)
+            layout["results"] = tree.map_structure(lambda _: 0, results)
+            layout["masked"] = [i for i, y in enumerate(outputs) if get_mask(y) is not None]
+            # TensorFlow differentiates every result, so masks leave as floats.
+            return outputs + [ops.cast(get_mask(outputs[i]), "float32") for i in layout["masked"]]
+
+        results = list(remat(flat_call)(*(flat[index] for index in masks)))
+        count = len(results) - len(layout["masked"])
+        for index, mask in zip(layout["masked"], results[count:], strict=True):
+            set_mask(results[index], ops.cast(mask, "bool"))
+        return tree.pack_sequence_as(layout["results"], results[:count])
+
+    return masked_call
+
+
+def _has_gradient(x: Any) -> bool:
+    return is_tensor(x) and is_float(x.dtype)

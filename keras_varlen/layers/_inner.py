@@ -10,6 +10,7 @@ wrapper opens a scope, which says what counts for each layer inside it, and hook
 """
 
 import contextlib
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -35,8 +36,10 @@ from keras_varlen._keras import (
     sublayers,
 )
 from keras_varlen._keras.subclassing import CustomMoments
+from keras_varlen._reading import Spec, reader
 from keras_varlen._reading.layouts import Layout, is_leading, valid_entries
-from keras_varlen.layers import _penalty
+
+Regularizer = Callable[[Tensor], Tensor]
 
 
 class Steps(NamedTuple):
@@ -194,7 +197,7 @@ def _placed(layer: keras.Layer, layout: Layout, x: Tensor, masks: Mapping[int, T
     return ops.broadcast_to(valid_entries(layout, x, masks), ops.shape(x))
 
 
-def _penalty_hook(layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor) -> Tensor:
+def _penalty_hook(layer: keras.Layer, regularizer: Regularizer, y: Tensor) -> Tensor:
     mask = get_mask(y)
     if mask is not None:
         # A `Dense` passes a mask on although it took the mask's last axis for features.
@@ -204,14 +207,12 @@ def _penalty_hook(layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tens
     return _total(layer, regularizer, y, mask)
 
 
-def _total(
-    layer: keras.Layer, regularizer: _penalty.Regularizer, y: Tensor, mask: Tensor | None
-) -> Tensor:
+def _total(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor | None) -> Tensor:
     valid = _counted(layer, y, mask)
     layouts = (scope.steps.layouts.get(id(layer)) for scope in _scopes.get())
     if any(each and not is_leading(each) for each in layouts):
-        _penalty.require_zero_sum(layer, regularizer)
-    total = regularizer(y) if valid is None else _penalty.of_valid(layer, regularizer, y, valid)
+        require_zero_sum(layer, regularizer)
+    total = regularizer(y) if valid is None else of_valid(layer, regularizer, y, valid)
     for scope in _scopes.get() if AVERAGES_PENALTIES else ():
         if any(p.time is not None and not p.axis for p in scope.steps.layouts.get(id(layer)) or ()):
             # Keras divides by the size of axis 0, which here counts padding.
@@ -235,3 +236,46 @@ def _moments_hook(
             "them in its own way. Use `kv.layers.BatchNormalization`, or freeze the layer."
         )
     return masked_moments(layer, masking.fill(x, valid), valid)
+
+
+_SUMS_FROM_ZERO = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
+_sums: weakref.WeakKeyDictionary[keras.Layer, Regularizer] = weakref.WeakKeyDictionary()
+
+
+def of_valid(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor) -> Tensor:
+    """The sum of the penalties of `y` where `mask`, which covers its leading axes, is true."""
+    y = at_least_float32(y)
+    if type(regularizer) in _SUMS_FROM_ZERO or in_symbolic_scope():
+        return regularizer(masking.fill(y, mask))
+    _require_sum(layer, regularizer, Spec.of(y, mask))
+
+    # The regulariser may have no value at zero, as a logarithm has none. So the padding
+    # gets copies of one valid step, whose share is then taken off again.
+    depth, sizes = len(mask.shape), ops.shape(y)
+    steps = ops.reshape(y, (1, math.prod(sizes[:depth]), *sizes[depth:]))
+    valid = masking.never_empty(ops.reshape(mask, ops.shape(steps)[:2]))
+    spare = masking.first_valid(masking.never_empty(steps), valid)
+    spare = ops.reshape(spare, (*[1] * depth, *sizes[depth:]))
+    padded = ops.sum(ops.cast(~mask, y.dtype))
+    total = regularizer(masking.select(mask, y, spare))
+    total = total - ops.where(padded > 0, padded * regularizer(spare), 0)
+    return ops.where(ops.any(mask), total, 0)
+
+
+def require_zero_sum(layer: keras.Layer, regularizer: Regularizer) -> None:
+    if type(regularizer) not in _SUMS_FROM_ZERO:
+        raise ValueError(
+            f"The steps of layer {layer.name!r} are not on axis 1, so padding would change its "
+            "activity penalty. Use `L1`, `L2` or `L1L2` there, or `kv.layers.Unpadded`."
+        )
+
+
+def _require_sum(layer: keras.Layer, regularizer: Regularizer, spec: Spec) -> None:
+    """Reads, once for a layer, that a batch's penalty is the sum of its steps'."""
+    if _sums.get(layer) is not regularizer and not reader.adds_up(regularizer, spec):
+        raise ValueError(
+            f"The activity regularizer of layer {layer.name!r} is not a sum over steps, so padding "
+            "would change its penalty. Use one that adds up a value for each step, or wrap the "
+            "stock layer in `kv.layers.Unpadded`."
+        )
+    _sums[layer] = regularizer

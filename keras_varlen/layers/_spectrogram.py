@@ -13,8 +13,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, to_numpy
 from keras_varlen._keras import get_mask
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
-from keras_varlen.layers._geometry import is_channels_first
-from keras_varlen.layers._window import WindowLayer, slide
+from keras_varlen.layers._window import WindowLayer, is_channels_first, slide
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Shape, Tensor
 from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._keras import get_mask, in_symbolic_scope, running, sublayers
-from keras_varlen.layers._lost import where_lost
+from keras_varlen.layers._base import where_lost
 
 # For each output of a model. Finding it takes a reading, and an eager loss asks at every step.
 _findings: weakref.WeakKeyDictionary[keras.Model, dict[int, str | None]] = (

@@ -21,8 +21,7 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
-from keras_varlen._engine.grouping.job import UnfitError, refuse_updates, true_places
-from keras_varlen._engine.grouping.logits import Logits
+from keras_varlen._engine.grouping.job import Logits, UnfitError, refuse_updates, true_places
 from keras_varlen._keras import in_symbolic_scope, set_mask
 from keras_varlen._reading import Call, own_mask, read
 from keras_varlen._reading.shapes import Result, Shapes, shapes_of

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeVar
 
 import keras
 from keras import ops, tree
@@ -12,9 +13,8 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import dtype_of
-from keras_varlen._engine.grouping.logits import Logits
 from keras_varlen._engine.grouping.whole import filled, lent
-from keras_varlen._keras import set_mask
+from keras_varlen._keras import get_mask, logits_of, set_mask, with_logits
 from keras_varlen._reading import Reading, own_mask
 from keras_varlen._reading.reading import Place
 
@@ -189,3 +189,40 @@ def _steps(mask: Tensor) -> Tensor:
 
 def _carried(dtype: str) -> str:
     return "int32" if dtype == "bool" else dtype
+
+
+Entry = TypeVar("Entry")
+
+
+class Logits:
+    """Lets logits travel as further outputs, each described like the output that owns it."""
+
+    def __init__(self, may_have: Sequence[bool]) -> None:
+        self._count = len(may_have)
+        self._owners = [index for index, flag in enumerate(may_have) if flag]
+        self._found: set[int] = set()  # The owners that have any in the real call
+
+    def described(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [*entries, *(entries[index] for index in self._owners)]
+
+    def beside(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The flat outputs of one call, followed by their logits."""
+        self._found = {index for index in self._owners if logits_of(outputs[index]) is not None}
+
+        def own(index: int) -> Tensor:
+            y = outputs[index]
+            logits = ops.copy(ops.cast(logits_of(y), y.dtype)) if index in self._found else y
+            set_mask(logits, get_mask(y))
+            return logits
+
+        return [*outputs, *map(own, self._owners)]
+
+    def attached(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """Undoes `beside`, for the whole batch."""
+        outputs = list(results[: self._count])
+        for index, logits in zip(self._owners, results[self._count :], strict=True):
+            if index in self._found:
+                y, mask = with_logits(outputs[index], logits), get_mask(outputs[index])
+                outputs[index] = y if mask is None else masking.fill_output(y, mask)
+                set_mask(outputs[index], mask)
+        return outputs

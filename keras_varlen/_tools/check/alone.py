@@ -18,7 +18,7 @@ from keras_varlen._tools.check.direct import (
     values,
 )
 from keras_varlen._tools.check.state import untouched
-from keras_varlen.layers._geometry import WINDOW_LAYERS, is_channels_first, window_of
+from keras_varlen.layers._window import WINDOW_LAYERS, is_channels_first, window_of
 
 
 def change(

@@ -14,7 +14,7 @@ from keras_varlen._keras import acts_as, copy_vocabulary, is_bookkeeping, sublay
 from keras_varlen._tools.convert import parts
 from keras_varlen._tools.convert.configs import config_of
 from keras_varlen._tools.convert.inexact import Inexact, running
-from keras_varlen.layers._masking import Masking
+from keras_varlen.layers._sequence import Masking
 
 
 class Copies:

@@ -19,7 +19,7 @@ from keras_varlen._tools.convert.containers import Copy
 from keras_varlen._tools.convert.holes import makes_holes
 from keras_varlen._tools.convert.parts import MaskInput
 from keras_varlen._tools.convert.shield import Shielded
-from keras_varlen.layers._masking import ValueMask
+from keras_varlen.layers._sequence import ValueMask
 
 
 class Padding(NamedTuple):

@@ -50,8 +50,8 @@ from keras_varlen._tools.convert.regions import Readings, Region
 from keras_varlen._tools.convert.shield import Shielded
 from keras_varlen._tools.convert.symbols import all_fresh, fresh, marked
 from keras_varlen.layers._base import with_symbolic_mask
-from keras_varlen.layers._geometry import is_channels_first
 from keras_varlen.layers._inner import adds_up
+from keras_varlen.layers._window import is_channels_first
 
 _OPENING = (
     "For that, its `call` must run on symbolic tensors, and must not add a loss, define a "

@@ -17,7 +17,7 @@ from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Call, Reading, Spec, read_wrapped
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
-from keras_varlen.layers._stepwise import KeepMask
+from keras_varlen.layers._strategies import KeepMask
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -16,7 +16,7 @@ from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import Node, bind, inputs_of, mask_rank, replay, symbols
 from keras_varlen._tools.convert.containers import NestedFunctional, NestedSequential
 from keras_varlen._tools.convert.symbols import all_fresh, fresh, marked
-from keras_varlen.layers._skip_padding import skips
+from keras_varlen.layers._strategies import skips
 
 # A run pays if a step costs this many multiplications, and this many for each value that
 # the wrapper must gather or scatter.

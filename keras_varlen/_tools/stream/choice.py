@@ -18,7 +18,7 @@ from keras_varlen._reading.nodes import Node, call_of, inputs_of, symbols
 from keras_varlen._tools.convert.parts import MaskInput
 from keras_varlen._tools.stream import steps, windows
 from keras_varlen._tools.stream.sites import HEADED
-from keras_varlen.layers._geometry import WINDOW_LAYERS
+from keras_varlen.layers._window import WINDOW_LAYERS
 
 _CONVOLVE = keras.layers.Conv1D.convolution_op
 _RECURRENT_KEYWORDS = "initial_state", "constants", "resets"

@@ -13,7 +13,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.values import is_float
 from keras_varlen._tools.stream.steps import Clock, Result, Step
 from keras_varlen.layers._convolution import convolve_unpadded
-from keras_varlen.layers._geometry import Window, is_channels_first, window_of
+from keras_varlen.layers._window import Window, is_channels_first, window_of
 
 
 def obstacle(layer: keras.Layer, x: keras.KerasTensor) -> str | None:
