@@ -10,7 +10,7 @@ from keras_varlen._analysis.graph import Graph, NeedsValues, for_training, is_co
 from keras_varlen._analysis.weights import traced_with_weights, with_variables
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
-from keras_varlen._keras import forgetting_calls, hooks, specs, sublayers
+from keras_varlen._keras import forgetting_calls, hooks, sublayers
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.nodes import Node, bind, call_of, symbols
 from keras_varlen._reading.reader import own_gradients
@@ -41,7 +41,7 @@ def opened(node: Node, for_inference: bool = False) -> Graph | None:
             forgetting_calls(layer),
             unchanged([layer]),
             hooks.any_sizes(parts),
-            specs.answering(containers, inner),
+            hooks.hooking(containers, "compute_output_spec", inner),
         ):
             try:
                 graph, effects = pure.call(

@@ -8,8 +8,7 @@ import keras
 from keras import ops
 
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._keras import AutocastScope
-from keras_varlen._keras.attributes import sharing_masks
+from keras_varlen._keras import AutocastScope, sharing_masks
 
 Result = TypeVar("Result")
 # Primes, so that the seeds of different calls and turns lie far apart

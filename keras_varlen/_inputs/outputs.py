@@ -18,7 +18,7 @@ from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compute_output_spec, get_mask
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading import Spec
-from keras_varlen._reading.shapes import Seen, max_width, results_of
+from keras_varlen._reading.shapes import SizedOutputs, max_width, results_of
 
 # Wider, or narrower for a model that has a longest row
 _RESIZES = (lambda n: 2 * n + 9), (lambda n: (n + 1) // 2), (lambda n: n + 1)
@@ -76,7 +76,7 @@ def describe(feeder: Feeder, batch: Batch) -> list[Output]:
     return described
 
 
-def _trace(feeder: Feeder, batch: Batch, sizes: tuple[int, ...]) -> Seen:
+def _trace(feeder: Feeder, batch: Batch, sizes: tuple[int, ...]) -> SizedOutputs:
     """Each output is followed by its mask, or by one without steps."""
     signature, rows = feeder.signature, len(batch.x[0])
     widths = dict(zip(signature.levels, sizes, strict=True))
@@ -95,7 +95,7 @@ def _trace(feeder: Feeder, batch: Batch, sizes: tuple[int, ...]) -> Seen:
     )
     none = keras.KerasTensor((rows,), "bool")
     pairs = [(y, masks.get(index, none)) for index, y in enumerate(tree.flatten(outputs))]
-    return Seen(rows, list(sizes), [Spec.of(y, None) for y in tree.flatten(pairs)])
+    return SizedOutputs(rows, list(sizes), [Spec.of(y, None) for y in tree.flatten(pairs)])
 
 
 def signature_batch(signature: ModelSignature, flat: Nest) -> Batch:

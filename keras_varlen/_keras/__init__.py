@@ -1,5 +1,6 @@
 """Every private name of Keras that the package relies on, and every hook into Keras."""
 
+# ruff: noqa: F401
 import contextlib
 import functools
 import importlib
@@ -23,28 +24,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 from keras.src.utils.tracking import DotNotTrackScope
 
 from keras_varlen._keras.assumptions import relies_on
-from keras_varlen._keras.attributes import get_tensor_attr, set_tensor_attr
 from keras_varlen._keras.authors import acts_as, author
-
-__all__ = [
-    "AutocastScope",
-    "DotNotTrackScope",
-    "DropoutRNNCell",
-    "Functional",
-    "LossFunctionWrapper",
-    "SymbolicScope",
-    "acts_as",
-    "author",
-    "compute_output_spec",
-    "get_mask",
-    "get_stateless_scope",
-    "get_tensor_attr",
-    "get_tensor_spec",
-    "in_symbolic_scope",
-    "relies_on",
-    "set_mask",
-    "set_tensor_attr",
-]
 
 _VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 
@@ -53,6 +33,32 @@ AVERAGES_PENALTIES = _VERSION >= (3, 14)
 
 POOLS_REPEATED_EDGES = _VERSION < (3, 16) and keras.backend.backend() == "torch"
 """Whether Keras' average pooling counts copies of the edges where `"same"` pads unevenly."""
+
+_attached: dict[tuple[int, str], Any] = {}  # Our attributes of tensors that take none, as JAX's
+
+
+def set_tensor_attr(tensor: Any, name: str, value: Any) -> None:
+    try:
+        setattr(tensor, name, value)
+    except AttributeError:
+        key = id(tensor), name
+        if value is not None or key in _attached:
+            weakref.finalize(tensor, _attached.pop, key, None)
+            _attached[key] = value
+
+
+def get_tensor_attr(tensor: Any, name: str) -> Any:
+    return getattr(tensor, name, _attached.get((id(tensor), name)))
+
+
+def sharing_masks() -> Callable[[], None]:
+    """An initializer that gives a new thread this one's table of Keras masks.
+
+    Keras keeps those of JAX's tensors in a table for each thread, by id. If a tensor is freed in
+    another thread, its entry stays, and passes to the next tensor that has that id.
+    """
+    table = vars(global_state.GLOBAL_STATE_TRACKER).setdefault("_keras_mask_dict", {})
+    return functools.partial(global_state.set_global_attribute, "_keras_mask_dict", table)
 
 
 def session_cache(size: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

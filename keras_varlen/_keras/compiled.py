@@ -1,18 +1,15 @@
-"""What a model was compiled with, whether Keras' own code trains it, and hooks on both."""
+"""The losses and metrics that a model was compiled with, and lasting hooks on its training."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 from keras import tree
 
-from keras_varlen._keras import call_that_made
-from keras_varlen._keras.assumptions import relies_on
-from keras_varlen._keras.training import ignored_class
-
-Hook = Callable[..., Any]
+from keras_varlen._keras import LossFunctionWrapper, call_that_made, relies_on
+from keras_varlen._keras.hooks import Hook, in_place_of
 
 
 def is_stock(model: keras.Model, *methods: str) -> bool:
@@ -27,8 +24,7 @@ def is_stock(model: keras.Model, *methods: str) -> bool:
 def hook(owner: Any, name: str, function: Hook, *first: Any) -> None:
     """From now on, `owner.name(...)` runs `function(*first, the original, ...)`."""
     if getattr(own := getattr(owner, name), "func", None) is not function:
-        vars(owner)[name] = functools.partial(function, *first, own)
-        vars(owner)[name].__wrapped__ = own
+        vars(owner)[name] = in_place_of(own, function, *first)
 
 
 def hook_losses(model: keras.Model, total: Hook, each: Hook, added: Hook, track: Hook) -> None:
@@ -147,3 +143,26 @@ def scores_of(model: keras.Model, layer: keras.Layer) -> tuple[list[Any], list[A
     [index] = indices
     metrics = [each for given in _given_metrics(model) for each in own(given, index)]
     return own(_given_loss(model), index), metrics
+
+
+def loss_axis(loss: keras.losses.Loss) -> Any:
+    """The `axis` that a loss reduces, if it has one. Keras 3.15 leaves some out of configs."""
+    # On any backend, the config of a wrapped function would spend seconds importing TensorFlow.
+    settings = vars(loss) if isinstance(loss, LossFunctionWrapper) else loss.get_config()
+    return settings.get("axis", loss_options(loss).get("axis"))
+
+
+def loss_options(loss: Any) -> dict[str, Any]:
+    """The keywords that a loss or a metric passes to the function that it wraps."""
+    wraps = isinstance(loss, LossFunctionWrapper | keras.metrics.MeanMetricWrapper)
+    return loss._fn_kwargs if wraps else {}
+
+
+def ignored_class(loss: Any) -> int | None:
+    """The label that a loss, or the one inside a `Masked`, leaves out."""
+    return loss_options(getattr(loss, "loss", loss)).get("ignore_class")
+
+
+def wrapped_function(metric: keras.metrics.Metric) -> Any:
+    """The function whose mean a metric takes, if it is such a metric."""
+    return metric._fn if isinstance(metric, keras.metrics.MeanMetricWrapper) else None

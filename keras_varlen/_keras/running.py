@@ -1,16 +1,62 @@
-"""Tells layers and losses which step of which model is running, as Keras does not.
+"""Wraps `fit`, `evaluate` and `predict`, and tells which step of which model is running.
 
-The wrappers of `fit`, `evaluate` and `predict` hook a model's steps, which open a `Step` here.
+The wrappers hook a model's steps, which open a `ModelStep` here for its layers and losses.
 """
 
-import contextlib
+import functools
+import inspect
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
+
+from keras_varlen._keras.hooks import setting
+
+Method = Callable[..., Any]
+Router = Callable[[str, keras.Model, dict[str, Any], Method], Any]
+"""Makes a call, from its method's name, its model, its arguments, and the method itself."""
+
+_STOCK = {name: getattr(keras.Model, name) for name in ("fit", "evaluate", "predict")}
+_router: Router
+
+
+def stock(name: str, model: keras.Model, arguments: dict[str, Any]) -> Any:
+    return _STOCK[name](model, **arguments)
+
+
+def route(router: Router) -> None:
+    """It must be in place on import: Python looks `model.fit` up before it makes the data."""
+    global _router
+    _router = router
+    _wrap(keras.Model)
+
+
+def include_hub_tasks() -> None:
+    """The tasks of keras-hub refuse a `PyDataset` in their own methods, before Keras' run."""
+    if hub := sys.modules.get("keras_hub"):
+        _wrap(hub.models.Task)
+
+
+@functools.cache
+def _wrap(owner: type) -> None:
+    def wrapped(name: str, method: Method) -> Method:
+        signature = inspect.signature(method)
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(*args, **kwargs).arguments
+            model, more = arguments.pop("self"), arguments.pop("kwargs", {})
+            return _router(name, model, arguments | more, method)
+
+        return call
+
+    for name in _STOCK:
+        setattr(owner, name, wrapped(name, getattr(owner, name)))
 
 
 class Weights(NamedTuple):
@@ -21,7 +67,7 @@ class Weights(NamedTuple):
 
 
 @dataclass
-class Step:
+class ModelStep:
     model: keras.Model
     kind: str  # "train", "test" or "predict"
     x: Any
@@ -31,16 +77,11 @@ class Step:
     count: Any = None  # What the last loss divided by, if its weights held no scale
 
 
-current: ContextVar[Step | None] = ContextVar("step", default=None)
+current: ContextVar[ModelStep | None] = ContextVar("step", default=None)
 
 
-@contextlib.contextmanager
-def opened(step: Step) -> Iterator[None]:
-    token = current.set(step)
-    try:
-        yield
-    finally:
-        current.reset(token)
+def opened(step: ModelStep) -> AbstractContextManager[None]:
+    return setting(current, step)
 
 
 def weights_are_plain() -> bool:

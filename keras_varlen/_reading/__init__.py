@@ -6,7 +6,7 @@ gives the verdict.
 """
 
 from keras_varlen._reading.reader import adds_up, read, read_wrapped
-from keras_varlen._reading.reading import Output, Reading
+from keras_varlen._reading.reading import OutputReading, Reading
 from keras_varlen._reading.stand_ins import (
     call_new,
     declared,
@@ -19,7 +19,7 @@ from keras_varlen._reading.tracing import Call, Spec, own_mask
 
 __all__ = [
     "Call",
-    "Output",
+    "OutputReading",
     "Reading",
     "Spec",
     "adds_up",

@@ -1,14 +1,16 @@
 """What the reader says of a call."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import keras
+from keras import ops
 
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
-from keras_varlen._reading.layouts import Layout
+from keras_varlen._reading.marks import Mark
 from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.tracing import Spec
 
@@ -18,13 +20,26 @@ at the `"front"` of each row if a mask says so, and otherwise `"own"`. With `"el
 rows are not on axis 0, or its steps not on axis 1 alone. With None, it has a value for each row."""
 
 
-class Output(NamedTuple):
+class OutputReading(NamedTuple):
     place: Place
     dtype: str
     mask_rank: int  # Of the mask that it carries, or 0
     levels: int  # Its number of axes of time
     has_logits: bool = False
     has_data: bool = True  # False if positions alone decide it
+
+
+class LayoutPart(NamedTuple):
+    """A `Mark` at any size. Its `inner` is `factor` times the sizes of the parts after it."""
+
+    axis: int
+    time: int | None  # The number of its axis of time, or None for the rows
+    factor: int
+
+
+Layout = tuple[LayoutPart, ...]
+"""Where the rows and steps are in a tensor that a layer adds up, for a statistic or a penalty.
+The parts go by their axes, and on one axis from the outermost in."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class Reading:
     )
     takes_mask: bool = False
     is_fixed: bool = False  # Whether it takes only the widths of `specs`
-    outputs: list[Output] = field(default_factory=list)  # Empty if it cannot be traced
+    outputs: list[OutputReading] = field(default_factory=list)  # Empty if it cannot be traced
     structure: Nest = None
     effects: list[pure.Effects] = field(default_factory=list)  # Of inference, then of training
     padding: Padding = "as given"  # What the padding must hold, for values and for gradients
@@ -101,3 +116,44 @@ class Reading:
         inside = [each for each in outer if not isinstance(each, keras.Function | keras.Sequential)]
         within = f" inside {inside[-1].name!r}" if inside else ""
         return f"{kind} {last.name!r} ({type(last).__name__}){within} {problem}"
+
+
+def layout_of(marks: Sequence[Mark], widths: Sequence[int]) -> Layout | None:
+    """None if it has steps that the masks of the call do not describe."""
+    found = []
+    for mark in sorted(marks, key=lambda mark: (mark.axis, -mark.inner)):
+        if not mark.is_row and (mark.size not in widths or mark.is_moved or mark.ahead > 0):
+            return None
+        within = [m.size for m in marks if m.axis == mark.axis and m.inner < mark.inner]
+        time = None if mark.is_row else widths.index(mark.size)
+        found.append(LayoutPart(mark.axis, time, mark.inner // math.prod(within)))
+    return tuple(found) if [part.time for part in found].count(None) == 1 or not found else None
+
+
+def is_leading(layout: Layout) -> bool:
+    """Whether it is that of a mask: the rows, and then one axis for each level of steps."""
+    is_plain = all((part.axis, part.factor) == (axis, 1) for axis, part in enumerate(layout))
+    levels = [part.time if part.time is None else part.time % 2 for part in layout]
+    return is_plain and levels == [None, 0, 1][: len(levels)]
+
+
+def valid_entries(layout: Layout, x: Tensor, masks: Mapping[int, Tensor]) -> Tensor:
+    """Which entries of `x` belong to valid steps. `masks` are `(rows, steps)`, by axis of time."""
+    rows, rank = ops.shape(next(iter(masks.values())))[0], len(x.shape)
+
+    def size(part: LayoutPart) -> Any:
+        return rows if part.time is None else ops.shape(masks[part.time])[1]
+
+    def index(place: int, part: LayoutPart) -> Tensor:
+        within = (size(each) for each in layout[place + 1 :] if each.axis == part.axis)
+        entries = ops.arange(ops.shape(x)[part.axis], dtype="int32")
+        found = entries // math.prod(within, start=part.factor) % size(part)
+        return ops.reshape(found, [-1 if axis == part.axis else 1 for axis in range(rank)])
+
+    pairs = [(part, index(place, part)) for place, part in enumerate(layout)]
+    row = next(found for part, found in pairs if part.time is None)
+    valid = ops.take(ops.any(ops.concatenate(list(masks.values()), axis=1), axis=1), row)
+    for part, step in pairs:
+        if part.time is not None:
+            valid = valid & ops.take(ops.reshape(masks[part.time], (-1,)), row * size(part) + step)
+    return valid

@@ -9,9 +9,8 @@ from keras_varlen._backend.programs.values import Value, behind
 from keras_varlen._reading import tracing
 from keras_varlen._reading.facts import Fact
 from keras_varlen._reading.flow import Flow
-from keras_varlen._reading.layouts import Layout, layout_of
 from keras_varlen._reading.marks import AHEAD, SIZES
-from keras_varlen._reading.reading import Output, Place
+from keras_varlen._reading.reading import Layout, OutputReading, Place, layout_of
 from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.stand_ins import origin
 from keras_varlen._reading.tracing import Spec, Trace
@@ -101,11 +100,13 @@ class Results:
                 layout = layout_of(fact.marks, wide.widths) if is_plain else None
                 yield (*outer, layer), layout, has_mask or layout is not None
 
-    def outputs(self) -> list[Output]:
-        def output(y: Value, other: Value, spec: Spec) -> Output:
+    def outputs(self) -> list[OutputReading]:
+        def output(y: Value, other: Value, spec: Spec) -> OutputReading:
             levels = sum(a != b for a, b in zip(y.shape[1:], other.shape[1:], strict=False))
             place, has_data = self._place(y, other, spec), self.flow.fact(y, other).has_data
-            return Output(place, spec.dtype, spec.mask_rank, levels, spec.has_logits, has_data)
+            return OutputReading(
+                place, spec.dtype, spec.mask_rank, levels, spec.has_logits, has_data
+            )
 
         wide, narrow = self._traces
         return list(map(output, wide.outputs, narrow.outputs, tracing.specs_of(wide)))

@@ -24,7 +24,7 @@ _WIDTHS = 2, 7, 12, 48, 64, 1024, 20_480
 Width = TypeVar("Width")
 
 
-class Result(NamedTuple):
+class ResultShape(NamedTuple):
     shape: Shape  # At any one size
     dtype: str
     has_rows: bool
@@ -34,11 +34,11 @@ class Result(NamedTuple):
 
 class Shapes(NamedTuple):
     specs: Sequence[Spec]
-    results: list[Result]
+    results: list[ResultShape]
     structure: Nest
 
 
-class Seen(NamedTuple):
+class SizedOutputs(NamedTuple):
     """A call's outputs at one size."""
 
     rows: int
@@ -101,14 +101,14 @@ def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
     return [*([] if has_ties else ways_to_part(specs)), shared, tied(specs)]
 
 
-def _traced(call: Call) -> Iterator[Seen]:
+def _traced(call: Call) -> Iterator[SizedOutputs]:
     is_cheap = False  # Whether a trace has shown that it builds no array for each pair of steps
     for index, width in enumerate(_WIDTHS):
         if not is_cheap and not call.may_need(width):
             return
         found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
         if isinstance(found, Trace):
-            yield Seen(found.rows, found.widths, tracing.specs_of(found), found.structure)
+            yield SizedOutputs(found.rows, found.widths, tracing.specs_of(found), found.structure)
             is_cheap = not _stores_pairs(found)
             if not is_cheap and width == _WIDTHS[-2]:
                 return
@@ -119,28 +119,28 @@ def _stores_pairs(trace: Trace) -> bool:
     return any(x.is_stored and sum(n in trace.widths for n in x.shape) > 1 for x in met)
 
 
-def _symbolic(call: Call, rows: int, width: int) -> Seen:
+def _symbolic(call: Call, rows: int, width: int) -> SizedOutputs:
     widths = call.widths(width)
     inputs = [keras.KerasTensor(spec.sized(rows, widths), spec.dtype) for spec in call.specs]
     with hooks.any_sizes(call.operations):
         outputs = call.function(inputs, False)
-    return Seen(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
+    return SizedOutputs(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
 
 
-def _compared(specs: Sequence[Spec], seen: list[Seen]) -> Shapes:
+def _compared(specs: Sequence[Spec], seen: list[SizedOutputs]) -> Shapes:
     return Shapes(specs, results_of(seen), tree.map_structure(lambda _: 0, seen[0].structure))
 
 
-def results_of(seen: list[Seen]) -> list[Result]:
+def results_of(seen: list[SizedOutputs]) -> list[ResultShape]:
     widths = list(zip(*(each.widths for each in seen), strict=True))
 
-    def result(*same: Spec) -> Result:
+    def result(*same: Spec) -> ResultShape:
         sizes = list(zip(*(each.shape for each in same), strict=False))
         has_rows = bool(sizes) and all(
             n in (None, s.rows) for n, s in zip(sizes[0], seen, strict=True)
         )
         varying = [axis for axis, own in enumerate(sizes) if None in own or len(set(own)) > 1]
         free = {a: widths.index(sizes[a]) if sizes[a] in widths else None for a in varying if a}
-        return Result(same[0].shape, same[0].dtype, has_rows, free, same[0].has_logits)
+        return ResultShape(same[0].shape, same[0].dtype, has_rows, free, same[0].has_logits)
 
     return list(map(result, *(each.outputs for each in seen)))

@@ -358,7 +358,7 @@ def _symbolic_call(
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Within this, nothing stands in for a call, as when Keras works out its shapes."""
-    with reading_with(None), hooks.watching([], None):
+    with reading_with(None), hooks.watching([]):
         yield
 
 

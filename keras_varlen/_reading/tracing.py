@@ -82,7 +82,7 @@ class Call:
     owners: Sequence[Any] = ()
     held: Sequence[keras.Variable] = ()  # The variables that it uses besides the owners'
     # It may replace any inner call, as in `hooks.watching`.
-    watcher: hooks.Watcher = lambda _, call, /, *args, **kwargs: call(*args, **kwargs)
+    watcher: hooks.Hook = lambda _, call, /, *args, **kwargs: call(*args, **kwargs)
 
     @property
     def variables(self) -> list[keras.Variable]:

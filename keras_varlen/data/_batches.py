@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_varlen._core.values import check_count
-from keras_varlen._keras import methods
+from keras_varlen._keras import running
 from keras_varlen.data import _conflicts, _cost, _padded, _table, _weighing
 from keras_varlen.data._layout import Options, Parts
 from keras_varlen.data._plan import Batching
@@ -149,7 +149,7 @@ class Batches(Served):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        methods.include_hub_tasks()
+        running.include_hub_tasks()
         batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
         batching.check_seed(shuffle or transform is not None, seed)
         check_count("max_length", max_length, 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
-from keras_varlen._keras import methods
+from keras_varlen._keras import running
 from keras_varlen.data import _blocks, _conflicts, _cost, _weighing
 from keras_varlen.data._layout import Axis, Layout, Options, Parts
 from keras_varlen.data._plan import Batching, Plan, move_up
@@ -115,7 +115,7 @@ def bucket(
     supply = Supply(first, batching, plan, free, steps, sample, means, class_weight)
     if model is not None:
         _conflicts.check(model, first, supply.shapes)
-    methods.include_hub_tasks()
+    running.include_hub_tasks()
     result = batches_of(supply, lambda: _grouped(examples, supply))
     result.padding_share = supply.padding_share
     return result

@@ -15,7 +15,7 @@ from keras import tree
 
 from keras_varlen import losses
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import compiled, training
+from keras_varlen._keras import compiled
 from keras_varlen.data._layout import Axis, Layout, Parts, expand
 from keras_varlen.data._model import is_ctc
 from keras_varlen.data._table import Table
@@ -67,7 +67,7 @@ def _mean(loss: Any, table: Table, name: str) -> Mean:
         pools = pools or loss._has_row_values((None,) * (1 + depth) + table.columns[name].features)
     if (is_ours and loss._by_row) or pools or (loss is None and layout.depths[name] and not depth):
         return Mean("filled", name)
-    ignored = training.ignored_class(loss)
+    ignored = compiled.ignored_class(loss)
     if reduction == "mean_with_sample_weight":
         return Mean("weights", name, ignored=ignored)
     if depth and not is_ctc(loss):

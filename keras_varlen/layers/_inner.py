@@ -37,7 +37,7 @@ from keras_varlen._keras import (
 )
 from keras_varlen._keras.subclassing import CustomMoments
 from keras_varlen._reading import Spec, reader
-from keras_varlen._reading.layouts import Layout, is_leading, valid_entries
+from keras_varlen._reading.reading import Layout, is_leading, valid_entries
 
 Regularizer = Callable[[Tensor], Tensor]
 
@@ -87,7 +87,7 @@ def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     """Within this, the penalty of one of our layers follows the masks on its outputs."""
     if layer.activity_regularizer is None:
         return contextlib.nullcontext()
-    return hooks.penalty(layer, _penalty_hook)
+    return hooks.hooking([layer], "activity_regularizer", _penalty_hook)
 
 
 def counting(
@@ -142,7 +142,7 @@ def _opened(layer: keras.Layer, scope: _Scope) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_scopes.reset, _scopes.set((*_scopes.get(), scope)))
         for part in penalised:
-            stack.enter_context(hooks.penalty(part, _penalty_hook))
+            stack.enter_context(hooks.hooking([part], "activity_regularizer", _penalty_hook))
             stack.enter_context(hooks.early_masks(part))
         for part in normalising:
             stack.enter_context(hooks.moments(part, _moments_hook))

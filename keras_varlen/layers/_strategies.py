@@ -19,8 +19,8 @@ from keras_varlen._engine.grouping import cost, exact
 from keras_varlen._engine.grouping.job import UnfitError, refuse_updates
 from keras_varlen._engine.grouping.whole import Whole
 from keras_varlen._keras import get_mask, hooks, in_symbolic_scope, map_predictions, sublayers
-from keras_varlen._reading import Call, Output, Reading, Spec, declared, read_wrapped
-from keras_varlen._reading.sources import Padding
+from keras_varlen._reading import Call, OutputReading, Reading, Spec, declared, read_wrapped
+from keras_varlen._reading.reading import Padding
 from keras_varlen._reading.tracing import OWN_STATE
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
@@ -421,7 +421,7 @@ class KeepMask(Wrapper):
             return outputs
         way = self._way(structure, specs)
         if isinstance(way, Reading) and not way.outputs:
-            each = Output(0, "", rank, rank - 1)
+            each = OutputReading(0, "", rank, rank - 1)
             way = replace(way, outputs=[each] * len(tree.flatten(outputs)))
         return self._marked(outputs, way)
 

@@ -10,7 +10,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import to_tensor
 from keras_varlen._engine.labelling.chain import Chain
-from keras_varlen._keras import get_mask, in_symbolic_scope, training
+from keras_varlen._keras import compiled, get_mask, in_symbolic_scope
 from keras_varlen.losses import _functions, _last_axis, _scoring, _targets
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._ctc import CTC
@@ -92,7 +92,7 @@ class Masked(MaskedLoss):
             return y_true
         if _functions.mixing(self.loss, (y_true, y_pred), kept):
             return y_true
-        if (ignored := training.loss_options(self.loss).get("ignore_class")) is not None:
+        if (ignored := compiled.loss_options(self.loss).get("ignore_class")) is not None:
             other = masking.fill(y_true, kept, int(ignored == 0))
             return ops.where(y_true == ignored, y_true, other)
         hidden = _targets.hide_labels(y_true, kept)

@@ -15,7 +15,7 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree, to_tensor
-from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions, training
+from keras_varlen._keras import LossFunctionWrapper, compiled, get_mask, map_predictions
 from keras_varlen._reading import Call, Spec, read
 from keras_varlen.losses import _functions, _last_axis, _targets
 from keras_varlen.losses._targets import Scores, filled_rows
@@ -32,7 +32,7 @@ def takes_mask(loss: Any) -> bool:
     """Whether a function, or a loss object's `call`, has a parameter `mask` to fill."""
     function = loss.call if isinstance(loss, keras.losses.Loss) else loss
     if isinstance(loss, LossFunctionWrapper):
-        function = functools.partial(loss.fn, **training.loss_options(loss))
+        function = functools.partial(loss.fn, **compiled.loss_options(loss))
     found = inspect.signature(function).parameters.get("mask") if callable(function) else None
     return found is not None and any(found.default is each for each in (found.empty, None))
 
@@ -56,13 +56,13 @@ def scorer_of(loss: keras.losses.Loss, per_step: bool | None) -> Scorer:
 def _each_step(
     loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any
 ) -> Scores:
-    function, options = _functions.of_loss(loss), training.loss_options(loss)
+    function, options = _functions.of_loss(loss), compiled.loss_options(loss)
     if (rows := _last_axis.score(function, options, y_true, y_pred, mask, weights)) is not None:
         return rows
     given = _targets.cast(y_true, y_pred, mask, loss.dtype)
     pair = _targets.hide_padding(*given, _targets.counted(mask, weights))
     values = loss.call(*pair)
-    rank, axis = len(pair[1].shape), training.loss_axis(loss)
+    rank, axis = len(pair[1].shape), compiled.loss_axis(loss)
     levels = range(1, len(mask.shape))  # Time, and the inner axis if there is one
     if len(values.shape) < len(mask.shape) or (isinstance(axis, int) and axis % rank in levels):
         raise ValueError(
@@ -145,7 +145,7 @@ def _with_mask(
 
 def _call_with_mask(loss: keras.losses.Loss, y_true: Any, y_pred: Tensor, mask: Tensor) -> Tensor:
     if isinstance(loss, LossFunctionWrapper):
-        return loss.fn(y_true, y_pred, **training.loss_options(loss) | {"mask": mask})
+        return loss.fn(y_true, y_pred, **compiled.loss_options(loss) | {"mask": mask})
     return loss.call(y_true, y_pred, mask=mask)
 
 

@@ -50,7 +50,7 @@ def _in_graph(model: keras.Model, shape: Shape) -> str | None:
     return lost[0] if lost and all(lost) else None
 
 
-def _by_sizes(step: running.Step, shape: Shape) -> str | None:
+def _by_sizes(step: running.ModelStep, shape: Shape) -> str | None:
     """A model that makes a mask has lost it, if its predictions are as wide as an input."""
     parts = sublayers(step.model)
     makers = layers.SequenceMask | keras.layers.Masking
@@ -64,7 +64,7 @@ def _by_sizes(step: running.Step, shape: Shape) -> str | None:
     )
 
 
-def _follows_input(step: running.Step, shape: Shape) -> bool:
+def _follows_input(step: running.ModelStep, shape: Shape) -> bool:
     widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}
     units = {getattr(x, "units", 1) for x in sublayers(step.model)} if len(shape) == 2 else {1}
     return shape[1] is None or (shape[1] in widths - units and not step.is_booking)

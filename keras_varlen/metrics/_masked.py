@@ -12,7 +12,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking as _masking
 from keras_varlen._core import values as _values
 from keras_varlen._engine.labelling.chain import Chain
-from keras_varlen._keras import training as _training
+from keras_varlen._keras import compiled
 from keras_varlen.losses import _base, _functions, _last_axis, _scoring, _targets, _unmasked
 from keras_varlen.losses._ragged import on_valid_steps
 from keras_varlen.metrics._base import Ratio, note_missing_mask
@@ -235,10 +235,10 @@ def _function_of(metric: keras.metrics.Metric) -> tuple[Any, dict[str, Any]]:
     """The function whose mean a metric takes, if there is one, and its keywords."""
     if isinstance(metric, _LossMetric):
         function = None if metric._pools else _functions.of_loss(metric.loss)
-        return function, _training.loss_options(metric.loss)
+        return function, compiled.loss_options(metric.loss)
     is_cosine = isinstance(metric, keras.metrics.CosineSimilarity)
-    function = _last_axis.cosine if is_cosine else _training.wrapped_function(metric)
-    return function, _training.loss_options(metric)
+    function = _last_axis.cosine if is_cosine else compiled.wrapped_function(metric)
+    return function, compiled.loss_options(metric)
 
 
 def _as_metric(identifier: Any) -> keras.metrics.Metric:

@@ -24,7 +24,7 @@ from keras_varlen._core.values import is_float
 from keras_varlen._engine.grouping.job import Logits, UnfitError, refuse_updates, true_places
 from keras_varlen._keras import in_symbolic_scope, set_mask
 from keras_varlen._reading import Call, own_mask, read
-from keras_varlen._reading.shapes import Result, Shapes, shapes_of
+from keras_varlen._reading.shapes import ResultShape, Shapes, shapes_of
 
 
 class Plan(NamedTuple):
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         borrowed = {id(v): v for each in found.effects for v in each.borrowed}
         return cls(shapes, by_row, list(borrowed.values()))
 
-    def mask_rank(self, result: Result) -> int:
+    def mask_rank(self, result: ResultShape) -> int:
         is_deep = any(spec.axes[1:2] and (spec.axes[1] or 0) % 2 for spec in self.shapes.specs)
         return 0 if 1 not in result.free else 3 if is_deep and 2 in result.free else 2
 
@@ -164,7 +164,7 @@ class Batch:
         return found
 
     def _padded(
-        self, flat: Tensor, kept: Tensor, sizes: Tensor, result: Result, turn: Tensor
+        self, flat: Tensor, kept: Tensor, sizes: Tensor, result: ResultShape, turn: Tensor
     ) -> Tensor:
         """One output, from `_flattened` of all calls. `turn` is each row's place there, from 1."""
         totals = ops.prod(sizes, axis=1)
@@ -201,7 +201,7 @@ class Batch:
         return y
 
 
-def _flattened(y: Tensor, result: Result) -> tuple[Tensor, Tensor, Tensor]:
+def _flattened(y: Tensor, result: ResultShape) -> tuple[Tensor, Tensor, Tensor]:
     """An output's entries along one axis, which its own mask keeps, and each row's sizes."""
     depth, shape, mask = max(result.free, default=0) + 1, ops.shape(y), own_mask(y)
     kept = ops.ones(shape[:depth], "bool")

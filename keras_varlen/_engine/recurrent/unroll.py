@@ -192,7 +192,7 @@ def run(
         one, *other = map(runner, directions, fresh)
         with contextlib.ExitStack() as stack:
             for part in (part for cell in cells if is_masked for part in sublayers(cell)):
-                stack.enter_context(hooks.added_loss(part, _refuse_added_loss))
+                stack.enter_context(hooks.hooking([part], "add_loss", _refuse_added_loss))
             if other:
                 return one.beside(other[0], cells, inputs, states)
             return [one(cells[0], inputs, states[0])]

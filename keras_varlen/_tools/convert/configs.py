@@ -41,5 +41,5 @@ def savable(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in filter(is_users, sublayers(model)):
             if not from_keras(part.get_config):  # Keras' own works only while nothing replaces it.
-                stack.enter_context(hooks.config(part, config_of))
+                stack.enter_context(hooks.hooking([part], "get_config", config_of))
         yield

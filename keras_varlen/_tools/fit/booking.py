@@ -122,5 +122,5 @@ def _scope(
             stack.enter_context(_inner.counting(model, entry["real"] > 0))
         for layer in dict.fromkeys(layer for layer, mean in added if mean.over != "rows"):
             keys = itertools.cycle([_key(mean) for adder, mean in added if adder is layer])
-            stack.enter_context(hooks.added_loss(layer, functools.partial(scaled, keys)))
+            stack.enter_context(hooks.hooking([layer], "add_loss", functools.partial(scaled, keys)))
         yield

@@ -20,7 +20,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.lengths import one_mask
 from keras_varlen._core.values import dtype_of
-from keras_varlen._keras import author, compiled, get_mask, hooks, sublayers, training
+from keras_varlen._keras import author, compiled, get_mask, hooks, sublayers
 from keras_varlen._reading import Call, Reading, Spec, origin, read, stand_in, tracing
 from keras_varlen._reading.flow import Flow
 from keras_varlen._reading.stand_ins import by_name
@@ -85,7 +85,7 @@ def _check_scores(model: keras.Model, supply: Supply) -> None:
     means = {mean.target: mean for mean in _weighing.means_of(supply.table, model)}
     for loss, mean in ((as_loss(loss), means[name]) for name, loss in given.items() if loss):
         inner = loss.loss if isinstance(loss, losses.Masked) else loss
-        pools = isinstance(inner, OVERLAPS) or training.loss_axis(inner) == 1
+        pools = isinstance(inner, OVERLAPS) or compiled.loss_axis(inner) == 1
         if pools or mean.over in ("rows", "filled"):
             _refuse(model, f"loss {loss.name!r} scores whole rows, and not each step alone")
         if inner is loss and not _functions.is_known(_functions.of_loss(loss)):
@@ -101,7 +101,7 @@ def _check_scores(model: keras.Model, supply: Supply) -> None:
 
 def _is_users_metric(score: Any) -> bool:
     if isinstance(score, keras.metrics.Metric):
-        return author(training.wrapped_function(score) or score) == "user"
+        return author(compiled.wrapped_function(score) or score) == "user"
     return not isinstance(score, str | keras.losses.Loss) and author(score) == "user"
 
 
@@ -147,7 +147,8 @@ class _Cut:
         self.layers, self._taken = [], []
         # `call` skips the check of the declared sizes.
         run = self._model.call if isinstance(self._model, keras.Function) else self._model
-        outputs = run(tree.pack_sequence_as(self._x, tensors), training=training)
+        with hooks.any_sizes(sublayers(self._model), nested=True):
+            outputs = run(tree.pack_sequence_as(self._x, tensors), training=training)
         return tree.flatten(outputs), self._taken, tensors[-1]
 
     def _watch(self, layer: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
@@ -182,16 +183,15 @@ def _wraps_stepwise(layer: Any) -> bool:
 
 def _prove(model: keras.Model, supply: Supply, training: bool) -> None:
     cut, flags = _Cut(model, supply.blanks()[0].x), (False, True)[: 1 + training]
-    with hooks.any_sizes(sublayers(model), nested=True):
-        reading = whole = read(cut.call, training=flags)
-        if whole.mixes and not whole.lag and not whole.problem:  # An added loss may be what mixes.
-            reading = read(cut.call, training=flags, losses=False)
-        for flag in flags:
-            traced = tracing.trace(cut.call, 3, [7], flag)
-            if isinstance(traced, tracing.Trace):
-                _check_calls(model, cut.layers, traced)
-                if not reading.is_stepwise and (culprit := _culprit(cut.call, traced, flag)):
-                    _refuse(model, culprit)
+    reading = whole = read(cut.call, training=flags)
+    if whole.mixes and not whole.lag and not whole.problem:  # An added loss may be what mixes.
+        reading = read(cut.call, training=flags, losses=False)
+    for flag in flags:
+        traced = tracing.trace(cut.call, 3, [7], flag)
+        if isinstance(traced, tracing.Trace):
+            _check_calls(model, cut.layers, traced)
+            if not reading.is_stepwise and (culprit := _culprit(cut.call, traced, flag)):
+                _refuse(model, culprit)
     if not (reading.is_stepwise and isinstance(traced, tracing.Trace)):
         _refuse(model, reading.finding if reading.problem else f"it {_ACROSS}")
     if training and cut.unmasked:

@@ -44,7 +44,7 @@ class Part:
 
 
 @dataclass
-class Book(running.Step):
+class Book(running.ModelStep):
     """A running step with its entry, if it has one, and what its losses have come to."""
 
     entry: Mapping[str, Nest] | None = None

@@ -14,8 +14,7 @@ from keras import tree
 
 from keras_varlen._backend import READS_TF_DATA, deals_out_batches
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import get_tensor_spec
-from keras_varlen._keras.attributes import sharing_masks
+from keras_varlen._keras import get_tensor_spec, sharing_masks
 from keras_varlen._tools.fit.booking import Booking
 from keras_varlen.data import Chunks
 from keras_varlen.data._batches import Served

@@ -8,12 +8,12 @@ import keras
 
 from keras_varlen._backend import replicas
 from keras_varlen._host.extents import is_array
-from keras_varlen._keras import methods
+from keras_varlen._keras import running
 from keras_varlen._tools.fit import readings, routing
 from keras_varlen.data import Batches
 from keras_varlen.data._layout import ANY_PADDING
 
-methods.route(routing.route)
+running.route(routing.route)
 
 _OF_BATCHES = {*inspect.signature(Batches).parameters, "workers", "use_multiprocessing"}
 _OF_BATCHES = (_OF_BATCHES | {"max_queue_size"}) - {"model", "kwargs"}

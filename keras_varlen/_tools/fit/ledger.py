@@ -28,7 +28,6 @@ from keras_varlen._keras import (
     in_symbolic_scope,
     running,
     set_mask,
-    training,
 )
 from keras_varlen._reading import own_mask
 from keras_varlen._tools.fit import report
@@ -198,7 +197,7 @@ def _scaled(loss: keras.losses.Loss, y: Tensor, y_pred: Tensor, part: Any = None
 def _normalisable(loss: Any, y_pred: Tensor) -> Tensor:
     """Keras divides probabilities by their sum, which is 0 where a layer zeroes its padding."""
     divides = getattr(loss, "fn", None) in _NORMALISING
-    if not divides or training.loss_options(loss).get("from_logits"):
+    if not divides or compiled.loss_options(loss).get("from_logits"):
         return y_pred
     mask = None if in_symbolic_scope() else own_mask(y_pred)
     has_classes = mask is not None and len(mask.shape) < len(y_pred.shape)
@@ -210,7 +209,7 @@ def _masked_counts(loss: Any, y: Tensor, y_pred: Tensor, part: Part) -> tuple[Te
     mask, steps = get_mask(y_pred), part.filled_steps
     if mask is not None and len(mask.shape) == len(steps.shape):
         steps = ops.cast(mask, "float32")
-    if (label := training.ignored_class(loss)) is not None:
+    if (label := compiled.ignored_class(loss)) is not None:
         steps = steps * ops.reshape(ops.cast(ops.not_equal(y, label), "float32"), ops.shape(steps))
     if loss.reduction == "mean_with_sample_weight":
         steps = steps * part.weights

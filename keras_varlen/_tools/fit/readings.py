@@ -14,9 +14,9 @@ from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compiled, from_keras, get_mask, operations_in, sublayers
-from keras_varlen._keras.training import wrapped_function
+from keras_varlen._keras.compiled import wrapped_function
 from keras_varlen._reading import Call, Reading, origin, read
-from keras_varlen._reading.divisors import Over, added_losses
+from keras_varlen._reading.sums import Over, added_losses
 from keras_varlen._tools.check import advice
 from keras_varlen._tools.check.verdict import judge_call, model_call, numbered_axes
 from keras_varlen._tools.predict.predictor import Made, kept_with

@@ -10,7 +10,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
-from keras_varlen._keras import compiled, in_symbolic_scope, training
+from keras_varlen._keras import compiled, in_symbolic_scope
 from keras_varlen._tools.fit.entries import ENTRY, Book, Part, current, number, require_apart
 
 Update = Callable[..., None]
@@ -91,8 +91,8 @@ def _update(metric: Any, y: Tensor, y_pred: Tensor, weights: Tensor | None, part
     if weights is None:
         return metric.update_state(y, y_pred)
     weights = weights * 1
-    if function := training.wrapped_function(metric):
-        values = functools.partial(function, y, y_pred, **training.loss_options(metric))
+    if function := compiled.wrapped_function(metric):
+        values = functools.partial(function, y, y_pred, **compiled.loss_options(metric))
         if not require_apart(metric, values, part):  # It takes the mean of the valid steps itself.
             return keras.metrics.Mean.update_state(metric, values(), ops.sum(weights))
     if part.steps is not None and isinstance(metric, keras.metrics.Mean):

@@ -10,7 +10,7 @@ import keras
 from keras import tree
 
 from keras_varlen._backend import NAME
-from keras_varlen._keras import compiled, methods, running, sublayers
+from keras_varlen._keras import compiled, running, sublayers
 from keras_varlen._tools.fit import carrying, feeding, in_order, ledger
 from keras_varlen._tools.fit.booking import Booking
 from keras_varlen.data import Chunks
@@ -24,7 +24,7 @@ _validating: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary
 _in_series: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # Those that train on chunks now
 
 
-def route(name: str, model: keras.Model, given: dict[str, Any], method: methods.Method) -> Any:
+def route(name: str, model: keras.Model, given: dict[str, Any], method: running.Method) -> Any:
     x, kind = given.get("x"), {"fit": "train", "evaluate": "test"}.get(name, name)
     with contextlib.ExitStack() as stack:
         if model in _in_series:  # With `steps_per_epoch`, validation interrupts the series.
@@ -39,12 +39,12 @@ def route(name: str, model: keras.Model, given: dict[str, Any], method: methods.
 
 
 def _routed(
-    name: str, kind: str, model: keras.Model, given: dict[str, Any], method: methods.Method
+    name: str, kind: str, model: keras.Model, given: dict[str, Any], method: running.Method
 ) -> Any:
     x = given.get("x")
     if _validating.get(id(x)) is x is not None:  # `fit` hands its validation data to `evaluate`.
         _tell(model, kind, running.Weights())
-        return methods.stock(name, model, given)
+        return running.stock(name, model, given)
     if name == "predict" and isinstance(x, Served):
         return in_order.predict(model, x, given)
     if name == "predict" and hasattr(x, "_varlen_followed"):
@@ -70,7 +70,7 @@ def _routed(
     if is_ours and class_weight:
         given["class_weight"] = None  # The entries hold it.
     _tell(model, kind, running.Weights())
-    return methods.stock(name, model, given) if name == "evaluate" else _fit(model, x, given)
+    return running.stock(name, model, given) if name == "evaluate" else _fit(model, x, given)
 
 
 def _tell(model: keras.Model, kind: str, weights: running.Weights) -> None:
@@ -123,7 +123,7 @@ def _fit(model: keras.Model, x: Any, given: dict[str, Any]) -> keras.callbacks.H
     if not isinstance(given["x"], keras.utils.PyDataset) or isinstance(x, Served):
         given["shuffle"] = False
     if not isinstance(x, Served):
-        return methods.stock("fit", model, given)
+        return running.stock("fit", model, given)
     with contextlib.closing(feeding.Epochs(x)) as epochs:
         if isinstance(callbacks := given.get("callbacks"), keras.callbacks.CallbackList):
             callbacks = copy.copy(callbacks)
@@ -132,4 +132,4 @@ def _fit(model: keras.Model, x: Any, given: dict[str, Any]) -> keras.callbacks.H
             epochs.set_params({"steps": given.get("steps_per_epoch") or len(x)})
         else:
             callbacks = [epochs, *tree.flatten(callbacks or [])]
-        return methods.stock("fit", model, given | {"callbacks": callbacks})
+        return running.stock("fit", model, given | {"callbacks": callbacks})

@@ -90,7 +90,7 @@ class _Runner(keras.Model):
         self.built = True
 
     def predict_step(self, *args: Any) -> Any:
-        with running.opened(running.Step(self, "predict", None)):  # Its traces share their loops.
+        with running.opened(running.ModelStep(self, "predict", None)):  # Its traces share loops.
             return super().predict_step(*args)
 
     def call(self, inputs: Nest) -> tuple[Nest, dict[int, Tensor]]:

@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._keras import hooks
-from keras_varlen._reading import Call, Output, origin, read
+from keras_varlen._reading import Call, OutputReading, origin, read
 from keras_varlen._tools.stream.plan import SEQUENCES, CutOut, Plan, plan_of
 from keras_varlen._tools.stream.sites import Site
 
@@ -73,9 +73,9 @@ def _surveyed(call: Call, plan: Plan | None) -> Survey | None:
 
 
 class _Box:
-    """Keeps `tree` from looking into an `Output`."""
+    """Keeps `tree` from looking into an `OutputReading`."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputReading) -> None:
         self.place, self.has_data = output.place, output.has_data
 
 
