@@ -1,17 +1,14 @@
-"""All that differs between backends.
-
-`protocols.py` says what the module of each backend defines. No code outside this folder
-asks which backend runs.
-"""
+"""All that differs between backends. `interface.py` says what each of them has."""
 
 import functools
 import importlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import keras
 
-from keras_varlen._backend.protocols import Dynamic, Primitives, Xla
+from keras_varlen._backend import target
+from keras_varlen._backend.interface import Backend, Vendor, Xla
+from keras_varlen._backend.types import Function
 from keras_varlen._keras import session_cache, set_mask
 
 NAME: str = keras.backend.backend()
@@ -36,17 +33,15 @@ COMPILES_BY_DEFAULT = NAME == "jax"
 READS_TF_DATA = NAME == "tensorflow"
 """Whether Keras turns any data for `fit` into a `tf.data.Dataset`."""
 
-native = cast(Primitives, importlib.import_module(f"{__name__}.{NAME}"))
-dynamic = cast(Dynamic, native)  # Only where sizes may vary, or values are concrete
-# Only where there is no `native.xla_obstacle()`
-xla = cast(Xla, None if NAME == "torch" else importlib.import_module(f"{__name__}.{NAME}_xla"))
+native: Backend = importlib.import_module(f"{__name__}.{NAME}").native
+xla: Xla = native.xla  # Only where there is no `native.xla_obstacle()`
 
-if TYPE_CHECKING:
-    from keras_varlen._backend import jax, jax_xla, tensorflow, tensorflow_xla, torch
 
-    _have_primitives: list[Primitives] = [jax, tensorflow, torch]
-    _have_dynamic: list[Dynamic] = [tensorflow, torch]
-    _have_xla: list[Xla] = [jax_xla, tensorflow_xla]
+def vendor() -> Vendor:
+    """The recurrent kernel of the runtime that the calling code is traced for."""
+    if target.runtime() == "onnx":
+        return importlib.import_module(f"{__name__}.onnx").OnnxRnn()
+    return native.vendor
 
 
 def require_tensorflow(name: str, advice: str) -> None:
@@ -72,14 +67,14 @@ def deals_out_batches() -> bool:
     return getattr(distribution, "num_processes", 1) > 1  # Earlier, only JAX had distributions.
 
 
-def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+def staged(function: Function) -> Function:
     """Makes eager calls of a function of tensors run as a graph, on a backend that has them.
 
     Keywords stay Python values, and the first argument's sizes after the time axis stay known.
     """
 
     @session_cache(64)
-    def graph(sizes: tuple[int, ...], keywords: tuple[Any, ...]) -> Callable[..., Any]:
+    def graph(sizes: tuple[int, ...], keywords: tuple[Any, ...]) -> Function:
         return xla.staged(functools.partial(function, **dict(keywords)))
 
     def call(*args: Any, **keywords: Any) -> Any:

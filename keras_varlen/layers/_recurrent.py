@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import vendors
+from keras_varlen._backend import vendor
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
@@ -238,7 +238,7 @@ class OneWayLayer(RecurrentLayer):
         # Keras' `LSTM` and `GRU` have turned `supports_jit` off if they would call cuDNN on
         # TensorFlow.
         if engine != "auto":
-            self.supports_jit = engine != "vendor" or vendors.current().COMPILES
+            self.supports_jit = engine != "vendor" or vendor().COMPILES
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Only `keras.layers.Bidirectional` sets this attribute after the constructor. That

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import dynamic, native, target
+from keras_varlen._backend import native, target
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.masking import Prefix
@@ -102,13 +102,13 @@ class Batch:
 
         packed = [native.gather_rows(x, order) for x in (*self._fronted(), lengths)]
         dtypes = [each for result in results for each in (result.dtype, "bool", "int32")]
-        *flat, losses = dynamic.map_pieces(
+        *flat, losses = native.map_pieces(
             call, packed, [counts] * len(packed), [*dtypes, "float32"]
         )
         pure.advance(seen[-1].seeds)
 
         turns = ops.arange(1, ops.shape(order)[0] + 1, dtype="int32")
-        turn = dynamic.scatter_rows(turns, order, self._rows + 1)[:-1]  # 0 for an empty row
+        turn = native.scatter_rows(turns, order, self._rows + 1)[:-1]  # 0 for an empty row
         parts = zip(flat[::3], flat[1::3], flat[2::3], results, strict=True)
         outputs = logits.attached([self._padded(*each, turn) for each in parts])
         total = ops.sum(masking.fill(losses, order < self._rows))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import dynamic, native, xla
+from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._engine.grouping.job import Job, fold, true_places, unfold
 from keras_varlen._keras import running
@@ -62,16 +62,14 @@ def run(job: Job) -> list[Tensor]:
 
     def restore(index: int) -> Tensor:
         if (place := job.places[index]) is None:
-            return dynamic.scatter_rows(results[index], plan.order, job.batch)
+            return native.scatter_rows(results[index], plan.order, job.batch)
         if isinstance(place, str):  # At the front
             time = own_widths[index][0]
             positions = unfold(ops.arange(job.batch * time, dtype="int32"), job.batch, time)
             where = _slots(plan, positions, own_widths[index])
         else:
             time, where = job.widths[place], slots[place]
-        return unfold(
-            dynamic.scatter_rows(results[index], where, job.batch * time), job.batch, time
-        )
+        return unfold(native.scatter_rows(results[index], where, job.batch * time), job.batch, time)
 
     return list(map(restore, range(len(job.places))))
 
@@ -105,7 +103,7 @@ def _each_group(
         return [*(y if place is None else fold(y) for y, place in pairs), *own_widths]
 
     sizes = [rows if axis is None else rows * widths[axis] for axis in axes]
-    return dynamic.map_pieces(call, packed, sizes, job.dtypes + ["int32"] * len(fronts))
+    return native.map_pieces(call, packed, sizes, job.dtypes + ["int32"] * len(fronts))
 
 
 def _plan(job: Job) -> _Plan:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_varlen._backend import LOOPS_WAIT_FOR_HOST, dynamic, native, target
+from keras_varlen._backend import LOOPS_WAIT_FOR_HOST, native, target
 from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
@@ -52,7 +52,7 @@ def accumulate(
         states = _every_row(step, operands)
     elif shrink:
         packing = Packing(Prefix(lengths, None, None), time)
-        packed, _ = dynamic.shrinking_scan(
+        packed, _ = native.shrinking_scan(
             lambda x, state: (step(x, *state, *shared),),
             packing.pack(x),
             packing.running,

@@ -6,7 +6,7 @@ then take just those at each step, which only a runtime with dynamic shapes allo
 
 from keras import ops
 
-from keras_varlen._backend import dynamic, native
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
@@ -34,7 +34,7 @@ class Packing:
 
     def unpack(self, packed: Tensor) -> Tensor:
         """From `(valid steps, features)` to `(batch * time, features)`, with zeros as padding."""
-        return dynamic.scatter_rows(packed, self.position, self._slots)
+        return native.scatter_rows(packed, self.position, self._slots)
 
     def sort(self, rows: Tensor) -> Tensor:
         return native.gather_rows(rows, self.order)

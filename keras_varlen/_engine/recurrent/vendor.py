@@ -7,7 +7,7 @@ kernel, and then restores the state of the empty rows and zeroes the padded outp
 
 from keras import ops
 
-from keras_varlen._backend import native, vendors
+from keras_varlen._backend import native, vendor
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
@@ -16,27 +16,27 @@ from keras_varlen._engine.recurrent.request import Request
 
 
 def obstacle(request: Request) -> str | None:
-    cell, vendor = request.cell, vendors.current()
+    cell, kernel = request.cell, vendor()
     if request.resets is not None:
         return "the vendor's kernel has no resets"
-    if found := keras_cells.obstacle(request) or vendor.obstacle(cell):
+    if found := keras_cells.obstacle(request) or kernel.obstacle(cell):
         return found
     if keras_cells.drops(request, cell.recurrent_dropout):
         return "the vendor's kernel has no recurrent dropout"
     if keras_cells.drops(request, cell.dropout) and getattr(cell, "implementation", 2) == 1:
         return "the cell draws a dropout mask for each gate, and the vendor's kernel takes one"
-    if request.engine != "auto" or not vendor.is_cudnn():
+    if request.engine != "auto" or not kernel.is_cudnn():
         return None
     if request.use_cudnn is False:
         return "the layer has use_cudnn=False or unroll=True"
-    takes_mask = request.padding == "none" or vendor.KERAS_PASSES_MASKS
+    takes_mask = request.padding == "none" or kernel.KERAS_PASSES_MASKS
     if not (request.use_cudnn and takes_mask):
         return "stock Keras does not call cuDNN for this, so it takes engine='vendor'"
     return None
 
 
 def run(request: Request) -> tuple[Nest, Nest]:
-    cell, mask, vendor = request.cell, request.mask, vendors.current()
+    cell, mask, kernel = request.cell, request.mask, vendor()
     x, start = keras_cells.operands(request)
     weights = [keras_cells.read(cell, w) for w in (cell.kernel, cell.recurrent_kernel)]
     weights += [keras_cells.read(cell, cell.bias)] if cell.use_bias else []
@@ -47,7 +47,7 @@ def run(request: Request) -> tuple[Nest, Nest]:
     prefix = Prefix.of(mask, is_prefix, request.reverse)
     is_padded, has_steps = request.padding != "none", prefix.lengths > 0
     given, lengths = start, prefix.lengths if is_padded else None
-    guards = is_padded and not vendor.SKIPS_PADDING
+    guards = is_padded and not kernel.SKIPS_PADDING
     if guards:
         # An empty row's own state could be NaN, which would reach the gradients of the weights.
         given = tuple(masking.fill(s, has_steps) for s in start)
@@ -55,7 +55,7 @@ def run(request: Request) -> tuple[Nest, Nest]:
     for kept in keras_cells.dropout_masks(request, x, start[0])[0]:
         x = x * ops.expand_dims(kept, 1)
 
-    outputs, state = vendor.run(cell, weights, prefix.to_front(x), given, lengths)
+    outputs, state = kernel.run(cell, weights, prefix.to_front(x), given, lengths)
 
     if is_padded:
         state = [masking.select(has_steps, new, old) for new, old in zip(state, start, strict=True)]

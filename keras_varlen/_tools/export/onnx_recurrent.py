@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from keras_varlen._backend.vendors.onnx import TOKEN
+from keras_varlen._backend.onnx import TOKEN
 
 
 def _operator(token: str) -> tuple[str, dict[str, Any]] | None:

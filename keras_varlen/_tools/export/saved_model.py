@@ -4,14 +4,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_varlen._backend import grappler
+from keras_varlen._backend.tensorflow import keeping_grouped_convolutions
 from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._tools.export.endpoints import Endpoint, Runner, on_host
 from keras_varlen._tools.export.services import Service
 
 
 def write(service: Service, path: str) -> None:
-    with grappler.keeping_grouped_convolutions():
+    with keeping_grouped_convolutions():
         write_endpoints(service.model, service.endpoints, path)
 
 

@@ -5,7 +5,7 @@ Each step takes only the rows that are still running, in a matmul of that size.
 
 from keras import ops
 
-from keras_varlen._backend import dynamic
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor, Tensors
 from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.recurrent import keras_cells
@@ -36,7 +36,7 @@ def run(request: Request) -> tuple[Nest, Nest]:
 
     projected = sum(bias[:1], ops.matmul(packing.pack(x), kernel))
     start = tuple(map(packing.sort, start))
-    outputs, state = dynamic.shrinking_scan(advance, projected, packing.running, start)
+    outputs, state = native.shrinking_scan(advance, projected, packing.running, start)
     if request.sequences:
         outputs = packing.unpack(outputs)
     return keras_cells.results(request, outputs, list(map(packing.unsort, state)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_varlen._backend import target, xla
-from keras_varlen._backend.protocols import Pair
+from keras_varlen._backend.interface import Factors
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, is_float, replaced
@@ -132,7 +132,7 @@ class _Key:
     step: PureStep = field(compare=False)
     specs: Operands = field(compare=False)
     is_noisy: bool
-    products: tuple[Pair, ...]
+    products: tuple[Factors, ...]
 
 
 @session_cache(64)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from keras import ops, tree
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.protocols import Pair
+from keras_varlen._backend.interface import Factors
 from keras_varlen._backend.types import Nest, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_like, is_float, new_totals, pick, replaced
@@ -46,7 +46,7 @@ class Kernels(Recurrence):
         floats: Operands,
         is_noisy: bool,
         layout: Layout,
-        products: tuple[Pair, ...] = (),
+        products: tuple[Factors, ...] = (),
     ) -> None:
         super().__init__(layout, floats)
         self.step, self.is_noisy, self._products = step, is_noisy, products

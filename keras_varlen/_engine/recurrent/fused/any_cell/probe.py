@@ -6,7 +6,7 @@ import keras
 from keras import tree
 
 from keras_varlen._backend import native, xla
-from keras_varlen._backend.protocols import Trace
+from keras_varlen._backend.interface import Outline
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of
@@ -30,7 +30,7 @@ def specs_of(operands: Operands) -> Operands:
 
 
 class Examined(NamedTuple):
-    trace: Trace
+    trace: Outline
     effects: pure.Effects
 
 
@@ -44,7 +44,7 @@ def examine(step: PureStep, specs: Operands) -> Examined | str:
         return outputs, state
 
     try:
-        trace = xla.trace(run, specs)
+        trace = xla.outline(run, specs)
     except Exception as error:  # A user's `call` may raise anything, and the loop will say so.
         return f"its step does not run on {_ROWS} rows of its own ({type(error).__name__})"
     if seen[0].updated:
