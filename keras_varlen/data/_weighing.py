@@ -20,7 +20,7 @@ from keras_varlen.data._layout import Axis, Layout, Parts, expand
 from keras_varlen.data._model import is_ctc
 from keras_varlen.data._table import Table
 from keras_varlen.losses._base import MaskedLoss
-from keras_varlen.losses._targets import OVERLAPS
+from keras_varlen.losses._functions import OVERLAPS
 
 
 @dataclass(frozen=True)

@@ -1,118 +1,65 @@
 """What all our losses share: finding the mask, weighting, and a reduction over what is valid."""
 
 import math
+import weakref
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_varlen._backend import keep_mask_for_metrics, native
-from keras_varlen._backend.types import Tensor
-from keras_varlen._core import masking
+from keras_varlen._backend.types import Shape, Tensor
+from keras_varlen._core import lengths, masking
 from keras_varlen._core.checks import checked_rows
-from keras_varlen._core.values import is_tensor, to_tensor
-from keras_varlen._keras import in_symbolic_scope, running
-from keras_varlen.losses import _targets
+from keras_varlen._core.values import is_tensor, sizes_agree, to_tensor
+from keras_varlen._keras import get_mask, in_symbolic_scope, map_predictions, running, sublayers
+from keras_varlen.layers._base import where_lost
 from keras_varlen.losses._targets import Scores
-from keras_varlen.losses._unmasked import UnmaskedWarning, refuse_lost_mask
+
+# For each output of a model. Finding it takes a reading, and an eager loss asks at every step.
+_lost_masks: weakref.WeakKeyDictionary[keras.Model, list[str | None]] = weakref.WeakKeyDictionary()
 
 
 class MaskedLoss(keras.losses.Loss):
     """A loss on masked predictions. A subclass says in `_score` what each step or row costs."""
 
+    _reads_mask = True  # It marks our losses and metrics.
     _by_row = True  # Whether `_score` reads the mask itself, and gives one value a row
 
-    def __init__(self, name: str | None, reduction: str | None, dtype: Any) -> None:
-        super().__init__(name, reduction, dtype)
-        self._unmasked = UnmaskedWarning("Loss")
-
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
-        y_pred, mask = _targets.dense_predictions(y_true, y_pred)
-        if sample_weight is not None:
-            _refuse_class_weight(y_pred, mask, sample_weight)
-        if mask is None:
-            refuse_lost_mask(self.name, y_pred)
-            self._unmasked.consider(self.name, y_pred, is_sequence=self._by_row)
-            return self._without_mask(y_true, y_pred, sample_weight)
-        keep_mask_for_metrics(y_pred, mask)
+        if in_symbolic_scope() and get_mask(y_pred) is None:
+            return ops.zeros((), self.dtype)  # Keras' build drops the mask, and wants no values.
+        y_pred, mask = find_mask(self.name, y_true, y_pred, takes_vectors=not self._by_row)
+        _refuse_class_weight(mask, sample_weight)
+        if len(mask.shape) > 1:
+            keep_mask_for_metrics(y_pred, mask)
         return self._reduce(self._score(y_true, y_pred, mask, sample_weight), sample_weight)
 
     def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any) -> Scores:
         raise NotImplementedError
 
-    def _without_mask(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-        if in_symbolic_scope():  # Keras' symbolic build drops the mask, and wants no values.
-            return ops.zeros((), self.dtype)
-        y_pred = y_pred if is_tensor(y_pred) else to_tensor(y_pred)
-        mask = _targets.all_steps(y_pred, self.name)
-        keep_mask_for_metrics(y_pred, mask)
-        return self._reduce(self._score(y_true, y_pred, mask, sample_weight), sample_weight)
-
     def _reduce(self, scores: Scores, sample_weight: Any) -> Tensor:
-        values, valid = ops.cast(scores.values, self.dtype), scores.valid
+        values, shape = ops.cast(scores.values, self.dtype), ops.shape(scores.values)
         if len(values.shape) == 0:  # Keras neither weights nor reduces a pooled scalar.
             return values / native.sum_over_replicas(ops.ones_like(values))
-        weights = weights_of(scores, sample_weight, self.dtype)
+        weights = scores.weights(sample_weight, self.dtype)
         has_steps = any(size != 1 for size in getattr(sample_weight, "shape", ())[1:2])
-        if has_steps and len(valid.shape) == 1 and not running.weights_are_plain():
+        if has_steps and scores.by_row and not running.weights_are_plain():
             weights = _refuse_scaled(weights)
-        shape = ops.shape(values)
         # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
         usable = ops.not_equal(weights, 0)
-        usable = usable & ~ops.isnan(weights) if len(valid.shape) == 1 else usable
+        usable = usable & ~ops.isnan(weights) if scores.by_row else usable
         weighted = masking.fill(values, usable) * masking.spread(weights, shape)
         if self.reduction in (None, "none"):
             return weighted
         if self.reduction == "sum":
             return ops.sum(weighted)
-        counted = weights if self.reduction == "mean_with_sample_weight" else valid
-        divisor = native.sum_over_replicas(
-            ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
-        )
+        counted = weights if self.reduction == "mean_with_sample_weight" else scores.valid
+        count = ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
+        divisor = native.sum_over_replicas(count)
         if (step := running.current.get()) and (sample_weight is None or step.weights.are_plain):
             step.count = divisor  # `evaluate` weighs this mean by it.
         return ops.divide_no_nan(ops.sum(weighted), divisor)
-
-
-def weights_of(scores: Scores, sample_weight: Any, dtype: str) -> Tensor:
-    """The weight of each step or row of `scores`, and zero where it does not count."""
-    if len(scores.valid.shape) > 1:
-        return _targets.step_weights(sample_weight, scores.valid, dtype)
-    weights = row_weights(sample_weight, scores.steps, dtype)
-    return ops.where(scores.valid, weights, 0)
-
-
-def row_weights(sample_weight: Any, mask: Tensor | None, dtype: str) -> Tensor:
-    """One weight a row. Weights for steps, as `Batches` makes them, repeat it and mark padding.
-
-    With the `mask` of those steps, weights that differ within a row are an error.
-    """
-    if not native.is_ragged(sample_weight):
-        sample_weight = to_tensor(1 if sample_weight is None else sample_weight)
-        if tuple(sample_weight.shape[1:]) == (1,):
-            return ops.cast(sample_weight[:, 0], dtype)
-        if len(sample_weight.shape) < 2:
-            return ops.cast(sample_weight, dtype)
-    if mask is None:
-        weights = (
-            native.to_dense(sample_weight) if native.is_ragged(sample_weight) else sample_weight
-        )
-        return _largest(ops.cast(weights, dtype))
-    weights = _targets.step_weights(sample_weight, mask, dtype)
-    row = _largest(weights)
-    uneven = masking.steps_of(mask & (weights != masking.to_rank(row, len(mask.shape))))
-    even = ~ops.any(uneven, axis=1)
-    problem = (
-        "differs between its steps, but here a row has one value and so one weight. "
-        "Give one weight a row, and no `class_weight`. If you gave neither, the predictions "
-        "have lost their mask, and the weights mark their padding."
-    )
-    return masking.fill(checked_rows(row, even, "`sample_weight`", problem), even, math.nan)
-
-
-def _largest(weights: Tensor) -> Tensor:
-    padded = masking.extend(weights, masking.shortfall(ops.shape(weights)[1]))
-    return ops.max(padded, axis=tuple(range(1, len(weights.shape))))
 
 
 def _refuse_scaled(weights: Tensor) -> Tensor:
@@ -126,10 +73,9 @@ def _refuse_scaled(weights: Tensor) -> Tensor:
     return masking.fill(checked, is_plain, math.nan)
 
 
-def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> None:
+def _refuse_class_weight(mask: Tensor, weights: Any) -> None:
     """Raises if Keras made the weights by taking a sequence of labels for one one-hot label."""
-    shape = tuple(getattr(y_pred, "shape", ()))[:-1] if mask is None else tuple(mask.shape)
-    unweighted = shape[len(getattr(weights, "shape", shape)) :]
+    unweighted = mask.shape[len(getattr(weights, "shape", mask.shape)) :]
     step = running.current.get()
     if step and step.weights.are_by_class and any(size != 1 for size in unweighted):
         raise ValueError(
@@ -137,3 +83,74 @@ def _refuse_class_weight(y_pred: Tensor, mask: Tensor | None, weights: Any) -> N
             "and weights each row by that position, not each step by its class. Use "
             "`kv.fit(..., class_weight=...)`, or a `sample_weight` for each step."
         )
+
+
+def find_mask(
+    name: str, y_true: Any, y_pred: Any, takes_vectors: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The predictions, not ragged, and their checked mask.
+
+    With `takes_vectors`, predictions that hold one vector a row need none, and all rows count.
+    """
+    mask = get_mask(y_pred)
+    if native.is_ragged(y_pred):
+        dense = map_predictions(lambda y: y.to_tensor(), y_pred)
+        valid = lengths.mask_from_lengths(y_pred.row_lengths(), *ops.shape(dense)[:2])
+        return dense, valid if mask is None else valid & mask.to_tensor()
+    y_pred = y_pred if is_tensor(y_pred) else to_tensor(y_pred)
+    if mask is None and native.is_ragged(y_true):  # The labels must then fill every step.
+        return y_pred, masking.full_mask(y_pred)
+    if mask is None:
+        _require_vectors(name, tuple(y_pred.shape), takes_vectors)
+        return y_pred, ops.ones(ops.shape(y_pred)[: 2 if len(y_pred.shape) > 2 else 1], "bool")
+    is_nested = native.is_ragged(y_true) and native.is_ragged(y_true.values)
+    # Nested labels show that an axis of one is a level.
+    is_level = is_nested and tuple(mask.shape[2:]) == tuple(y_pred.shape[2:]) == (1,)
+    mask = lengths.choose_mask(y_pred, None, None, mask, depth=2)
+    return y_pred, ops.expand_dims(mask, 2) if is_level else mask
+
+
+def _require_vectors(name: str, shape: Shape, takes_vectors: bool) -> None:
+    """Raises unless predictions without a mask are known to have no steps."""
+    step = running.current.get()
+    if step and (lost := _where_lost(step.model, shape)):
+        raise ValueError(
+            f"{name!r} would count the padding: the mask of the predictions was {lost}."
+        )
+    if takes_vectors and (len(shape) == 1 or (step and _gives_vectors(step, shape))):
+        return
+    raise ValueError(
+        f"{name!r} would count the padding: the predictions, of shape {shape}, have no mask. If "
+        "the model makes none, start it with `kv.layers.SequenceMask` and give it the lengths, or "
+        "give the unpadded rows to `kv.fit` or `kv.evaluate`. If an operation drops the mask, as "
+        "`ops.log_softmax` or `+` inside a layer does, wrap that in `kv.layers.KeepMask`. If the "
+        "predictions have no steps or no padding, use a stock loss or metric."
+    )
+
+
+def _where_lost(model: keras.Model, shape: Shape) -> str | None:
+    """Where a model's graph drops the mask, if it does so for all its outputs of this shape."""
+    outputs = getattr(model, "outputs", [])
+    if model not in _lost_masks:
+        _lost_masks[model] = list(map(where_lost, outputs))
+    lost = [
+        place
+        for y, place in zip(outputs, _lost_masks[model], strict=False)
+        if y.ndim == len(shape) and get_mask(y) is None and sizes_agree(y.shape[1:], shape[1:])
+    ]
+    return lost[0] if lost and all(lost) else None
+
+
+def _gives_vectors(step: running.ModelStep, shape: Shape) -> bool:
+    """Whether the running model shows that axis 1 of such predictions is not time."""
+    if len(shape) != 2:  # Pooling with `keepdims=True` leaves a vector on an axis of one.
+        return set(shape[1:-1]) == {1}
+    if shape[1] is None:
+        return False
+    declared = [y.shape[1:] for y in getattr(step.model, "outputs", [])]
+    if (None,) in declared:
+        return shape[1:] in declared
+    # An axis that is as wide as an input holds steps, unless a layer has that many units.
+    widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}
+    units = {getattr(layer, "units", 1) for layer in sublayers(step.model)}
+    return step.is_booking or shape[1] not in widths - units

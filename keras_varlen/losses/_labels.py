@@ -44,14 +44,16 @@ def without_padding(
 ) -> tuple[Tensor, Tensor]:
     """The entries of `valid` that are not `padding_id`, and the rows in which those come first.
 
-    Padding before a token shows that the id is a token too, so it raises where anything can.
+    Padding before a token shows that its id is a token too, so it raises where anything can.
+    Only a negative id may also pad on the left.
     """
     tokens = valid if padding_id is None else valid & ops.not_equal(labels, padding_id)
-    all_seen = masking.running_count(tokens) == ops.expand_dims(masking.count(tokens), 1)
-    in_place = tokens | ~valid | all_seen
+    seen = masking.running_count(tokens)
+    is_after = seen == ops.expand_dims(masking.count(tokens), 1)
+    in_place = tokens | is_after | (~valid & (seen == 0))
     problem = (
-        "which marks padding, but tokens follow it. Check `blank` and `padding_id`. If that id "
-        "is a token, pad with -1."
+        "which marks padding, but tokens follow it. Check `blank` and `padding_id`, and pad with "
+        "an id that is no token, such as -1."
     )
     return checked_steps(tokens, in_place, name, labels, problem), ops.all(in_place, axis=1)
 

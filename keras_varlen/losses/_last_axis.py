@@ -17,7 +17,7 @@ from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.values import at_least_float32, to_tensor
 from keras_varlen._keras import logits_of, with_logits
-from keras_varlen.losses import _targets
+from keras_varlen.losses import _functions, _targets
 from keras_varlen.losses._targets import Scores
 
 _LOWEST = -1e30  # It is finite, as a label of zero multiplies it.
@@ -58,8 +58,8 @@ _DENSE_FORMS: dict[Any, Callable[..., Tensor]] = {
 }
 # These go by the labels. With one for each step, they are binary.
 _BY_LABELS = {
-    _targets.crossentropy: losses.categorical_crossentropy,
-    _targets.accuracy: metrics.categorical_accuracy,
+    _functions.crossentropy: losses.categorical_crossentropy,
+    _functions.accuracy: metrics.categorical_accuracy,
 }
 
 
@@ -92,20 +92,17 @@ def score(
             f"shape {tuple(y_pred.shape)} and labels of shape {tuple(y_true.shape)}."
         )
 
-    steps = _targets.counted(mask, weights)
-    valid, known = _targets.filled_rows(mask), None
+    steps, ignored = _targets.counted(mask, weights), options.pop("ignore_class", None)
     if function in _FILLERS:
-        y_true = _targets.zeros_at_padding(y_true, mask, "float32")
-    else:
-        position = with_sizes(ops.reshape(y_true, (-1,)), ops.shape(mask)[:1], "`y_true`")
-        position = ops.cast(position, "float32")
-        if (ignored := options.pop("ignore_class", None)) is not None:
-            valid = valid & (position != ignored)
-        steps = masking.fill(steps, valid)
-        y_true, known = _one_hot(position, mask, steps)
-        function = _DENSE_FORMS.get(function) or _BY_LABELS[function]
-    values = _of_rows(function, options, y_true, y_pred, steps)
-    return Scores(values if known is None else masking.fill(values, known, math.nan), valid, steps)
+        y_true = masking.fill(ops.cast(_targets.step_labels(y_true, mask), "float32"), mask)
+        return Scores.of_rows(_of_rows(function, options, y_true, y_pred, steps), mask, steps)
+    position = with_sizes(ops.reshape(y_true, (-1,)), ops.shape(mask)[:1], "`y_true`")
+    position = ops.cast(position, "float32")
+    if ignored is not None:
+        mask, steps = (masking.fill(each, position != ignored) for each in (mask, steps))
+    y_true, known = _one_hot(position, mask, steps)
+    values = _of_rows((_DENSE_FORMS | _BY_LABELS)[function], options, y_true, y_pred, steps)
+    return Scores.of_rows(masking.fill(values, known, math.nan), mask, steps)
 
 
 def _one_hot(position: Tensor, mask: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:

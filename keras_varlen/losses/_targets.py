@@ -1,156 +1,69 @@
-"""What masked losses and metrics share: naming a loss, and hiding padded targets."""
+"""Lines up labels and weights with the predictions' mask, and hides those that do not count.
+
+A mask here is `(batch, time)`, `(batch, time, inner)` or, for one vector a row, `(batch,)`.
+"""
 
 import math
 from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Size, Tensor
-from keras_varlen._core import lengths as _lengths
+from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
-from keras_varlen._keras import LossFunctionWrapper, get_mask, map_predictions
-from keras_varlen.losses._ragged import on_valid_steps
-
-OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
+from keras_varlen._core.checks import checked_rows
+from keras_varlen._core.lengths import with_sizes
+from keras_varlen._core.values import sizes_agree, to_tensor
+from keras_varlen._keras import map_predictions
+from keras_varlen.layers._base import leave_xla_for_ragged
 
 
 class Scores(NamedTuple):
+    """What a loss makes of a batch, before weights and the reduction."""
+
     values: Tensor  # For each step, for each row, or a scalar for the batch
     valid: Tensor  # Which of the values count, along their leading axes
+    by_row: bool = False  # Whether a value stands for all the steps of a row
     steps: Tensor | None = None  # Those whose labels give a row its value, and so share a weight
 
+    @classmethod
+    def of_rows(cls, values: Tensor, mask: Tensor, steps: Tensor | None = None) -> "Scores":
+        """One value a row, in which the empty rows do not count."""
+        return cls(values, ops.any(masking.steps_of(mask), axis=1), True, steps)
 
-def as_loss(identifier: Any) -> keras.losses.Loss:
-    """A loss object from a name, a function or a loss object."""
-    loss = crossentropy if identifier in ("crossentropy", "ce") else keras.losses.get(identifier)
-    if isinstance(loss, keras.losses.Loss):
-        return loss
-    classes = {
-        keras.losses.dice: keras.losses.Dice,
-        keras.losses.tversky: keras.losses.Tversky,
-        keras.losses.ctc: keras.losses.CTC,
-        keras.losses.circle: keras.losses.Circle,
-    }
-    return (
-        classes[loss]() if loss in classes else LossFunctionWrapper(loss, name=name_of(identifier))
-    )
+    def weights(self, sample_weight: Any, dtype: str) -> Tensor:
+        """The weight of each step or row, and zero where it does not count."""
+        if self.by_row:
+            return ops.where(self.valid, row_weights(sample_weight, self.steps, dtype), 0)
+        return step_weights(sample_weight, self.valid, dtype)
 
 
-def name_of(identifier: Any) -> str:
-    return identifier if isinstance(identifier, str) else getattr(identifier, "__name__", "loss")
-
-
-def label_kind(y_true: Tensor, y_pred: Tensor) -> str:
-    """The prefix of the Keras functions that suit these labels, chosen as `compile` does."""
-    if y_pred.shape[-1] == 1:
-        return "binary"
-    sparse = len(y_true.shape) < len(y_pred.shape) or y_true.shape[-1] == 1
-    return "sparse_categorical" if sparse else "categorical"
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-def crossentropy(y_true: Tensor, y_pred: Tensor, from_logits: bool = False) -> Tensor:
-    function = getattr(keras.losses, f"{label_kind(y_true, y_pred)}_crossentropy")
-    return function(y_true, y_pred, from_logits=from_logits)
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-def accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    return getattr(keras.metrics, f"{label_kind(y_true, y_pred)}_accuracy")(y_true, y_pred)
-
-
-def filled_rows(mask: Tensor) -> Tensor:
-    return ops.any(masking.steps_of(mask), axis=1)
-
-
-def prediction_mask(y_pred: Tensor) -> Tensor | None:
-    """The checked mask of the predictions: `(batch, time)` or `(batch, time, inner)`."""
-    mask = get_mask(y_pred)
-    return None if mask is None else _lengths.choose_mask(y_pred, None, None, mask, depth=2)
-
-
-def dense_predictions(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor | None]:
-    """The predictions, not ragged, and their mask. With ragged labels there always is one."""
-    if native.is_ragged(y_pred):
-        dense = map_predictions(lambda y: y.to_tensor(), y_pred)
-        valid = _lengths.mask_from_lengths(y_pred.row_lengths(), *ops.shape(dense)[:2])
-        mask = get_mask(y_pred)
-        return dense, valid if mask is None else valid & mask.to_tensor()
-    mask = prediction_mask(y_pred)
-    if mask is None and native.is_ragged(y_true):
-        y_pred = to_tensor(y_pred)
-        return y_pred, masking.full_mask(y_pred)
-    is_nested = native.is_ragged(y_true) and native.is_ragged(y_true.values)
-    if is_nested and tuple(get_mask(y_pred).shape[2:]) == tuple(y_pred.shape[2:]) == (1,):
-        mask = ops.expand_dims(mask, 2)  # The labels show that this axis of one is a level.
-    return y_pred, mask
-
-
-def all_steps(y_pred: Tensor, name: str) -> Tensor:
-    """The mask of predictions that have none, for a loss or metric that needs one."""
-    if len(y_pred.shape) < 2:
-        raise ValueError(
-            f"{name!r} needs predictions of shape (batch, time, ...). Received shape "
-            f"{tuple(y_pred.shape)}."
-        )
-    return masking.full_mask(y_pred)
-
-
-def cast(y_true: Any, y_pred: Tensor, mask: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """Labels for each step and their predictions, as dense tensors of `dtype`."""
-    if dtype_of(y_pred) != dtype:
-        y_pred = map_predictions(lambda y: ops.cast(y, dtype), y_pred)
-    return ops.cast(on_valid_steps(y_true, mask, "y_true"), dtype), y_pred
-
-
-def zeros_at_padding(y_true: Any, mask: Tensor, dtype: str, advice: str = "") -> Tensor:
-    """Labels for each step, checked against the mask's shape."""
-    y_true = ops.cast(on_valid_steps(y_true, mask, "y_true"), dtype)
+def step_labels(y_true: Any, mask: Tensor, advice: str = "Pad them to that width.") -> Tensor:
+    """Labels for each step as a dense tensor, checked against the mask's shape."""
+    y_true = on_valid_steps(y_true, mask, "y_true")
     if len(y_true.shape) < len(mask.shape) or not sizes_agree(y_true.shape, mask.shape):
         raise ValueError(
             f"`y_true` must have a label for each step, in the shape {tuple(mask.shape)} of the "
-            f"predictions' mask. Received shape {tuple(y_true.shape)}. {advice}"
+            f"predictions' mask. The labels have shape {tuple(y_true.shape)}. {advice}"
         )
-    return masking.fill(_lengths.with_sizes(y_true, ops.shape(mask), "`y_true`"), mask)
+    return with_sizes(y_true, ops.shape(mask), "`y_true`")
 
 
 def hide_padding(y_true: Any, y_pred: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Gives padded steps the label and prediction of a valid one, which any loss can take."""
-    y_true, sizes = on_valid_steps(y_true, mask, "y_true"), ops.shape(mask)
-    rank = len(sizes)
-    if len(y_true.shape) < rank or not sizes_agree(y_true.shape, mask.shape):
-        step = "step" if rank == 2 else "inner step"
-        raise ValueError(
-            f"`y_true` must have a label for each {step}, like predictions of shape "
-            f"{tuple(y_pred.shape)}. Received shape {tuple(y_true.shape)}. Pad the labels "
-            "to the width of the predictions."
-        )
-
-    def one_level(x: Tensor) -> Tensor:
-        if rank == 2:
-            return x
-        batch, time, inner, *features = ops.shape(x)
-        return ops.reshape(x, (batch, time * inner, *features))
-
-    steps = one_level(mask)
+    rank, one_row = len(mask.shape), (1, math.prod(ops.shape(mask)))
+    flat_mask = masking.never_empty(ops.reshape(mask, one_row))
 
     def hide(x: Tensor) -> Tensor:
-        x = masking.fill_with_valid(masking.never_empty(one_level(x)), masking.never_empty(steps))
-        x = masking.crop(x, ops.shape(steps))
-        if rank > 2:
-            x = ops.reshape(x, (*sizes, *ops.shape(x)[2:]))
+        flat = masking.never_empty(ops.reshape(x, (*one_row, *ops.shape(x)[rank:])))
+        x = masking.select(mask, x, masking.first_valid(flat, flat_mask)[0, 0])
         # Keras would take time for the axis of features, and reduce it.
         lacks_features = len(x.shape) == rank and tuple(y_pred.shape[rank:]) in ((), (1,))
         return ops.expand_dims(x, -1) if lacks_features else x
 
-    if rank > 2:  # Merging two axes would hide a mismatch between them.
-        y_true = _lengths.with_sizes(y_true, sizes, "`y_true`")
     # With no valid step at all, zero is the one label that is always in range.
-    anything = ops.broadcast_to(ops.any(mask), sizes[:1])
-    return masking.fill(hide(y_true), anything), map_predictions(hide, y_pred)
+    y_true = masking.fill(hide(step_labels(y_true, mask)), ops.any(flat_mask, axis=1))
+    return y_true, map_predictions(hide, y_pred)
 
 
 def step_weights(sample_weight: Any, mask: Tensor, dtype: str) -> Tensor:
@@ -159,7 +72,7 @@ def step_weights(sample_weight: Any, mask: Tensor, dtype: str) -> Tensor:
         return ops.cast(mask, dtype)
     weights = ops.cast(on_valid_steps(sample_weight, mask, "sample_weight"), dtype)
     rank = len(mask.shape)
-    if len(weights.shape) == rank + 1 and weights.shape[rank] == 1:
+    if tuple(weights.shape[rank:]) == (1,):
         weights = ops.squeeze(weights, rank)
     return masking.fill(masking.to_rank(weights, rank), mask)
 
@@ -173,27 +86,65 @@ def counted(mask: Tensor, sample_weight: Any) -> Tensor:
     return ops.any(has_weight, axis=features) if features else has_weight
 
 
-def weighted_rows(sample_weight: Any, batch: Size) -> Tensor:
-    """The rows that have any weight."""
-    weights = native.to_dense(sample_weight) if native.is_ragged(sample_weight) else sample_weight
-    return counted(ops.ones((batch,), "bool"), weights)
+def row_weights(sample_weight: Any, mask: Tensor | None, dtype: str) -> Tensor:
+    """One weight a row. Weights for steps, as `Batches` makes them, repeat it and mark padding.
+
+    With the `mask` of those steps, weights that differ within a row are an error.
+    """
+    given = 1 if sample_weight is None else sample_weight
+    weights = ops.cast(
+        native.to_dense(given) if native.is_ragged(given) else to_tensor(given), dtype
+    )
+    if len(weights.shape) < 2:
+        return weights
+    if mask is None or (weights.shape[1:] == (1,) and not native.is_ragged(given)):
+        return _largest(weights)
+    weights = step_weights(given, mask, dtype)
+    row = _largest(weights)
+    uneven = masking.steps_of(mask & (weights != masking.to_rank(row, len(mask.shape))))
+    even = ~ops.any(uneven, axis=1)
+    problem = (
+        "differs between its steps, but here a row has one value and so one weight. "
+        "Give one weight a row, and no `class_weight`."
+    )
+    return masking.fill(checked_rows(row, even, "`sample_weight`", problem), even, math.nan)
 
 
-def weighted_labels(y_true: Tensor, weights: Tensor) -> Tensor | None:
-    """Without a mask, the labels that have a weight. None if those do not follow their axes."""
-    while len(weights.shape) > 1 and weights.shape[-1] == 1:
-        weights = ops.squeeze(weights, -1)
-    weights, rank = masking.to_rank(weights, 1), max(len(weights.shape), 1)
-    shape = tuple(None if size == 1 else size for size in weights.shape)
-    if rank > len(y_true.shape) or not sizes_agree(shape, y_true.shape):
-        return None
-    return ops.broadcast_to(ops.not_equal(weights, 0), ops.shape(y_true)[:rank])
+def _largest(weights: Tensor) -> Tensor:
+    padded = masking.extend(weights, masking.shortfall(ops.shape(weights)[1]))
+    return ops.max(padded, axis=tuple(range(1, len(weights.shape))))
 
 
-def hide_labels(y_true: Tensor, kept: Tensor) -> Tensor:
-    """Gives the labels that are not `kept` the value of one that is, or else zero."""
-    shape, rank = ops.shape(y_true), len(kept.shape)
-    sizes = (1, math.prod(shape[:rank]))
-    flat = masking.never_empty(ops.reshape(y_true, (*sizes, *shape[rank:])))
-    flat = masking.fill_with_valid(flat, masking.never_empty(ops.reshape(kept, sizes)))
-    return ops.reshape(masking.crop(masking.fill(flat, ops.any(kept)), sizes), shape)
+def on_valid_steps(values: Any, mask: Tensor, name: str) -> Tensor:
+    """`values` as a tensor. Those of a ragged one go to the valid steps, wherever they lie."""
+    if not native.is_ragged(values):
+        return to_tensor(values)
+    leave_xla_for_ragged()
+    subject = f"The ragged `{name}`"
+    advice = "Check the lengths, and that the mask reaches the model's output."
+    valid, flat, splits = ops.cast(mask, "int32"), values.values, values.row_splits
+    if len(mask.shape) > 2:
+        if not native.is_ragged(flat):
+            raise ValueError(
+                f"The predictions have two levels, so a ragged `{name}` needs two ragged axes. "
+                f"Received shape {values.shape}."
+            )
+        flat, splits = flat.values, ops.take(flat.row_splits, splits)
+    given = with_sizes(ops.cast(splits[1:] - splits[:-1], "int32"), ops.shape(mask)[:1], subject)
+    needed = ops.sum(valid, axis=tuple(range(1, len(mask.shape))))
+    problem = "has", given, "entries for", needed, "valid steps.", advice
+    valid = checked_rows(valid, given == needed, subject, *problem)
+    if len(mask.shape) > 2:  # Each entry must land at its own place of its inner sequence.
+        starts = ops.cast(ops.take(values.values.row_splits, values.values.value_rowids()), "int32")
+        own = _deal(ops.arange(ops.shape(starts)[0], dtype="int32") - starts, valid)
+        same = ops.all((own == ops.cumsum(valid, axis=2) - 1) | ~mask, axis=(1, 2))
+        valid = checked_rows(valid, same, subject, "has other inner lengths than the mask.", advice)
+    # `tf.ragged.constant` makes the axes of features ragged too.
+    return _deal(native.to_dense(flat) if native.is_ragged(flat) else flat, valid)
+
+
+def _deal(flat: Tensor, valid: Tensor) -> Tensor:
+    """Deals the entries of `flat` out to the valid steps, in order."""
+    index = ops.maximum(ops.cumsum(ops.reshape(valid, (-1,))) - 1, 0)
+    placed = ops.take(masking.extend(flat, 1, 0), index, axis=0)
+    return ops.reshape(placed, (*ops.shape(valid), *ops.shape(flat)[1:]))

@@ -15,8 +15,7 @@ from keras_varlen._engine.labelling import ctc, ctc_search, edits
 from keras_varlen._keras import get_mask, in_symbolic_scope
 from keras_varlen._keras.subclassing import set_better
 from keras_varlen.losses import _labels, _targets
-from keras_varlen.losses._base import row_weights
-from keras_varlen.metrics._base import Ratio, note_missing_mask
+from keras_varlen.metrics._base import Ratio
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -58,12 +57,9 @@ class ErrorRate(Ratio):
         dtype: Any = None,
     ) -> None:
         check_choice("decode", decode, (None, "ctc", "argmax"))
-        for key, value in (
-            ("blank", blank),
-            ("end_id", end_id or 0),
-            ("padding_id", padding_id or 0),
-        ):
-            check_integer(key, value)
+        check_integer("blank", blank)
+        check_integer("end_id", end_id or 0)
+        check_integer("padding_id", padding_id or 0)
         super().__init__(name, dtype)
         self.decode, self.blank, self.end_id, self.padding_id = decode, blank, end_id, padding_id
         set_better(self, "down")
@@ -82,9 +78,8 @@ class ErrorRate(Ratio):
         )
         errors = ops.cast(masking.fill(masking.crop(errors, (batch,)), counts), self.dtype)
         errors = masking.fill(errors, known & tokens_known, math.nan)
-        self._add(
-            errors, masking.crop(lengths, (batch,)), row_weights(sample_weight, None, self.dtype)
-        )
+        weights = _targets.row_weights(sample_weight, None, self.dtype)
+        self._add(errors, masking.crop(lengths, (batch,)), weights=weights)
 
     def _read_labels(self, y_true: Any, batch: Size, padding_id: int | None) -> tuple[Tensor, ...]:
         """The labels, which entries are tokens, which rows count, and which rows could be read."""
@@ -103,26 +98,23 @@ class ErrorRate(Ratio):
         counts = ended | ops.any(valid & ops.not_equal(labels, padding_id or 0), axis=1)
         valid, known = _labels.without_padding(labels, masking.fill(valid, counts), padding_id)
         if padding_id is None:
-            known = ended | ~counts
+            has_end = ended | ~counts
             problem = f"lacks end_id={self.end_id}. Append that, or pass `padding_id`."
-            valid = checked_rows(valid, known, "The label", problem)
+            valid, known = checked_rows(valid, has_end, "The label", problem), known & has_end
         return labels, valid, counts, known
 
     def _predicted(self, y_pred: Any) -> tuple[Tensor, Tensor, Any]:
         """The predicted ids, which of them are tokens, and which rows could be read."""
         if self.decode is None:
             return self._given_tokens(y_pred)
-        y_pred, mask = _targets.dense_predictions(None, y_pred)
-        y_pred = to_tensor(y_pred)
+        y_pred, mask = self._find_mask(None, y_pred)
         if len(y_pred.shape) != 3 or not is_float(y_pred.dtype):
             raise ValueError(
                 f"With decode={self.decode!r}, metric {self.name!r} needs logits of shape (batch, "
                 f"time, classes). Received {y_pred.dtype} of shape {tuple(y_pred.shape)}."
             )
-        if mask is None:
-            note_missing_mask(self.name, y_pred, self._unmasked)
         if self.decode == "argmax":
-            return native.argmax(y_pred), masking.full_mask(y_pred) if mask is None else mask, True
+            return native.argmax(y_pred), mask, True
         tokens, lengths, _ = ctc_search.search(y_pred, mask, self.blank, None)
         return tokens, masking.first_steps(lengths, ops.shape(tokens)[1]), True
 

@@ -11,13 +11,11 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_ids
-from keras_varlen._core.values import to_tensor
 from keras_varlen._host.tags import SpanTags
 from keras_varlen._keras import in_symbolic_scope
 from keras_varlen._keras.subclassing import set_better
 from keras_varlen.losses import _targets
-from keras_varlen.losses._base import row_weights
-from keras_varlen.metrics._base import Ratio, note_missing_mask
+from keras_varlen.metrics._base import Ratio
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -48,18 +46,15 @@ class SpanF1(Ratio):
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
         if in_symbolic_scope():  # Keras' symbolic build drops the mask, and wants no values.
             return
-        y_pred, mask = _targets.dense_predictions(y_true, y_pred)
-        y_pred, count = to_tensor(y_pred), len(self.tag_names)
-        if len(y_pred.shape) < 2 or tuple(y_pred.shape[2:]) not in ((), (count,)):
+        y_pred, mask = self._find_mask(y_true, y_pred)
+        count = len(self.tag_names)
+        if tuple(y_pred.shape[2:]) not in ((), (count,)):
             raise ValueError(
                 f"Metric {self.name!r} has {count} tag names, so it needs tags (batch, time) or "
                 f"scores (batch, time, {count}). Received shape {tuple(y_pred.shape)}."
             )
-        if mask is None:
-            note_missing_mask(self.name, y_pred, self._unmasked)
-            mask = masking.full_mask(y_pred)
+        y_true = ops.cast(_targets.step_labels(y_true, mask), "float32")
         weights = _targets.step_weights(sample_weight, mask, self.dtype)
-        y_true = _targets.zeros_at_padding(y_true, mask, "float32")
         mask = _targets.counted(mask, sample_weight)
         y_true = masking.fill(y_true, mask)
         if len(y_true.shape) == 3:  # One-hot labels, or a column of tags
@@ -81,7 +76,7 @@ class SpanF1(Ratio):
 
         spans = ops.cast(masking.count(starts) + masking.count(found[0]), self.dtype)
         spans = masking.fill(spans, true_known & known, math.nan)
-        self._add(2 * hits, spans, row_weights(weights, mask, self.dtype))
+        self._add(2 * hits, spans, weights=_targets.row_weights(weights, mask, self.dtype))
 
     def _marks(self, tags: Tensor, valid: Tensor) -> list[Tensor]:
         """For tags padded on the right: whether a span starts, whether one ends, and its type."""
@@ -96,9 +91,6 @@ class SpanF1(Ratio):
         goes_on = masking.fill(goes_on, valid & masking.previous(valid))
         inside = ops.minimum(kind, 1)
         return [inside - goes_on, inside - masking.extend(goes_on, 1)[:, 1:], kind]
-
-    def result(self) -> Tensor:
-        return ops.divide_no_nan(*ops.unstack(self.sums.value))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"tag_names": list(self.tag_names)}

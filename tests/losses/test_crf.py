@@ -330,10 +330,10 @@ def test_bad_tags_show_under_xla():
     assert not slope.any()
 
 
-def test_a_model_without_a_mask_warns():
+def test_a_model_without_a_mask_raises():
     y_pred = kv.layers.CRF(2, use_kernel=False, output_mode="tags")(np.zeros((1, 3, 2)))
-    with pytest.warns(kv.PaddingWarning, match="without a mask"):
-        assert_close(kv.losses.CRF()(np.zeros((1, 3)), y_pred), 3 * np.log(2))
+    with pytest.raises(ValueError, match="have no mask"):
+        kv.losses.CRF()(np.zeros((1, 3)), y_pred)
 
 
 @pytest.mark.parametrize("names", [["O", "B-a", "I-a", "B-b", "I-b"], ["B", "I", "E", "S", "O"]])

@@ -260,6 +260,7 @@ def test_bad_labels_name_their_cause():
         (kv.losses.CTC(2, padding_id=-1), [1, 2], "row 0 step 1 is 2 but a token is a class"),
         (kv.losses.CTC(), [0, 1], "step 0 is 0 which marks padding, but tokens follow"),
         (kv.losses.CTC(padding_id=-1), [1, 0, -1], "step 1 is 0 but a token is a class"),
+        (kv.losses.CTC(padding_id=-1), [1, -1, 2], "step 1 is -1 which marks padding"),
         (kv.losses.CTC(), [3, 0], "row 0 step 0 is 3"),
         (kv.losses.CTC(3, padding_id=-1), [1], "3 classes, so blank=3 is none"),
     ]:

@@ -9,7 +9,6 @@ from keras import losses, ops
 import keras_varlen as kv
 from keras_varlen._backend import native
 
-pytestmark = pytest.mark.filterwarnings("ignore::keras_varlen.PaddingWarning")
 LOGITS = np.array([[[5, 0], [5, 0], [0, 9]]], "float32")
 ENTROPY = np.log1p(np.exp(-5))
 
@@ -22,38 +21,40 @@ def squares(y_true, y_pred, mask):
     return ops.sum(ops.square(y_true - y_pred), axis=(1, 2))
 
 
-@pytest.mark.parametrize("has_mask", [True, False])
 @pytest.mark.parametrize(
     ("loss", "divisor"), [("mse", 2), (lambda a, b: ops.square(a - b), 2), (squares, 1)]
 )
 @pytest.mark.torch
-def test_a_nan_label_of_weight_zero(loss, divisor, has_mask):
-    width = 3 if has_mask else 2
+def test_a_nan_label_of_weight_zero(loss, divisor):
     y_true, weights = np.array([[[np.nan], [1], [np.nan]]]), np.array([[0, 1, np.nan]])
 
     def total(y):
-        y = masked(y) if has_mask else y
-        return (kv.losses.Masked(loss)(y_true[:, :width], y, weights[:, :width]),) * 2
+        return (kv.losses.Masked(loss)(y_true, masked(y), weights),) * 2
 
-    value, slope = host(native.differentiate(total, ops.full((1, width, 1), 4.0), [])[:2])
+    value, slope = host(native.differentiate(total, ops.full((1, 3, 1), 4.0), [])[:2])
     assert_close(value, 9 / divisor)
-    assert_close(slope.ravel(), np.array([0, 6, 0])[:width] / divisor)
+    assert_close(slope.ravel(), np.array([0, 6, 0]) / divisor)
 
 
+@pytest.mark.portable
 def test_rows_of_weight_zero_without_a_mask():
-    y_true, weights = np.array([-100, 0]), np.array([0.0, 1])
     loss = losses.SparseCategoricalCrossentropy(from_logits=True)
-    assert_close(kv.losses.Masked(loss)(y_true, LOGITS[0, :2], weights), ENTROPY / 2)
-    assert_close(kv.metrics.Masked(loss)(y_true, LOGITS[0, :2], weights), ENTROPY)
-    assert_close(kv.metrics.Masked(loss, ignore_class=-100)(y_true, LOGITS[0, :2]), ENTROPY)
-    assert_close(kv.losses.Masked(loss)(y_true, LOGITS[0, :2], 0 * weights), 0)
+    model = keras.Sequential([kv.layers.SequenceMask(), kv.layers.GlobalMaxPooling1D()])
+    model.compile(
+        loss=kv.losses.Masked(loss),
+        metrics=[kv.metrics.Masked("accuracy", ignore_class=-100)],
+        weighted_metrics=[kv.metrics.Masked(loss)],
+    )
+    x, y = (LOGITS[0, :2, None], np.array([1, 1])), np.array([-100, 0])
+    for weight in (1, 0):
+        logs = model.evaluate(x, y, sample_weight=np.array([0.0, weight]), verbose=0)
+        assert_close(np.array(logs), np.array([weight * ENTROPY / 2, 1, weight * ENTROPY]))
 
 
-@pytest.mark.parametrize("has_mask", [True, False])
 @pytest.mark.parametrize(("label", "divisor"), [(-100, 1), (7, 2)])
-def test_a_weight_of_zero_leaves_the_divisor_alone(label, divisor, has_mask):
+def test_a_weight_of_zero_leaves_the_divisor_alone(label, divisor):
     loss = kv.losses.Masked(losses.SparseCategoricalCrossentropy(True, ignore_class=-100))
-    y_pred = masked(LOGITS[:, :2]) if has_mask else LOGITS[:, :2]
+    y_pred = masked(LOGITS[:, :2])
     assert_close(loss(np.array([[label, 0]]), y_pred, np.array([[0.0, 1]])), ENTROPY / divisor)
 
 
@@ -128,6 +129,6 @@ def test_autograph_leaves_the_package_alone(monkeypatch):
 
     x, lengths = tf.constant([[[1.0], [3], [9]]]), tf.constant([2])
     assert_close(tf.stack(tf.function(run)(x, lengths)), [5, 2, 4])
-    assert_close(tf.function(loss)(0 * x, x), 91 / 3)
+    assert_close(tf.function(loss)(tf.RaggedTensor.from_tensor(0 * x), x), 91 / 3)
     assert_close(tf.function(layer)(x, lengths), np.array([[[1], [3], [0]]]))
     assert_close(tf.function(kv.ops.sequence_last)(x, lengths), np.array([[3]]))

@@ -147,12 +147,12 @@ def test_in_a_graph_of_any_shape(jit):
             tape.watch(x)
             scores, squares = kv.layers.SequenceMask()(x, lengths), kv.losses.Masked("mse")
             values = [dense(y, scores, weights), squares(y, scores, weights)]
-            values.append(squares(y[..., None], x[..., None], weights))
+            whole = kv.layers.SequenceMask()(x[..., None], lengths + 1)
+            values.append(squares(y[..., None], whole, weights))
         return tf.stack([*values, sparse(positions, scores)]), tape.gradient(values, x)
 
     x, y, weights = tf.zeros((1, 4)), [[1, 0, np.nan, np.nan]], [[1.0, 1, 0, 0]]
-    with pytest.warns(kv.PaddingWarning):
-        values, slope = run(x, y, weights, [2], [3])
+    values, slope = run(x, y, weights, [2], [3])
     assert_close(values, np.array([np.log(2), 1 / 3, 1 / 4, np.log(3)]))
     assert_close(slope, np.array([[-0.45 - 2 / 3 - 2 / 4, 0.45, 0, 0]]))
     if jit:

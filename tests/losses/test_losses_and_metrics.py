@@ -2,12 +2,11 @@
 
 import contextlib
 import inspect
-import warnings
 
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, assert_close, host
+from helpers import assert_close, host
 from keras import ops
 
 import keras_varlen as kv
@@ -164,14 +163,21 @@ def test_one_value_for_each_step(shape):
         (kv.metrics.Perplexity, 4),
     ],
 )
-def test_steps_without_a_mask_warn_once(make, expected):
-    score = make()
-    for rows in ((2,), (2, 1)):  # One vector for each row, also with `keepdims`
-        assert_close(score(np.zeros(rows), np.full((*rows, 4), 0.25)), expected)
-    steps = np.zeros((2, 3)), np.full((2, 3, 4), 0.25)
-    with pytest.warns(kv.PaddingWarning, match=f"{score.name}.*SequenceMask.*KeepMask") as seen:
-        assert_close(ops.stack([score(*steps), score(*steps)]), expected)
-    assert [w.category for w in seen].count(kv.PaddingWarning) == 1
+def test_predictions_without_a_mask_must_be_known_to_be_vectors(make, expected):
+    for rows in ((2,), (2, 1), (2, 3)):  # A vector a row, also with `keepdims`, and steps
+        labels, y_pred, score = np.zeros(rows), np.full((*rows, 4), 0.25), make()
+        refusal = f"{score.name}.*no mask.*SequenceMask.*KeepMask.*stock"
+        with pytest.raises(ValueError, match=refusal):
+            score(labels, y_pred)
+        model = keras.Sequential([keras.Input((*rows[1:], 1)), keras.layers.Dense(4, "softmax")])
+        is_loss = isinstance(score, keras.Loss)
+        model.compile(loss=score if is_loss else "mse", metrics=[] if is_loss else [score])
+        model.run_eagerly, x = True, np.zeros((*rows, 1))
+        if rows == (2, 3):
+            with pytest.raises(ValueError, match=refusal):
+                model.evaluate(x, x, verbose=0)
+        else:
+            assert_close(np.ravel(model.evaluate(x, x, verbose=0))[-1], expected)
 
 
 class AddsPositions(keras.Layer):
@@ -197,22 +203,16 @@ def test_a_model_that_drops_its_mask_raises_in_fit(ending, drops):
     loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(from_logits=True), "ce")
     model.compile("sgd", loss, metrics=[kv.metrics.Perplexity(from_logits=True)])
     refusal = pytest.raises(ValueError, match="mask of the predictions was lost at")
-    with warnings.catch_warnings(), refusal if drops else contextlib.nullcontext():
-        warnings.simplefilter("error", kv.PaddingWarning)
+    with refusal if drops else contextlib.nullcontext():
         model.fit((x, LENGTHS), np.nan_to_num(y_true), verbose=0)
 
 
 @pytest.mark.portable
-def test_a_model_without_any_mask_warns_in_fit():
-    y_true, x, _ = data("Sparse")
-    model = keras.Sequential([keras.Input((5, 3)), keras.layers.Dense(3, "softmax")])
-    model.compile("sgd", kv.losses.Masked("crossentropy", "ce"), metrics=[kv.metrics.Perplexity()])
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        model.fit(np.nan_to_num(x), np.clip(np.nan_to_num(y_true), 0, 2), epochs=2, verbose=0)
-    named = [str(w.message).split("'")[1] for w in seen if w.category is kv.PaddingWarning]
-    # On JAX a metric has its mask from the loss, which has already warned.
-    assert named == (["ce"] if BACKEND == "jax" else ["ce", "perplexity"])
+def test_a_mask_that_is_lost_raises_in_train_on_batch():
+    model = keras.Sequential([kv.layers.SequenceMask(), keras.layers.Reshape((-1,))])
+    model.compile("sgd", kv.losses.Masked("mse"))
+    with pytest.raises(ValueError, match="would count the padding"):
+        model.train_on_batch((np.ones((4, 5, 1)), LENGTHS), np.ones((4, 5)))
 
 
 @pytest.mark.portable

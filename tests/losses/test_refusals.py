@@ -27,7 +27,7 @@ def test_a_squeezed_head():
         model.evaluate(X, kv.pad(targets)[0], verbose=0)
     model = keras.Sequential([kv.layers.SequenceMask(), keras.layers.Reshape((-1,))])
     model.compile(loss=kv.losses.Masked("mse"))
-    with pytest.raises(ValueError, match="mask of the predictions was lost on the way"):
+    with pytest.raises(ValueError, match=r"have no mask.*KeepMask"):
         model.evaluate(X, kv.pad(targets)[0], verbose=0)
 
 

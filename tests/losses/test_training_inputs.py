@@ -23,12 +23,6 @@ def test_row_weights_in_evaluate(features):
     assert logs == pytest.approx([18 / 3, 18 / 6])
 
 
-def test_row_weights_stay_on_rows_without_a_mask():
-    y_pred = np.array([[[1.0], [1.0]], [[0.0], [0.0]]])
-    with pytest.warns(kv.PaddingWarning):
-        assert_close(kv.losses.Masked("mse")(y_pred * 0, y_pred, np.array([1.0, 4.0])), 0.5)
-
-
 def tagger():
     uniform = keras.layers.Dense(2, "softmax", kernel_initializer="zeros")
     model = keras.Sequential([layers.SequenceMask(), uniform])

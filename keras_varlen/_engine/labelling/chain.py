@@ -13,7 +13,7 @@ from keras import ops
 from keras_varlen._backend import native, staged
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.checks import checked_ids, checked_rows
+from keras_varlen._core.checks import checked_ids
 from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import sizes_agree, to_tensor
@@ -68,15 +68,6 @@ class Chain(NamedTuple):
         ids, known = checked_ids(tags, count, f"`{name}`", "tags")
         found = self._run(_log_likelihood, ids)
         return masking.fill(masking.crop(found, ops.shape(ids)[:1]), known, math.nan)
-
-    def allowed_log_likelihood(self, tags: Any, name: str) -> Tensor:
-        """`log_likelihood`, which raises for a forbidden path where anything can."""
-        found = self.log_likelihood(tags, name)
-        problem = (
-            "has a path of tags that the CRF forbids, so its loss is infinite. Correct the "
-            "tags, or leave that transition out of `forbidden`."
-        )
-        return checked_rows(found, found != -math.inf, f"`{name}`", problem)
 
     def marginals(self) -> Tensor:
         """The probability of each tag at each step, `(batch, time, tags)`."""

@@ -32,7 +32,7 @@ from keras_varlen.data._supply import Supply
 from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._wrapper import Wrapper
 from keras_varlen.losses import _functions
-from keras_varlen.losses._targets import OVERLAPS, as_loss
+from keras_varlen.losses._functions import OVERLAPS, as_loss
 from keras_varlen.metrics._masked import _RowMean
 
 _OF_ROWS = metrics.ErrorRate, metrics.SpanF1, _RowMean

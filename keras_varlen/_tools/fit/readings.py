@@ -24,7 +24,7 @@ from keras_varlen.data import _model
 from keras_varlen.data._layout import Layout
 from keras_varlen.data._weighing import Mean
 from keras_varlen.layers._wrapper import DECLARE
-from keras_varlen.losses._targets import accuracy, crossentropy
+from keras_varlen.losses._functions import accuracy, crossentropy
 
 _STEPS = "train_step", "test_step", "compute_loss", "compute_metrics"
 

@@ -72,14 +72,14 @@ def update_metrics(
         return update(y_true, y_pred, sample_weight)
     for plain, weighted, y, y_p, part in columns(parts):
         for metric in plain:  # Ours read the mask, and need only the rows.
-            valid = book.entry.get("real") if hasattr(metric, "_unmasked") else part.steps
+            valid = book.entry.get("real") if hasattr(metric, "_reads_mask") else part.steps
             _update(metric, y, y_p, valid if part.rows is None else part.rows, part)
         for metric in weighted:
             _update(metric, y, y_p, part.weights, part)
 
 
 def _update(metric: Any, y: Tensor, y_pred: Tensor, weights: Tensor | None, part: Part) -> None:
-    if hasattr(metric, "_unmasked"):
+    if hasattr(metric, "_reads_mask"):
         return metric.update_state(y, y_pred, sample_weight=weights)
     if (label := metric._ignored_by_loss) is not None:
         counts = ops.cast(ops.not_equal(y, label), "float32")

@@ -76,7 +76,7 @@ def _routed(
 def _tell(model: keras.Model, kind: str, weights: running.Weights) -> None:
     """Hooks a model that holds anything of ours. Its losses judge weights as they are traced."""
     scores = compiled.scores(model)
-    has_ours = any(hasattr(each, "_unmasked") for each in scores)
+    has_ours = any(hasattr(each, "_reads_mask") for each in scores)
     if not has_ours and not any(isinstance(each, SequenceLayer) for each in sublayers(model)):
         return
     if model.jit_compile and any(map(is_unread, sublayers(model))):

@@ -1,4 +1,4 @@
-"""The loss of connectionist temporal classification."""
+"""The losses of a whole row's labels: that of a CRF, and CTC."""
 
 import math
 from typing import Any
@@ -6,15 +6,64 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows, checked_steps
 from keras_varlen._core.values import check_choice, check_integer
 from keras_varlen._engine.labelling import ctc
+from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen._keras import has_logits
 from keras_varlen.losses import _labels
 from keras_varlen.losses._base import MaskedLoss
-from keras_varlen.losses._targets import Scores, filled_rows
+from keras_varlen.losses._targets import Scores, on_valid_steps
+
+
+@keras.saving.register_keras_serializable("keras_varlen", "CRFLoss")
+class CRF(MaskedLoss):
+    """Minus the log-probability that a `kv.layers.CRF` gives each row's tags.
+
+    The predictions must be that layer's own output, in any of its modes. The labels are
+    integer tags of shape `(batch, time)`, and may hold anything at padding. The default
+    reduction is the mean over the rows that are not empty. A row has one weight, so weights
+    for its steps must all be equal.
+
+    A tag that is out of range or a path that the layer forbids raises. Under XLA, where nothing
+    can, the loss is NaN for the first and infinite for the second.
+
+    Args:
+        reduction: As in `keras.losses.Loss`.
+        name: As in `keras.losses.Loss`.
+        dtype: As in `keras.losses.Loss`.
+
+    Examples:
+        >>> y_pred = kv.layers.CRF(2, use_kernel=False)(np.zeros((1, 4, 2)), valid_length=[3])
+        >>> round(float(keras.ops.exp(kv.losses.CRF()(np.array([[0, 1, 1, -1]]), y_pred))))
+        8
+    """
+
+    def __init__(
+        self, reduction: str | None = "sum_over_batch_size", name: str = "crf", dtype: Any = None
+    ) -> None:
+        super().__init__(name, reduction, dtype)
+
+    def _score(self, y_true: Any, y_pred: Tensor, mask: Tensor, weights: Any) -> Scores:
+        chain = Chain.attached_to(y_pred)
+        if chain is None:
+            raise ValueError(
+                f"Loss {self.name!r} needs the output of a `kv.layers.CRF` itself, which carries "
+                "the layer's scores. End the model with that layer, outside any wrapper or "
+                "`tf.function` of its own. The arrays from `predict` do not carry them."
+            )
+        if (seen := native.as_metrics_see(y_pred)) is not y_pred:
+            chain.attach_to(seen)
+        found = chain.log_likelihood(on_valid_steps(y_true, chain.mask, "y_true"), "y_true")
+        problem = (
+            "has a path of tags that the CRF forbids, so its loss is infinite. Correct the "
+            "tags, or leave that transition out of `forbidden`."
+        )
+        found = checked_rows(found, found != -math.inf, "`y_true`", problem)
+        return Scores.of_rows(-found, chain.mask, mask)
 
 
 @keras.saving.register_keras_serializable("keras_varlen", "CTCLoss")
@@ -29,7 +78,8 @@ class CTC(MaskedLoss):
     Args:
         blank: The class of the blank. A negative one counts from the end.
         padding_id: What pads the labels, besides negative ids. It may be left out if the blank
-            is 0, which then pads them, or if the labels come with lengths.
+            is 0, which then pads them, or if the labels come with lengths. Padding between two
+            tokens is an error.
         too_long: What happens if a label needs more steps than its row has: one for each token,
             and one between equal neighbours. `"raise"` raises or, under XLA where nothing can,
             gives an infinite loss and no gradient for that row. `"skip"` leaves the row out.
@@ -85,11 +135,10 @@ class CTC(MaskedLoss):
             problem = "needs", needed, "steps, but that row of the batch has", steps, advice
             lengths = checked_rows(lengths, fits | (steps == 0), "The label", *problem)
         values = ctc.loss(logits, steps, labels, masking.fill(lengths, fits), blank)
-        values, fits = (
-            masking.crop(y, (batch,)) for y in (masking.fill(values, fits, math.inf), fits)
-        )
-        counted = filled_rows(mask) & fits if self.too_long == "skip" else filled_rows(mask)
-        return Scores(masking.fill(values, known, math.nan), counted)
+        values = masking.crop(masking.fill(values, fits, math.inf), (batch,))
+        if self.too_long == "skip":
+            mask = masking.fill(mask, masking.crop(fits, (batch,)))
+        return Scores.of_rows(masking.fill(values, known, math.nan), mask)
 
     def _read_labels(
         self, y_true: Any, batch: Any, blank: int, classes: int
