@@ -92,12 +92,11 @@ def row_weights(sample_weight: Any, mask: Tensor | None, dtype: str) -> Tensor:
     With the `mask` of those steps, weights that differ within a row are an error.
     """
     given = 1 if sample_weight is None else sample_weight
-    weights = ops.cast(
-        native.to_dense(given) if native.is_ragged(given) else to_tensor(given), dtype
-    )
+    is_ragged = native.is_ragged(given)
+    weights = ops.cast(native.to_dense(given) if is_ragged else to_tensor(given), dtype)
     if len(weights.shape) < 2:
         return weights
-    if mask is None or (weights.shape[1:] == (1,) and not native.is_ragged(given)):
+    if mask is None or (tuple(weights.shape[1:]) == (1,) and not is_ragged):
         return _largest(weights)
     weights = step_weights(given, mask, dtype)
     row = _largest(weights)
