@@ -110,9 +110,9 @@ class Backend(Protocol):
     def argmax(self, x: Tensor) -> Tensor:
         """The int32 place of the last axis' maximum. Keras' own does not export to ONNX."""
 
-    def vary_seed(self, seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
-        """The seed for a step on `x` in Keras' own loop. `seed` was drawn before it."""
-        return generator
+    def seeds_in_loop(self, generator: keras.random.SeedGenerator) -> Callable[[], Any]:
+        """Called before Keras' own recurrent loop. Inside it, the result gives ever new seeds."""
+        return lambda: generator
 
     def sum_over_replicas(self, x: Tensor) -> Tensor:
         """The sum over TensorFlow's replicas. A sharded array stands for the whole batch."""

@@ -1,6 +1,7 @@
 """The JAX backend, and its call of cuDNN. `interface.py` documents them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -98,10 +99,15 @@ class Jax(Backend):
     def argmax(self, x: Tensor) -> Tensor:
         return jnp.argmax(x, -1).astype("int32")
 
-    def vary_seed(self, seed: Tensor, generator: keras.random.SeedGenerator, x: Tensor) -> Any:
-        # That loop carries no seed and no counter, so only `x` tells its steps apart.
-        bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype("float32"), "uint32")
-        return seed + jnp.sum(bits)
+    def seeds_in_loop(self, generator: keras.random.SeedGenerator) -> Callable[[], Any]:
+        # That loop carries no seed, so a ref counts its draws. One of integers breaks `jax.grad`.
+        seed, draws = generator.next(), jax.new_ref(jnp.zeros((), "float32"))
+
+        def draw() -> Tensor:
+            draws[...] += 1
+            return jax.random.fold_in(seed, lax.stop_gradient(draws[...]).astype("uint32"))
+
+        return draw
 
     def as_metrics_see(self, x: Tensor) -> Tensor:
         # Keras computes metrics outside `jax.grad`, on the value within this tracer.

@@ -1,6 +1,5 @@
 """A cell that attends over an encoder's outputs."""
 
-import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -54,6 +53,8 @@ class AttentionCell(WrapperCell):
         >>> tuple(y.shape), tuple(alignments.shape)
         ((2, 3, 4), (2, 3, 7))
     """
+
+    _arguments = "cell", "units", "score", "return_alignments"
 
     def __init__(
         self,
@@ -141,10 +142,19 @@ class AttentionCell(WrapperCell):
                 "`attend(memory, valid_length)` returns."
             )
 
-        def step(inner: Stepper, memory: Nest, x: Tensor, carried: Nest) -> tuple[Nest, Nest]:
-            (cell_state, previous), (keys, values, mask) = carried, memory
+        def carried(state: Nest) -> Nest:
+            return state[0], state[1].output
+
+        outputs, (cell_state, last) = run.for_state(carried).recur_over(
+            self._step_over, self, inputs, carried(state), *attention[1:]
+        )
+        return outputs, [cell_state, attention._replace(output=last)]
+
+    def _step_over(self, run: Stepper, keys: Tensor, values: Tensor, mask: Tensor) -> protocol.Step:
+        def step(x: Tensor, state: Nest) -> tuple[Nest, Nest]:
+            cell_state, previous = state
             joined = ops.concatenate([ops.cast(x, previous.dtype), previous], axis=-1)
-            h, cell_state = inner(self.cell, joined, cell_state)
+            h, cell_state = run(self.cell, joined, cell_state)
             query, own = ops.split(self.query_dense(h), 2, axis=-1)
             scores = self._scores(ops.expand_dims(query, 1), keys)
             alignments = ops.cast(masking.softmax(scores, mask), own.dtype)
@@ -152,31 +162,13 @@ class AttentionCell(WrapperCell):
             output = ops.tanh(own + context)
             return (output, alignments) if self.return_alignments else output, (cell_state, output)
 
-        def carried(state: Nest) -> Nest:
-            return state[0], state[1].output
-
-        outputs, (cell_state, last) = run.for_state(carried).recur_over(
-            lambda inner, *memory: functools.partial(step, inner, memory),
-            self,
-            inputs,
-            carried(state),
-            *attention[1:],
-        )
-        return outputs, [cell_state, attention._replace(output=last)]
+        return step
 
     def _scores(self, query: Tensor, keys: Tensor) -> Tensor:
         if self.score == "dot":
             return ops.sum(query * keys, axis=2) * self.units**-0.5
         vector = ops.cast(self.score_vector, keys.dtype)[:, 0]
         return ops.sum(ops.tanh(query + keys) * vector, axis=2)
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "units": self.units,
-            "score": self.score,
-            "return_alignments": self.return_alignments,
-        }
 
     def get_build_config(self) -> dict[str, Any]:
         config = super().get_build_config() or {}

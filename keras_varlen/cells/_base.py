@@ -16,6 +16,7 @@ class Cell(CompositeCell, DropoutRNNCell):
     """A cell that can step, unroll, and run inside `keras.layers.RNN`."""
 
     dropout = recurrent_dropout = 0.0
+    _arguments: tuple[str, ...] = ()  # Those of `__init__`, which it keeps as attributes
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -39,13 +40,12 @@ class Cell(CompositeCell, DropoutRNNCell):
 
     def get_dropout_mask(self, step_input: Tensor) -> None:
         """Draws the dropout masks of one sequence, ahead of a loop over its steps."""
-        layers = sublayers(self)
-        for layer in layers:
-            if isinstance(layer, Cell):
-                layer._before_keras_loop()
+        cells = [layer for layer in sublayers(self) if isinstance(layer, DropoutRNNCell)]
+        for cell in cells:
+            if isinstance(cell, Cell):
+                cell._before_keras_loop()
         rates = ("dropout", "recurrent_dropout", "output_dropout")
-        keeps_masks = [layer for layer in layers if isinstance(layer, DropoutRNNCell)]
-        if any(getattr(layer, rate, 0) for layer in keeps_masks for rate in rates):
+        if any(getattr(cell, rate, 0) for cell in cells for rate in rates):
             self(step_input, protocol.initial_state(self, ops.shape(step_input)[0]))
 
     def get_recurrent_dropout_mask(self, step_input: Tensor) -> None:
@@ -65,6 +65,10 @@ class Cell(CompositeCell, DropoutRNNCell):
         constants.expect_from_config(config, self)
         super().build_from_config(config)
 
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in self._arguments}
+        return super().get_config() | keras.saving.serialize_keras_object(own)
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Cell":
         return cls(**keras.saving.deserialize_keras_object(config))
@@ -72,6 +76,8 @@ class Cell(CompositeCell, DropoutRNNCell):
 
 class WrapperCell(Cell):
     """A cell around one other, with the same state and the same shape of output."""
+
+    _arguments: tuple[str, ...] = ("cell",)
 
     def __init__(self, cell: keras.Layer, **kwargs: Any) -> None:
         protocol.check_cell(cell)
@@ -87,9 +93,6 @@ class WrapperCell(Cell):
 
     def _output_spec(self, input_shape: Nest) -> Nest:
         return protocol.output_spec(self.cell, input_shape)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "cell": keras.saving.serialize_keras_object(self.cell)}
 
 
 def state_size(cell: keras.Layer) -> Nest:

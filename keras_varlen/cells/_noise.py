@@ -1,5 +1,6 @@
 """Cells that regularise with noise: dropout, variational dropout and zoneout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,39 +16,30 @@ from keras_varlen.cells._base import Cell, WrapperCell
 
 
 class _Draws:
-    """What a cell has drawn for the current sequence. Keras does not track this."""
+    """What a cell draws for the current sequence. Keras does not track this."""
 
-    def __init__(self) -> None:
+    def __init__(self, next_seed: Callable[[], Any]) -> None:
+        self.next_seed = next_seed
         self.masks: dict[Any, Tensor] = {}
-        self.loop_seed: Tensor | None = None
 
 
 class _NoisyCell(Cell):
     """A cell with a seed."""
 
-    def _set_seed(self, seed: int | None) -> None:
-        self.seed = seed
-        self.seed_generator = keras.random.SeedGenerator(seed)
+    def __init__(self, *args: Any, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.seed, self.seed_generator = seed, keras.random.SeedGenerator(seed)
         setattr(self, dropout_attributes()[0], None)
 
     @property
     def _draws(self) -> _Draws:
         name = dropout_attributes()[0]  # So Keras clears the draws after each sequence.
         if getattr(self, name) is None:
-            setattr(self, name, _Draws())
+            setattr(self, name, _Draws(lambda: self.seed_generator))
         return getattr(self, name)
 
     def _before_keras_loop(self) -> None:
-        self._draws.loop_seed = self.seed_generator.next()
-
-    def _step_seed(self, x: Tensor) -> Any:
-        """A seed that differs from step to step."""
-        if self._draws.loop_seed is None:
-            return self.seed_generator
-        return native.vary_seed(self._draws.loop_seed, self.seed_generator, x)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "seed": self.seed}
+        self._draws.next_seed = native.seeds_in_loop(self.seed_generator)
 
 
 def _checked_rate(name: str, rate: float) -> float:
@@ -71,10 +63,11 @@ class DropoutCell(_NoisyCell):
         >>> outputs, [[h], []] = stack.unroll(np.ones((2, 5, 3)), [5, 2], training=True)
     """
 
+    _arguments = "rate", "seed"
+
     def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(seed=seed, **kwargs)
         self.rate = _checked_rate("rate", rate)
-        self._set_seed(seed)
 
     @property
     def state_size(self) -> list[int]:
@@ -92,13 +85,10 @@ class DropoutCell(_NoisyCell):
         def drop(x: Tensor) -> Tensor:
             x = run.clear(cast_floats(x, self.compute_dtype))
             if run.training and self.rate and is_float(x.dtype):
-                return keras.random.dropout(x, self.rate, seed=self._step_seed(x))
+                return keras.random.dropout(x, self.rate, seed=self._draws.next_seed())
             return x
 
         return tree.map_structure(drop, inputs), state
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "rate": self.rate}
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -121,6 +111,8 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
         >>> outputs, [h] = cell.unroll(np.ones((2, 5, 3)), [5, 2], training=True)
     """
 
+    _arguments = "cell", "dropout", "recurrent_dropout", "output_dropout", "seed"
+
     def __init__(
         self,
         cell: keras.Layer,
@@ -131,11 +123,10 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(cell, **kwargs)
+        super().__init__(cell, seed=seed, **kwargs)
         self.dropout = _checked_rate("dropout", dropout)
         self.recurrent_dropout = _checked_rate("recurrent_dropout", recurrent_dropout)
         self.output_dropout = _checked_rate("output_dropout", output_dropout)
-        self._set_seed(seed)
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         if not run.training:
@@ -147,10 +138,8 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
 
     def _drop_state(self, cell: keras.Layer, step: Step) -> Step:
         def dropped(inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-            flat = tree.flatten(state)
-            flat[:1] = self._drop(
-                Stepper(training=True), id(cell), flat[:1], self.recurrent_dropout
-            )
+            flat, run = tree.flatten(state), Stepper(training=True)
+            flat[:1] = self._drop(run, id(cell), flat[:1], self.recurrent_dropout)
             return step(inputs, tree.pack_sequence_as(state, flat))
 
         return dropped
@@ -164,14 +153,6 @@ class VariationalDropoutCell(_NoisyCell, WrapperCell):
                     masks[key, index] = keras.random.dropout(ones, rate, seed=self.seed_generator)
                 flat[index] = x * run.each_step(masks[key, index])
         return tree.pack_sequence_as(nest, flat)
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "dropout": self.dropout,
-            "recurrent_dropout": self.recurrent_dropout,
-            "output_dropout": self.output_dropout,
-        }
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -193,6 +174,8 @@ class ZoneoutCell(_NoisyCell, WrapperCell):
         >>> outputs, [h, c] = cell.unroll(np.ones((2, 5, 3)), [5, 2], training=True)
     """
 
+    _arguments = "cell", "zoneout", "output_zoneout", "seed"
+
     def __init__(
         self,
         cell: keras.Layer,
@@ -202,10 +185,9 @@ class ZoneoutCell(_NoisyCell, WrapperCell):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(cell, **kwargs)
+        super().__init__(cell, seed=seed, **kwargs)
         self.zoneout = _checked_rate("zoneout", zoneout)
         self.output_zoneout = _checked_rate("output_zoneout", output_zoneout)
-        self._set_seed(seed)
         self._zero_outputs: Any = None
 
     @property
@@ -258,14 +240,7 @@ class ZoneoutCell(_NoisyCell, WrapperCell):
                 return x
             if not training:
                 return rate * old + (1 - rate) * x
-            draw = keras.random.uniform(ops.shape(x), dtype="float32", seed=self._step_seed(x))
+            draw = keras.random.uniform(ops.shape(x), dtype="float32", seed=self._draws.next_seed())
             return ops.where(draw < rate, old, x)
 
         return tree.map_structure(mix, previous, new)
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "zoneout": self.zoneout,
-            "output_zoneout": self.output_zoneout,
-        }

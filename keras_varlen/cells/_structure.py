@@ -30,7 +30,7 @@ class StackedCell(Cell):
         (2, (2, 5, 4))
     """
 
-    _is_chain = True
+    _arguments, _is_chain = ("cells",), True
 
     def __init__(self, cells: Iterable[keras.Layer] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -74,10 +74,6 @@ class StackedCell(Cell):
 
     def _compose(self, run: Stepper, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         return run.chain(self.cells, inputs, state)
-
-    def get_config(self) -> dict[str, Any]:
-        cells = [keras.saving.serialize_keras_object(cell) for cell in self.cells]
-        return {**super().get_config(), "cells": cells}
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -164,11 +160,8 @@ class BidirectionalCell(Cell):
         return _join(forward, backward), (forward_state, backward_state)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "forward": keras.saving.serialize_keras_object(self.forward_cell),
-            "backward": keras.saving.serialize_keras_object(self.backward_cell),
-        }
+        cells = {"forward": self.forward_cell, "backward": self.backward_cell}
+        return super().get_config() | keras.saving.serialize_keras_object(cells)
 
 
 def _join(forward: Nest, backward: Nest) -> Nest:

@@ -71,8 +71,8 @@ def test_inside_a_stock_rnn():
 
 @pytest.mark.portable
 def test_dropout_varies_by_step_and_call_inside_a_stock_rnn():
-    layer = keras.layers.RNN(StackedCell([SumCell(), DropoutCell(0.5)]), return_sequences=True)
-    first, second = (host(layer(ONES, training=True)) == 0 for _ in range(2))
+    layer = keras.layers.RNN(StackedCell([DropoutCell(0.5), SumCell()]), return_sequences=True)
+    first, second = (np.diff(host(layer(ONES, training=True)), axis=1) == 0 for _ in range(2))
     assert (first != second).any()
     assert (first[:, 1] != first[:, 2]).any()
 
