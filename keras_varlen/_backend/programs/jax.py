@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
 from keras_varlen._backend.programs import values
@@ -71,7 +70,8 @@ def _backward(equation: Any, operands: list[Value]) -> list[Value]:
 
     places = [index for index, x in enumerate(equation.invars) if not isinstance(x, Literal)]
     inputs = [equation.invars[index] for index in places]
-    alone = Jaxpr([], inputs, equation.outvars, [equation], equation.effects, _nameless())
+    nameless = jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
+    alone = Jaxpr([], inputs, equation.outvars, [equation], equation.effects, nameless)
     given = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs]
     arriving = jax.eval_shape(forward, *given)
     closed = jax.make_jaxpr(lambda x, d: jax.vjp(forward, *x)[1](d))(given, arriving)
@@ -79,19 +79,10 @@ def _backward(equation: Any, operands: list[Value]) -> list[Value]:
     return _walk(closed, known, Program([], [], []), False)
 
 
-def _nameless() -> Any:
-    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
-
-
 def _captured(x: Any) -> Value:
-    is_array = isinstance(x, jax.Array | np.ndarray | np.generic) or hasattr(x, "__array__")
-    if (
-        isinstance(x, jax.core.Tracer)
-        or not is_array
-        or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-    ):
-        return Value("captured", x.shape)
-    return values.constant(x)
+    is_array = hasattr(x, "__array__") and not isinstance(x, jax.core.Tracer)
+    is_known = is_array and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return values.constant(x) if is_known else Value("captured", x.shape)
 
 
 def _result(equation: Any, index: int, operands: list[Value]) -> Value:
@@ -112,17 +103,16 @@ def _rule(
     name: str, index: int, shape: Sizes, operands: list[Value], settings: dict[str, Any]
 ) -> Value | None:
     x, rank = operands[0] if operands else Value("", []), len(shape)
-    if name in _ELEMENTWISE:
-        return values.elementwise(name, shape, operands)
+    axis = settings.get("axis", settings.get("dimension", -1))
     match name:
+        case _ if name in _ELEMENTWISE or (name == "bitcast_convert_type" and rank == len(x.shape)):
+            return values.elementwise(name, shape, operands)
         case "select_n" if len(operands) == 3:
             return values.elementwise("where", shape, [x, operands[2], operands[1]])
         case "clamp":
             return values.clipped(shape, operands[1], x, operands[2])
         case "integer_pow":
             return values.elementwise("pow", shape, [x, values.constant(settings["y"])])
-        case "bitcast_convert_type" if rank == len(x.shape):
-            return values.elementwise(name, shape, operands)
         case "reshape" | "squeeze" if name == "squeeze" or settings["dimensions"] is None:
             return values.reshaped(shape, x)
         case "broadcast_in_dim":
@@ -132,50 +122,37 @@ def _rule(
         case "transpose":
             return values.transposed(x, settings["permutation"])
         case "iota":
-            axis = settings["dimension"]
             return values.broadcast(shape, values.counting(shape[axis]), [axis])
         case "random_bits":
             return values.noise(shape, operands)
         case "concatenate" | "stack":
-            return values.joined(
-                shape, operands, settings["axis" if name == "stack" else "dimension"]
-            )
-        case "split":
-            return values.part(shape, x, settings["axis"], sum(settings["sizes"][:index]))
-        case "unstack":
-            return values.part(shape, x, settings["axis"], index)
+            return values.joined(shape, operands, axis)
+        case "split" | "unstack":
+            start = sum(settings["sizes"][:index]) if name == "split" else index
+            return values.part(shape, x, axis, start)
         case "slice":
             strides = settings["strides"] or [1] * rank
             return values.sliced(shape, x, settings["start_indices"], strides)
         case "dynamic_slice":
             return _dynamic_slice(shape, x, operands[1:])
         case "pad" if not any(between for *_, between in settings["padding_config"]):
-            return values.padded(
-                shape, x, [n for n, *_ in settings["padding_config"]], operands[1:]
-            )
+            before = [n for n, *_ in settings["padding_config"]]
+            return values.padded(shape, x, before, operands[1:])
         case "cumsum" | "cumprod" | "cummax" | "cummin" | "cumlogsumexp":
-            return values.accumulated(name, x, settings["axis"], settings["reverse"])
-        case "rev":
-            return values.along(name, shape, operands, settings["dimensions"])
-        case "sort":
-            return values.along(name, shape, operands, [settings["dimension"]])
-        case "top_k":
-            return values.along(name, shape, operands, [settings.get("axis", -1)])
+            return values.accumulated(name, x, axis, settings["reverse"])
+        case "rev" | "sort" | "top_k":
+            return values.along(name, shape, operands, settings.get("dimensions", [axis]))
         case "fft":
             return values.along(name, shape, operands, range(-len(settings["fft_lengths"]), 0))
         case "dot_general":
             return _product(shape, operands, *settings["dimension_numbers"])
-        case "gather" if settings["dimension_numbers"].start_index_map == (0, 1):
-            is_pair = operands[1].kind == "join"
-            found = values.picked(shape, x, operands[1].operands) if is_pair else None
-            return found or _gathered(shape, operands, settings)
         case "gather":
             return _gathered(shape, operands, settings)
         case "conv_general_dilated" if set(settings["lhs_dilation"]) == {1}:
             return _convolved(shape, operands, settings)
         case "reduce_window_sum" | "reduce_window_max" if set(settings["base_dilation"]) == {1}:
-            keys = "window_dimensions", "window_dilation", "window_strides", "padding"
-            windows = _windows(range(rank), *map(settings.get, keys))
+            keys = "window_dimensions", "window_dilation", "window_strides"
+            windows = range(rank), *map(settings.get, keys), [n for n, _ in settings["padding"]]
             return values.windowed(name, shape, operands, windows)
         case _ if name.startswith(("reduce_", "arg")) and "axes" in settings:
             return values.along(name, shape, operands, settings["axes"])
@@ -197,17 +174,15 @@ def _product(shape: Sizes, operands: list[Value], summed: Any, shared: Any) -> V
         [own.index(axis) if axis in own else (side, axis) for axis in range(len(x.shape))]
         for side, (x, own) in enumerate(zip(operands, paired, strict=True))
     ]
-    free = [
-        (side, axis)
-        for side, x in enumerate(operands)
-        for axis in range(len(x.shape))
-        if axis not in (*summed[side], *shared[side])
-    ]
+    free = [label for own in labels for label in own if isinstance(label, tuple)]
     return values.labelled("matmul", shape, operands, labels, [*range(len(shared[0])), *free])
 
 
 def _gathered(shape: Sizes, operands: list[Value], settings: dict[str, Any]) -> Value:
-    axes, x = settings["dimension_numbers"], operands[0]
+    axes, (x, indices) = settings["dimension_numbers"], operands
+    is_pair = axes.start_index_map == (0, 1) and indices.kind == "join"
+    if is_pair and (found := values.picked(shape, x, indices.operands)):
+        return found
     picks = [axis for axis in range(len(shape)) if axis not in axes.offset_dims]
     pairs = zip(axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True)
     routes = {own: picks[theirs] for own, theirs in pairs}
@@ -225,13 +200,6 @@ def _convolved(shape: Sizes, operands: list[Value], settings: dict[str, Any]) ->
     if own != result or settings["batch_group_count"] != 1:
         return None
     sizes = [operands[1].shape[axis] for axis in kernel[2:]]
-    keys = "rhs_dilation", "window_strides", "padding"
-    windows = _windows(own[2:], sizes, *map(settings.get, keys))
+    leads = [n for n, _ in settings["padding"]]
+    windows = own[2:], sizes, settings["rhs_dilation"], settings["window_strides"], leads
     return values.windowed("convolution", shape, operands, windows, features=own[1])
-
-
-def _windows(*columns: Any) -> list[tuple[int, int, int, int]]:
-    return [
-        (axis, (size - 1) * gap + 1, stride, lead)
-        for axis, size, gap, stride, (lead, _) in zip(*columns, strict=True)
-    ]

@@ -26,11 +26,12 @@ _ELEMENTWISE = """
     Softsign Sqrt Square StaticRegexReplace StringLength StringLower
     StringToHashBucketFast StringToNumber Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
 """.split()  # noqa: SIM905
+_ALONG_AXES = "All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "ReverseV2", "Sum"
 # Those that take a variable or a table, and leave it as it is
 _READS = "Identity", "LookupTableFind", "LookupTableSize", "Read", "ResourceGather", "Var", "Ensure"
 
 
-class _Graph(tf.__internal__.FuncGraph):
+class _SizedGraph(tf.__internal__.FuncGraph):
     """Keeps sizes known through a `tf.function` that reuses a trace for any size."""
 
     def _create_op_internal(self, *args: Any, **kwargs: Any) -> tf.Operation:
@@ -55,28 +56,11 @@ def _called(op: tf.Operation) -> tf.Graph:
 
 
 def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
-    graph, program = _Graph("read"), Program([], [], [])
+    graph, program = _SizedGraph("read"), Program([], [], [])
     with graph.as_default():
         outputs = function()
-        backward = _backward(graph) if gradients else []
     captured = {inner.name: _captured(outer) for outer, inner in graph.captures}
-    found = _walk(graph, captured, [*outputs, *backward], program, gradients)
-    program.gradients.extend(found[len(outputs) :])
-    return program._replace(outputs=found[: len(outputs)])
-
-
-def _own_gradients(graph: tf.Graph) -> list[tf.Operation]:
-    own = (op for op in graph.get_operations() if op.type == "IdentityN")
-    return [op for op in own if "_gradient_op_type" in op.node_def.attr]
-
-
-def _backward(graph: tf.Graph) -> list[Tensor]:
-    """Adds to the graph what each `tf.custom_gradient` in it computes on the way back."""
-    found = []
-    for op in _own_gradients(graph):
-        arriving = [tf.compat.v1.placeholder(y.dtype, y.shape, "gradient") for y in op.outputs]
-        found += tf.nest.flatten(get_gradient_function(op)(op, *arriving))
-    return [tf.convert_to_tensor(each) for each in found if each is not None]
+    return program._replace(outputs=_walk(graph, captured, outputs, program, gradients))
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
@@ -93,11 +77,7 @@ def _captured(x: Tensor) -> Value:
 
 
 def _walk(
-    graph: tf.Graph,
-    found: dict[str, Value],
-    outputs: Sequence[Tensor],
-    program: Program,
-    gradients: bool,
+    graph: tf.Graph, found: dict[str, Value], outputs: Any, program: Program, gradients: bool
 ) -> list[Value]:
     def value(x: Tensor) -> Value:
         if not tf.is_symbolic_tensor(x):
@@ -114,28 +94,28 @@ def _walk(
             inner = _called(op)
             given = {x.name: operand for x, operand in zip(inner.inputs, operands, strict=True)}
             results = _walk(inner, given, inner.outputs, program, gradients)
-            for own in _own_gradients(inner) if gradients else ():
-                program.gradients.extend(_inner_backward(own, given))
         else:
             if any(x.dtype == tf.resource for x in op.inputs) and not op.type.startswith(_READS):
                 program.writes.extend(operands)
             results = [_result(op, y, operands) for y in op.outputs]
         found.update(zip((y.name for y in op.outputs), results, strict=True))
+    for op in graph.get_operations() if gradients else ():
+        if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+            program.gradients.extend(_backward(op, found, program))
     return list(map(value, outputs))
 
 
-def _inner_backward(op: tf.Operation, found: dict[str, Value]) -> list[Value]:
-    """`_backward` for a `tf.function`, whose graph is finished and is used elsewhere."""
-    graph = tf.__internal__.FuncGraph("backward")
+def _backward(op: tf.Operation, found: dict[str, Value], program: Program) -> list[Value]:
+    """What a `tf.custom_gradient` computes on the way back."""
+    graph = _SizedGraph("backward")
     with graph.as_default():
-        arriving = [tf.compat.v1.placeholder(y.dtype, y.shape, "gradient") for y in op.outputs]
+        arriving = [blank(y.shape, y.dtype) for y in op.outputs]
         results = tf.nest.flatten(get_gradient_function(op)(op, *arriving))
         results = [tf.convert_to_tensor(each) for each in results if each is not None]
-    given = {
-        inner.name: found[outer.name] if tf.is_symbolic_tensor(outer) else _captured(outer)
-        for outer, inner in graph.captures
-    }
-    return _walk(graph, given, results, Program([], [], []), False)
+    given = {d.name: values.gradient(d.shape.as_list()) for d in arriving}
+    for outer, inner in graph.captures:
+        given[inner.name] = found[outer.name] if tf.is_symbolic_tensor(outer) else _captured(outer)
+    return _walk(graph, given, results, program, False)
 
 
 def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
@@ -147,8 +127,8 @@ def _result(op: tf.Operation, y: Tensor, operands: list[Value]) -> Value:
     is_size = is_size and op.type not in ("Cumsum", "Range")  # Those make positions.
     # `tf.nn.softmax` joins ranges into the order of its axes.
     parts = [each for x in operands for each in (x.operands if _is_axes(x, op) else [x])]
-    is_known = is_size and parts and all(map(_is_constant, parts)) and not op.op_def.is_stateful
-    if is_known and (array := try_evaluate_constant(y)) is not None:
+    is_known = is_size and parts and all(_known(x, most=8) is not None for x in parts)
+    if is_known and not op.op_def.is_stateful and (array := try_evaluate_constant(y)) is not None:
         return values.constant(array)
     found = _rule(op, y.value_index, shape, operands) or values.opaque(op.type, shape, operands)
     if not any(found is x for x in operands):
@@ -161,25 +141,21 @@ def _is_axes(x: Value, op: tf.Operation) -> bool:
     return op.type == "ConcatV2" and x.kind == "range" and x.shape[0] < 6
 
 
-def _is_constant(x: Value) -> bool:
-    return math.prod(x.shape) < 9 and _array(x) is not None
-
-
-def _array(x: Value) -> Any:
-    if x.kind == "broadcast" and (inner := x.operands[0]).kind == "constant" and not inner.shape:
-        return np.broadcast_to(inner.detail, x.shape)
-    return x.detail if x.kind == "constant" else None
+def _known(x: Value, most: int) -> Any:
+    """The numbers of a constant with at most so many entries, as lists. Otherwise None."""
+    source = x.operands[0] if x.kind == "broadcast" and not x.operands[0].shape else x
+    is_known = source.kind == "constant" and math.prod(x.shape) <= most
+    return np.broadcast_to(source.detail, x.shape).tolist() if is_known else None
 
 
 def _attributes(op: tf.Operation) -> Any:
     """Its numbers, words and functions. The name of a function differs from trace to trace."""
 
     def body(function: Any) -> Any:
-        graph = op.graph._get_function(function.name).graph
-        constants = (
-            each.get_attr("value") for each in graph.get_operations() if each.type == "Const"
-        )
-        return [(each.type, _attributes(each)) for each in graph.get_operations()], list(constants)
+        inner = op.graph._get_function(function.name).graph.get_operations()
+        return [
+            (x.type, x.get_attr("value") if x.type == "Const" else _attributes(x)) for x in inner
+        ]
 
     kinds = "int", "float", "bool", "string", "list(int)", "list(float)"
     plain = [op.get_attr(each.name) for each in op.op_def.attr if each.type in kinds]
@@ -189,17 +165,17 @@ def _attributes(op: tf.Operation) -> Any:
 
 def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> Value | None:
     name, attribute, x = op.type, op.get_attr, operands[0] if operands else Value("", [])
-    if name in _ELEMENTWISE:
-        return values.elementwise(name, shape, operands)
-    if "Random" in name and not name.endswith(("Counter", "Shuffle", "Crop")):
-        seeds = 0 if not name.startswith("Stateless") else 3 if name.endswith("V2") else 1
-        return values.noise(shape, operands[1 : 1 + seeds], operands[1 + seeds :])
+    is_bias = name == "BiasAdd" and attribute("data_format") == b"NHWC"
+    is_alike = name in ("Bitcast", "Select") and all(list(y.shape) == shape for y in operands)
     match name:
+        case _ if name in _ELEMENTWISE or is_bias or is_alike:
+            return values.elementwise(name, shape, operands)
+        case _ if "Random" in name and not name.endswith(("Counter", "Shuffle", "Crop")):
+            seeds = 0 if not name.startswith("Stateless") else 3 if name.endswith("V2") else 1
+            return values.noise(shape, operands[1 : 1 + seeds], operands[1 + seeds :])
         case "Const":  # `tf.ones` and `tf.zeros` make one only while it is small.
             is_stored = not op.name.rpartition("/")[2].startswith(("ones", "zeros"))
             return values.constant(tf.make_ndarray(attribute("value")), is_stored)
-        case "Placeholder" if op.name.rpartition("/")[2].startswith("gradient"):
-            return values.gradient(shape)
         case "ClipByValue":
             return values.clipped(shape, *operands)
         case "SquaredDifference":
@@ -218,10 +194,6 @@ def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> 
             return values.tiled(shape, x)
         case "Range":
             return values.counting(shape[0], x, operands[2])
-        case "BiasAdd" if attribute("data_format") == b"NHWC":
-            return values.elementwise(name, shape, operands)
-        case "Bitcast" | "Select" if all(list(each.shape) == shape for each in operands):
-            return values.elementwise(name, shape, operands)
         case "SoftmaxCrossEntropyWithLogits" | "SparseSoftmaxCrossEntropyWithLogits" | "InTopKV2":
             letters = ("ik"[: len(each.shape)] for each in operands)
             return values.labelled(name, shape, operands, letters, "ij"[: len(shape)])
@@ -235,73 +207,47 @@ def _rule(op: tf.Operation, index: int, shape: Sizes, operands: list[Value]) -> 
             return values.softmax(name, shape, x, [-1])
         case "TopKV2" | "RFFT" | "IRFFT" | "FFT" | "IFFT":
             return values.along(name, shape, operands, [-1])
-        case "MatMul":
-            flips = attribute("transpose_a"), attribute("transpose_b")
-            return values.multiplied(shape, x, operands[1], flips)
-        case "BatchMatMulV2" | "BatchMatMulV3":
-            flips = attribute("adj_x"), attribute("adj_y")
-            return values.multiplied(shape, x, operands[1], flips)
+        case "MatMul" | "BatchMatMulV2" | "BatchMatMulV3":
+            flips = ("transpose_a", "transpose_b") if name == "MatMul" else ("adj_x", "adj_y")
+            a, b = "ki" if attribute(flips[0]) else "ik", "jk" if attribute(flips[1]) else "kj"
+            return values.einsum(f"...{a},...{b}->...ij", shape, operands)
         case "Einsum":
-            *terms, result = attribute("equation").decode().replace("->", ",").split(",")
-            labels = [_labels(t, len(each.shape)) for t, each in zip(terms, operands, strict=True)]
-            return values.labelled(name, shape, operands, labels, _labels(result, len(shape)))
+            return values.einsum(attribute("equation").decode(), shape, operands, name)
         case "OneHot":
-            axes = [a for a in range(len(shape)) if a != attribute("axis") % len(shape)]
-            classes = values.counting(shape[attribute("axis")])
-            pair = [
-                values.broadcast(shape, x, axes),
-                values.broadcast(shape, classes, [attribute("axis") % len(shape)]),
-            ]
-            return values.elementwise(
-                "where", shape, [values.elementwise("eq", shape, pair), *operands[2:]]
-            )
+            axis = attribute("axis") % len(shape)
+            labels = values.broadcast(shape, x, [a for a in range(len(shape)) if a != axis])
+            classes = values.broadcast(shape, values.counting(shape[axis]), [axis])
+            is_hot = values.elementwise("eq", shape, [labels, classes])
+            return values.elementwise("where", shape, [is_hot, *operands[2:]])
         case "Conv2D" | "Conv3D" | "DepthwiseConv2dNative" | "MaxPool" | "AvgPool":
             return _windowed(op, shape, operands)
-    known = [_array(each) if np.prod(each.shape) < 99 else None for each in operands]
-    return _with_settings(op, index, shape, operands, known)
-
-
-def _with_settings(
-    op: tf.Operation, index: int, shape: Sizes, operands: list[Value], known: list[Any]
-) -> Value | None:
-    """The operations that take axes or bounds as tensors, which must be `known` constants."""
-    name, attribute = op.type, op.get_attr
-    match name, operands, [None if each is None else each.tolist() for each in known]:
-        case "Transpose", [x, _], [_, list(order)]:
+    # The others take axes or bounds as tensors, which must be constants.
+    match name, operands, [_known(each, most=98) for each in operands]:
+        case "Transpose", _, [_, list(order)]:
             return values.transposed(x, order)
         case "ConcatV2", [*pieces, _], [*_, int(axis)]:
             return values.joined(shape, pieces, axis)
         case ("Split", [_, x], [int(axis), _]) | ("SplitV", [x, _, _], [_, _, int(axis)]):
             return values.part(shape, x, axis, sum(y.shape[axis] for y in op.outputs[:index]))
-        case "Slice", [x, _, _], [_, list(starts), _]:
+        case "Slice", _, [_, list(starts), _]:
             return values.sliced(shape, x, starts, [1] * len(shape))
-        case "StridedSlice", [x, *_], [_, list(starts), list(stops), list(strides)]:
+        case "StridedSlice", _, [_, list(starts), list(stops), list(strides)]:
             return _indexed(op, shape, x, zip(starts, stops, strides, strict=True))
-        case "Pad" | "PadV2", [x, _, *filler], [_, list(widths), *_]:
+        case "Pad" | "PadV2", [_, _, *filler], [_, list(widths), *_]:
             return values.padded(shape, x, [before for before, _ in widths], filler)
-        case "MatrixBandPart", [x, *sides], [_, int(below), int(above)]:
+        case "MatrixBandPart", [_, *sides], [_, int(below), int(above)]:
             return values.band(x, None if below < 0 else sides[0], None if above < 0 else sides[1])
-        case "MirrorPad", [x, _], [_, list(widths)]:
+        case "MirrorPad", _, [_, list(widths)]:
             return values.along(name, shape, [x], np.flatnonzero(np.any(widths, axis=1)))
-        case "Cumsum" | "Cumprod", [x, _], [_, int(axis)]:
+        case "Cumsum" | "Cumprod", _, [_, int(axis)]:
             return values.accumulated(name, x, axis, attribute("reverse"), attribute("exclusive"))
-        case "GatherV2", [x, indices, _], [_, _, int(axis)] if attribute("batch_dims") >= 0:
+        case "GatherV2", [_, indices, _], [_, _, int(axis)] if attribute("batch_dims") >= 0:
             return values.gathered(shape, x, indices, axis, attribute("batch_dims"))
-        case "Roll", [x, amount, _], [_, _, int() | list() as axes]:
+        case "Roll", [_, amount, _], [_, _, int() | list() as axes]:
             return values.along(name, shape, [x, values.opaque(name, [], [amount])], np.ravel(axes))
-        case (
-            "Sum" | "Mean" | "Max" | "Min" | "Prod" | "All" | "Any" | "ArgMax" | "ArgMin",
-            [x, _],
-            [_, int() | list() as axes],
-        ) | ("ReverseV2", [x, _], [_, list() as axes]):
+        case _, _, [_, int() | list() as axes] if name in _ALONG_AXES:
             return values.along(name, shape, [x], np.ravel(axes))
     return None
-
-
-def _labels(term: str, rank: int) -> list[Any]:
-    """The labels of an `einsum`'s term. Those of an ellipsis count from its end."""
-    before, _, after = term.partition("...")
-    return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
 def _indexed(op: tf.Operation, shape: Sizes, x: Value, bounds: Any) -> Value:
@@ -327,11 +273,9 @@ def _windowed(op: tf.Operation, shape: Sizes, operands: list[Value]) -> Value | 
     padding, pools = op.get_attr("padding"), op.type.endswith("Pool")
     if padding == b"EXPLICIT" or not op.get_attr("data_format").endswith(b"C"):
         return None
-    sizes = op.get_attr("ksize") if pools else [1, *operands[1].shape]
-    gaps = [1] * len(shape) if pools else op.get_attr("dilations")
-    windows = []
-    for axis in range(1, len(shape) - 1):
-        span = (sizes[axis] - 1) * gaps[axis] + 1
-        lead = (span - 1) // 2 if padding == b"SAME" else 0
-        windows.append((axis, span, op.get_attr("strides")[axis], lead))
+    axes = range(1, len(shape) - 1)
+    sizes = op.get_attr("ksize")[1:-1] if pools else operands[1].shape[: len(axes)]
+    dilations = [1] * len(axes) if pools else op.get_attr("dilations")[1:-1]
+    leads = np.subtract(sizes, 1) * dilations // 2 * (padding == b"SAME")
+    windows = axes, sizes, dilations, op.get_attr("strides")[1:-1], leads.tolist()
     return values.windowed(op.type, shape, operands, windows, features=len(shape) - 1)

@@ -1,8 +1,8 @@
 """The ATen operations of a call as a program. `__init__.py` documents the functions."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -32,13 +32,11 @@ _FILLERS = {"empty": 0, "zeros": 0, "zero": 0, "ones": 1, "full": None}
 # The shapes and the routes of a value hold these settings already.
 _SIZES = "size", "shape", "end", "split_size", "split_sizes", "repeats"
 
-_is_tracing = ContextVar("is_tracing", default=False)
-# A call may well refuse a size, and torch would log that as an error.
-logging.getLogger(FakeTensor.__module__).addFilter(lambda _: not _is_tracing.get())
-
 
 def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
-    token = _is_tracing.set(True)
+    # A call may well refuse a size, and torch would log that as an error.
+    logger, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
+    logger.addFilter(is_elsewhere := lambda record: record.thread != thread)
     try:
         with torch.set_grad_enabled(gradients), _Recorder() as recorder:
             outputs = function()
@@ -47,7 +45,7 @@ def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
             backward = recorder.backward(outputs)
         return Program(found, writes, list(map(recorder.value, backward)))
     finally:
-        _is_tracing.reset(token)
+        logger.removeFilter(is_elsewhere)
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
@@ -112,12 +110,8 @@ class _Recorder(TorchDispatchMode):
                 self._bases[id(y)] = self._base(args[0])
         for p in (p for p in parameters if p.alias_info and p.alias_info.is_write):
             for x in tree_leaves(given[p.name]):
-                self._write(
-                    x,
-                    found[0]
-                    if found
-                    else values.opaque(name, x.shape, list(map(self.value, tensors))),
-                )
+                unknown = values.opaque(name, x.shape, list(map(self.value, tensors)))
+                self._write(x, found[0] if found else unknown)
         return results
 
     def _base(self, x: Tensor) -> Tensor:
@@ -174,25 +168,26 @@ class _Recorder(TorchDispatchMode):
         q, k, v = (self.value(given[name]) for name in ("query", "key", "value"))
         # Several heads may share keys, so those heads are read together.
         pairs, heads = [*q.shape[:-1], k.shape[-2]], "h" if q.shape[1] == k.shape[1] else "g"
-        scores = values.labelled("matmul", pairs, [q, k], ["bhqd", f"b{heads}kd"], "bhqk")
-        terms = [scores, self.value(given.get("scale") or 1)]
-        scores = values.elementwise("mul", pairs, terms)
+        scores = values.einsum(f"bhqd,b{heads}kd->bhqk", pairs, [q, k])
+        scores = values.elementwise("mul", pairs, [scores, self.value(given.get("scale") or 1)])
         if (bias := given.get("attn_mask", given.get("attn_bias"))) is not None:
             scores = values.elementwise("add", pairs, [scores, self.value(bias)])
         if given["is_causal"]:
             scores = values.band(scores, None, values.constant(0), -np.inf)
         terms = [values.softmax("softmax", pairs, scores, [-1]), v]
-        shape = [*q.shape[:-1], v.shape[-1]]
-        return values.labelled("matmul", shape, terms, ["bhqk", f"b{heads}ke"], "bhqe")
+        return values.einsum(f"bhqk,b{heads}ke->bhqe", [*q.shape[:-1], v.shape[-1]], terms)
 
     def _rule(
         self, op: Any, name: str, index: int, shape: Sizes, given: dict[str, Any], outputs: Any
     ) -> Value | None:
         given = {key: value for key, value in given.items() if key != "alpha" or value != 1}
         first = next(iter(given.values()))
-        x, dim = self.value(first) if torch.is_tensor(first) else Value("", []), given.get("dim")
+        x = self.value(first) if torch.is_tensor(first) else Value("", [])
+        dim: Any = given.get("dim")
         numbers = [v for v in given.values() if torch.is_tensor(v) or isinstance(v, int | float)]
         operands, rank = list(map(self.value, numbers)), len(shape)
+        tensors = [self.value(each) for each in numbers if torch.is_tensor(each)]
+        filler = name.removeprefix("new_").removesuffix("_like")
         match name:
             case "copy" | "fill":
                 return values.broadcast(shape, operands[1])
@@ -210,16 +205,11 @@ class _Recorder(TorchDispatchMode):
             case _ if ("alpha" in given and name in ("add", "sub")) or given.get("rounding_mode"):
                 return values.elementwise(f"{name} with a setting", shape, operands)
             case _ if torch.Tag.pointwise in op.tags or name in _ELEMENTWISE:
-                return values.elementwise(
-                    name, shape, operands[: 1 if name == "_to_copy" else None]
-                )
+                return values.elementwise(name, shape, [x] if name == "_to_copy" else operands)
             case _ if name in _LOSSES and not given["reduction"]:
                 return values.elementwise(name, shape, operands)
             case "nll_loss_forward" | "nll_loss2d_forward" if not given["reduction"] and not index:
-                tensors = [self.value(v) for v in numbers if torch.is_tensor(v)]
-                result = "nhw"[:rank]
-                labels = [f"nc{result[1:]}", result, "c"][: len(tensors)]
-                return values.labelled(name, shape, tensors, labels, result)
+                return values.einsum("nc...,n...,c->n...", shape, tensors, name)
             case _ if name.lstrip("_") in ("softmax", "safe_softmax", "log_softmax", "logsumexp"):
                 return values.softmax(name, shape, x, tree_leaves(dim) or range(len(x.shape)))
             case _ if name.startswith("_scaled_dot_product") and not index and rank == 4:
@@ -228,11 +218,10 @@ class _Recorder(TorchDispatchMode):
                 return values.shifted(name, shape, operands, {})
             case "view_as_real":
                 return Value(name, shape, [x], [range(rank - 1)])
-            case "reflection_pad1d":
-                return values.along(name, shape, [x], [-1])
-            case _ if name.removeprefix("new_").removesuffix("_like") in _FILLERS:
-                default = _FILLERS[name.removeprefix("new_").removesuffix("_like")]
-                return values.broadcast(shape, self.value(given.get("fill_value", default)))
+            case _ if filler in _FILLERS:
+                return values.broadcast(
+                    shape, self.value(given.get("fill_value", _FILLERS[filler]))
+                )
             case "scalar_tensor":
                 return self.value(first)
             case "view" | "_unsafe_view" | "unsqueeze" | "squeeze" if "dtype" not in given:
@@ -245,42 +234,34 @@ class _Recorder(TorchDispatchMode):
                 a, b = given.get("dim0", 0) % rank, given.get("dim1", 1) % rank
                 return values.transposed(x, [{a: b, b: a}.get(i, i) for i in range(rank)])
             case "arange":
-                settings = given.get("start", 0), given.get("step", 1)
-                return values.counting(shape[0], *map(self.value, settings))
+                start, step = given.get("start", 0), given.get("step", 1)
+                return values.counting(shape[0], self.value(start), self.value(step))
             case "cat" | "stack":
-                return values.joined(shape, list(map(self.value, first)), given["dim"])
+                return values.joined(shape, list(map(self.value, first)), dim)
             case "slice" | "select":
-                start = range(x.shape[given["dim"]])[given.get("index", given.get("start")) :].start
-                return values.part(shape, x, given["dim"], start, given.get("step", 1))
+                start = range(x.shape[dim])[given.get("index", given.get("start")) :].start
+                return values.part(shape, x, dim, start, given.get("step", 1))
             case "split" | "split_with_sizes":
-                return values.part(
-                    shape, x, given["dim"], sum(y.shape[dim] for y in outputs[:index])
-                )
+                return values.part(shape, x, dim, sum(y.shape[dim] for y in outputs[:index]))
             case "unbind":
-                return values.part(shape, x, given["dim"], index)
+                return values.part(shape, x, dim, index)
             case "constant_pad_nd":
                 before = [*given["pad"][::2], *[0] * rank][:rank]
                 return values.padded(shape, x, before[::-1], [self.value(given["value"])])
             case "cumsum" | "cumprod" | "cummax" | "cummin" | "logcumsumexp":
-                return values.accumulated(name, x, given["dim"], reverse=False)
-            case "tril" | "triu":
-                return values.band(
-                    x,
-                    *(
-                        (None, operands[1])
-                        if name == "tril"
-                        else (self.value(-given["diagonal"]), None)
-                    ),
-                )
-            case "mm" | "bmm":
-                return values.multiplied(shape, x, operands[1])
-            case "mv":
-                return values.labelled(name, shape, operands, ["ik", "k"], "i")
+                return values.accumulated(name, x, dim, reverse=False)
+            case "tril":
+                return values.band(x, None, operands[1])
+            case "triu":
+                return values.band(x, self.value(-given["diagonal"]), None)
+            case "mm" | "bmm" | "mv":
+                equation = "ik,k->i" if name == "mv" else "...ik,...kj->...ij"
+                return values.einsum(equation, shape, tensors)
             case "addmm":
-                product = values.multiplied(shape, operands[1], operands[2])
-                is_plain = operands[3:] and given["beta"] == 1 and "alpha" not in given
-                terms = [x, product] if is_plain else [x, product, *operands[3:]]
-                return values.elementwise("add" if is_plain else name, shape, terms)
+                terms = [x, values.einsum("ik,kj->ij", shape, tensors[1:])]
+                is_plain = given["beta"] == 1 and "alpha" not in given
+                scales = [] if is_plain else operands[3:]
+                return values.elementwise("add" if is_plain else name, shape, terms + scales)
             case "embedding" | "index_select":
                 picks = self.value(given.get("indices", given.get("index")))
                 return values.gathered(shape, x, picks, dim or 0)
@@ -292,29 +273,22 @@ class _Recorder(TorchDispatchMode):
             case "count_nonzero":
                 flags = values.elementwise("ne", x.shape, [x, values.constant(0)])
                 return values.along("sum", shape, [flags], tree_leaves(dim) or range(len(x.shape)))
-            case "gather" | "scatter":  # A smaller index reaches only the first rows and steps.
-                tensors = [self.value(v) for v in numbers if torch.is_tensor(v)]
-                others = {tuple(np.delete(each.shape, given["dim"])) for each in tensors}
-                op = "gather" if name == "gather" else ""
-                return (
-                    values.along(name, shape, tensors, [given["dim"]], op)
-                    if len(others) == 1
-                    else None
-                )
+            case "gather" | "scatter" if (
+                len({tuple(np.delete(y.shape, dim)) for y in tensors}) == 1
+            ):
+                # A smaller index would reach only the first rows and steps.
+                return values.along(name, shape, tensors, [dim])
             case "native_layer_norm":
-                return values.along(
-                    name, shape, operands, range(-len(given["normalized_shape"]), 0)
-                )
+                axes: Any = range(-len(given["normalized_shape"]), 0)
+                return values.along(name, shape, operands, axes)
             case "convolution" if not given["transposed"]:
-                kernel = operands[1].shape[2:]
-                gaps, strides, leads = (
-                    np.resize(given[key], len(kernel)) for key in ("dilation", "stride", "padding")
+                settings = (
+                    np.resize(given[k], rank - 2) for k in ("dilation", "stride", "padding")
                 )
-                spans = np.subtract(kernel, 1) * gaps + 1
-                windows = zip(range(2, rank), spans, strides, leads, strict=True)
+                windows = range(2, rank), operands[1].shape[2:], *settings
                 return values.windowed(name, shape, operands, windows, features=1)
-            case "avg_pool2d" | "max_pool2d_with_indices":
-                return values.along(name, shape, operands, [-2, -1])
+            case "avg_pool2d" | "max_pool2d_with_indices" | "reflection_pad1d":
+                return values.along(name, shape, operands, [-1] if "1d" in name else [-2, -1])
             case _ if name in _ALONG_DIM:
                 axes = tree_leaves(given.get("dims", dim))
                 axes = range(len(x.shape)) if axes in ([], [None]) else axes

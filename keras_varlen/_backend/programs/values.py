@@ -5,8 +5,8 @@ operations.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,58 +50,56 @@ class Program(NamedTuple):
     gradients: list[Value]  # What the gradients that it defines give, from values of that kind
 
 
-def behind(results: Iterable[Value]) -> list[Value]:
+def behind(
+    results: Iterable[Any], operands: Callable[[Any], Iterable[Any]] = lambda x: x.operands
+) -> list[Any]:
     """These values and all that they are computed from, each after its operands."""
-    found: dict[Value, None] = {}
+    found: dict[Any, None] = {}
     pending = list(results)
     while pending:
-        if unknown := [x for x in pending[-1].operands if x not in found]:
+        if unknown := [x for x in operands(pending[-1]) if x not in found]:
             pending += unknown
         else:
             found[pending.pop()] = None
     return list(found)
 
 
-def _words(table: Mapping[str, str]) -> dict[str, str]:
+def _words(**table: str) -> dict[str, str]:
     return {name: word for word, names in table.items() for name in names.split()}
 
 
-# The backends' names, in lower case and without underscores
+# The backends' names, in lower case and without underscores or a leading "logical" or "bitwise"
 _OPS = _words(
-    {
-        "add": "addn addv2 addany biasadd",
-        "cast": "convertelementtype tocopy",
-        "div": "realdiv",
-        "eq": "equal",
-        "ge": "greaterequal",
-        "gt": "greater",
-        "le": "lessequal",
-        "lt": "less",
-        "max": "maximum clampmin",
-        "min": "minimum clampmax",
-        "mod": "floormod rem remainder",
-        "ne": "notequal",
-        "sigmoid": "logistic",
-        "where": "select selectv2",
-        **{word: f"logical{word} bitwise{word}" for word in ("and", "or", "not")},
-    }
+    add="addn addv2 addany biasadd",
+    cast="convertelementtype tocopy",
+    div="realdiv",
+    eq="equal",
+    ge="greaterequal",
+    gt="greater",
+    le="lessequal",
+    lt="less",
+    max="maximum clampmin",
+    min="minimum clampmax",
+    mod="floormod rem remainder",
+    ne="notequal",
+    sigmoid="logistic",
+    where="select selectv2",
 )
-_KINDS = _words({"add": "add sub", "copy": "cast neg", "product": "and mul", "quotient": "div"})
+_KINDS = _words(add="add sub", copy="cast neg", product="and mul", quotient="div")
 _REDUCTIONS = _words(
-    {
-        "total": "sum reducesum matmul einsum",
-        "product": "prod reduceprod",
-        "greatest": "max amax reducemax any reduceor",
-        "least": "min amin reducemin all reduceand",
-        "argmax": "argmax",
-        "argmin": "argmin",
-        "move": "mean rev reversev2 flip roll",
-    }
+    total="sum reducesum matmul einsum",
+    product="prod reduceprod",
+    greatest="max amax reducemax any reduceor",
+    least="min amin reducemin all reduceand",
+    argmax="argmax",
+    argmin="argmin",
+    move="mean rev reversev2 flip roll transpose",
+    gather="gather",
 )
 
 
 def _plain(name: str) -> str:
-    return name.lower().replace("_", "")
+    return name.lower().replace("_", "").removeprefix("logical").removeprefix("bitwise")
 
 
 def opaque(name: str, shape: Sizes, operands: Sequence[Value]) -> Value:
@@ -121,41 +119,44 @@ def clipped(shape: Sizes, x: Value, low: Value | None, high: Value | None) -> Va
 
 
 def labelled(
-    name: str,
-    shape: Sizes,
-    operands: Sequence[Value],
-    labels: Iterable[Iterable[Any]],
-    result: Sequence[Any],
-    kind: str = "",
-    op: str = "",
+    name: str, shape: Sizes, operands: Sequence[Value], labels: Iterable[Any], result: Sequence[Any]
 ) -> Value:
-    """As in `einsum`: an axis stays in place if the result has its label."""
+    """An axis of an operand stays in place if the result has its label."""
     named = list(map(list, labels))
     routes = [[result.index(a) if a in result else None for a in own] for own in named]
-    op = op or _REDUCTIONS.get(_plain(name), "")
-    return Value(name, shape, operands, routes, kind, op=op, labels=named)
+    return Value(name, shape, operands, routes, op=_REDUCTIONS.get(_plain(name), ""), labels=named)
 
 
-def along(
-    name: str, shape: Sizes, operands: Sequence[Value], axes: Iterable[int], op: str = ""
-) -> Value:
+def einsum(equation: str, shape: Sizes, operands: Sequence[Value], name: str = "matmul") -> Value:
+    """`labelled`, by an equation. The axes of an ellipsis count from its end."""
+
+    def labels(term: str, sizes: Sizes) -> list[Any]:
+        before, _, after = term.partition("...")
+        return [*before, *range(len(before) + len(after) - len(sizes), 0), *after]
+
+    *terms, result = equation.replace("->", ",").split(",")
+    named = map(labels, terms, (x.shape for x in operands))
+    return labelled(name, shape, operands, named, labels(result, shape))
+
+
+def along(name: str, shape: Sizes, operands: Sequence[Value], axes: Iterable[int]) -> Value:
     """Works along some axes of its first operand, which the result may lack, like a sum."""
     rank = len(operands[0].shape)
     mixed = {int(axis) % rank for axis in axes} if rank else set()
     kept = [None if a in mixed else a for a in range(rank) if len(shape) == rank or a not in mixed]
     labels = [range(rank) if len(x.shape) == rank else [-1] * len(x.shape) for x in operands]
-    kind = "sum" if (op or _REDUCTIONS.get(_plain(name))) == "total" else ""
-    return labelled(name, shape, operands, labels, kept, kind, op)
+    found = labelled(name, shape, operands, labels, kept)
+    return replace(found, kind="sum") if found.op == "total" else found
 
 
 def softmax(name: str, shape: Sizes, x: Value, axes: Iterable[int]) -> Value:
     """A softmax, its logarithm or `logsumexp`, spelt out as JAX does."""
     mixed = [axis % max(len(x.shape), 1) for axis in axes]
     kept = [1 if axis in mixed else size for axis, size in enumerate(x.shape)]
-    top = along(name, kept, [x], mixed, "greatest")
+    top = replace(along("max", kept, [x], mixed), name=name)
     centred = elementwise("sub", x.shape, [x, top])
     powers = elementwise("exp", x.shape, [centred])
-    total = along(name, kept, [powers], mixed, "total")
+    total = replace(along("sum", kept, [powers], mixed), name=name)
     if "log" not in name.lower():
         return elementwise("div", shape, [powers, total])
     total = elementwise("log", kept, [total])
@@ -201,17 +202,16 @@ def padded(shape: Sizes, x: Value, before: Iterable[int], filler: Sequence[Value
 
 
 def windowed(
-    name: str,
-    shape: Sizes,
-    operands: Sequence[Value],
-    windows: Iterable[tuple[int, int, int, int]],
-    features: int | None = None,
+    name: str, shape: Sizes, operands: Sequence[Value], windows: Any, features: int | None = None
 ) -> Value:
-    """A convolution or a pooling. A window has its axis, span, stride and leading padding."""
+    """A convolution or a pooling.
+
+    `windows` has five lists: their axes, sizes, dilations, strides and leading paddings.
+    """
     changes: dict[int, Route] = {} if features is None else {features: None}
-    for axis, span, stride, lead in windows:
-        if (span, stride, lead, shape[axis]) != (1, 1, 0, operands[0].shape[axis]):
-            changes[axis] = Shift(axis, -lead, span - 1 - lead, stride)
+    for axis, size, dilation, stride, lead in zip(*windows, strict=True):
+        if (size, stride, lead, shape[axis]) != (1, 1, 0, operands[0].shape[axis]):
+            changes[axis] = Shift(axis, -lead, (size - 1) * dilation - lead, stride)
     return shifted(name, shape, operands, changes, "convolution" * ("conv" in name.lower()))
 
 
@@ -236,7 +236,7 @@ def gathered(shape: Sizes, x: Value, indices: Value, axis: int, shared: int = 0)
     axis, own = axis % len(x.shape), list(range(len(x.shape)))
     picks = [a if a < shared else f"index {a}" for a in range(len(indices.shape))]
     result = [*own[:axis], *picks[shared:], *own[axis + 1 :]]
-    return labelled("gather", shape, [x, indices], [own, picks], result, op="gather")
+    return labelled("gather", shape, [x, indices], [own, picks], result)
 
 
 def picked(shape: Sizes, x: Value, indices: Sequence[Value]) -> Value | None:
@@ -259,20 +259,10 @@ def _plain_index(x: Value) -> Value:
     return _plain_index(x.operands[0]) if is_same else x
 
 
-def multiplied(shape: Sizes, a: Value, b: Value, flips: Sequence[bool] = (False, False)) -> Value:
-    """A product of matrices, which `flips` may transpose, with leading axes that broadcast."""
-    lead = range(len(shape) - 2)
-    labels = [
-        [*lead[len(shape) - len(x.shape) :], *(own[::-1] if flip else own)]
-        for x, own, flip in zip((a, b), ("ik", "kj"), flips, strict=True)
-    ]
-    return labelled("matmul", shape, [a, b], labels, [*lead, "i", "j"])
-
-
 def transposed(x: Value, order: Iterable[int]) -> Value:
     order = [axis % len(x.shape) for axis in order]
     shape = [x.shape[axis] for axis in order]
-    return labelled("transpose", shape, [x], [range(len(shape))], order, "copy", "move")
+    return replace(labelled("transpose", shape, [x], [range(len(shape))], order), kind="copy")
 
 
 def reshaped(shape: Sizes, x: Value) -> Value:
@@ -296,11 +286,8 @@ def constant(array: Any, is_stored: bool = True) -> Value:
     """Equal entries become a broadcast, as a backend itself makes them only above some size."""
     array = np.asarray(array)
     if array.ndim and array.size and (array == array.flat[0]).all():
-        value = broadcast(array.shape, constant(array.flat[0]))
-    else:
-        value = Value("constant", array.shape, kind="constant", detail=array)
-    value.is_stored = is_stored
-    return value
+        return replace(broadcast(array.shape, constant(array.flat[0])), is_stored=is_stored)
+    return Value("constant", array.shape, kind="constant", detail=array, is_stored=is_stored)
 
 
 def counting(size: int, *settings: Value) -> Value:
