@@ -186,7 +186,7 @@ def multiplying(tensor_class: type, hook: Hook) -> Iterator[None]:
         return lambda _, call, /, *args, **kwargs: hook(name, call, *args, **kwargs)
 
     def operator(_: type, call: Hook, a: Any, b: Any) -> Any:
-        is_hooked = type(a) is tensor_class and len(a.shape) > 2
+        is_hooked = len(a.shape) > 2 and type(a) is tensor_class
         return hook("matmul", call, a, b) if is_hooked else call(a, b)
 
     functions = getattr(backend, "ops", backend)  # Keras 3.16 has moved them.

@@ -5,7 +5,8 @@ known. `flow.py` follows the steps through two such traces. `reader.py` chooses 
 gives the verdict.
 """
 
-from keras_varlen._reading.reader import adds_up, read, read_wrapped
+# ruff: noqa: F401
+from keras_varlen._reading.reader import read, read_wrapped
 from keras_varlen._reading.reading import OutputReading, Reading
 from keras_varlen._reading.stand_ins import (
     call_new,
@@ -15,21 +16,5 @@ from keras_varlen._reading.stand_ins import (
     stand_in,
     unwatched,
 )
+from keras_varlen._reading.sums import adds_up
 from keras_varlen._reading.tracing import Call, Spec, own_mask
-
-__all__ = [
-    "Call",
-    "OutputReading",
-    "Reading",
-    "Spec",
-    "adds_up",
-    "call_new",
-    "declared",
-    "is_reading",
-    "origin",
-    "own_mask",
-    "read",
-    "read_wrapped",
-    "stand_in",
-    "unwatched",
-]

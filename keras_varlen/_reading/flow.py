@@ -2,7 +2,7 @@
 
 It proves that each valid entry of a value is that of its row alone. `marks.py` says which steps an
 entry reads. Where an operation drops an axis of steps, `facts.py` says what the padding holds by
-then, and `reductions.py` whether that changes the result:
+then, and whether that changes the result:
 
     m                          1 at valid steps, 0 in the padding
     where(m, x, -1e9)          anything, then about -1e9
@@ -17,16 +17,18 @@ import functools
 import math
 from typing import Any
 
-from keras_varlen._backend.programs.values import Value
-from keras_varlen._reading import bounds, marks, sources
+import numpy as np
+
+from keras_varlen._backend.programs.values import Value, behind
+from keras_varlen._reading import bounds, marks
 from keras_varlen._reading.bounds import Bounds
-from keras_varlen._reading.cases import MOST_AXES, Case, Count, is_valid
-from keras_varlen._reading.facts import Fact, Operation
+from keras_varlen._reading.facts import FIRST, Count, Fact, KeyedCase, Operation, is_valid
 from keras_varlen._reading.marks import AHEAD, SIZES, Mark, Mixes, Move
-from keras_varlen._reading.reductions import Reduction
-from keras_varlen._reading.sources import Padding
+from keras_varlen._reading.reading import Padding
 from keras_varlen._reading.tracing import Trace
 
+Pair = tuple[Value, Value]  # One value in the wider trace and in the narrower
+_MOST_AXES = 4  # Of steps, in one operation
 _MOST_ENTRIES = 2**22  # Of an array that a call builds on the host
 
 
@@ -61,46 +63,28 @@ class Flow:
         self._rows = wide.rows, narrow.rows
         self._widths = list(zip(wide.widths, narrow.widths, strict=True))
         self._padding, self._pools_rows, self._is_empty = padding, pools_rows, is_empty
-        self._facts: dict[tuple[Value, Value], Fact] = {}
+        self._facts: dict[Pair, Fact] = {}
         self.mixes = self.is_declared = self.is_opaque = self.reads_mask = self.looks_back = False
         self.lag, self.most_steps = 0.0, math.inf
         self.hazards: list[Value] = []
 
     def fact(self, wide: Value, narrow: Value) -> Fact:
         """What is known of a value, given as it is in the wider trace and in the narrower."""
-        pending = [(wide, narrow)]
-        while pending:
-            pair = pending[-1]
-            if pair in self._facts:
-                pending.pop()
-            elif not _alike(*pair):
-                self._facts[pair] = Fact(problem=SIZES)
-            elif unknown := [each for each in _operands(*pair) if each not in self._facts]:
-                pending += unknown
-            else:
-                try:
-                    self._facts[pair] = self._derive(*pair)
-                except Mixes as error:
-                    self._facts[pair] = Fact(problem=str(error))
+
+        def unknown(pair: Pair) -> list[Pair]:
+            return [each for each in operands(*pair) if each not in self._facts]
+
+        for pair in () if (wide, narrow) in self._facts else behind([(wide, narrow)], unknown):
+            try:
+                self._facts[pair] = self._derive(*pair)
+            except Mixes as error:
+                self._facts[pair] = Fact(problem=str(error))
         return self._facts[wide, narrow]
 
-    def is_total(self, wide: Value, narrow: Value, levels: int) -> bool:
-        """Whether a value is a sum of one term for each step of each row, at so many levels."""
-        pairs = _operands(wide, narrow) if _alike(wide, narrow) else []
-        fact = self.fact(wide, narrow)
-        if not fact.problem:
-            is_zero = wide.kind == "constant" and not wide.detail.any()
-            stepwise = len(fact.marks) > levels and not any(m.lag or m.ahead for m in fact.marks)
-            return stepwise or is_zero
-        if wide.kind in ("product", "quotient"):
-            rest = [each for each in pairs if self.fact(*each)[:2] != ((), None)]
-            is_scaled = len(rest) == 1 and (wide.kind == "product" or rest == pairs[:1])
-            return is_scaled and self.is_total(*rest[0], levels)
-        linear = wide.kind in ("sum", "add", "copy", "reshape")
-        return linear and bool(pairs) and all(self.is_total(*each, levels) for each in pairs)
-
     def _derive(self, wide: Value, narrow: Value) -> Fact:
-        facts, masks = [self._facts[each] for each in _operands(wide, narrow)], []
+        if not _alike(wide, narrow):
+            raise Mixes(SIZES)
+        facts, masks = [self._facts[each] for each in operands(wide, narrow)], []
         if wide.kind == "given":
             facts, masks = facts[: len(wide.detail.masked)], facts[len(wide.detail.masked) :]
         # A count of the width does no harm until it is used, and may yet cancel.
@@ -109,11 +93,14 @@ class Flow:
         if wide.kind == "unsized":
             raise Mixes(f"has sizes that depend on its values, in `{wide.name}`")
         is_seeded = wide.kind == "state" or any(each.is_seeded for each in facts)
-        moves = list(marks.moves(wide, narrow, [each.marks for each in facts]))
-        moves = [self._overrun(move, wide, facts) for move in moves]
+        moves = [
+            self._overrun(move, wide, facts)
+            for index, fact in enumerate(facts)
+            for move in marks.moves(wide, narrow, index, fact.marks)
+        ]
         found = self._marks(wide, narrow, facts, moves, is_seeded)
         operation = Operation(wide, facts, moves, found, self._is_empty)
-        if len(operation.kept) + len(operation.dropped) > MOST_AXES:
+        if len(operation.kept) + len(operation.dropped) > _MOST_AXES:
             raise Mixes.within(wide)
         if wide.kind == "given":
             return self._given(operation, found, masks)
@@ -121,12 +108,14 @@ class Flow:
         if count:
             fills = operation.each_case(functools.partial(operation.of_count, count))
         elif wide.kind in ("constant", "range", "gradient"):
-            fills = sources.of_source(operation)
+            fills = operation.each_case(functools.partial(_source_entry, wide))
         else:
-            reduction = Reduction(operation)
-            fills, count = _with_padding(operation, reduction.fills()), reduction.length()
-            found = self._drop(operation, reduction, narrow, found)
-        if any(each.problem for each in facts) and not (count or _ignores_width(operation, fills)):
+            fills, count = operation.fills(), operation.length()
+            found = self._drop(operation, found)
+        # A comparison with the width may cancel it, or have the same result at any width.
+        whole, difference = bounds.hull(fills.values()), operation.difference
+        ignores_width = difference and (not difference.has_width or whole.low == whole.high)
+        if any(each.problem for each in facts) and not (count or ignores_width):
             raise Mixes(SIZES)
         is_raw = wide.op in ("cast", "move") and facts[0].is_raw
         has_data = wide.kind in ("state", "random") or any(each.has_data for each in facts)
@@ -152,17 +141,13 @@ class Flow:
         # Entries that depend on their place have all earlier steps for their past.
         placed = varying if wide.kind in ("constant", "range") else []
         placed += marks.cut_axes(wide, narrow, [each.marks for each in facts])
-        found = [move.result for move in moves if move.result]
-        found = marks.merged(
-            [*found, *(new(axis, lag=math.inf, short=math.inf) for axis in placed)]
-        )
+        carried = [move.result for move in moves if move.result]
+        found = marks.merged(carried + [new(a, lag=math.inf, short=math.inf) for a in placed])
         self.looks_back |= any(m.key is None and facts[m.operand].has_data for m in moves)
         for axis in (a for a in varying if not any(mark.axis == a for mark in found)):
             if wide.kind in ("given", "gradient"):
-                is_moved = any(mark.is_moved for each in facts for mark in each.marks)
-                found.append(
-                    new(axis, is_moved=is_moved or bool(wide.detail and wide.detail.is_moved))
-                )
+                sources = [wide.detail, *(mark for each in facts for mark in each.marks)]
+                found.append(new(axis, is_moved=any(x and x.is_moved for x in sources)))
             elif wide.kind in ("broadcast", "random"):
                 found.append(new(axis, short=math.inf, is_blank=True))
             else:
@@ -173,7 +158,7 @@ class Flow:
         """A window may pass a row's end, if the padding holds what it would find there alone."""
         if not (move.overruns and move.result and value.op in ("pad", "convolution")):
             return move
-        beyond = bounds.hull(facts[1].fills.values()) if value.op == "pad" else bounds.between(0, 0)
+        beyond = facts[1].whole if value.op == "pad" else bounds.between(0, 0)
         is_same = beyond.low == beyond.high and facts[0].pads_with(beyond.low)
         if not is_same or move.mark.is_row or move.mark.is_blank or move.mark.ahead > 0:
             return move
@@ -193,43 +178,41 @@ class Flow:
                 return Count({("width", width): 1}, a.item() - width)
         raise Mixes(SIZES)
 
-    def _drop(
-        self, operation: Operation, reduction: Reduction, narrow: Value, found: list[Mark]
-    ) -> list[Mark]:
+    def _drop(self, operation: Operation, found: list[Mark]) -> list[Mark]:
         """Raises unless padding changes nothing along the dropped axes. Gives the new marks."""
-        value, gone = operation.value, [move for move in operation.moves if move.result is None]
-        of_steps = [move for move in gone if not move.mark.is_row]
-        if len(of_steps) < len(gone) and (operation.kept or not self._pools_rows):
+        value, drops = operation.value, operation.drops
+        if operation.drops_rows and (operation.kept or not self._pools_rows):
             raise Mixes.within(value)
-        if not of_steps or self._is_empty:
-            self.hazards += [value] * (bool(of_steps) and value.op == "gather")
+        if not drops or self._is_empty:
+            self.hazards += [value] * (bool(drops) and value.op == "gather")
             return found
-        if any(move.mark.ahead > 0 for move in of_steps):
+        if any(move.mark.ahead > 0 for move in drops):
             raise Mixes(AHEAD)
-        picks = reduction.picks_a_step(narrow)
-        if not picks and (query := reduction.query()):
-            self.looks_back |= any(operation.facts[move.operand].has_data for move in of_steps)
-            causal = (m._replace(lag=math.inf, ahead=max(m.ahead, 0)) for m in found)
+        picks = operation.picks_a_step()
+        if not picks and (query := operation.query()):
+            self.looks_back |= any(operation.facts[move.operand].has_data for move in drops)
             return [
-                new if new.key == query else old for old, new in zip(found, causal, strict=True)
+                mark._replace(lag=math.inf, ahead=max(mark.ahead, 0)) if mark.key == query else mark
+                for mark in found
             ]
-        if not (picks or reduction.ignores_padding()):
+        if not (picks or operation.ignores()):
             raise Mixes.within(value)
         is_placed = picks or value.op.startswith("arg")
-        self._mix(math.inf if is_placed else max(move.mark.lag for move in of_steps))
+        self._mix(math.inf if is_placed else max(move.mark.lag for move in drops))
         return found
 
     def _mix(self, lag: float) -> None:
         self.mixes, self.lag = True, max(self.lag, lag)
 
     def _given(self, operation: Operation, found: list[Mark], masks: list[Fact]) -> Fact:
+        """For an input, or the result of a stand-in."""
         value, facts, given = operation.value, operation.facts, operation.value.detail
         is_told = all(not mask.problem and mask.pads_with(0) for mask in masks)
+        reads_nan = any(fact.may_be_nan for fact in facts)
         if any(fact.problem for fact in facts):
             raise Mixes(SIZES)
         for move in (move for move in operation.moves if move.result is None):
-            reads_nan = given.is_declared and any(fact.may_be_nan for fact in facts)
-            if not given.masked[move.operand] or reads_nan:
+            if not given.masked[move.operand] or (given.is_declared and reads_nan):
                 raise Mixes.within(value)
             if not is_told:
                 raise Mixes("mixes steps, under a mask that may take padding for valid steps")
@@ -238,26 +221,48 @@ class Flow:
             self._mix(move.mark.lag)
             self.is_declared, self.is_opaque = self.is_declared or given.is_declared, True
         self.reads_mask |= given.is_mask or given.length_of is not None
-        fact = sources.of_given(operation, found, self._padding, is_told)
+
+        is_raw = given.is_raw and all(fact.is_raw for fact in facts)
+        padding = given.padding if is_told and given.is_raw == is_raw else None
+        chosen = self._padding if given.is_input else "as given"
+        is_copied = chosen == "a valid step" and "float" in value.dtype
+        if chosen != "as given":
+            padding = None if is_copied or chosen == "anything" else 0
+        count = None if given.length_of is None else Count({("length", given.length_of): 1})
+
+        def entry(places: KeyedCase) -> Bounds:
+            if is_copied or is_valid(places.values()):
+                if given.has_holes and set(places.values()) != {FIRST}:
+                    return bounds.between(0, 1)
+                if count or given.is_mask:
+                    return operation.of_count(count or Count({}, 1), places)
+                return Bounds(is_real=not (self._is_empty and operation.dropped))
+            if padding is not None:
+                return bounds.of_array(padding)._replace(is_real=False)
+            read = [operation.operand(index, places) for index in range(len(facts))]
+            is_real = bool(facts) and not operation.dropped and all(x.is_real for x in read)
+            return Bounds(may_be_nan=reads_nan, is_real=is_real)
+
+        fills, has_data = operation.each_case(entry), not facts or any(x.has_data for x in facts)
         # Nothing says where a layer that only declares its behaviour has a value.
         is_unread = given.is_unread and not operation.dropped and self._padding != "as given"
-        self.hazards += [value] * (is_unread and not all(x.is_real for x in fact.fills.values()))
-        return fact
+        self.hazards += [value] * (is_unread and not all(x.is_real for x in fills.values()))
+        return Fact(tuple(found), None, fills, count, given.is_seed, is_raw, has_data)
 
 
-def _with_padding(operation: Operation, fills: dict[Case, Bounds]) -> dict[Case, Bounds]:
-    """Where a `pad` appends what the padding holds, the padding still holds that."""
-    ends = (move.result for move in operation.moves if move.overruns and move.result)
-    if operation.value.op != "pad" or not any(mark.ahead == -math.inf for mark in ends):
-        return fills
-    filler = operation.facts[1].fills[()]._replace(is_real=False)
-    return {case: x if is_valid(case) else filler for case, x in fills.items()}
-
-
-def _ignores_width(operation: Operation, fills: dict[Case, Bounds]) -> bool:
-    """Whether a comparison with the width cancels it, or has the same result at any width."""
-    whole, difference = bounds.hull(fills.values()), operation.difference
-    return bool(difference and (not difference.has_width or whole.low == whole.high))
+def _source_entry(value: Value, places: KeyedCase) -> Bounds:
+    """What a constant, a range or a gradient holds."""
+    found, is_real = Bounds(), is_valid(places.values())
+    if value.kind == "gradient" and not is_real:
+        found = bounds.between(0, 0)
+    if value.kind == "constant":
+        array, keys = value.detail, list(places)
+        if len(keys) == 2 and keys[0][1] == keys[1][1]:  # It may be a triangle.
+            a, b = np.indices((keys[0][1],) * 2, sparse=True)
+            half = np.sign(a - b) == np.sign(places[keys[0]] - places[keys[1]])
+            array = np.moveaxis(array, (keys[0][0], keys[1][0]), (0, 1))[half]
+        found = bounds.of_array(array)
+    return found._replace(is_real=is_real)
 
 
 def _alike(wide: Value, narrow: Value) -> bool:
@@ -267,5 +272,6 @@ def _alike(wide: Value, narrow: Value) -> bool:
     return form(wide) == form(narrow)
 
 
-def _operands(wide: Value, narrow: Value) -> list[tuple[Value, Value]]:
-    return list(zip(wide.operands, narrow.operands, strict=True))
+def operands(wide: Value, narrow: Value) -> list[Pair]:
+    """Those of one operation in both traces. There are none if the traces differ there."""
+    return list(zip(wide.operands, narrow.operands, strict=True)) if _alike(wide, narrow) else []

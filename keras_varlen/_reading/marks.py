@@ -60,6 +60,7 @@ class Move(NamedTuple):
     result: Mark | None  # None if it is dropped
     key: Key | None  # None if an entry reads other steps than its own
     overruns: bool = False  # Whether an entry lies or reads beyond the last step
+    takes_first: bool = False  # Whether a slice takes only the first step, which every row has
 
 
 def varying(wide: Value, narrow: Value) -> list[int]:
@@ -71,38 +72,29 @@ def steps(marks: Sequence[Mark]) -> list[Mark]:
     return [mark for mark in marks if not (mark.is_row or mark.is_blank)]
 
 
-def moves(wide: Value, narrow: Value, marks: Sequence[Sequence[Mark]]) -> Iterator[Move]:
-    """`marks` are those of each operand."""
-    for index, own in enumerate(marks):
-        x, other = wide.operands[index], narrow.operands[index]
-        for mark in own:
-            route, other_route = wide.routes[index][mark.axis], narrow.routes[index][mark.axis]
-            if wide.kind == "reshape":
-                moved = _reshaped(mark, wide, varying(wide, narrow))
-                yield Move(index, mark, moved, moved.key)
-            elif isinstance(route, int) and x.shape[mark.axis] == wide.shape[route]:
-                yield Move(index, mark, moved := mark._replace(axis=route), moved.key)
-            elif isinstance(route, Shift) and not takes_first_step(wide, narrow, index, mark):
-                lost = [
-                    a.shape[mark.axis] - y.shape[route.axis]
-                    for a, y in ((x, wide), (other, narrow))
-                ]
-                is_even = route == other_route and route.stride == 1 and lost[0] == lost[1]
-                if not is_even or mark.size != x.shape[mark.axis]:
-                    raise Mixes.within(wide)
-                yield _shifted(index, mark, route, wide.shape[route.axis])
-            else:
-                label = wide.labels[index][mark.axis] if wide.labels else mark.axis
-                yield Move(index, mark, None, (("dropped", label), mark.size, mark.inner))
-
-
-def takes_first_step(wide: Value, narrow: Value, operand: int, mark: Mark) -> bool:
-    """Whether a slice takes only the first step, which every row has."""
-    routes = (each.routes[operand][mark.axis] for each in (wide, narrow))
-    is_first = all(route == (mark.axis, 0, 0, 1) for route in routes) and not mark.is_row
-    return (
-        is_first and wide.shape[mark.axis] == 1 and wide.operands[0].shape[mark.axis] == mark.size
-    )
+def moves(wide: Value, narrow: Value, operand: int, marks: Sequence[Mark]) -> Iterator[Move]:
+    """What an operation does with the marks of one operand."""
+    x, other = wide.operands[operand], narrow.operands[operand]
+    for mark in marks:
+        route, other_route = wide.routes[operand][mark.axis], narrow.routes[operand][mark.axis]
+        size = x.shape[mark.axis]
+        starts = route == other_route == Shift(mark.axis, 0, 0) and not mark.is_row
+        takes_first = starts and wide.shape[mark.axis] == 1 and size == mark.size
+        if wide.kind == "reshape":
+            moved = _reshaped(mark, wide, varying(wide, narrow))
+            yield Move(operand, mark, moved, moved.key)
+        elif isinstance(route, int) and size == wide.shape[route]:
+            yield Move(operand, mark, moved := mark._replace(axis=route), moved.key)
+        elif isinstance(route, Shift) and not takes_first:
+            growth = wide.shape[route.axis] - narrow.shape[route.axis]
+            is_even = route == other_route and growth == size - other.shape[mark.axis]
+            if not is_even or route.stride != 1 or mark.size != size:
+                raise Mixes.within(wide)
+            yield _shifted(operand, mark, route, wide.shape[route.axis])
+        else:
+            label = wide.labels[operand][mark.axis] if wide.labels else mark.axis
+            key = ("dropped", label), mark.size, mark.inner
+            yield Move(operand, mark, None, key, takes_first=takes_first)
 
 
 def cut_axes(wide: Value, narrow: Value, marks: Sequence[Sequence[Mark]]) -> Iterator[int]:

@@ -11,8 +11,10 @@ from keras import ops
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import pure
 from keras_varlen._reading.marks import Mark
-from keras_varlen._reading.sources import Padding
 from keras_varlen._reading.tracing import Spec
+
+Padding = Literal["as given", "anything", "zeros", "a valid step"]
+"""What the padding of the inputs holds."""
 
 Place = int | Literal["front", "own", "elsewhere"] | None
 """Where an output's steps are. A number is that axis of time of the inputs. Steps of its own are
@@ -42,7 +44,7 @@ Layout = tuple[LayoutPart, ...]
 The parts go by their axes, and on one axis from the outermost in."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
     """What a call does. Unless there is a `problem`, right padding cannot change its results."""
 
@@ -51,12 +53,8 @@ class Reading:
     path: tuple[Any, ...] = ()  # The operation with the problem, after those that it is inside
     lag: float = 0  # How many earlier steps a step reads. Infinite if it may know its place.
     looks_back: bool = False  # Whether it reads the data of those steps, and not only its place
-    mixes: bool = (
-        False  # Whether it mixes steps, beyond reading earlier ones, and keeps padding out
-    )
-    is_declared: bool = (
-        False  # Whether that rests on what Keras or `time_behaviour` says of a layer
-    )
+    mixes: bool = False  # Whether it mixes steps beyond reading earlier ones, without the padding
+    is_declared: bool = False  # Whether that rests on what Keras or `time_behaviour` says
     takes_mask: bool = False
     is_fixed: bool = False  # Whether it takes only the widths of `specs`
     outputs: list[OutputReading] = field(default_factory=list)  # Empty if it cannot be traced
@@ -65,7 +63,7 @@ class Reading:
     padding: Padding = "as given"  # What the padding must hold, for values and for gradients
     lends_rows: bool = False  # Whether an empty row must be replaced by one with steps
     # By the `id` of each layer that has statistics or a penalty. With None, its own mask serves.
-    layouts: Mapping[int, Layout | None] = field(default_factory=dict)
+    layouts: dict[int, Layout | None] = field(default_factory=dict)
 
     @property
     def filler(self) -> str | None:

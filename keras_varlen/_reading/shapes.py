@@ -108,7 +108,7 @@ def _traced(call: Call) -> Iterator[SizedOutputs]:
             return
         found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
         if isinstance(found, Trace):
-            yield SizedOutputs(found.rows, found.widths, tracing.specs_of(found), found.structure)
+            yield SizedOutputs(found.rows, found.widths, found.specs, found.structure)
             is_cheap = not _stores_pairs(found)
             if not is_cheap and width == _WIDTHS[-2]:
                 return

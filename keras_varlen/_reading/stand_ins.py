@@ -29,7 +29,6 @@ from keras_varlen._keras import (
     with_logits,
 )
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.sources import Given
 
 BEHAVIOURS = ("stepwise", "causal", "window", "reduction", "global")
 ATTENTION = (
@@ -42,6 +41,23 @@ _EVEN = "_varlen_pads_with_mean"
 _QUANTISED = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
 
 
+class Given(NamedTuple):
+    """The `detail` of a value of kind `"given"`: an input, or the result of a stand-in."""
+
+    masked: tuple[bool, ...] = ()  # The operands whose masks the layer honours. Those masks follow.
+    is_declared: bool = False  # Whether it is not our layer that does so
+    padding: float | None = None  # What the padding holds, if that is known
+    is_moved: bool = False
+    is_mask: bool = False
+    has_holes: bool = False  # Whether that mask may be false at valid steps after the first
+    length_of: int | None = None  # The width of the steps that it counts, if it holds lengths
+    is_seed: bool = False
+    is_raw: bool = False
+    is_input: bool = False  # Whether a wrapper chooses what its padding holds
+    is_unread: bool = False  # Whether it is a user's layer, which may be singular at zero
+    steps: tuple[int, ...] = ()  # An input's axes of time
+
+
 class Definition(NamedTuple):
     """What a blank tensor stands for. The fields are those of a `Value`."""
 
@@ -51,7 +67,7 @@ class Definition(NamedTuple):
     given: Given
 
 
-_current: ContextVar["StandIns | None"] = ContextVar("stand_ins", default=None)
+current: ContextVar["StandIns | None"] = ContextVar("stand_ins", default=None)
 
 
 def origin(operation: Any) -> str:
@@ -73,40 +89,31 @@ def declared(operation: Any) -> str | None:
 
 def is_reading() -> bool:
     """Whether the caller runs inside one of the reader's traces."""
-    return _current.get() is not None
+    return current.get() is not None
 
 
 def stand_in(
-    like: Nest,
-    operands: Nest,
-    is_told: bool = True,
-    is_causal: bool = False,
-    is_zeroed: bool = False,
+    like: Nest, inputs: Nest, is_told: bool = True, is_causal: bool = False, is_zeroed: bool = False
 ) -> Nest:
     """What one of our functions gives while `is_reading`: blanks with the shapes of `like`.
 
     Args:
         like: Tensors or symbols.
-        operands: The function's arguments.
+        inputs: The function's arguments.
         is_told: Whether it has lengths or a mask, and so keeps padding out of its results.
         is_causal: Whether, without those, a step of its results reads no later step.
         is_zeroed: Whether its results are zero at padding.
     """
-    stand_ins, tensors = _current.get(), _tensors(operands)
+    stand_ins, tensors = current.get(), _tensors(inputs)
     assert stand_ins is not None
 
     def result(y: Tensor) -> Tensor:
         shape, behaviour = list(y.shape), "causal" if is_causal else "global"
         routes = [_routes(None, behaviour, x.shape, shape, False, is_told) for x in tensors]
         is_mask = dtype_of(y) == "bool" and all(len(x.shape) < 2 for x in tensors)
-        given = Given(
-            (is_told,) * len(tensors),
-            padding=0 if is_zeroed else None,
-            is_mask=is_mask and is_zeroed,
-        )
-        blank = tracer.blank(shape, dtype_of(y))
-        stand_ins.definitions.append(Definition(blank, tensors, routes, given))
-        return blank
+        masked, padding = (is_told,) * len(tensors), 0 if is_zeroed else None
+        given = Given(masked, padding=padding, is_mask=is_mask and is_zeroed)
+        return stand_ins.blank(shape, dtype_of(y), given, tensors, routes)
 
     stand_ins.hands_masks |= is_told
     return tree.map_structure(result, like)
@@ -114,10 +121,8 @@ def stand_in(
 
 def call_new(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nest:
     """Calls a layer of ours that no model holds, and which a trace would thus not know."""
-    stand_ins = _current.get()
-    if stand_ins is None:
-        return layer(*args, **kwargs)
-    return stand_ins(layer, layer.call, args, kwargs)
+    stand_ins = current.get()
+    return stand_ins(layer, layer.call, *args, **kwargs) if stand_ins else layer(*args, **kwargs)
 
 
 class StandIns:
@@ -129,22 +134,19 @@ class StandIns:
         self.hands_masks = False  # Whether any layer has taken a mask
         self.is_thin = False  # Whether a layer has left fewer than two steps
 
-    def blank(self, shape: Any, dtype: str, given: Given) -> Tensor:
+    def blank(
+        self, shape: Any, dtype: str, given: Given, operands: Any = (), routes: Any = ()
+    ) -> Tensor:
         tensor = (tracer.seed if given.is_seed else tracer.blank)(shape, dtype)
-        self.definitions.append(Definition(tensor, [], [], given))
+        self.definitions.append(Definition(tensor, list(operands), routes, given))
         return tensor
 
-    def __call__(self, operation: Any, call: Callable[..., Nest], args: Any, kwargs: Any) -> Nest:
+    def __call__(self, operation: Any, call: hooks.Hook, /, *args: Any, **kwargs: Any) -> Nest:
         if not isinstance(operation, keras.Layer):
             return call(*args, **kwargs)
         named = by_name(call, args, kwargs)
-        is_told = any(_tensors(v) for k, v in named.items() if k.endswith(("mask", "length")))
-        is_masked = any(
-            _tensors(v)
-            for k, v in named.items()
-            if k.endswith(("mask", "length")) and k != "attention_mask"
-        )
-        is_masked = is_masked or any(get_mask(x) is not None for x in _tensors(named))
+        is_told = bool(_ending(named, "mask", "length"))
+        is_masked = bool(_step_masks(named) or _ending(named, "length"))
         if origin(operation) != "user" and isinstance(operation, keras.layers.TimeDistributed):
             self.hands_masks |= is_masked
             return self._folded(operation, _tensors(named)[0], named.get("mask"))
@@ -180,53 +182,42 @@ class StandIns:
         attached = [get_mask(x) for x in _tensors(named)]
         operands = [x for x in _tensors(named) if not any(x is mask for mask in attached)]
         masked, is_ours = _honoured(layer, named, operands), origin(layer) == "keras_varlen"
-        told = _tensors(
-            [x for name, x in named.items() if name.endswith("mask") and name != "attention_mask"]
-        )
-        masks = _tensors([told, attached]) if behaviour != "stepwise" or is_ours else []
+        is_stepwise, first = behaviour == "stepwise", operands[0].shape
         # Lengths override a mask, and the mask of a softmax may mean other entries.
-        is_overridden = any(_tensors(x) for name, x in named.items() if name.endswith("length"))
-        masks = [] if is_overridden or isinstance(layer, keras.layers.Softmax) else masks
-        is_lookup = getattr(layer, "mask_token", None) is not None and behaviour == "stepwise"
+        is_overridden = _ending(named, "length") or isinstance(layer, keras.layers.Softmax)
+        masks = [] if is_overridden or (is_stepwise and not is_ours) else _step_masks(named)
+        is_lookup = is_stepwise and getattr(layer, "mask_token", None) is not None
         # For its shapes, Keras runs a user's code, which may build an array for each pair of steps.
         large = [n for n in self._widths if n > 2048 and any(map(_is_code, sublayers(layer)))]
         modest = {n: 1009 + 2 * index for index, n in enumerate(large)}
-        symbols, true = (
-            _symbolic_call(layer, args, kwargs, modest),
-            {m: n for n, m in modest.items()},
-        )
+        symbols = _symbolic_call(layer, args, kwargs, modest)
+        free = first[1] if is_stepwise and len(first) > 1 else self._widths[0]
+        true = {None: free} | {small: n for n, small in modest.items()}
         makes_mask = any(get_mask(y) is not None for y in tree.flatten(symbols))
         if is_ours and makes_mask and len(operands) == 1 and not hasattr(layer, "_always_masks"):
             masked = (True,)  # It finds the padding itself.
 
         def result(symbol: keras.KerasTensor, is_mask: bool = False) -> Tensor:
-            free = (
-                operands[0].shape[1]
-                if behaviour == "stepwise" and len(operands[0].shape) > 1
-                else self._widths[0]
-            )
-            shape = [free if n is None else true.get(n, n) for n in symbol.shape]
-            shape[0] = operands[0].shape[0] if symbol.shape[0] is None else shape[0]
+            shape = [true.get(n, n) for n in symbol.shape]
+            shape[0] = first[0] if symbol.shape[0] is None else shape[0]
             has_mask = is_mask or (is_ours and get_mask(symbol) is not None)
-            keeps_width = shape[1:2] == list(operands[0].shape[1:2])
             self.is_thin |= has_mask and shape[1:2] in ([0], [1])
             given = Given(
                 masked,
                 is_declared=not is_ours,
                 padding=0 if is_mask or is_lookup else _padding(layer) if has_mask else None,
-                is_moved=not keeps_width or getattr(layer, "go_backwards", False),
+                is_moved=shape[1:2] != list(first[1:2]) or getattr(layer, "go_backwards", False),
                 is_mask=is_mask,
                 has_holes=is_mask and getattr(layer, "makes_holes", False),
                 is_raw=is_lookup,
                 is_unread=origin(layer) == "user",
             )
-            y = tracer.blank(shape, symbol.dtype)
             routes = [
                 _routes(layer, behaviour, x.shape, shape, index == 0, masked[index])
                 for index, x in enumerate(operands)
             ]
             routes += ([None] * len(each.shape) for each in masks)
-            self.definitions.append(Definition(y, [*operands, *masks], routes, given))
+            y = self.blank(shape, symbol.dtype, given, [*operands, *masks], routes)
             set_tensor_attr(y, _EVEN, getattr(layer, "evens", False) or None)
             if has_mask and not is_mask:
                 own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
@@ -265,6 +256,17 @@ def _tensors(nest: Nest) -> list[Tensor]:
     """The distinct tensors, in the order of the arguments."""
     flat = tree.flatten(list(nest.values()) if isinstance(nest, dict) else nest)
     return list({id(x): x for x in flat if ops.is_tensor(x)}.values())
+
+
+def _ending(named: dict[str, Any], *ends: str) -> list[Tensor]:
+    """The tensors in the arguments whose names end so."""
+    return _tensors([x for name, x in named.items() if name.endswith(ends)])
+
+
+def _step_masks(named: dict[str, Any]) -> list[Tensor]:
+    """The masks of steps that a call is given, as arguments or on its tensors."""
+    told = _ending(named | {"attention_mask": None}, "mask")
+    return _tensors([told, list(map(get_mask, _tensors(named)))])
 
 
 def _known_behaviour(layer: keras.Layer, named: dict[str, Any], is_masked: bool) -> str | None:
@@ -307,10 +309,9 @@ def _honoured(
         return (is_told,) * len(operands)
     if origin(layer) == "keras_varlen":
         is_told = is_told or bool(getattr(layer, "_ragged", False))
-        masks = _tensors([value for name, value in named.items() if name.endswith("mask")])
+        masks, lengths = _ending(named, "mask"), _ending(named, "length")
         # A sequence on another axis of time needs a mask or lengths of its own.
         widths = [tuple(x.shape[1:2]) for x in (operands[0], *masks)]
-        lengths = _tensors([value for name, value in named.items() if name.endswith("length")])
         covers_all = len(lengths) > 1 or named.get("memory_length") is not None
         return tuple(
             get_mask(operands[0] if x is named.get("resets") else x) is not None
@@ -337,9 +338,7 @@ def _routes(
     return [*routes[:1], time, *[None] * len(routes)][: len(routes)]
 
 
-def _symbolic_call(
-    layer: keras.Layer, args: Any, kwargs: dict[str, Any], sizes: dict[int, int]
-) -> Nest:
+def _symbolic_call(layer: keras.Layer, args: Any, kwargs: Any, sizes: dict[int, int]) -> Nest:
     symbols: dict[int, keras.KerasTensor] = {}
 
     def symbol(x: Any) -> Any:
@@ -358,14 +357,5 @@ def _symbolic_call(
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Within this, nothing stands in for a call, as when Keras works out its shapes."""
-    with reading_with(None), hooks.watching([]):
+    with hooks.setting(current, None), hooks.watching([]):
         yield
-
-
-@contextlib.contextmanager
-def reading_with(stand_ins: StandIns | None) -> Iterator[None]:
-    token = _current.set(stand_ins)
-    try:
-        yield
-    finally:
-        _current.reset(token)

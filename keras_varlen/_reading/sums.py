@@ -1,12 +1,16 @@
-"""Reads what a loss that a layer adds is a mean over, so that its batches can be weighed."""
+"""Reads whether a loss or a penalty is a sum or a mean, and over what."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from keras_varlen._backend.programs.values import Value
-from keras_varlen._reading.tracing import Call, Trace, trace
+from keras_varlen._backend.programs.values import Value, behind
+from keras_varlen._backend.types import Tensor
+from keras_varlen._core import pure
+from keras_varlen._reading.flow import Flow, operands
+from keras_varlen._reading.tracing import Call, Spec, Trace, trace
 
 Over = int | Literal["rows", "nothing", "unknown"]
 """A number is the axis of time whose valid steps it divides by. A sum is over `"nothing"`. It is
@@ -17,13 +21,36 @@ _WIDTHS = 12, 64, 1024, 20_480  # The first that leaves steps after all strides 
 _LINEAR = "add", "copy", "product", "quotient", "reshape", "sum"
 
 
+def adds_up(function: Callable[[Tensor], Tensor], spec: Spec) -> bool:
+    """Whether a function of a batch is the sum of its values on each step of each row."""
+    call = Call(lambda x, _: function(x[0]), [spec._replace(mask_rank=0, is_zeroed=False)])
+    sizes = (131, [1009, 67]), (2, [3, 4])
+    a, b = pure.outside_traces(lambda: [trace(call, *size, False) for size in sizes])
+    if not (isinstance(a, Trace) and isinstance(b, Trace)):
+        return False
+    flow = Flow(a, b)
+
+    def is_total(wide: Value, narrow: Value) -> bool:
+        fact, pairs = flow.fact(wide, narrow), operands(wide, narrow)
+        if not fact.problem:
+            is_zero = wide.kind == "constant" and not wide.detail.any()
+            has_all = len(fact.marks) > len(spec.axes)
+            return is_zero or (has_all and not any(m.lag or m.ahead for m in fact.marks))
+        if wide.kind in ("product", "quotient"):
+            rest = [each for each in pairs if flow.fact(*each)[:2] != ((), None)]
+            is_scaled = len(rest) == 1 and (wide.kind == "product" or rest == pairs[:1])
+            return is_scaled and is_total(*rest[0])
+        return wide.kind in _LINEAR and bool(pairs) and all(is_total(*each) for each in pairs)
+
+    return is_total(a.outputs[0], b.outputs[0])
+
+
 def added_losses(call: Call, training: bool) -> list[tuple[Any, Over]]:
     """Each loss that a call adds, as the operation that adds it and what it is over.
 
     It is empty for a call that cannot be traced.
     """
-    own = {time: spec.shape[axis] for spec in call.specs for axis, time in spec.time_axes.items()}
-    fixed = [own.get(time) or width for time, width in enumerate(call.widths(_WIDTHS[0]))]
+    fixed = [call.own_widths.get(time) or n for time, n in enumerate(call.widths(_WIDTHS[0]))]
     for widths in (fixed, *map(call.widths, filter(call.may_need, _WIDTHS[1:]))):
         if isinstance(wide := trace(call, 5, widths, training), Trace) and not wide.is_thin:
             narrow = trace(call, 3, widths, training) if wide.added else None
@@ -34,17 +61,13 @@ def added_losses(call: Call, training: bool) -> list[tuple[Any, Over]]:
 def _masks(value: Value, widths: list[int]) -> set[Over]:
     """The axes of the masks that a value is computed from, if it is from nothing else."""
     found: set[Over] = set()
-    pending, seen = [value], {value}
-    for each in pending:
+    for each in behind([value], lambda x: () if x.kind == "given" else x.operands):
         if each.kind == "given" and (each.detail.is_mask or each.detail.length_of):
             sizes = each.shape[-1:] if len(each.shape) > 1 else widths
             is_known = len(sizes) == 1 and sizes[0] in widths
             found.add(widths.index(sizes[0]) if is_known else "unknown")
         elif each.kind in ("given", "random", "state"):
             return set()
-        else:
-            pending += set(each.operands) - seen
-            seen.update(each.operands)
     return found
 
 

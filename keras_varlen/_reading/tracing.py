@@ -12,7 +12,7 @@ from keras import ops, tree
 
 from keras_varlen._backend import target
 from keras_varlen._backend.programs import tracer
-from keras_varlen._backend.programs.values import Value
+from keras_varlen._backend.programs.values import Value, behind
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import pure
 from keras_varlen._core.values import dtype_of, sizes_agree
@@ -26,8 +26,7 @@ from keras_varlen._keras import (
     set_mask,
 )
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.sources import Given
-from keras_varlen._reading.stand_ins import StandIns, reading_with
+from keras_varlen._reading.stand_ins import Given, StandIns, current
 
 _UNKNOWN_SIZE, _MODEST_WIDTH = 16, 1024
 OWN_STATE = "a variable of the backend's own"
@@ -81,8 +80,7 @@ class Call:
     specs: Sequence[Spec]
     owners: Sequence[Any] = ()
     held: Sequence[keras.Variable] = ()  # The variables that it uses besides the owners'
-    # It may replace any inner call, as in `hooks.watching`.
-    watcher: hooks.Hook = lambda _, call, /, *args, **kwargs: call(*args, **kwargs)
+    watcher: hooks.Hook = hooks.unhooked  # It may replace any inner call.
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -92,6 +90,11 @@ class Call:
     @property
     def operations(self) -> list[Any]:
         return [each for owner in self.owners for each in operations_in(owner)]
+
+    @property
+    def own_widths(self) -> dict[int, int | None]:
+        """The width that the specs give each axis of time."""
+        return {time: x.shape[axis] for x in self.specs for axis, time in x.time_axes.items()}
 
     def may_need(self, width: int) -> bool:
         """Whether to try such a width after narrower ones have failed.
@@ -108,26 +111,26 @@ class Call:
 
     def widths(self, width: int) -> list[int]:
         """A width of its own for each axis of time, from `width` up."""
-        times = [time for spec in self.specs for time in spec.time_axes.values()]
-        times += [spec.length_of or 0 for spec in self.specs]
+        times = [*self.own_widths, *(spec.length_of or 0 for spec in self.specs)]
         return [width + time * (width // 4 * 2 + 2) for time in range(1 + max(times, default=0))]
 
 
 class Trace(NamedTuple):
     rows: int
     widths: list[int]
-    structure: Nest  # Of the outputs, each of which is a `Spec` here
+    specs: list[Spec]  # Of the outputs
+    structure: Nest  # Their nesting
+    effects: pure.Effects
     outputs: list[Value]
     losses: list[Value]  # Without activity penalties
-    calls: list[tuple[tuple[Any, ...], list[Value]]]  # Each operation, inside others, as it ends
-    effects: pure.Effects
-    hands_masks: bool
-    is_thin: bool
     added: list[tuple[Any, Value]]  # All losses, each with the operation that adds it
+    calls: list[tuple[tuple[Any, ...], list[Value]]]  # Each operation, inside others, as it ends
+    masked: set[int]  # The places in `calls` of those that take or give a tensor with a mask
     writes: list[Value]  # What it puts into variables
     kept: dict[Any, Value]  # What its layers put into attributes that they had before
     gradients: list[Value]  # What the gradients that it defines give
-    masked: set[int]  # The places in `calls` of those that take or give a tensor with a mask
+    hands_masks: bool
+    is_thin: bool
 
 
 class Untraceable(NamedTuple):
@@ -135,13 +138,6 @@ class Untraceable(NamedTuple):
 
     error: Exception
     path: tuple[Any, ...]  # The operation that raised, after those that it is inside
-
-
-class _Boxed:
-    """Keeps `tree` from looking into an output's `Spec`."""
-
-    def __init__(self, y: Tensor) -> None:
-        self.spec = Spec.of(y, own_mask(y))._replace(has_logits=has_logits(y))
 
 
 def trace(
@@ -158,7 +154,7 @@ def trace(
     def watched(operation: Any, own: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
         adders.extend(running[-1:] * (len(pending_losses()) - len(adders)))
         running.append(operation)
-        usual = functools.wraps(own)(lambda *a, **k: stand_ins(operation, own, a, k))
+        usual = hooks.in_place_of(own, stand_ins, operation)
         outputs = call.watcher(operation, usual, *args, **kwargs)
         tensors = [y for y in tree.flatten(outputs) if ops.is_tensor(y)]
         if any(get_mask(x) is not None for x in (*tree.flatten(args)[:1], *tensors)):
@@ -171,17 +167,15 @@ def trace(
         return outputs
 
     def argument(spec: Spec) -> Tensor:
-        shape, is_data = spec.sized(rows, widths), not spec.is_mask and spec.length_of is None
+        shape, is_raw = spec.sized(rows, widths), spec.sentinel is not None
         # A string is a blank like any other, so any number may stand for one.
         padding = float(spec.sentinel) if isinstance(spec.sentinel, numbers.Real) else 0
         given = Given(
-            padding=padding
-            if spec.is_zeroed or spec.is_mask or spec.sentinel is not None
-            else None,
+            padding=padding if spec.is_zeroed or spec.is_mask or is_raw else None,
             is_mask=spec.is_mask,
             length_of=None if spec.length_of is None else widths[spec.length_of],
-            is_raw=spec.sentinel is not None,
-            is_input=is_data,
+            is_raw=is_raw,
+            is_input=not spec.is_mask and spec.length_of is None,
             steps=tuple(spec.time_axes),
         )
         x = stand_ins.blank(shape, spec.dtype, given)
@@ -191,72 +185,56 @@ def trace(
         return x
 
     def run() -> list[Tensor]:
-        variables, tensors = call.variables, list(map(argument, call.specs))
-        state = [
-            stand_ins.blank(v.shape, v.dtype, Given(is_seed=pure.is_seed(v))) for v in variables
-        ]
-        with (
-            unchanged(call.owners) as kept,
-            own_call(training),
-            hooks.watching(call.operations, watched),
-        ):
-            outputs, effects = pure.call(
-                lambda: call.function(tensors, training), variables, state, 0
-            )
-        outputs = tree.map_structure(ops.convert_to_tensor, outputs)
-        found["structure"] = tree.map_structure(_Boxed, outputs)
-        found["effects"] = effects._replace(losses=[None] * len(effects.losses), written=())
+        function = functools.partial(call.function, list(map(argument, call.specs)), training)
+        state = [stand_ins.blank(v.shape, v.dtype, Given(is_seed=pure.is_seed(v))) for v in held]
+        watching = hooks.watching(call.operations, watched)
+        with unchanged(call.owners) as kept, own_call(training), watching:
+            nest, effects = pure.call(function, held, state, 0)
+        outputs = list(map(ops.convert_to_tensor, tree.flatten(nest)))
         losses = list(map(ops.convert_to_tensor, effects.losses))
+        specs = [Spec.of(y, own_mask(y))._replace(has_logits=has_logits(y)) for y in outputs]
+        found["results"] = specs, tree.map_structure(lambda _: 0, nest), effects
         blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
         left = list(effects.written), {str(k): x for k, x in kept.items() if ops.is_tensor(x)}
-        found["tensors"] = tree.flatten(outputs), losses, [each for _, each in ended], blanks, left
+        found["tensors"] = outputs, losses, [each for _, each in ended], blanks, *left
         return tree.flatten(found["tensors"])
 
-    count = len(call.variables)
+    held = call.variables
     try:  # Weights that a layer makes now get their values as this scope ends, outside the trace.
         with (
             keras.StatelessScope(),
             hooks.quiet_about_masks(),
             target.running_on("loop"),
-            reading_with(stand_ins),
+            hooks.setting(current, stand_ins),
         ):
             program = tracer.trace(run, gradients)
     except Exception as error:  # A user's code may raise anything.
         return Untraceable(error, tuple(running))
-    if len(call.variables) > count:
+    if len(call.variables) > len(held):
         return trace(call, rows, widths, training, gradients)
-    flat, effects = iter(program.outputs), found["effects"]
-    if program.writes:
-        effects = effects._replace(updated=[*effects.updated, OWN_STATE])
-    outputs, losses, results, blanks, state = tree.map_structure(
-        lambda _: next(flat), found["tensors"]
-    )
-    for (value, *operands), definition in zip(blanks, stand_ins.definitions, strict=True):
-        value.name, value.kind, value.detail = "given", "given", definition.given
-        value.op, value.settings, value.labels, value.is_stored = "", None, (), False
-        value.dtype = dtype_of(definition.tensor)
-        value.operands, value.routes = operands, definition.routes
-    calls = [(path, values) for (path, _), values in zip(ended, results, strict=True)]
+    specs, structure, effects = found["results"]
+    values = tree.pack_sequence_as(found["tensors"], program.outputs)
+    outputs, losses, results, blanks, written, kept = values
+    for (value, *operands), (x, _, routes, given) in zip(
+        blanks, stand_ins.definitions, strict=True
+    ):
+        meant = Value("given", value.shape, operands, routes, "given", given, dtype=dtype_of(x))
+        vars(value).update(vars(meant))  # Its readers hold this very object.
+    updated = effects.updated + [OWN_STATE] * bool(program.writes)
     return Trace(
-        rows,
-        widths,
-        found["structure"],
-        outputs,
-        [loss for index, loss in enumerate(losses) if index not in penalties],
-        calls,
-        effects,
-        stand_ins.hands_masks,
-        stand_ins.is_thin,
-        list(zip(adders, losses, strict=False)),
-        [*state[0], *program.writes],
-        state[1],
-        program.gradients,
-        masked,
+        *(rows, widths, specs, structure),
+        effects=effects._replace(updated=updated, losses=[None] * len(losses), written=()),
+        outputs=outputs,
+        losses=[loss for index, loss in enumerate(losses) if index not in penalties],
+        added=list(zip(adders, losses, strict=False)),
+        calls=[(path, each) for (path, _), each in zip(ended, results, strict=True)],
+        masked=masked,
+        writes=[*written, *program.writes],
+        kept=kept,
+        gradients=program.gradients,
+        hands_masks=stand_ins.hands_masks,
+        is_thin=stand_ins.is_thin,
     )
-
-
-def specs_of(trace: Trace) -> list[Spec]:
-    return [each.spec for each in tree.flatten(trace.structure)]
 
 
 def own_mask(y: Tensor) -> Tensor | None:
@@ -264,3 +242,38 @@ def own_mask(y: Tensor) -> Tensor | None:
     mask = get_mask(y)
     fits = mask is not None and 2 <= len(mask.shape) <= len(y.shape)
     return ops.cast(mask, "bool") if fits and sizes_agree(mask.shape, y.shape) else None
+
+
+def narrowed(trace: Trace) -> Trace:
+    """Makes a trace look narrower, for a call that takes only one width, as with a whole table.
+
+    Every axis that the steps can reach loses an entry.
+    """
+    reached: dict[Value, set[int]] = {}
+    inner = (y for _, results in trace.calls for y in results)
+    for y in behind([*trace.outputs, *trace.losses, *trace.writes, *inner]):
+        reached[y] = set(y.detail.steps if y.kind == "given" else ())
+        count = len(y.detail.masked) if y.kind == "given" else None  # A stand-in's masks follow.
+        for x, routes in zip(y.operands[:count], y.routes, strict=False):
+            for axis in reached[x]:
+                if (route := routes[axis]) is None:
+                    reached[y].update(_unrouted(x, axis, y))
+                elif y.shape[to := (route if isinstance(route, int) else route.axis)] > 1:
+                    reached[y].add(to)
+    for y, axes in reached.items():
+        y.shape = [size - (axis in axes) for axis, size in enumerate(y.shape)]
+    return trace._replace(widths=[width - 1 for width in trace.widths])
+
+
+def _unrouted(x: Value, axis: int, y: Value) -> list[int]:
+    """Where steps may be after an operation that does not carry them straight."""
+    if y.kind == "reshape":
+        spans = (math.prod(y.shape[a:]) for a in range(len(y.shape)))
+        wanted = x.shape[axis], math.prod(x.shape[axis:])
+        return [a for a, pair in enumerate(zip(y.shape, spans, strict=True)) if pair == wanted]
+    is_alike = list(y.shape[axis : axis + 1]) == [x.shape[axis]]
+    if y.kind == "given":  # A stand-in may change their number.
+        is_masked = y.detail.padding is not None and len(y.shape) > axis
+        is_sequence = len(y.shape) > axis + 1 and y.shape[axis] > 1
+        return [axis] * (is_masked or is_sequence or (is_alike and len(x.shape) == len(y.shape)))
+    return [axis] * (is_alike and len(x.shape) == len(y.shape))

@@ -36,7 +36,7 @@ from keras_varlen._keras import (
     sublayers,
 )
 from keras_varlen._keras.subclassing import CustomMoments
-from keras_varlen._reading import Spec, reader
+from keras_varlen._reading import Spec, sums
 from keras_varlen._reading.reading import Layout, is_leading, valid_entries
 
 Regularizer = Callable[[Tensor], Tensor]
@@ -272,7 +272,7 @@ def require_zero_sum(layer: keras.Layer, regularizer: Regularizer) -> None:
 
 def _require_sum(layer: keras.Layer, regularizer: Regularizer, spec: Spec) -> None:
     """Reads, once for a layer, that a batch's penalty is the sum of its steps'."""
-    if _sums.get(layer) is not regularizer and not reader.adds_up(regularizer, spec):
+    if _sums.get(layer) is not regularizer and not sums.adds_up(regularizer, spec):
         raise ValueError(
             f"The activity regularizer of layer {layer.name!r} is not a sum over steps, so padding "
             "would change its penalty. Use one that adds up a value for each step, or wrap the "

@@ -152,6 +152,12 @@ def test_noise_from_a_seed_that_advances_is_stepwise():
     assert read(Call(lambda x, flag: layer(x[0], training=flag), [SPEC], [layer])).is_stepwise
 
 
+def test_a_scalar_weight_may_have_any_value():
+    scale = keras.Variable(0.0)
+    call = Call(lambda x, _: ops.sum(x[0] * scale.value, 1), [SPEC], held=[scale])
+    assert "mixes" in read(call).finding
+
+
 def test_training_is_read_too():
     call = Call(lambda x, training: x[0] - ops.mean(x[0], 1, True) if training else x[0], [SPEC])
     assert read(call, training=[False]).is_stepwise

@@ -32,7 +32,8 @@ def trace(function: Callable[[], Sequence[Tensor]], gradients: bool) -> Program:
 
 
 def blank(shape: Sequence[int], dtype: str) -> Tensor:
-    return jnp.zeros(shape, "int32" if dtype == "string" else jax.dtypes.canonicalize_dtype(dtype))
+    dtype = "int32" if dtype == "string" else jax.dtypes.canonicalize_dtype(dtype)
+    return jax.lax.squeeze(jnp.zeros((1, *shape), dtype), [0])  # A scalar would be a literal 0.
 
 
 seed = blank

@@ -111,8 +111,8 @@ def _backward(op: tf.Operation, found: dict[str, Value], program: Program) -> li
     with graph.as_default():
         arriving = [blank(y.shape, y.dtype) for y in op.outputs]
         results = tf.nest.flatten(get_gradient_function(op)(op, *arriving))
-        results = [tf.convert_to_tensor(each) for each in results if each is not None]
-    given = {d.name: values.gradient(d.shape.as_list()) for d in arriving}
+        results = [tf.identity(tf.convert_to_tensor(d)) for d in results if d is not None]
+    given = {d.name: values.gradient(list(d.shape)) for d in arriving if d.shape.is_fully_defined()}
     for outer, inner in graph.captures:
         given[inner.name] = found[outer.name] if tf.is_symbolic_tensor(outer) else _captured(outer)
     return _walk(graph, given, results, program, False)

@@ -186,7 +186,7 @@ class _Recorder(TorchDispatchMode):
         dim: Any = given.get("dim")
         numbers = [v for v in given.values() if torch.is_tensor(v) or isinstance(v, int | float)]
         operands, rank = list(map(self.value, numbers)), len(shape)
-        tensors = [self.value(each) for each in numbers if torch.is_tensor(each)]
+        tensors = [v for v, each in zip(operands, numbers, strict=True) if torch.is_tensor(each)]
         filler = name.removeprefix("new_").removesuffix("_like")
         match name:
             case "copy" | "fill":
@@ -208,7 +208,7 @@ class _Recorder(TorchDispatchMode):
                 return values.elementwise(name, shape, [x] if name == "_to_copy" else operands)
             case _ if name in _LOSSES and not given["reduction"]:
                 return values.elementwise(name, shape, operands)
-            case "nll_loss_forward" | "nll_loss2d_forward" if not given["reduction"] and not index:
+            case "nll_loss_forward" | "nll_loss2d_forward" if rank and not index:
                 return values.einsum("nc...,n...,c->n...", shape, tensors, name)
             case _ if name.lstrip("_") in ("softmax", "safe_softmax", "log_softmax", "logsumexp"):
                 return values.softmax(name, shape, x, tree_leaves(dim) or range(len(x.shape)))
