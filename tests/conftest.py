@@ -48,7 +48,11 @@ if keras.backend.backend() == "jax":
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
+    from tensorflow.python.util import tf_stack
 
+    # Each operation notes where it was made, which under pytest's deep stack slows tracing.
+    here = tf_stack.extract_stack()
+    tf_stack.extract_stack = lambda stacklevel=1: here
     tf.debugging.disable_traceback_filtering()  # It wraps every operation, and slows tracing.
     # Two devices let `MirroredStrategy` run in this process.
     [cpu] = tf.config.list_physical_devices("CPU")
