@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, marked
 from saved_models import SAVED, chain, results
 
 import keras_varlen as kv
@@ -107,9 +107,12 @@ def test_keras_may_only_add_optional_arguments(constructor, passes, monkeypatch)
     assert (method_line("up", kv.layers.UpSampling1D, "__init__", {"up": line}) == line) == passes
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*.keras")), ids=lambda path: path.stem)
-def test_saved_models_give_their_results(path):
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "name", marked(sorted(p.stem for p in SAVED.glob("*.keras")), jax=["converted", "tagger"])
+)
+def test_saved_models_give_their_results(name):
+    path = SAVED / f"{name}.keras"
     expected = list(np.load(path.with_suffix(".npz")).values())
     assert_close(results(keras.saving.load_model(path)), expected, 1e-4)
 

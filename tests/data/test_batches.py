@@ -279,8 +279,14 @@ def test_masked_losses_for_each_row_do_not_see_empty_rows(name):
 
 
 @pytest.mark.slow
-@pytest.mark.oldest
-@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_tokens": 20}, {"fill": False}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"batch_size": 2}, marks=pytest.mark.oldest),
+        {"max_tokens": 20},
+        {"fill": False},
+    ],
+)
 def test_fit_under_any_seed(options):
     mean_label = kv.metrics.Masked(lambda y, _: y[:, 0], name="label")
     model = small_model(True, kv.losses.Masked("mae"), metrics=[mean_label])

@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_close
+from helpers import ENGINES, assert_close, marked
 from keras import ops, tree
 
 import keras_varlen as kv
@@ -109,10 +109,9 @@ def make_cell(spec, leaves):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", marked(ENGINES, jax=["fused"], oldest=["fused"]))
 @cases("unroll")
-@pytest.mark.portable
-@pytest.mark.oldest
+@pytest.mark.torch
 def test_unroll(case, engine):
     leaves = {}
     cell = make_cell(case["params"]["cell"], leaves)

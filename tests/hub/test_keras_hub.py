@@ -196,7 +196,7 @@ def causal_pair(name):
     return task, kv.convert(task, skip_padding=name in ("GPT-2", "Qwen"))
 
 
-@pytest.mark.parametrize("name", marked(CAUSAL, jax=["GPT-2", "Llama"], torch=CAUSAL))
+@pytest.mark.parametrize("name", marked(CAUSAL, jax=["Llama"], torch=["GPT-2", "Llama", "Gemma 2"]))
 def test_a_causal_model_and_its_copy_generate_with_a_cache(name):
     (task, copy), expected = causal_pair(name), [list(row) for row in ROWS]
     for _ in range(5):

@@ -36,7 +36,7 @@ def test_any_function_gives_its_rows_alone(name):
 
 
 @pytest.mark.slow
-@pytest.mark.portable
+@pytest.mark.torch
 def test_the_contract():
     kv.testing.assert_contract(Unpadded(Standardised()))
 

@@ -55,7 +55,7 @@ def rows_alone(model, name="padding_mask"):
 @pytest.mark.parametrize(
     ("body", "name", "dtype", "axes"),
     [
-        pytest.param(in_a_block, "padding_mask", "bool", None, marks=pytest.mark.portable),
+        pytest.param(in_a_block, "padding_mask", "bool", None, marks=pytest.mark.torch),
         pytest.param(by_operations, "attention_mask", "int32", None, marks=pytest.mark.oldest),
         (as_an_argument, "keep", "int32", None),
         (in_a_block, "keep", "float32", {"keep": "mask(t)"}),

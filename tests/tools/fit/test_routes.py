@@ -128,7 +128,9 @@ SCORES = {
     "masked": (CE, False, {"max_tokens": 18}),
     "user's, added": (squared, True, {"max_tokens": 18}),
 }
-CASES = [f"{route}: {scores}" for route in ROUTES for scores in SCORES]
+# These routes differ from the generator's only in how a batch arrives, whatever scores it.
+ONCE = {"list": "stock", "wrapper": "user's, added", "subclass": "stock", "processes": "masked"}
+CASES = [f"{r}: {scores}" for r in ROUTES for scores in SCORES if ONCE.get(r, scores) == scores]
 ELSEWHERE = [case for case in CASES if not case.startswith(("cache", "map"))]
 
 
