@@ -24,7 +24,7 @@ class PaddingWarning(UserWarning):
 
 
 def checked_rows(x: Tensor, ok: Tensor, subject: str, *problem: Any) -> Tensor:
-    """`x`, if each row is `ok`. `problem` holds words, and tensors with a number for each row."""
+    """`x`, if each row is `ok`. `problem` holds words, sizes, and a number for each row."""
 
     def message() -> list[Any]:
         row = first_failure(ok)
@@ -33,13 +33,13 @@ def checked_rows(x: Tensor, ok: Tensor, subject: str, *problem: Any) -> Tensor:
     return _checked(x, ok, message)
 
 
-def checked_steps(x: Tensor, ok: Tensor, subject: str, values: Tensor, problem: str) -> Tensor:
+def checked_steps(x: Tensor, ok: Tensor, subject: str, values: Tensor, *problem: Any) -> Tensor:
     """`x`, if each of the `(batch, time)` `values` is `ok`."""
 
     def message() -> list[Any]:
         first, time = first_failure(ok), ops.maximum(ops.shape(ok)[1], 1)
         place = [f"{subject} of row", first // time, "step", first % time]
-        return [*place, "is", _entry(values, first), problem]
+        return [*place, "is", _entry(values, first), *problem]
 
     return _checked(x, ok, message)
 
@@ -59,7 +59,7 @@ def first_failure(ok: Tensor) -> Tensor:
 
 def _entry(part: Any, index: Tensor) -> Any:
     # A graph makes the message even when all is well, and then the tensor may be empty.
-    return part if isinstance(part, str) else ops.append(part, 0)[index]
+    return ops.append(part, 0)[index] if len(getattr(part, "shape", ())) else part
 
 
 def _checked(x: Tensor, ok: Tensor, message: Callable[[], list[Any]]) -> Tensor:

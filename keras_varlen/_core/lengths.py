@@ -11,8 +11,8 @@ from keras import ops
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Size, Tensor
-from keras_varlen._core.checks import first_failure
-from keras_varlen._core.masking import as_copy_of, as_prefix, first_steps, prefix_lengths
+from keras_varlen._core.checks import checked_rows, checked_steps
+from keras_varlen._core.masking import as_copy_of, as_prefix, first_steps, prefix_lengths, to_rank
 from keras_varlen._core.values import (
     check_choice,
     dtype_of,
@@ -25,6 +25,7 @@ from keras_varlen._core.values import (
 
 SIDES = ("right", "left")
 _MAX_LENGTH = 2**31 - 1
+_OUT_OF_RANGE = "but must be a whole number from 0 to"
 _REDUCE = "To run a layer along the inner axis, wrap it in `kv.layers.TimeDistributed`."
 
 
@@ -57,8 +58,6 @@ def host_lengths(valid_length: Any, batch: Size = None, time: Size = None) -> np
     refuse_two_levels(valid_length)
     if isinstance(valid_length, list | tuple):
         valid_length = [to_numpy(n) if ops.is_tensor(n) else n for n in valid_length]
-    elif ops.is_tensor(valid_length):
-        _check_dtype(dtype_of(valid_length))
     lengths = _host_numbers(valid_length)
     _check_shape(lengths.shape, batch)
     return _checked_values(lengths.reshape(-1), time)
@@ -69,8 +68,6 @@ def host_two_levels(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Checked int32 lengths `(outer, inner)`, with zeros in `inner` at padded steps."""
     outer, inner = valid_length
-    if ops.is_tensor(inner):
-        _check_dtype(dtype_of(inner))
     inner = _host_numbers(inner)
     _check_inner_shape(inner.shape, sizes[:2])
     batch, time = inner.shape
@@ -80,6 +77,8 @@ def host_two_levels(
 
 
 def _host_numbers(values: Any) -> np.ndarray:
+    if ops.is_tensor(values):  # In NumPy, bfloat16 may have become float32.
+        _check_dtype(dtype_of(values))
     array = to_numpy(values)
     if array.dtype == object:
         array = np.array(array.tolist())
@@ -120,32 +119,10 @@ def tensor_lengths(valid_length: Any, batch: Size, time: Size) -> Tensor:
             return valid_length
 
     given = valid_length if len(valid_length.shape) == 1 else ops.reshape(valid_length, (-1,))
-    if ops.is_tensor(batch) or (batch is not None and given.shape[0] is None):
-        rows = ops.shape(given)[0]
-        given = native.checked(
-            given,
-            ops.equal(rows, batch),
-            lambda: ["`valid_length` has", rows, "entries for", batch, "rows. Give one a row."],
-        )
-        given = ops.reshape(given, (batch,))  # Under XLA this is what refuses.
-
+    given = given if batch is None else with_sizes(given, (batch,), "`valid_length`")
     lengths, ok = _clamped(given, time)
-
-    def message() -> list[Any]:
-        row = first_failure(ok)
-        value = given[row : row + 1]
-        advice = "Pad the batch wider or correct the length."
-        return [
-            "`valid_length` of row",
-            row,
-            "is",
-            value,
-            "but must be a whole number from 0 to",
-            time,
-            advice,
-        ]
-
-    return native.checked(lengths, ok, message)
+    advice = "Pad the batch wider or correct the length."
+    return checked_rows(lengths, ok, "`valid_length`", "is", given, _OUT_OF_RANGE, time, advice)
 
 
 def _clamped(given: Tensor, time: Size) -> tuple[Tensor, Tensor]:
@@ -233,18 +210,11 @@ def _two_level_mask(x: Tensor, valid_length: Any, side: str) -> Tensor:
     inner = to_tensor(valid_length[1])
     _check_dtype(dtype_of(inner))
     _check_inner_shape(tuple(inner.shape), (batch, time))
-    inner = with_sizes(inner, (batch, time), "The inner `valid_length`")
+    subject = "The inner `valid_length`"
+    inner = with_sizes(inner, (batch, time), subject)
     lengths, ok = _clamped(inner, width)
-    ok = ok | ~steps
-
-    def message() -> list[Any]:
-        first = first_failure(ok)
-        row, step = first // ops.maximum(time, 1), first % ops.maximum(time, 1)
-        value = ops.reshape(inner, (-1,))[first : first + 1]
-        subject = ["The inner `valid_length` of row", row, "step", step]
-        return [*subject, "is", value, "but must be a whole number from 0 to", width]
-
-    lengths = ops.expand_dims(ops.where(steps, native.checked(lengths, ok, message), 0), 2)
+    lengths = checked_steps(lengths, ok | ~steps, subject, inner, _OUT_OF_RANGE, width)
+    lengths = ops.expand_dims(ops.where(steps, lengths, 0), 2)
     place = ops.arange(width, dtype="int32")
     return place < lengths if side == "right" else place >= width - lengths
 
@@ -255,11 +225,8 @@ def with_sizes(x: Tensor, sizes: tuple[Size, ...], name: str) -> Tensor:
         return x
     shape = ops.shape(x)
     same = [ops.equal(m, n) for m, n in zip(shape, sizes, strict=False)]
-    x = native.checked(
-        x,
-        ops.stack(same),
-        lambda: [f"{name} has shape", *shape, "but must have the input's", *sizes],
-    )
+    problem = f"{name} has shape", *shape, "but must have as many entries as the input's", *sizes
+    x = native.checked(x, ops.stack(same), lambda: problem)
     return ops.reshape(x, (*sizes, *shape[len(sizes) :]))  # Under XLA this is what refuses.
 
 
@@ -308,9 +275,7 @@ def one_mask(masks: Any) -> Tensor | None:
     for other in found[1:]:
         low, high = sorted((found[0], other), key=_rank)
         # Broadcasting alone would align the steps of one level with the inner axis of two.
-        while _rank(low) < _rank(high):
-            low = ops.expand_dims(low, -1)
-        found[0] = ops.logical_and(low, high)
+        found[0] = ops.logical_and(to_rank(low, _rank(high)) if _rank(low) else low, high)
     return found[0] if found else None
 
 

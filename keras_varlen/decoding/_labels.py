@@ -14,7 +14,7 @@ from keras_varlen._core.values import (
     graph_argument,
     to_tensor,
 )
-from keras_varlen._engine.labelling import ctc, ctc_search
+from keras_varlen._engine.labelling import ctc
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen._reading import call_new
 from keras_varlen.decoding._decoded import Decoded
@@ -145,7 +145,7 @@ class CTCSearch(_LabelSearch):
 
     def call(self, logits: Tensor, valid_length: Any = None) -> Nest:
         logits, mask = self._masked_input(logits, valid_length, None)
-        tokens, lengths, scores = ctc_search.search(logits, mask, self.blank, self.beam_width)
+        tokens, lengths, scores = ctc.search(logits, mask, self.blank, self.beam_width)
         valid = masking.first_steps(lengths, ops.shape(logits)[1])
         valid = masking.as_alternatives(valid) if self.beam_width else valid
         return with_mask(tokens, valid), lengths, scores

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_varlen._backend import native
+from keras_varlen._backend import native, staged
 from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows
 from keras_varlen._core.values import check_choice, check_integer, is_float, to_tensor
-from keras_varlen._engine.labelling import ctc, ctc_search, edits
+from keras_varlen._engine.labelling import ctc
 from keras_varlen._keras import get_mask, in_symbolic_scope
 from keras_varlen._keras.subclassing import set_better
 from keras_varlen.losses import _labels, _targets
@@ -73,9 +73,8 @@ class ErrorRate(Ratio):
             padding_id = 0
         labels, is_label, counts, known = self._read_labels(y_true, batch, padding_id)
         labels, lengths = _labels.to_front(labels, is_label)
-        errors = edits.distance(
-            labels, lengths, *_labels.to_front(tokens, self._before_end(tokens, valid))
-        )
+        found = _labels.to_front(tokens, self._before_end(tokens, valid))
+        errors = _edit_distance(labels, lengths, *found)
         errors = ops.cast(masking.fill(masking.crop(errors, (batch,)), counts), self.dtype)
         errors = masking.fill(errors, known & tokens_known, math.nan)
         weights = _targets.row_weights(sample_weight, None, self.dtype)
@@ -115,7 +114,7 @@ class ErrorRate(Ratio):
             )
         if self.decode == "argmax":
             return native.argmax(y_pred), mask, True
-        tokens, lengths, _ = ctc_search.search(y_pred, mask, self.blank, None)
+        tokens, lengths, _ = ctc.search(y_pred, mask, self.blank, None)
         return tokens, masking.first_steps(lengths, ops.shape(tokens)[1]), True
 
     def _given_tokens(self, y_pred: Any) -> tuple[Tensor, Tensor, Any]:
@@ -155,3 +154,30 @@ class ErrorRate(Ratio):
     def get_config(self) -> dict[str, Any]:
         names = "decode", "blank", "end_id", "padding_id"
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+@staged
+def _edit_distance(a: Tensor, a_lengths: Tensor, b: Tensor, b_lengths: Tensor) -> Tensor:
+    """The fewest insertions, deletions and substitutions, for int32 rows padded on the right.
+
+    Entry `i` of diagonal `k` is the distance between `a[:i]` and `b[:k - i]`. It depends only
+    on the two diagonals before, so the loop computes a whole diagonal at a time.
+    """
+    a, b = native.pad(a, [(0, 0), (1, 0)]), native.pad(b, [(0, 0), (1, 0)])
+    i, ends = ops.arange(ops.shape(a)[1], dtype="int32"), a_lengths + b_lengths
+    last = ops.max(masking.extend(ends, 1, 0))
+
+    def earlier(diagonal: Tensor) -> Tensor:
+        return ops.take(diagonal, ops.maximum(i - 1, 0), axis=1)
+
+    def advance(k: Tensor, older: Tensor, old: Tensor, found: Tensor) -> tuple[Tensor, ...]:
+        differs = a != ops.take(b, ops.clip(k - i, 0, ops.shape(b)[1] - 1), axis=1)
+        new = ops.minimum(
+            ops.minimum(old, earlier(old)) + 1, earlier(older) + ops.cast(differs, "int32")
+        )
+        new = native.where((i == 0) | (i >= k), k, new)  # One of the two prefixes is empty.
+        here = native.take_steps(new, ops.expand_dims(a_lengths, 1))[:, 0]
+        return k + 1, old, new, native.where(ends == k, here, found)
+
+    start = ops.ones_like(last), *map(ops.zeros_like, (a, a, ends))
+    return ops.while_loop(lambda k, *_: k <= last, advance, start)[3]

@@ -82,26 +82,24 @@ class Chain(NamedTuple):
     def _run(self, function: Callable[..., Any], *more: Tensor) -> Any:
         scores, mask, *others = map(masking.never_empty, (self.scores, self.mask, *more))
         is_prefix = masking.prefix_lengths(self.mask) is not None
-        source = None if is_prefix else masking.valid_first(mask)
-        return function(scores, self.transitions, mask, source, *others)
-
-
-def _front(mask: Tensor, source: Tensor | None) -> Prefix:
-    return Prefix(masking.count(mask), source, None if source is None else masking.rank(mask))
+        return function(scores, self.transitions, mask, *others, is_prefix=is_prefix)
 
 
 @staged
 def _log_likelihood(
-    scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None, tags: Tensor
+    scores: Tensor, transitions: Tensor, mask: Tensor, tags: Tensor, is_prefix: bool
 ) -> Tensor:
-    front, valid = _front(mask, source), masking.prefix_mask(mask)
+    front, valid = Prefix.of(mask, is_prefix, reverse=False), masking.prefix_mask(mask)
     scores, tags = front.to_front(scores), front.to_front(tags)
     forward = scores + messages.totals(scores, transitions, front.lengths)
     peaks = native.peak(forward)
 
     pairs = masking.previous(tags) * scores.shape[2] + tags
     moves = masking.fill(ops.take(ops.reshape(transitions, (-1,)), pairs), masking.previous(valid))
-    own = masking.fill(logspace.pick(scores, tags) + moves, valid)
+    batch, time, size = ops.shape(scores)
+    places = tags + size * ops.arange(time, dtype="int32")
+    emitted = native.take_steps(ops.reshape(scores, (batch, time * size)), places)
+    own = masking.fill(emitted + moves, valid)
     # All paths together score the sum of the peaks, plus what is left at the last step.
     left = logspace.total(masking.take_last(forward - peaks, valid))
     found = ops.sum(masking.fill(own - peaks[..., 0], valid), axis=1) - left
@@ -110,12 +108,10 @@ def _log_likelihood(
 
 
 @staged
-def _marginals(scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None) -> Tensor:
+def _marginals(scores: Tensor, transitions: Tensor, mask: Tensor, is_prefix: bool) -> Tensor:
     both = scores
-    for order, table in (
-        (_front(mask, source), transitions),
-        (Prefix.of(mask, source is None, True), ops.transpose(transitions)),
-    ):
+    for reverse, table in ((False, transitions), (True, ops.transpose(transitions))):
+        order = Prefix.of(mask, is_prefix, reverse)
         arriving = messages.totals(order.to_front(scores), table, order.lengths)
         both = both + order.to_places(arriving)
     has_path = ~ops.any(mask & (native.peak(both)[..., 0] < logspace.NEVER / 2), axis=1)
@@ -124,10 +120,10 @@ def _marginals(scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor
 
 @staged
 def _viterbi(
-    scores: Tensor, transitions: Tensor, mask: Tensor, source: Tensor | None
+    scores: Tensor, transitions: Tensor, mask: Tensor, is_prefix: bool
 ) -> tuple[Tensor, Tensor]:
     scores, transitions = ops.stop_gradient(scores), ops.stop_gradient(transitions)
-    front, back = _front(mask, source), Prefix.of(mask, source is None, True)
+    front, back = (Prefix.of(mask, is_prefix, reverse) for reverse in (False, True))
     scores, count = front.to_front(scores), scores.shape[2]
     best = scores + messages.maxima(scores, transitions, front.lengths)
     score = ops.sum(masking.fill(native.peak(best)[..., 0], masking.prefix_mask(mask)), axis=1)

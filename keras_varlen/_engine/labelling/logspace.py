@@ -1,8 +1,5 @@
 """Log-probabilities in which "impossible" is a finite number, so that gradients stay finite."""
 
-import functools
-import operator
-
 from keras import ops
 
 from keras_varlen._backend import native
@@ -31,20 +28,13 @@ def total(scores: Tensor) -> Tensor:
     return ops.squeeze(top, -1) + ops.log(ops.sum(ops.exp(scores - top), axis=-1))
 
 
-def add(*terms: Tensor) -> Tensor:
-    """The logarithm of the sum of the terms' exponentials."""
-    top = ops.stop_gradient(functools.reduce(ops.maximum, terms))
-    return top + ops.log(functools.reduce(operator.add, (ops.exp(x - top) for x in terms)))
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """The logarithm of the sum of two exponentials."""
+    top = ops.stop_gradient(ops.maximum(a, b))
+    return top + ops.log(ops.exp(a - top) + ops.exp(b - top))
 
 
 def normalized(scores: Tensor) -> Tensor:
     """A log-softmax that gives no warning about an axis of one."""
     scores = scores - native.peak(scores)
     return scores - ops.expand_dims(total(scores), -1)
-
-
-def pick(values: Tensor, ids: Tensor) -> Tensor:
-    """`values[row, step, ids[row, step]]`."""
-    batch, time, size = ops.shape(values)
-    offsets = size * ops.arange(time, dtype="int32")
-    return native.take_steps(ops.reshape(values, (batch, time * size)), ids + offsets)
