@@ -1,4 +1,7 @@
-"""The losses of a whole row's labels: that of a CRF, and CTC."""
+"""The losses of a whole row's labels: that of a CRF, and CTC.
+
+CTC's labels have lengths of their own. `ErrorRate` reads them with the same functions.
+"""
 
 import math
 from typing import Any
@@ -7,14 +10,15 @@ import keras
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Size, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.checks import checked_rows, checked_steps
-from keras_varlen._core.values import check_choice, check_integer
+from keras_varlen._core.lengths import mask_from_lengths, with_sizes
+from keras_varlen._core.values import check_choice, check_integer, sizes_agree, to_tensor
 from keras_varlen._engine.labelling import ctc
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen._keras import has_logits
-from keras_varlen.losses import _labels
+from keras_varlen.layers._base import leave_xla_for_ragged
 from keras_varlen.losses._base import MaskedLoss
 from keras_varlen.losses._targets import Scores, on_valid_steps
 
@@ -126,7 +130,7 @@ class CTC(MaskedLoss):
                 f"two levels, of shape {tuple(mask.shape)}. Reduce the inner axis first."
             )
         blank, batch = ctc.blank_index(self.blank, y_pred), ops.shape(mask)[0]
-        labels, lengths, known = self._read_labels(y_true, batch, blank, y_pred.shape[2])
+        labels, lengths, known = self._tokens(y_true, batch, blank, y_pred.shape[2])
         logits, valid = ctc.to_front(ops.cast(y_pred, self.dtype), mask)
         steps, needed = masking.count(valid), ctc.steps_needed(labels, lengths)
         fits = needed <= steps
@@ -140,23 +144,83 @@ class CTC(MaskedLoss):
             mask = masking.fill(mask, masking.crop(fits, (batch,)))
         return Scores.of_rows(masking.fill(values, known, math.nan), mask)
 
-    def _read_labels(
+    def _tokens(
         self, y_true: Any, batch: Any, blank: int, classes: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The labels padded on the right, their lengths, and the rows whose tokens are classes."""
-        if blank and self.padding_id is None and not _labels.has_lengths(y_true):
+        if blank and self.padding_id is None and not has_lengths(y_true):
             why = f"with blank={self.blank}, id 0 may be a token or padding."
-            raise _labels.unknown_padding(f"Loss {self.name!r}", why)
-        given, valid = _labels.read(y_true, batch)
-        padding_id = None if _labels.has_lengths(y_true) else self.padding_id or 0
-        valid, in_place = _labels.without_padding(given, valid, padding_id)
+            raise unknown_padding(f"Loss {self.name!r}", why)
+        given, valid = read_labels(y_true, batch)
+        padding_id = None if has_lengths(y_true) else self.padding_id or 0
+        valid, in_place = without_padding(given, valid, padding_id)
         ids = ops.cast(masking.fill(given, valid), "int32")
         whole = ops.equal(ops.cast(ids, "float32"), ops.cast(given, "float32"))
         known = ~valid | (whole & (ids >= 0) & (ids < classes) & (ids != blank))
         problem = f"but a token is a class from 0 to {classes - 1} other than the blank, {blank}."
         ids = checked_steps(ids, known, "`y_true`", given, problem)
-        return *_labels.to_front(ids, valid & known), in_place & ops.all(known, axis=1)
+        return *tokens_to_front(ids, valid & known), in_place & ops.all(known, axis=1)
 
     def get_config(self) -> dict[str, Any]:
         options = {"blank": self.blank, "padding_id": self.padding_id, "too_long": self.too_long}
         return super().get_config() | options
+
+
+def has_lengths(y_true: Any) -> bool:
+    """Whether the labels are ragged, or the pair `(labels, lengths)` that `kv.pad` returns."""
+    is_pair = isinstance(y_true, tuple) and len(y_true) == 2
+    return native.is_ragged(y_true) or (is_pair and len(to_tensor(y_true[0]).shape) == 2)
+
+
+def read_labels(y_true: Any, batch: Size) -> tuple[Tensor, Tensor]:
+    """The labels `(batch, width)` as given, and which entries their lengths or signs allow."""
+    lengths = None
+    if native.is_ragged(y_true):
+        leave_xla_for_ragged()
+        y_true, lengths = native.to_dense(y_true), y_true.row_lengths()
+    elif has_lengths(y_true):
+        y_true, lengths = y_true
+    labels = to_tensor(y_true)
+    if len(labels.shape) != 2 or not sizes_agree(labels.shape, (batch,)):
+        raise ValueError(
+            "`y_true` must hold integer labels of shape (batch, label width), with a row for "
+            f"each row of the predictions. Received shape {tuple(labels.shape)}."
+        )
+    labels = with_sizes(labels, (batch,), "`y_true`")
+    if lengths is not None:
+        return labels, mask_from_lengths(lengths, *ops.shape(labels))
+    return labels, ops.greater_equal(labels, 0)
+
+
+def without_padding(
+    labels: Tensor, valid: Tensor, padding_id: int | None, name: str = "`y_true`"
+) -> tuple[Tensor, Tensor]:
+    """The entries of `valid` that are not `padding_id`, and the rows in which those come first.
+
+    Padding before a token shows that its id is a token too, so it raises where anything can.
+    Only a negative id may also pad on the left.
+    """
+    tokens = valid if padding_id is None else valid & ops.not_equal(labels, padding_id)
+    seen = masking.running_count(tokens)
+    is_after = seen == ops.expand_dims(masking.count(tokens), 1)
+    in_place = tokens | is_after | (~valid & (seen == 0))
+    problem = (
+        "which marks padding, but tokens follow it. Check `blank` and `padding_id`, and pad with "
+        "an id that is no token, such as -1."
+    )
+    return checked_steps(tokens, in_place, name, labels, problem), ops.all(in_place, axis=1)
+
+
+def tokens_to_front(tokens: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """The valid tokens as int32, padded on the right with zeros, and their number."""
+    tokens = masking.never_empty(ops.cast(masking.fill(tokens, valid), "int32"))
+    valid = masking.never_empty(valid)
+    return native.take_steps(tokens, masking.valid_first(valid)), masking.count(valid)
+
+
+def unknown_padding(taker: str, why: str) -> ValueError:
+    return ValueError(
+        f"{taker} cannot tell where a label ends: {why} Say what pads the labels with "
+        "`padding_id`. If 0 is a token, use `padding_id=-1`, and pad with "
+        "`kv.data.Batches(..., target_padding_value=-1)` or `kv.pad(labels, -1)`."
+    )

@@ -14,7 +14,7 @@ from keras_varlen._core.values import check_choice, check_integer, is_float, to_
 from keras_varlen._engine.labelling import ctc
 from keras_varlen._keras import get_mask, in_symbolic_scope
 from keras_varlen._keras.subclassing import set_better
-from keras_varlen.losses import _labels, _targets
+from keras_varlen.losses import _labelling, _targets
 from keras_varlen.metrics._base import Ratio
 
 
@@ -71,31 +71,31 @@ class ErrorRate(Ratio):
         batch, padding_id = ops.shape(tokens)[0], self.padding_id
         if padding_id is None and self.decode == "ctc" and not ctc.blank_index(self.blank, y_pred):
             padding_id = 0
-        labels, is_label, counts, known = self._read_labels(y_true, batch, padding_id)
-        labels, lengths = _labels.to_front(labels, is_label)
-        found = _labels.to_front(tokens, self._before_end(tokens, valid))
+        labels, is_label, counts, known = self._expected(y_true, batch, padding_id)
+        labels, lengths = _labelling.tokens_to_front(labels, is_label)
+        found = _labelling.tokens_to_front(tokens, self._before_end(tokens, valid))
         errors = _edit_distance(labels, lengths, *found)
         errors = ops.cast(masking.fill(masking.crop(errors, (batch,)), counts), self.dtype)
         errors = masking.fill(errors, known & tokens_known, math.nan)
         weights = _targets.row_weights(sample_weight, None, self.dtype)
         self._add(errors, masking.crop(lengths, (batch,)), weights=weights)
 
-    def _read_labels(self, y_true: Any, batch: Size, padding_id: int | None) -> tuple[Tensor, ...]:
+    def _expected(self, y_true: Any, batch: Size, padding_id: int | None) -> tuple[Tensor, ...]:
         """The labels, which entries are tokens, which rows count, and which rows could be read."""
-        labels, given = _labels.read(y_true, batch)
+        labels, given = _labelling.read_labels(y_true, batch)
         valid, every_row = self._before_end(labels, given), ops.ones((batch,), "bool")
-        if _labels.has_lengths(y_true):
+        if _labelling.has_lengths(y_true):
             return labels, valid, every_row, every_row
         if self.end_id is None:
             if padding_id is None:
-                raise _labels.unknown_padding(f"Metric {self.name!r}", "it has no `end_id`.")
-            valid, known = _labels.without_padding(labels, valid, padding_id)
+                raise _labelling.unknown_padding(f"Metric {self.name!r}", "it has no `end_id`.")
+            valid, known = _labelling.without_padding(labels, valid, padding_id)
             return labels, valid, every_row, known
 
         # A label with nothing but padding, not even an end, belongs to a row that fills a batch.
         ended = ops.any(given & ~valid, axis=1)
         counts = ended | ops.any(valid & ops.not_equal(labels, padding_id or 0), axis=1)
-        valid, known = _labels.without_padding(labels, masking.fill(valid, counts), padding_id)
+        valid, known = _labelling.without_padding(labels, masking.fill(valid, counts), padding_id)
         if padding_id is None:
             has_end = ended | ~counts
             problem = f"lacks end_id={self.end_id}. Append that, or pass `padding_id`."
@@ -118,8 +118,8 @@ class ErrorRate(Ratio):
         return tokens, masking.first_steps(lengths, ops.shape(tokens)[1]), True
 
     def _given_tokens(self, y_pred: Any) -> tuple[Tensor, Tensor, Any]:
-        if _labels.has_lengths(y_pred):
-            return *_labels.read(y_pred, None), True
+        if _labelling.has_lengths(y_pred):
+            return *_labelling.read_labels(y_pred, None), True
         mask, tokens = get_mask(y_pred), to_tensor(y_pred)
         if is_float(tokens.dtype) or len(tokens.shape) not in (2, 3):
             raise ValueError(
@@ -140,7 +140,7 @@ class ErrorRate(Ratio):
                 "zeros among them are padding. Pass the pair `(tokens, lengths)`, or attach a "
                 "mask with `kv.layers.SequenceMask`."
             )
-        return tokens, *_labels.without_padding(tokens, valid, 0, "`y_pred`")
+        return tokens, *_labelling.without_padding(tokens, valid, 0, "`y_pred`")
 
     def _before_end(self, tokens: Tensor, valid: Tensor) -> Tensor:
         if self.end_id is None:
