@@ -43,6 +43,11 @@ class Examples:
         pairs = zip(self.signature.data, self.columns, strict=True)
         return {a: column.longest(len(a) - 1) for each, column in pairs for a in each.levels}
 
+    @property
+    def width(self) -> int:
+        """The most steps of any example, on any axis."""
+        return max((int(n.max()) for n in self.longest.values()), default=0)
+
     def filled(self) -> np.ndarray:
         """The indices of the examples in which no sequence is empty."""
         lengths = self.longest.values()

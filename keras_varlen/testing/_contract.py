@@ -1,10 +1,9 @@
 """The seven points of the contract, as one check of a layer or a cell.
 
-`_values.py` and `_training.py` check what batches give. The checks here are about the ways
-of calling: on the caller's arrays, after loading, compiled, and with bad lengths.
+`_values.py` checks what batches give. The checks here are about the ways of calling: on the
+caller's arrays, after loading, compiled, and with bad lengths.
 """
 
-import functools
 import inspect
 import tempfile
 from collections.abc import Sequence
@@ -18,16 +17,22 @@ from keras import ops, tree
 from keras_varlen._backend import native, xla
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core.values import allowing_for_rounding, check_choice, host, to_tensor
-from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import get_mask, has_logits, logits_of, sublayers
-from keras_varlen._tools.check.direct import keeping_state
+from keras_varlen._tools.check.state import untouched
 from keras_varlen.cells import StackedCell
 from keras_varlen.layers import RNN, SequenceMask
 from keras_varlen.layers._wrapper import unpadded_layers
-from keras_varlen.testing._samples import LENGTHS, MASKS, WIDTH, Batch, Samples
-from keras_varlen.testing._subject import Run, Subject, apply, with_own_mask
-from keras_varlen.testing._training import check_training
-from keras_varlen.testing._values import check_values
+from keras_varlen.testing._subject import (
+    LENGTHS,
+    MASKS,
+    WIDTH,
+    Outcome,
+    Sample,
+    Subject,
+    apply,
+    with_own_mask,
+)
+from keras_varlen.testing._values import check_training, check_values
 
 _TOLERANCE = 1e-4
 
@@ -72,42 +77,38 @@ def assert_contract(
         check_choice("masks", kind, tuple(MASKS))
     if tolerance == _TOLERANCE:
         tolerance = allowing_for_rounding(tolerance, [], tolerance)
-    tested = Subject(subject, engine, tolerance)
-    samples = Samples(tuple(step_shape), vocabulary_size)
-    if tested.is_cell:
-        protocol.build(subject, (None, *step_shape))
-        samples.draw_state(tested.initial_state(len(LENGTHS)))
-    right = samples.padded("right")
-    batches = [samples.padded(kind) for kind in masks] or [right]
+    tested = Subject(subject, step_shape, vocabulary_size or 0, engine, tolerance)
+    right = tested.padded("right")
+    batches = list(map(tested.padded, masks)) or [right]
 
     on_arrays = _call_on_arrays(tested, right)
     if native.COMPILES_EAGER_OPS:  # On JAX `run` compiles, and the call above did not.
         with tested.blaming(6, "compiled, it fails on a masked batch"):
             tested.run(right)
-    check_values(tested, samples, batches)
+    check_values(tested, batches)
     if not tested.is_cell:
-        _keeps_logits(tested, samples, batches[-1])
-    if on_arrays is not None:
+        _keeps_logits(tested, batches[-1])
+    if on_arrays:
         _has_no_nan(tested, on_arrays, tested.run(right), "called eagerly")
         _same_results(tested, on_arrays, tested.run(right), 1, "NumPy arguments give other results")
-    with keeping_state():
+    with untouched(subject):
         _survives_saving(tested, right)
     engines = [engine, *(getattr(layer, "engine", None) for layer in sublayers(subject))]
     compiles = not (native.xla_obstacle() or "vendor" in engines or unpadded_layers(subject))
     compiled = _on_lengths(tested) if compiles else None
     # Where `run` compiles, one program has already served all masks.
     if compiled and (tested.takes_lengths or not native.COMPILES_EAGER_OPS):
-        _lengths_are_data(tested, samples, compiled)
+        _lengths_are_data(tested, compiled)
     if tested.takes_lengths:
         _bad_lengths_raise(tested, right)
     if _may_train(tested, right, compiled):
-        check_training(tested, samples, batches)
-        if native.COMPILES_EAGER_OPS and on_arrays is not None:
-            results = _call_on_arrays(tested, right, training=True) or []
-            _has_no_nan(tested, results, tested.run(right, True), "called eagerly in training")
+        check_training(tested, batches)
+        if native.COMPILES_EAGER_OPS and on_arrays:
+            results = _call_on_arrays(tested, batch := right.in_training())
+            _has_no_nan(tested, results, tested.run(batch), "called eagerly in training")
 
 
-def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> list[Tensor] | None:
+def _call_on_arrays(subject: Subject, batch: Sample) -> list[Tensor]:
     """Calls the subject eagerly, which builds it, on arrays that must stay as they are.
 
     Returns the results if the subject has an argument that tells it of the padding.
@@ -121,19 +122,19 @@ def _call_on_arrays(subject: Subject, batch: Batch, training: bool = False) -> l
         batch = batch.poisoned()
     before = batch.x, batch.state, options
     x, state, given = after = tree.map_structure(np.copy, before)
-    with keeping_state():
-        results = subject.call(x, state, training, **given)
+    with untouched(subject.layer):
+        results = subject.call(x, state, batch.training, **given)
     for pair in zip(tree.flatten(after), tree.flatten(before), strict=True):
         subject.unchanged(*pair, "array")
-    return results if options else None
+    return results if options else []
 
 
-def _keeps_logits(subject: Subject, samples: Samples, batch: Batch) -> None:
+def _keeps_logits(subject: Subject, batch: Sample) -> None:
     """A cross-entropy needs the logits of a softmax or a sigmoid, or else it clips its gradient."""
-    with keeping_state():
+    with untouched(subject.layer):
         if not any(map(has_logits, subject.call(to_tensor(batch.x), []))):
             return
-        alone = samples.unpadded([0], int(LENGTHS[0]))
+        alone = subject.unpadded([0], int(LENGTHS[0]))
         expected = list(map(logits_of, subject.call(to_tensor(alone.x), [])))
         results = subject.call(with_own_mask(to_tensor(batch.x), to_tensor(batch.mask)), [])
     for y, logits in zip(results, expected, strict=True):
@@ -144,27 +145,18 @@ def _keeps_logits(subject: Subject, samples: Samples, batch: Batch) -> None:
             subject.same(found, host(logits)[0], 1, "its logits differ from those of a row alone")
 
 
-def _has_no_nan(subject: Subject, results: list[Tensor], run: Run, how: str) -> None:
+def _has_no_nan(subject: Subject, results: list[Tensor], run: Outcome, how: str) -> None:
     """XLA turns a product with the mask into a selection, so only eager calls show its NaN."""
-    may_pad_with_nan = np.isnan(getattr(subject.layer, "padding_value", 0))
-    for y, mask in zip(map(host, results), run.masks, strict=True):
-        values = y[mask] if may_pad_with_nan and mask is not None else y
-        subject.require(not np.isnan(values).any(), 2, f"{how}, it reads the padding")
+    for y in map(subject.on_host, results, run.masks):
+        subject.require(not np.isnan(y).any(), 2, f"{how}, it reads the padding")
 
 
-def _same_results(subject: Subject, results: list[Tensor], run: Run, point: int, what: str) -> None:
-    for y, expected, mask in zip(map(host, results), run.results, run.masks, strict=True):
-        subject.require(y.shape == expected.shape, point, what)
-        valid = ... if mask is None else mask
-        subject.same(y[valid], expected[valid], point, what)
-        if mask is not None:  # `padding_value` may be NaN, and point 3 has checked it.
-            kept = np.array_equal(y[~mask], expected[~mask], equal_nan=True)
-            subject.require(kept or subject.close(y[~mask], expected[~mask]), point, what)
+def _same_results(subject: Subject, found: Any, run: Outcome, point: int, what: str) -> None:
+    subject.same(list(map(subject.on_host, found, run.masks)), run.results, point, what)
 
 
-def _survives_saving(subject: Subject, batch: Batch) -> None:
-    run = subject.run(batch._replace(state=subject.initial_state(len(batch.x))))
-    layer = subject.layer
+def _survives_saving(subject: Subject, batch: Sample) -> None:
+    run, layer = subject.run(batch._replace(state=subject.initial_state())), subject.layer
     with subject.blaming(5, "it cannot be saved and loaded in a model"):
         if subject.is_cell:
             layer = RNN(StackedCell([layer]), return_sequences=True, engine=subject.engine)
@@ -187,22 +179,22 @@ def _on_lengths(subject: Subject, training: bool = False) -> Any:
     """The subject as a compiled function of `_arguments`."""
 
     def forward(x: Tensor, state: list[Tensor], lengths: Tensor) -> list[Tensor]:
-        call = functools.partial(subject.call, state=state, training=training)
         with keras.StatelessScope():
             if subject.takes_lengths:
-                results = call(x, valid_length=lengths)
+                results = subject.call(x, state, training, valid_length=lengths)
             else:
-                results = call(with_own_mask(x, ops.arange(WIDTH) < lengths[:, None]))
+                x = with_own_mask(x, ops.arange(WIDTH) < lengths[:, None])
+                results = subject.call(x, state, training)
             return [results, [v.value for v in subject.layer.non_trainable_variables]]
 
     return xla.jit(forward)
 
 
-def _arguments(batch: Batch, lengths: Any) -> tuple[Any, ...]:
+def _arguments(batch: Sample, lengths: Any) -> tuple[Any, ...]:
     return tree.map_structure(to_tensor, (batch.x, batch.state, np.array(lengths, "int32")))
 
 
-def _lengths_are_data(subject: Subject, samples: Samples, compiled: Any) -> None:
+def _lengths_are_data(subject: Subject, compiled: Any) -> None:
     """One compiled program must serve all lengths."""
     programs = set()
     for lengths, point in (
@@ -211,7 +203,7 @@ def _lengths_are_data(subject: Subject, samples: Samples, compiled: Any) -> None
         ([5, -1, 2, 2**30, 1], 7),  # Nothing can raise here, so these must be clamped.
         ([1, 9, 3, 0, 4], 7),
     ):
-        batch, what = samples.of_lengths(lengths), f"compiled, it fails on lengths {lengths}"
+        batch, what = subject.of_lengths(lengths), f"compiled, it fails on lengths {lengths}"
         with subject.blaming(point, what):
             results, _ = compiled(*_arguments(batch, lengths))
         _same_results(subject, results, subject.run(batch), point, what)
@@ -221,12 +213,12 @@ def _lengths_are_data(subject: Subject, samples: Samples, compiled: Any) -> None
     subject.require(len(programs) == 1, 6, "new lengths cause a new compile")
 
 
-def _bad_lengths_raise(subject: Subject, batch: Batch) -> None:
+def _bad_lengths_raise(subject: Subject, batch: Sample) -> None:
     x, state, _ = _arguments(batch, LENGTHS)
     for value in (-1, WIDTH + 1, 2.5):
         message = ""
         try:
-            with keeping_state():
+            with untouched(subject.layer):
                 subject.call(x, state, valid_length=[1, value, 1, 1, 1])
         except (TypeError, ValueError) as error:
             message = str(error)
@@ -238,7 +230,7 @@ def _bad_lengths_raise(subject: Subject, batch: Batch) -> None:
         )
 
 
-def _may_train(subject: Subject, batch: Batch, inference: Any) -> bool:
+def _may_train(subject: Subject, batch: Sample, inference: Any) -> bool:
     """False only if training cannot differ from inference, so that checking it adds nothing."""
     parameters = [inspect.signature(part.call).parameters for part in sublayers(subject.layer)]
     if not any("training" in names for names in parameters):

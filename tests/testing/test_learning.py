@@ -7,7 +7,7 @@ from helpers import BACKEND, host, marked, sequences
 from keras import layers as stock
 from keras import ops
 
-from keras_varlen import layers
+from keras_varlen import PaddingWarning, layers
 from keras_varlen.testing import assert_padding_invariant
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
@@ -148,6 +148,7 @@ def test_a_table_that_regrows_is_no_leak_and_stays_as_it_was():
     assert layer.table is table
 
 
+@pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 @pytest.mark.torch
 def test_it_passes_right_statistics_and_noise():
     def noisy(self, x, training):
@@ -163,7 +164,8 @@ def test_it_passes_right_statistics_and_noise():
         stock.BatchNormalization(),
     ]
     assert_padding_invariant(model_of(*exact), ROWS)
-    assert_padding_invariant(model_of(own, layers.BatchNormalization()), ROWS)
+    with pytest.warns(PaddingWarning, match="in training were checked only for NaN"):
+        assert_padding_invariant(model_of(own, layers.BatchNormalization()), ROWS)
 
 
 @pytest.mark.torch

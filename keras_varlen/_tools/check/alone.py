@@ -1,32 +1,60 @@
 """The one comparison of a batch with its rows alone. It may refute, but never license."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_varlen._analysis.kinds import is_stock
 from keras_varlen._backend import target
+from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._core.values import difference
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._keras import hooks, sublayers
-from keras_varlen._tools.check.direct import (
-    EAGER_STEPS,
-    HostTensor,
-    call_directly,
-    tolerance_of,
-    values,
-)
+from keras_varlen._tools.check.direct import HostTensor, call_directly, tolerance_of
 from keras_varlen._tools.check.state import untouched
 from keras_varlen.layers._window import WINDOW_LAYERS, is_channels_first, window_of
 
+EAGER_STEPS = 200
+"""Up to this many steps, the eager loop is quicker than compiling the fused engine."""
+
+
+def quickest_engine(width: int) -> AbstractContextManager[None]:
+    return target.running_on("loop" if width <= EAGER_STEPS else None)
+
+
+def valid_values(y: HostTensor, alone: Sequence[HostTensor], left: bool) -> np.ndarray:
+    """Marks the values of a batch that have a counterpart in its rows alone."""
+    valid: Tensor = np.zeros(y.array.shape, bool)
+    if valid.shape[:1] != (len(alone),):
+        return valid
+    for row, own in enumerate(alone):
+        sizes = zip(own.array.shape[1:], valid.shape[1:], strict=False)
+        part: list[Tensor] = [slice(m - n, m) if left else slice(n) for n, m in sizes]
+        # A layer that pools may pass on a mask that no longer fits.
+        if y.mask is not None and y.mask.ndim > 1 and y.mask.shape == valid.shape[: y.mask.ndim]:
+            part[: y.mask.ndim - 1] = [y.mask[row]]
+        valid[(row, *part)] = True
+    return valid
+
 
 def change(
-    batch: Sequence[HostTensor], alone: Iterable[Sequence[HostTensor]], left: bool, tolerance: float
+    batch: Nest, alone: Iterable[Nest], left: bool, tolerance: float
 ) -> tuple[int, str] | None:
-    """The first of a batch's results whose valid values are not those of the rows, and how."""
-    for index, (y, *rows) in enumerate(zip(batch, *alone, strict=False)):
-        if found := y.change(rows, left, tolerance):
+    """The first `HostTensor` of a batch whose valid values are not those of the rows, and how."""
+    for index, (y, *rows) in enumerate(zip(*map(tree.flatten, (batch, *alone)), strict=False)):
+        if y.array.shape[:1] != (len(rows),):
+            continue
+        valid = valid_values(y, rows, left)
+        wanted = np.concatenate([own.array[valid_values(own, [own], left)] for own in rows])
+        if wanted.size != valid.sum():
+            return index, "in its number of steps"
+        actual, expected = (np.zeros(valid.shape, wanted.dtype) for _ in range(2))
+        actual[valid], expected[valid] = y.array[valid], wanted
+        if found := difference(actual, expected, tolerance):
             return index, found
     return None
 
@@ -41,7 +69,7 @@ class Alone:
         self, model: keras.Model, examples: Examples, rows: Iterable[int], unpadded: bool = False
     ) -> None:
         self.model, self.examples, self._unpadded = model, examples, unpadded
-        self.results: dict[int, list[HostTensor]] = {}
+        self.results: dict[int, Nest] = {}
         for row in rows:
             with untouched(model):
                 if found := self._of(row):
@@ -60,22 +88,20 @@ class Alone:
             a, b = (self._of(min(self.results)) for _ in range(2))
         return None if change(a, [b], False, tolerance) else f"output {found[0]} changes {found[1]}"
 
-    def _of(self, row: int) -> list[HostTensor]:
+    def _of(self, row: int) -> Nest:
         windows = list(filter(_is_stock_window, sublayers(self.model)))
         with hooks.watching(windows, _refusing_short_rows):
             try:
                 found = _run(self.model, self.examples, [row], self._unpadded)
             except Exception:  # A user's model may need another length, and raise anything.
                 return []
-        return found if all(map(_is_usable, found)) else []
+        return found if all(map(_is_usable, tree.flatten(found))) else []
 
 
-def _run(
-    model: keras.Model, examples: Examples, rows: list[int], unpadded: bool = False
-) -> list[HostTensor]:
-    longest = max((int(n[rows].max()) for n in examples.longest.values()), default=0)
-    with target.running_on("loop" if longest <= EAGER_STEPS else None):
-        return values(call_directly(model, examples, rows, unpadded=unpadded))
+def _run(model: keras.Model, examples: Examples, rows: list[int], unpadded: bool = False) -> Nest:
+    with quickest_engine(max((n[rows].max() for n in examples.longest.values()), default=0)):
+        outputs = call_directly(model, examples, rows, unpadded=unpadded)
+        return tree.map_structure(HostTensor.of, outputs)
 
 
 def _is_usable(y: HostTensor) -> bool:

@@ -1,32 +1,24 @@
 """Finds the layer of a model at which padding first changes a result."""
 
-import contextlib
-import copy
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_varlen._backend import target
 from keras_varlen._core.values import difference, host, is_float
-from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.examples import Batch, Examples
 from keras_varlen._inputs.feeder import Feeder
 from keras_varlen._reading.shapes import max_width
 from keras_varlen._tools.check import advice
-from keras_varlen._tools.check.alone import change
-from keras_varlen._tools.check.direct import EAGER_STEPS, HostTensor
-from keras_varlen._tools.check.recording import Call, recording
+from keras_varlen._tools.check.advice import RecordedCall
+from keras_varlen._tools.check.alone import change, valid_values
+from keras_varlen._tools.check.direct import HostTensor
 from keras_varlen._tools.check.state import untouched
-from keras_varlen._tools.check.verdict import COUNTS, Verdict, judge
+from keras_varlen._tools.check.verdict import COUNTS, judge
 
-
-class Run(NamedTuple):
-    calls: list[Call]  # The call of the model itself is the last.
-    losses: np.ndarray
+Calls = list[RecordedCall]  # Of one run. The call of the model itself is the last.
 
 
 class Finder:
@@ -34,76 +26,72 @@ class Finder:
 
     def __init__(self, model: keras.Model, examples: Examples, tolerance: float) -> None:
         self.model, self.examples, self.tolerance = model, examples, tolerance
-        self._is_mirrored = False
+        self.rows, self.left = examples.filled(), examples.signature.pads_left
         self.feeder = Feeder(model, examples.signature, as_given=True)
-        self.left, self.rows = examples.signature.pads_left, examples.filled()
-        self.longest = max((int(n.max()) for n in examples.longest.values()), default=0)
-        self.alone: list[Run] = []
-        self.verdict = judge(model, examples.signature, training=True)
+        self.alone: list[Calls] = []
+        self._leak, self._reading = judge(model, examples.signature, training=True)
+        self._has_moved = False
 
-    def on_the_left(self) -> "Finder | None":
-        """After `find`, the same search with padding on the left, if the model can take that."""
+    def move_padding_left(self) -> bool:
+        """After `find`, prepares a search with padding on the left, if the model can take that."""
         signature = self.examples.signature.on_the_left()
         if signature is None or not self.alone:
-            return None
-        other = copy.copy(self)
-        other.examples = replace(self.examples, signature=signature)
-        other.feeder = Feeder(self.model, signature, as_given=True)
-        other.left, other.batches, other._is_mirrored = True, self.batches[1:2], True
-        # A layer that takes the mask may count steps in a way that padding cannot shift.
-        reading = self.verdict.reading
-        counts = reading.lag and not (reading.mixes or reading.looks_back)
-        other.verdict = Verdict(COUNTS if counts else None, reading)
-        return other
-
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return target.running_on("loop" if self.longest <= EAGER_STEPS else None)
+            return False
+        self.batches, self.examples = self.batches[1:2], replace(self.examples, signature=signature)
+        self.feeder.signature, self.left, self._has_moved = signature, True, True
+        return True
 
     def find(self) -> str | None:
         """Describes the first leak, and what to do about it."""
-        if self.verdict.reading.is_fixed:  # No row runs alone, so the reading must do.
-            leak = self.verdict.leak
-            return (
-                leak and f"Padding can change the results: {leak}. {advice.needs_width(self.model)}"
-            )
-        with self.running():
-            for row in self.rows[len(self.alone) :]:
-                calls: list[Call] = []
-                batch = self.examples.batch([row])
-                try:
-                    self.alone.append(self._run(batch, calls))
-                except Exception as error:
-                    return advice.cannot_run_alone(self.model, self._steps(batch), calls, error)
-            if found := self._all_nan():
-                return found
-            tight = self._run(self.examples.batch(self.rows))
-            problems = (self._compare(self._run(batch), tight, batch) for batch in self.batches)
-            return next(filter(None, problems), None) or self._read(tight.calls)
+        if self._reading.is_fixed:  # No row runs alone, so the reading must do.
+            cure = advice.needs_width(self.model)
+            return self._leak and f"Padding can change the results: {self._leak}. {cure}"
+        if not self.alone and (problem := self._run_alone()):
+            return problem
+        tight = self._run(self.examples.batch(self.rows))
+        problems = (self._compare(batch, tight) for batch in self.batches)
+        return next(filter(None, problems), None) or self._read(tight)
 
-    def _read(self, calls: list[Call]) -> str | None:
-        """A leak that other data would show."""
-        leak, reading = self.verdict
-        if leak and self._is_mirrored:
-            return f"Padding on the left can change the results, though not on these rows: {leak}."
-        if leak:
-            cure = (
-                advice.for_reading(reading.path[-1], calls, self._by_call()) if reading.path else ""
-            )
-            return f"Padding can change the results, though not on these rows: {leak}. {cure}"
-        masks = any(y.mask is not None for call in calls for y in call.outputs)
-        return advice.repeated_to_width(self.model) if masks else None
+    def _run(self, batch: Batch, calls: Calls | None = None) -> Calls:
+        calls = [] if calls is None else calls
+        with untouched(self.model) as scope, advice.recording(self.model, calls):
+            self.feeder(batch, training=False)
+        calls[-1].losses = [host(ops.sum(y)) for y in scope.losses]
+        for call, *same in zip(calls, *self.alone, strict=False):
+            call.alone = [each.outputs for each in same]
+        return calls
 
-    def _by_call(self) -> list[list[Call]]:
-        return [list(same) for same in zip(*(own.calls for own in self.alone), strict=False)]
+    def _run_alone(self) -> str | None:
+        """Runs each row alone, and says why if that gives nothing to compare with."""
+        for row in self.rows:
+            calls: Calls = []
+            batch = self.examples.batch([row])
+            try:
+                self.alone.append(self._run(batch, calls))
+            except Exception as error:  # A user's model may raise anything.
+                where = f"It fails in {calls[-1]}." if calls else advice.summary(error)
+                return (
+                    f"The model cannot run a sequence of {self._steps(batch)} steps without "
+                    f"padding, so its results depend on the padded width. {where} "
+                    + advice.without_width(self.model)
+                )
+        for index, same in enumerate(zip(*map(_scored, self.alone), strict=False)):
+            found = np.concatenate([y.array[valid_values(y, [y], self.left)] for y in same])
+            if is_float(found.dtype) and found.size and np.isnan(found).all():
+                return (
+                    f"Result {index} of the model is all NaN on the rows alone, so nothing can be "
+                    "compared. Look for a NaN in the data or in the weights."
+                )
+        return None
 
     @functools.cached_property
     def batches(self) -> list[Batch]:
         """Padded batches, none wider than a row that the model could take."""
-        if not self.longest:
+        if not self.examples.width:
             return [self.examples.batch(self.rows)]
         # Strides may need a width that they divide, and a table of positions ends somewhere.
         little, _ = max_width(self._longer, (1, 2, 4, 8, 16, 32, 0))
-        wanted = (self.longest + 4) // max(little, 1) * little
+        wanted = (self.examples.width + 4) // max(little, 1) * little
         much, _ = max_width(self._longer, (*filter(None, (wanted, wanted // 3, 2 * little)), 0))
         paddings = (little, 0), (much or little, 1000), (little, np.nan)
         return [self.examples.repadded(self.rows, *each) for each in paddings]
@@ -112,71 +100,52 @@ class Finder:
         """The outputs for a longer row, unless a NaN in them would say nothing of its length."""
         if not extra:
             return []
-        outer: dict[Axes, list[int]] = {
-            a: [int(n.max()) + extra] for a, n in self.examples.longest.items() if len(a) == 1
-        }
-        outputs = self._run(self.examples.cut(1, outer).batch([0])).calls[-1].outputs
-        known = [y for run in self.alone for y in run.calls[-1].outputs]
-        return [] if _has_nan(known) else [y.array for y in outputs]
+        lengths = {level: [int(n.max()) + extra] for level, n in self.examples.longest.items()}
+        outputs = self._run(self.examples.cut(1, lengths).batch([0]))[-1].outputs
+        known = (y.array for calls in self.alone for y in calls[-1].outputs)
+        has_nan = any(is_float(y.dtype) and np.isnan(y).any() for y in known)
+        return [] if has_nan else [y.array for y in outputs]
 
-    def _run(self, batch: Batch, calls: list[Call] | None = None) -> Run:
-        calls = [] if calls is None else calls
-        with untouched(self.model) as scope, recording(self.model, calls):
-            self.feeder(batch, training=False)
-        return Run(calls, np.array([host(ops.stop_gradient(ops.sum(y))) for y in scope.losses]))
+    def _compare(self, batch: Batch, tight: Calls) -> str | None:
+        calls, case = self._run(batch), self.case(batch)
+        if change(_scored(calls), map(_scored, self.alone), self.left, self.tolerance):
+            for index, call in enumerate(calls):
+                if found := change(call.outputs, call.alone, self.left, self.tolerance):
+                    what = f"Padding changes the outputs of {call} {found[1]}, {case}."
+                    if self._has_moved:
+                        return f"{what} It takes only padding that follows the valid steps."
+                    return f"{what} {advice.for_last(calls[: index + 1])}"
+            return f"Padding changes the model's outputs, {case}."
+        losses = np.array(calls[-1].losses), np.array(tight[-1].losses)
+        if difference(*losses, self.tolerance, like=np.ones(1)):
+            return f"Padding changes `model.losses`, {case}. {advice.for_losses(calls)}"
+        return advice.counted_in_training(calls) or advice.unmasked_output(calls)
+
+    def _read(self, calls: Calls) -> str | None:
+        """A leak that other data would show."""
+        what, reading = "can change the results, though not on these rows", self._reading
+        # A layer that takes the mask may count steps in a way that padding cannot shift.
+        if self._has_moved and reading.lag and not (reading.mixes or reading.looks_back):
+            return f"Padding on the left {what}: {COUNTS}."
+        if self._leak:
+            cure = advice.for_culprit(reading.path[-1], calls) if reading.path else ""
+            return f"Padding {what}: {self._leak}. {cure}"
+        return advice.repeated_to_width(self.model) if advice.has_masks(calls) else None
 
     def _steps(self, batch: Batch) -> str:
         return " and ".join(map(str, batch.widths(self.examples.signature).values()))
 
     def case(self, batch: Batch) -> str:
-        padded = "padded on the left" if self.left else "padded"
-        return (
-            f"with rows {padded} to {self._steps(batch)} steps" if batch.lengths else "in a batch"
-        )
-
-    def _all_nan(self) -> str | None:
-        for index, same in enumerate(
-            zip(*(_scored(run.calls) for run in self.alone), strict=False)
-        ):
-            found = np.concatenate([y.array[y.valid([y], self.left)] for y in same])
-            if is_float(found.dtype) and found.size and np.isnan(found).all():
-                return (
-                    f"Result {index} of the model is all NaN on the rows alone, so nothing can be "
-                    "compared. Look for a NaN in the data or in the weights."
-                )
-        return None
-
-    def _compare(self, run: Run, tight: Run, batch: Batch) -> str | None:
-        calls, case = run.calls, self.case(batch)
-        rows = self._by_call()
-        alone = [_scored(own.calls) for own in self.alone]
-        if change(_scored(calls), alone, self.left, self.tolerance):
-            for index, (call, same) in enumerate(zip(calls, rows, strict=False)):
-                alone = [each.outputs for each in same]
-                if found := change(call.outputs, alone, self.left, self.tolerance):
-                    what = f"Padding changes the outputs of {call} {found[1]}, {case}."
-                    if self._is_mirrored:
-                        return f"{what} It takes only padding that follows the valid steps."
-                    return f"{what} {advice.for_last(calls[: index + 1], rows)}"
-            return f"Padding changes the model's outputs, {case}."
-        if difference(run.losses, tight.losses, self.tolerance, like=np.ones(1)):
-            return f"Padding changes `model.losses`, {case}. {advice.for_losses(calls)}"
-        searches = advice.counted_in_training, advice.unmasked_output
-        return next(filter(None, (search(calls, rows) for search in searches)), None)
+        if not batch.lengths:
+            return "in a batch"
+        return f"with rows padded {'on the left ' * self.left}to {self._steps(batch)} steps"
 
 
-def _scored(calls: list[Call]) -> list[HostTensor]:
+def _scored(calls: Calls) -> list[HostTensor]:
     """The model's outputs. Integers may hide a change, so the floats behind them count too."""
     *inner, last = calls
     if all(y.array.dtype.kind not in "iub" for y in last.outputs):
         return last.outputs
+    rounded = [y for call in inner for y in call.rounded]
     floats = [call.outputs for call in inner if any(is_float(y.array.dtype) for y in call.outputs)]
-    return [
-        *last.outputs,
-        *(y for call in inner for y in call.rounded),
-        *(floats[-1] if floats else []),
-    ]
-
-
-def _has_nan(values: list[HostTensor]) -> bool:
-    return any(is_float(y.array.dtype) and np.isnan(y.array).any() for y in values)
+    return [*last.outputs, *rounded, *(floats[-1] if floats else [])]
