@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,15 @@ class Batch(NamedTuple):
 
     x: list[Tensor]
     lengths: dict[Axes, Tensor]
+
+    @classmethod
+    def of(cls, signature: ModelSignature, flat: Sequence[Tensor]) -> "Batch":
+        count = len(signature.data)
+        return cls(list(flat[:count]), dict(zip(signature.levels, flat[count:], strict=True)))
+
+    def flat(self, signature: ModelSignature) -> list[Tensor]:
+        """The inputs, followed by the lengths of each of the signature's levels."""
+        return [*self.x, *(self.lengths[level] for level in signature.levels)]
 
     def widths(self, signature: ModelSignature) -> dict[Axes, int]:
         pairs = zip(signature.data, self.x, strict=True)

@@ -1,7 +1,7 @@
 """Which of a model's outputs are sequences, and where their valid steps lie."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -24,9 +24,9 @@ from keras_varlen._reading.shapes import SizedOutputs, max_width, results_of
 _RESIZES = (lambda n: 2 * n + 9), (lambda n: (n + 1) // 2), (lambda n: n + 1)
 
 
-class Output(NamedTuple):
+class OutputAxes(NamedTuple):
     masked_axes: int  # How many axes after the batch's its mask covers
-    free_axes: dict[int, Axes | None]  # Its other axes of time, with the input's that each follows
+    free_axes: dict[int, Axes]  # Its other axes of time, with the input's that each follows
     lists_beams: bool = False  # Whether axis 1 lists alternatives, of which none is padding
 
     @property
@@ -34,18 +34,22 @@ class Output(NamedTuple):
         return bool(self.masked_axes or self.free_axes)
 
 
-def run(feeder: Feeder, batch: Batch) -> tuple[Nest, dict[int, Tensor]]:
-    """The model's outputs, made dense, and the masks of those that have one, by flat index."""
+def run(feeder: Feeder, *flat: Tensor) -> tuple[Nest, dict[int, Tensor]]:
     with unchanged([feeder.model]):
-        outputs = feeder(batch, training=False)
+        outputs = feeder(Batch.of(feeder.signature, flat), training=False)
+    return with_masks(outputs, feeder.signature)
+
+
+def with_masks(outputs: Nest, signature: ModelSignature) -> tuple[Nest, dict[int, Tensor]]:
+    """A model's outputs, made dense, and the masks of those that have one, by flat index."""
     flat, masks = tree.flatten(outputs), {}
-    two_levels = _has_two_levels(feeder.signature)
     for index, y in enumerate(flat):
         if native.is_ragged(y):
             flat[index] = y.to_tensor()
             masks[index] = _lengths.mask_from_lengths(y.row_lengths(), *ops.shape(flat[index])[:2])
         elif (mask := get_mask(y)) is not None and len(mask.shape) > 1:
-            whole = (two_levels and len(mask.shape) == 3) or masking.lists_alternatives(mask)
+            is_deep = _has_two_levels(signature) and len(mask.shape) == 3
+            whole = is_deep or masking.lists_alternatives(mask)
             masks[index] = mask if whole else masking.steps_of(mask)
     return tree.pack_sequence_as(outputs, flat), masks
 
@@ -54,7 +58,7 @@ def _has_two_levels(signature: ModelSignature) -> bool:
     return any(len(level) == 2 for level in signature.levels)
 
 
-def describe(feeder: Feeder, batch: Batch) -> list[Output]:
+def describe(feeder: Feeder, batch: Batch) -> list[OutputAxes]:
     """Traces the model at other widths too. One batch cannot tell, as sizes may coincide."""
     levels = feeder.signature.levels
     widths = tuple(map(batch.widths(feeder.signature).__getitem__, levels))
@@ -70,9 +74,11 @@ def describe(feeder: Feeder, batch: Batch) -> list[Output]:
         # A layer that pools may pass on a mask that no longer fits.
         front = {axis: time for axis, time in y.free.items() if axis < rank}
         masked = rank - 1 if (mask.shape[1:], mask.free) == (y.shape[1:rank], front) else 0
-        free = {a: None if n is None else levels[n] for a, n in y.free.items() if a > masked}
+        if any(time is None for axis, time in y.free.items() if axis > masked):
+            raise _without_mask(batch, y.shape)
+        free = {a: levels[n] for a, n in y.free.items() if a > masked and n is not None}
         lists_beams = masked == 2 and not _has_two_levels(feeder.signature)
-        described.append(Output(masked, free, lists_beams))
+        described.append(OutputAxes(masked, free, lists_beams))
     return described
 
 
@@ -80,72 +86,51 @@ def _trace(feeder: Feeder, batch: Batch, sizes: tuple[int, ...]) -> SizedOutputs
     """Each output is followed by its mask, or by one without steps."""
     signature, rows = feeder.signature, len(batch.x[0])
     widths = dict(zip(signature.levels, sizes, strict=True))
-    x = [
-        keras.KerasTensor(
-            (rows, *map(widths.get, each.levels), *part.shape[len(each.axes) + 1 :]), each.dtype
-        )
-        for part, each in zip(batch.x, signature.data, strict=True)
+    flat = [
+        keras.KerasTensor((rows, *map(widths.get, e.levels), *x.shape[len(e.axes) + 1 :]), e.dtype)
+        for x, e in zip(batch.x, signature.data, strict=True)
     ]
-    lengths = [
-        keras.KerasTensor((rows,) if len(level) == 1 else (rows, widths[level[:1]]), "int32")
-        for level in signature.levels
-    ]
-    outputs, masks = compute_output_spec(
-        lambda *flat: run(feeder, signature_batch(signature, flat)), *x, *lengths
-    )
+    flat += [keras.KerasTensor((rows, widths[a[:1]])[: len(a)], "int32") for a in signature.levels]
+    outputs, masks = compute_output_spec(functools.partial(run, feeder), *flat)
     none = keras.KerasTensor((rows,), "bool")
     pairs = [(y, masks.get(index, none)) for index, y in enumerate(tree.flatten(outputs))]
     return SizedOutputs(rows, list(sizes), [Spec.of(y, None) for y in tree.flatten(pairs)])
 
 
-def signature_batch(signature: ModelSignature, flat: Nest) -> Batch:
-    """A batch from its inputs, followed by the lengths of each of the signature's levels."""
-    count = len(signature.data)
-    return Batch(list(flat[:count]), dict(zip(signature.levels, flat[count:], strict=True)))
-
-
 def unpadded(
-    y: np.ndarray, mask: np.ndarray | None, output: Output, batch: Batch, signature: ModelSignature
+    y: np.ndarray, mask: Any, output: OutputAxes, batch: Batch, signature: ModelSignature
 ) -> list[Nest]:
     """Each row of one output, cut along its mask and its other axes of time."""
     if y.shape[:1] != batch.x[0].shape[:1]:
         raise ValueError(
             f"An output of shape {y.shape} has no entry for each of {len(batch.x[0])} rows."
         )
-    check_widths(y.shape, output, batch, signature)
-    left = signature.pads_left
-    rows: list[Nest] = []
-    for index, row in enumerate(y):
-        cuts = [slice(None)] * row.ndim
+    left, widths = signature.pads_left, batch.widths(signature)
+    if any(y.shape[axis] != widths[level] for axis, level in output.free_axes.items()):
+        raise _without_mask(batch, y.shape)
+
+    def cut(index: int) -> Nest:
+        cuts = [slice(None)] * y.ndim
         for axis, level in output.free_axes.items():
-            assert level is not None
-            width, length = y.shape[axis], int(batch.lengths[level][index].max(initial=0))
-            cuts[axis - 1] = (
-                slice(length) if signature.side(level) == "right" else slice(width - length, width)
-            )
-        row = np.array(row[tuple(cuts)] if cuts else row, y.dtype)
+            steps = int(batch.lengths[level][index].max(initial=0))
+            is_right = signature.side(level) == "right"
+            cuts[axis] = slice(steps) if is_right else slice(widths[level] - steps, None)
+        row = np.array(y[(index, *cuts[1:])], y.dtype)
         if not output.masked_axes or mask is None:
-            rows.append(row)
-        elif output.lists_beams:
-            rows.append([_cut(*beam, left) for beam in zip(row, mask[index], strict=True)])
-        else:
-            rows.append(_cut(row, mask[index], left))
-    return rows
+            return row
+        if output.lists_beams:
+            return [_cut(*beam, left) for beam in zip(row, mask[index], strict=True)]
+        return _cut(row, mask[index], left)
+
+    return list(map(cut, range(len(y))))
 
 
-def check_widths(
-    shape: tuple[int, ...], output: Output, batch: Batch, signature: ModelSignature
-) -> None:
-    """Requires that an axis of time without a mask has the steps of an input."""
-    widths = batch.widths(signature)
-    if any(
-        level is None or shape[axis] != widths[level] for axis, level in output.free_axes.items()
-    ):
-        raise ValueError(
-            f"The model turns inputs of shapes {[x.shape for x in batch.x]} into an output of "
-            f"shape {shape}, with no mask to tell its padding. "
-            "`kv.testing.assert_padding_invariant` finds where the mask is lost."
-        )
+def _without_mask(batch: Batch, shape: Any) -> ValueError:
+    return ValueError(
+        f"The model turns inputs of shapes {[x.shape for x in batch.x]} into an output of shape "
+        f"{shape}, with no mask to tell its padding. `kv.testing.assert_padding_invariant` finds "
+        "where the mask is lost."
+    )
 
 
 def _cut(row: np.ndarray, mask: np.ndarray, left: bool) -> Nest:

@@ -58,7 +58,9 @@ def _dispatcher(owner: Any, name: str) -> Any:
         return hook(owner, original, *args, **kwargs) if hook else original(*args, **kwargs)
 
     hooked = in_place_of(getattr(owner, name), dispatch)
-    return (lambda *args: hooked(*args)) if isinstance(owner, type) else hooked  # It must bind.
+    if isinstance(owner, type):  # Only a plain function binds as a method.
+        return lambda *args, **kwargs: hooked(*args, **kwargs)
+    return hooked
 
 
 def in_place_of(original: Hook, function: Hook, *first: Any) -> Hook:

@@ -22,8 +22,8 @@ EAGER_STEPS = 200
 """Up to this many steps, the eager loop is quicker than compiling the fused engine."""
 
 
-def quickest_engine(width: int) -> AbstractContextManager[None]:
-    return target.running_on("loop" if width <= EAGER_STEPS else None)
+def quickest_engine(width: int, eager_steps: int = EAGER_STEPS) -> AbstractContextManager[None]:
+    return target.running_on("loop" if width <= eager_steps else None)
 
 
 def valid_values(y: HostTensor, alone: Sequence[HostTensor], left: bool) -> np.ndarray:
@@ -66,9 +66,15 @@ class Alone:
     """
 
     def __init__(
-        self, model: keras.Model, examples: Examples, rows: Iterable[int], unpadded: bool = False
+        self,
+        model: keras.Model,
+        examples: Examples,
+        rows: Iterable[int],
+        unpadded: bool = False,
+        eager_steps: int = EAGER_STEPS,
     ) -> None:
-        self.model, self.examples, self._unpadded = model, examples, unpadded
+        self.model, self.examples = model, examples
+        self._unpadded, self._eager_steps = unpadded, eager_steps
         self.results: dict[int, Nest] = {}
         for row in rows:
             with untouched(model):
@@ -80,7 +86,8 @@ class Alone:
         if not self.results:
             return None
         with untouched(model):
-            batch, tolerance = _run(model, examples, list(self.results)), tolerance_of(self.model)
+            batch = self._run(model, examples, list(self.results), unpadded=False)
+        tolerance = tolerance_of(self.model)
         found = change(batch, self.results.values(), examples.signature.pads_left, tolerance)
         if not found:
             return None
@@ -92,16 +99,16 @@ class Alone:
         windows = list(filter(_is_stock_window, sublayers(self.model)))
         with hooks.watching(windows, _refusing_short_rows):
             try:
-                found = _run(self.model, self.examples, [row], self._unpadded)
+                found = self._run(self.model, self.examples, [row], self._unpadded)
             except Exception:  # A user's model may need another length, and raise anything.
                 return []
         return found if all(map(_is_usable, tree.flatten(found))) else []
 
-
-def _run(model: keras.Model, examples: Examples, rows: list[int], unpadded: bool = False) -> Nest:
-    with quickest_engine(max((n[rows].max() for n in examples.longest.values()), default=0)):
-        outputs = call_directly(model, examples, rows, unpadded=unpadded)
-        return tree.map_structure(HostTensor.of, outputs)
+    def _run(self, model: keras.Model, examples: Examples, rows: list[int], unpadded: bool) -> Nest:
+        width = max((n[rows].max() for n in examples.longest.values()), default=0)
+        with quickest_engine(width, self._eager_steps):
+            outputs = call_directly(model, examples, rows, unpadded=unpadded)
+            return tree.map_structure(HostTensor.of, outputs)
 
 
 def _is_usable(y: HostTensor) -> bool:

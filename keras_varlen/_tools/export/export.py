@@ -2,18 +2,18 @@
 
 import importlib
 import os
-import warnings
 from typing import Any
 
 import keras
 
-from keras_varlen._backend import require_tensorflow, target
+from keras_varlen._backend import require_tensorflow
 from keras_varlen._core.values import check_choice
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._tools.check.state import refuse_stateful
+from keras_varlen._tools.check.verdict import judge
 from keras_varlen._tools.stream.stream import Stream
 from keras_varlen.layers._wrapper import DECLARE, unpadded_layers
 
@@ -57,8 +57,7 @@ def export(
         plain_ops: Whether all signatures of a SavedModel avoid XLA, and not only
             `serving_default`. The other formats never use XLA.
         verify: Whether to refuse a model that leaks, and to compare the artefact with the model.
-            Pass False for a model with
-            random outputs.
+            Pass False for a model with random outputs.
         axes: What each input is, where the model does not show it, as in `kv.predict`.
         output_lengths: Whether to add an output `<output>_length` for each output that is a
             sequence. The outputs then come in a dict.
@@ -72,7 +71,7 @@ def export(
         "kv.export",
         "Save the model as `.keras`, and load and export it with KERAS_BACKEND=tensorflow.",
     )
-    from keras_varlen._tools.export import checks, services, staging, streams
+    from keras_varlen._tools.export import endpoints, streams, writing
 
     try:
         writer = importlib.import_module(f"{__package__}.{format}")
@@ -86,38 +85,18 @@ def export(
             f"Layer {unpadded[0].name!r} runs once for each length, which format={format!r} cannot "
             f"express. Export a SavedModel, or do without `Unpadded`. {DECLARE}"
         )
-    runtime = format if plain_ops or unpadded or format != "saved_model" else "xla"
-    service: services.Service
+    service: endpoints.Service
     if isinstance(model, Stream):
         given = _examples(model._model, examples, model._declared_axes if axes is None else axes)
-        kind = streams.OneGraphStreamService if format == "onnx" else streams.StreamService
-        service = kind(model, given, output_lengths)
+        service = streams.StreamService(model, given, format == "onnx", output_lengths)
     else:
         refuse_stateful(model, "Export `kv.stream(model)`, whose callers keep their own state.")
         given = _examples(model, examples, axes)
-        if verify:
-            checks.refuse_leaks(model, given)
-        service = services.ModelService(model, given, format == "saved_model", output_lengths)
-    if runtime == "xla":
-        service.add_plain_default()
-
-    def write() -> None:
-        with staging.replacing(os.fspath(path), directory=format == "saved_model") as staged:
-            with target.running_on(runtime):
-                writer.write(service, staged)
-            if verify:
-                checks.compare(service, writer.load(staged), format)
-
-    try:
-        write()
-    except services.NeedsXla as error:
-        warnings.warn(
-            f"Model {service.model.name!r} does not run without XLA, so `serving_default` uses "
-            f"it too. Start TensorFlow Serving with --xla_cpu_compilation_enabled=true. {error}",
-            stacklevel=2,
-        )
-        del service.endpoints[services.DEFAULT]
-        write()
+        if verify and (leak := judge(model, given.signature, attach=True).leak):
+            raise writing.leak_error(model, leak)
+        service = endpoints.ModelService(model, given, format == "saved_model", output_lengths)
+    xla = format == "saved_model" and not (plain_ops or unpadded)
+    writing.write(service, writer, os.fspath(path), format, xla, verify)
 
 
 def _examples(model: keras.Model, data: Any, axes: Any) -> Examples:

@@ -14,10 +14,8 @@ from tensorflow.lite.python.convert_phase import ConverterError
 from keras_varlen._backend import target
 from keras_varlen._backend.types import Tensor
 from keras_varlen._keras import sublayers
-from keras_varlen._tools.export.endpoints import Runner
-from keras_varlen._tools.export.lookups import replacing_lookups
+from keras_varlen._tools.export.endpoints import Runner, Service
 from keras_varlen._tools.export.saved_model import write_endpoints
-from keras_varlen._tools.export.services import Service
 
 
 def write(service: Service, path: str) -> None:
@@ -27,7 +25,7 @@ def write(service: Service, path: str) -> None:
         e.dtype == "string" and not signature.takes_lengths(e.axes) for e in signature.sequences
     )
     with tempfile.TemporaryDirectory() as directory:
-        with replacing_lookups(service.model, functools.partial(_look_up, by_value=by_value)):
+        with service.replacing_lookups(functools.partial(_look_up, by_value=by_value)):
             write_endpoints(service.model, endpoints, directory)
         converter = tf.lite.TFLiteConverter.from_saved_model(directory, list(service.endpoints))
         try:

@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from keras_varlen._backend.tensorflow import keeping_grouped_convolutions
 from keras_varlen._engine.recurrent.segments import noting_flags
-from keras_varlen._tools.export.endpoints import Endpoint, Runner, on_host
-from keras_varlen._tools.export.services import Service
+from keras_varlen._tools.export.endpoints import Endpoint, Runner, Service, on_host
 
 
 def write(service: Service, path: str) -> None:
@@ -28,6 +27,7 @@ def load(path: str) -> Runner:
     loaded = tf.saved_model.load(path)
 
     def run(name: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return on_host(loaded.signatures[name](**keras.tree.map_structure(tf.constant, inputs)))
+        outputs = loaded.signatures[name](**keras.tree.map_structure(tf.constant, inputs))
+        return {key: y.array for key, y in on_host(outputs).items()}
 
     return run

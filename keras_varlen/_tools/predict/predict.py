@@ -10,11 +10,10 @@ from keras import tree
 from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core.checks import PaddingWarning
-from keras_varlen._inputs import outputs as _outputs
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._tools.check.alone import Alone
-from keras_varlen._tools.predict import predictor as _predictor
+from keras_varlen._tools.predict.predictor import Predictor, kept_with
 from keras_varlen._tools.predict.rounded_shapes import Planned, plan_batches, plan_unpadded
 from keras_varlen.data._plan import Batching
 
@@ -62,9 +61,11 @@ def predict(
         >>> [row.shape for row in rows]
         [(3, 1), (1, 1)]
     """
-    with _predictor.kept_with(model) as kept:
+    with kept_with(model) as kept:
         examples = read_examples(kept.inputs, sequences, axes)
-        signature, predictor = examples.signature, kept.predictor(examples.signature)
+        signature = examples.signature
+        key = tuple(map(repr, signature.inputs))  # A padding value of NaN is unequal to itself.
+        predictor = kept.get(key, lambda: Predictor(model, signature))
         for level in signature.levels:  # XLA would cut longer rows.
             _lengths.host_lengths(examples.longest[level], time=signature.fixed_width(level))
         distribution = keras.distribution.distribution()
@@ -77,15 +78,22 @@ def predict(
         if predictor.leak:
             plan = _without_padding(model, predictor.leak, examples, batching)
         else:
-            plan = plan_batches(examples, batching, ladder=predictor.compiles)
-        found, described, results = _run(model, predictor, examples, plan, verbose)
+            plan = plan_batches(examples, batching, rounds=predictor.compiles)
+        progress = keras.callbacks.CallbackList(
+            add_progbar=verbose != 0, model=model, verbose=verbose, epochs=1, steps=len(plan)
+        )
+        progress.on_predict_begin()
+        found: dict[int, tuple[Nest, ...]] = {}
+        for step, planned in enumerate(plan):
+            columns, are_sequences = predictor.run(examples, planned)
+            found.update(zip(planned.indices, zip(*columns, strict=True), strict=True))
+            progress.on_predict_batch_end(step)
+        progress.on_predict_end()
 
     in_order = zip(*(found[example] for example in range(len(found))), strict=True)
-    flat = [
-        list(rows) if output.is_sequence else np.stack(rows)
-        for rows, output in zip(in_order, described, strict=True)
-    ]
-    return tree.pack_sequence_as(results, flat) if tree.is_nested(results) else flat[0]
+    pairs = zip(in_order, tree.flatten(are_sequences), strict=True)
+    flat = [list(rows) if is_sequence else np.stack(rows) for rows, is_sequence in pairs]
+    return tree.pack_sequence_as(are_sequences, flat) if tree.is_nested(are_sequences) else flat[0]
 
 
 def _most_unequal(examples: Examples) -> list[int]:
@@ -113,29 +121,3 @@ def _without_padding(
     message = f"{problem} So the examples run without padding, which is slow. {cure}"
     warnings.warn(message, PaddingWarning, stacklevel=3)
     return plan
-
-
-def _run(
-    model: keras.Model,
-    predictor: _predictor.Predictor,
-    examples: Examples,
-    plan: list[Planned],
-    verbose: int | str,
-) -> tuple[dict[int, tuple[Nest, ...]], list[_outputs.Output], Nest]:
-    """Each example's flat results, what each output is, and the outputs of the last batch."""
-    progress = keras.callbacks.CallbackList(
-        add_progbar=verbose != 0, model=model, verbose=verbose, epochs=1, steps=len(plan)
-    )
-    progress.on_predict_begin()
-    found: dict[int, tuple[Nest, ...]] = {}
-    for step, planned in enumerate(plan):
-        batch, results, masks = predictor.run(examples, planned)
-        described = predictor.describe(batch)
-        columns = [
-            _outputs.unpadded(y, masks.get(index), output, batch, examples.signature)
-            for index, (y, output) in enumerate(zip(tree.flatten(results), described, strict=True))
-        ]
-        found.update(zip(planned.indices, zip(*columns, strict=True), strict=True))
-        progress.on_predict_batch_end(step)
-    progress.on_predict_end()
-    return found, described, results

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_tensor
-from keras_varlen._host.signature import Axes
+from keras_varlen._host.signature import numbered
 from keras_varlen._inputs import outputs
-from keras_varlen._inputs.examples import Batch, Examples
+from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.feeder import Feeder
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.signature import ModelSignature
@@ -34,50 +35,44 @@ class Predictor:
     def __init__(self, model: keras.Model, signature: ModelSignature) -> None:
         self._feeder = Feeder(model, signature)
         self._runner = _Runner(self._feeder)
-        self._descriptions: dict[str, list[outputs.Output]] = {}
+        self._descriptions: dict[str, list[outputs.OutputAxes]] = {}
+        self._too_wide: set[tuple[int, ...]] = set()
+        self.compiles = compiles(model)
         self.leak, reading = judge(model, signature, attach=True)
         # One padded row may yet refute what is declared of a layer.
         self.wants_spot_check = reading.is_declared
-        self._too_wide: set[tuple[int, ...]] = set()
-        self.compiles = compiles(model)
 
-    def run(
-        self, examples: Examples, planned: Planned
-    ) -> tuple[Batch, Nest, dict[int, np.ndarray]]:
-        """The batch, the model's outputs for it, and their masks.
+    def run(self, examples: Examples, planned: Planned) -> tuple[list[Nest], Nest]:
+        """The unpadded rows of each flat output, and a nest that says which are sequences.
 
-        If the model does not take the planned widths, the batch is as wide as its rows.
+        If the model does not take the planned widths, none is above what the examples need.
         """
-        batches: list[Batch] = []
+        signature, batches = examples.signature, []
 
         def run(widths: tuple[int, ...]) -> Nest:
             own = dict(zip(planned.widths, widths, strict=True))
             batches.append(examples.batch(planned.indices, own))
-            return self._call(batches[-1])
+            flat = batches[-1].flat(signature)
+            inputs = tuple(native.from_strings(x) if x.dtype == object else x for x in flat)
+            return self._runner.predict_on_batch(inputs)
 
-        widths = [tuple(each.values()) for each in (planned.widths, self._tight(examples, planned))]
-        _, (results, masks) = max_width(run, widths, self._too_wide)
-        return batches[-1], results, masks
-
-    def _tight(self, examples: Examples, planned: Planned) -> dict[Axes, int]:
-        """The planned widths, but none above what the longest of all examples needs."""
-        fixed = examples.signature.fixed_width
-        return {
-            level: fixed(level) or min(width, int(examples.longest[level].max(initial=1)))
+        tight = tuple(
+            signature.fixed_width(level) or min(width, int(examples.longest[level].max(initial=1)))
             for level, width in planned.widths.items()
-        }
-
-    def _call(self, batch: Batch) -> tuple[Nest, dict[int, np.ndarray]]:
-        x = [native.from_strings(part) if part.dtype == object else part for part in batch.x]
-        lengths = [batch.lengths[level] for level in self._feeder.signature.levels]
-        return self._runner.predict_on_batch((*x, *lengths))
-
-    def describe(self, batch: Batch) -> list[outputs.Output]:
-        pairs = zip(batch.x, self._feeder.signature.data, strict=True)
-        key = str([x.shape[len(each.axes) + 1 :] for x, each in pairs])
-        if key not in self._descriptions:
-            self._descriptions[key] = outputs.describe(self._feeder, batch)
-        return self._descriptions[key]
+        )
+        wanted = tuple(planned.widths.values())
+        _, (results, masks) = max_width(run, [wanted, tight], self._too_wide)
+        batch = batches[-1]
+        pairs = zip(batch.x, signature.data, strict=True)
+        features = str([x.shape[len(each.axes) + 1 :] for x, each in pairs])
+        if features not in self._descriptions:
+            self._descriptions[features] = outputs.describe(self._feeder, batch)
+        described = self._descriptions[features]
+        rows = [
+            outputs.unpadded(y, masks.get(index), described[index], batch, signature)
+            for index, y in enumerate(tree.flatten(results))
+        ]
+        return rows, tree.map_structure(lambda i: described[i].is_sequence, numbered(results))
 
 
 class _Runner(keras.Model):
@@ -94,7 +89,7 @@ class _Runner(keras.Model):
             return super().predict_step(*args)
 
     def call(self, inputs: Nest) -> tuple[Nest, dict[int, Tensor]]:
-        return outputs.run(self.feeder, outputs.signature_batch(self.feeder.signature, inputs))
+        return outputs.run(self.feeder, *inputs)
 
 
 class Kept:
@@ -111,10 +106,6 @@ class Kept:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
-
-    def predictor(self, signature: ModelSignature) -> Predictor:
-        key = tuple(map(repr, signature.inputs))  # A padding value of NaN is unequal to itself.
-        return self.get(key, lambda: Predictor(self.inputs.model, signature))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Plans the batches of `kv.predict`.
 
-XLA compiles once for each shape. So under XLA the shapes come from a fixed ladder, and
-not from the data, and a long run of calls meets them all and then stops compiling.
+XLA compiles once for each shape. So under XLA shapes are rounded up to a few fixed sizes, and a
+long run of calls meets them all and then stops compiling.
 """
 
 import collections
@@ -23,7 +23,7 @@ class Planned(NamedTuple):
     widths: dict[Axes, int]
 
 
-def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[Planned]:
+def plan_batches(examples: Examples, batching: Batching, rounds: bool) -> list[Planned]:
     """Puts examples of similar lengths together."""
     signature = examples.signature
     needed = {level: np.maximum(examples.longest[level], 1) for level in signature.levels}
@@ -32,7 +32,7 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
     most = (batching.max_tokens or 2**31) // batching.num_shards
 
     def rounded(widths: np.ndarray) -> np.ndarray:
-        return np.minimum(_rung(widths, _WIDTHS), most) if ladder and needed else widths
+        return np.minimum(_round_up(widths, _WIDTHS), most) if rounds and needed else widths
 
     order = np.argsort(keys, kind="stable")
     keys = rounded(keys)[order]
@@ -47,10 +47,10 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
             # Without XLA a new width costs nothing, so each batch is as narrow as its rows.
             widths = {
                 level: signature.fixed_width(level)
-                or int(rounded(own[members if ladder else indices].max()))
+                or int(rounded(own[members if rounds else indices].max()))
                 for level, own in needed.items()
             }
-            rows = min(int(_rung(len(indices), _ROWS)), size) if ladder else len(indices)
+            rows = min(int(_round_up(len(indices), _ROWS)), size) if rounds else len(indices)
             extra = batching.whole_shards(rows) - len(indices)
             plan.append(Planned(indices + indices[-1:] * extra, widths))
     return plan
@@ -59,32 +59,32 @@ def plan_batches(examples: Examples, batching: Batching, ladder: bool) -> list[P
 def plan_unpadded(examples: Examples, batching: Batching) -> list[Planned] | None:
     """Puts together only examples of equal lengths, or gives None if they need padding even so."""
     signature, groups = examples.signature, collections.defaultdict(list)
+    nested = (row for column in examples.columns if column.depth == 2 for row in column.rows)
+    if any(len(set(map(len, row))) > 1 for row in nested):
+        return None
     for index in range(len(examples)):
         widths = tuple(max(int(examples.longest[level][index]), 1) for level in signature.levels)
         groups[widths, None if widths else index].append(index)  # Raw strings run one by one.
     plan = []
     for (widths, _), members in groups.items():
+        own = dict(zip(signature.levels, widths, strict=True))
+        if any(signature.fixed_width(level) not in (None, n) for level, n in own.items()):
+            return None
         size = int(batching.sizes(np.array([max(widths, default=1)]))[0])
         for indices in (members[start : start + size] for start in range(0, len(members), size)):
             extra = batching.whole_shards(len(indices)) - len(indices)
-            own = dict(zip(signature.levels, widths, strict=True))
-            if any(signature.fixed_width(level) not in (None, n) for level, n in own.items()):
-                return None
-            inner = (n for level, n in examples.batch(indices, own).lengths.items() if level[1:])
-            if any(n.min() != n.max() for n in inner):
-                return None
             plan.append(Planned(indices + indices[-1:] * extra, own))
     return plan
 
 
 def rounded_width(width: int) -> int:
-    return int(_rung(width, _WIDTHS))
+    return int(_round_up(width, _WIDTHS))
 
 
 def rounded_rows(rows: int) -> int:
     """For one batch of any size: a power of two, or from 8 on a multiple of 8."""
-    return int(_rung(rows, np.array([1, 2, 4, -(-rows // 8) * 8])))
+    return int(_round_up(rows, np.array([1, 2, 4, -(-rows // 8) * 8])))
 
 
-def _rung(sizes: np.ndarray | int, rungs: np.ndarray) -> np.ndarray:
-    return rungs[np.searchsorted(rungs, sizes)]
+def _round_up(sizes: np.ndarray | int, allowed: np.ndarray) -> np.ndarray:
+    return allowed[np.searchsorted(allowed, sizes)]

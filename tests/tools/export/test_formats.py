@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -216,6 +217,20 @@ def test_grouped_convolutions(format, tmp_path):
     rows = [row for row in OTHER if len(row)]
     found = served(kv.convert(stock), tmp_path, format, rows)["output_0"]
     assert_close(found, kv.pad(alone(stock, rows))[0])
+
+
+def test_an_export_leaves_the_functions_of_other_threads_alone(tmp_path):
+    is_eager, seen = tf.function(lambda *, x: tf.executing_eagerly(), autograph=False), []
+
+    def ask_another_thread(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: bool(is_eager(x=0))).result())
+        return x
+
+    step = keras.layers.Lambda(ask_another_thread, output_shape=(None, 3))
+    model = keras.Sequential([keras.Input((None, 3)), step])
+    kv.export(model, tmp_path, examples=ROWS, plain_ops=True, verify=False)
+    assert set(seen) == {False}
 
 
 def test_litert_names_half_precision_as_a_cause(policy, tmp_path):

@@ -175,13 +175,13 @@ def test_under_xla_new_lengths_soon_need_no_new_shape(monkeypatch):
     for _ in range(25):
         rows = sequences(rng.integers(1, 60, rng.integers(1, 5)))
         assert_close(kv.predict(model, rows, verbose=0), np.stack([row.max(0) for row in rows]))
-    ladder = {(rows, width) for rows in (1, 4) for width in (16, 32, 64)}
-    assert (set(shapes) <= ladder) == model.jit_compile
+    rounded = {(rows, width) for rows in (1, 4) for width in (16, 32, 64)}
+    assert (set(shapes) <= rounded) == model.jit_compile
 
 
 @pytest.mark.parametrize("fails", ["by shape", "by NaN"])
 @pytest.mark.portable
-def test_the_ladder_stays_within_a_table_of_positions(fails):
+def test_rounded_widths_stay_within_a_table_of_positions(fails):
     class Positions(keras.Layer):
         def __init__(self):
             super().__init__()
