@@ -30,7 +30,7 @@ def checked_rows(x: Tensor, ok: Tensor, subject: str, *problem: Any) -> Tensor:
         row = first_failure(ok)
         return [f"{subject} of row", row, *(_entry(part, row) for part in problem)]
 
-    return _checked(x, ok, message)
+    return checked(x, ok, message)
 
 
 def checked_steps(x: Tensor, ok: Tensor, subject: str, values: Tensor, *problem: Any) -> Tensor:
@@ -41,7 +41,7 @@ def checked_steps(x: Tensor, ok: Tensor, subject: str, values: Tensor, *problem:
         place = [f"{subject} of row", first // time, "step", first % time]
         return [*place, "is", _entry(values, first), *problem]
 
-    return _checked(x, ok, message)
+    return checked(x, ok, message)
 
 
 def checked_ids(values: Tensor, count: int, subject: str, kind: str) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ def _entry(part: Any, index: Tensor) -> Any:
     return ops.append(part, 0)[index] if len(getattr(part, "shape", ())) else part
 
 
-def _checked(x: Tensor, ok: Tensor, message: Callable[[], list[Any]]) -> Tensor:
+def checked(x: Tensor, ok: Tensor, message: Callable[[], list[Any]]) -> Tensor:
     if in_symbolic_scope():  # Keras infers shapes on made-up values.
         return x
     if is_traced(ok):

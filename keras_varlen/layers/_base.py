@@ -1,6 +1,7 @@
-"""How this package's layers receive lengths, masks and ragged input."""
+"""How this package's layers receive lengths, masks and ragged input, and hand masks on."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,8 @@ from keras_varlen._reading import read
 from keras_varlen._reading.nodes import call_of, history, mask_rank
 from keras_varlen.layers import _inner
 
+Function = Callable[..., Nest]
+
 
 class SequenceLayer(keras.Layer):
     """A layer whose first argument is a batch of sequences.
@@ -37,12 +40,8 @@ class SequenceLayer(keras.Layer):
     """
 
     _depth = 1  # 2 if the layer also takes a `(batch, time, inner)` mask
-
-    @property
-    def _needs_mask(self) -> bool:
-        """Whether padding can change the layer's valid outputs or its statistics."""
-        is_stepwise = getattr(self, "time_behaviour", None) == "stepwise"
-        return not is_stepwise or isinstance(self, keras.layers.BatchNormalization)
+    # For each positional argument, the keyword under which Keras gets it instead, if any
+    _keywords: tuple[str | None, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,19 +52,16 @@ class SequenceLayer(keras.Layer):
 
     @native.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
-        args, kwargs = self._prepare_call(args, kwargs)
-        lengths = kwargs.get("valid_length")
-        if lengths is not None:
+        args, kwargs = self._prepare_call(*self._arranged(args, kwargs))
+        if (lengths := kwargs.get("valid_length")) is not None:
             kwargs["valid_length"] = self._prepare_lengths(lengths)
-        if args and isinstance(args[0], np.ndarray):
+        if isinstance(args[0], np.ndarray):
             args = (to_tensor(args[0]), *args[1:])
         inputs = self._sequences(args, kwargs)
         self._note_raggedness(inputs)
-        is_told = lengths is not None or any(
-            k.endswith("mask") and v is not None for k, v in kwargs.items()
-        )
-        if isinstance(inputs[0], keras.KerasTensor) and self._needs_mask and not is_told:
-            refuse_lost_mask(self, inputs)
+        masks = (value for name, value in kwargs.items() if name.endswith("mask"))
+        if isinstance(inputs[0], keras.KerasTensor) and all(x is None for x in (lengths, *masks)):
+            self._refuse_lost_mask(inputs)
 
         with _inner.own_penalty(self):
             outputs = super().__call__(*args, **kwargs)
@@ -78,9 +74,23 @@ class SequenceLayer(keras.Layer):
             self._mark_symbolic(inputs[0], outputs, rank)
         return outputs
 
-    def _sequences(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _arranged(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The same arguments, with the first by position and those of `_keywords` by name."""
+        if not args:
+            if (first := next(iter(inspect.signature(self.call).parameters))) not in kwargs:
+                raise TypeError(f"The call of layer {self.name!r} lacks its argument `{first}`.")
+            args = (kwargs.pop(first),)
+        pairs = list(itertools.zip_longest(args, self._keywords[: len(args)]))
+        named = {name: x for x, name in pairs if name}
+        return tuple(x for x, name in pairs if not name), dict(**named, **kwargs)
+
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Sees the arguments before Keras does. Lengths must leave as a keyword."""
+        return args, kwargs
+
+    def _sequences(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """The arguments whose steps and mask the outputs follow."""
-        return tree.flatten(args[0] if args else next(iter(kwargs.values()), None))
+        return tree.flatten(args[0])
 
     def _prepare_lengths(self, lengths: Any) -> Any:
         """Lengths in a form that Keras hands to `call` unharmed."""
@@ -95,18 +105,27 @@ class SequenceLayer(keras.Layer):
 
     def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
         """Gives symbolic outputs their masks. `rank` is that of the input's mask, or 0."""
-        for y in self._masked_outputs(outputs, rank > 0):
+        for y in self._masked_outputs(outputs, rank > 1):
             with_symbolic_mask(y, 3 if self._depth > 1 and rank == 3 else 2)
-
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Sees the arguments before Keras does. Lengths must leave as a keyword."""
-        return args, kwargs
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         """The symbolic outputs that will carry a mask when the model runs."""
         return tree.flatten(outputs) if input_is_masked else []
+
+    def _refuse_lost_mask(self, inputs: list[keras.KerasTensor]) -> None:
+        """Raises if symbols have no mask, but hold the steps of a tensor that had one."""
+        is_stepwise = getattr(self, "time_behaviour", None) == "stepwise"
+        is_harmless = is_stepwise and not isinstance(self, keras.layers.BatchNormalization)
+        if is_harmless or hooks.is_quiet() or any(map(mask_rank, inputs)):
+            return
+        if lost := where_lost(inputs[0]):
+            message = (
+                f"Layer {self.name!r} would take padding for data: the mask of its input was "
+                f"{lost}, or pass this layer a `mask`."
+            )
+            if not is_loading():
+                raise ValueError(message)
+            warnings.warn(f"{message} `kv.convert` repairs a saved model.", PaddingWarning, 3)
 
     def _note_raggedness(self, inputs: list[Any]) -> None:
         symbolic = isinstance(inputs[0], keras.KerasTensor)
@@ -139,14 +158,20 @@ class SequenceLayer(keras.Layer):
         mask = _lengths.choose_mask(flat[0], valid_length, *masks, side, self._depth)
         return tree.pack_sequence_as(inputs, flat), mask
 
-    def rematerialized_call(
-        self, layer_call: Callable[..., Nest], *args: Any, **kwargs: Any
-    ) -> Callable[..., Nest]:
+    def rematerialized_call(self, layer_call: Function, *args: Any, **kwargs: Any) -> Function:
         """What Keras runs in place of `call`, for a layer made under `keras.RematScope`."""
-        if not can_repeat(self, (args, kwargs)):
+        if model := running.rematerialised_round(self):
+            raise ValueError(
+                f"Model {model.name!r} was made under `keras.RematScope`, so Keras would drop the "
+                "masks of its outputs. Make only the layers there, and the model outside the scope."
+            )
+        # A second run would draw other dropout masks, move statistics twice or add a loss twice.
+        flat, inner = tree.flatten((args, kwargs)), sublayers(self)[1:]
+        has_effects = self.non_trainable_variables or any(x.activity_regularizer for x in inner)
+        if has_effects or any(map(native.is_ragged, flat)) or not any(map(_has_gradient, flat)):
             return layer_call
         remat = super().rematerialized_call
-        return keeping_masks(lambda call: remat(call, *args, **kwargs), layer_call)
+        return _keeping_masks(lambda call: remat(call, *args, **kwargs), layer_call)
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
@@ -156,6 +181,18 @@ class SequenceLayer(keras.Layer):
         if config.get("ragged"):
             self._ragged, self.supports_jit = True, False
         super().build_from_config(config)
+
+
+class ReducingLayer(SequenceLayer):
+    """A layer that reduces time away, and with it the mask."""
+
+    time_behaviour = "reduction"
+
+    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
+        return []
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Nest = None) -> None:
+        return None
 
 
 def leave_xla_for_ragged() -> None:
@@ -221,19 +258,6 @@ class _AttachedMask(keras.Operation):
         return {"name": self.name} if self.rank == 2 else {"name": self.name, "rank": self.rank}
 
 
-def refuse_lost_mask(layer: keras.Layer, inputs: list[keras.KerasTensor]) -> None:
-    """Raises if the inputs have no mask, but hold the steps of a tensor that had one."""
-    if hooks.is_quiet() or any(map(mask_rank, inputs)) or not (lost := where_lost(inputs[0])):
-        return
-    message = (
-        f"Layer {layer.name!r} would take padding for data: the mask of its input was {lost}, or "
-        "pass this layer a `mask`."
-    )
-    if not is_loading():
-        raise ValueError(message)
-    warnings.warn(f"{message} `kv.convert` repairs a saved model.", PaddingWarning, stacklevel=3)
-
-
 def where_lost(x: keras.KerasTensor) -> str | None:
     """The operation that dropped the mask of a symbol's steps, and the cure."""
     if mask_rank(x) or not _may_have_steps(x):
@@ -259,23 +283,8 @@ def _may_have_steps(x: keras.KerasTensor) -> bool:
     return len(x.shape) > 1 and x.shape[1:] != (1,) and x.dtype != "bool"
 
 
-def can_repeat(layer: keras.Layer, arguments: Nest) -> bool:
-    """Whether computing a call again is harmless, and has a gradient to serve.
-
-    A second run would draw other dropout masks, move statistics twice or add a loss twice.
-    """
-    flat = tree.flatten(arguments)
-    if layer.non_trainable_variables or any(map(native.is_ragged, flat)):
-        return False
-    if any(part.activity_regularizer for part in sublayers(layer)[1:]):
-        return False
-    return any(map(_has_gradient, flat))
-
-
-def keeping_masks(
-    remat: Callable[[Callable[..., Any]], Callable[..., Any]], call: Callable[..., Nest]
-) -> Callable[..., Nest]:
-    """`remat(call)`, with the masks of the arguments and of the results in place."""
+def _keeping_masks(remat: Callable[[Function], Function], call: Function) -> Function:
+    """`remat(call)` with all masks in place, although it receives and returns new tensors."""
 
     def masked_call(*args: Any, **kwargs: Any) -> Nest:
         # Only floats cross the boundary as arguments. Flags and lengths then stay readable.

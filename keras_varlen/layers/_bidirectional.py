@@ -10,26 +10,11 @@ from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import AVERAGES_PENALTIES
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import with_mask
-from keras_varlen.layers._recurrent import (
-    OneWayLayer,
-    RecurrentLayer,
-    defer_state,
-    layer_spec,
-    reset_rows,
-    run_layers,
-)
+from keras_varlen.layers._recurrent import OneWayLayer, RecurrentLayer, Result, defer_state
 
-_KNOWN_CALLS = [
-    cls.call
-    for cls in (
-        OneWayLayer,
-        keras.layers.RNN,
-        keras.layers.LSTM,
-        keras.layers.GRU,
-        keras.layers.SimpleRNN,
-        keras.layers.ConvLSTM1D,  # All ranks share one `call`.
-    )
-]
+_STOCK = keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN
+# All ranks of ConvLSTM share one `call`.
+_KNOWN_CALLS = [cls.call for cls in (OneWayLayer, *_STOCK, keras.layers.ConvLSTM1D)]
 _MERGES = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
     "sum": ops.add,
@@ -102,29 +87,14 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
         resets: Tensor | None = None,
     ) -> Nest:
         sequences, mask = self._masked_input(sequences, valid_length, mask)
-        layers = self._directions()
-        results = run_layers(
-            layers, sequences, mask, self._split(initial_state), training, constants, resets
-        )
-        for layer, (outputs, state) in zip(layers, results, strict=True):
+        states = self._split(initial_state)
+        results = self._run(sequences, mask, states, training, constants, resets)
+        for layer, (outputs, state) in zip(self._directions(), results, strict=True):
             self._regularize(layer, outputs, mask if self.return_sequences else None)
-            if self.return_state:
-                self._regularize(layer, state, None)
-        merged = self._merge(*results)
-        if self.return_sequences:
-            with_mask(self._sequence_outputs(merged), mask)
+            self._regularize(layer, state if self.return_state else [], None)
+        merged = self._merge(results)
+        with_mask(self._masked_outputs(merged, True), mask)
         return merged
-
-    def reset_state(self, rows: Any = None) -> None:
-        """Sets the state of both directions of a stateful layer to zeros.
-
-        Args:
-            rows: The indices of the rows to reset, or a boolean for each row. By default all.
-        """
-        if not self.stateful:
-            raise AttributeError("Layer must be stateful.")
-        for layer in self._directions():
-            reset_rows(layer, rows)
 
     def _directions(self) -> tuple[keras.layers.RNN, ...]:
         return self.forward_layer, self.backward_layer
@@ -144,20 +114,10 @@ class Bidirectional(RecurrentLayer, keras.layers.Bidirectional):
                 rows = ops.shape(y)[0] if AVERAGES_PENALTIES else 1
                 self.add_loss(ops.divide_no_nan(total, ops.cast(rows, total.dtype)))
 
-    def _merge(self, forward: tuple[Nest, Nest], backward: tuple[Nest, Nest]) -> Nest:
-        outputs: tuple[Nest, ...] = forward[0], backward[0]
+    def _merge(self, results: list[Result]) -> Nest:
+        outputs, (forward, backward) = zip(*results, strict=True)
         if self.merge_mode is not None:
             outputs = (tree.map_structure(_MERGES[self.merge_mode], *outputs),)
         if self.return_state:
-            return (*outputs, *forward[1], *backward[1])
+            return (*outputs, *forward, *backward)
         return outputs if self.merge_mode is None else outputs[0]
-
-    def _spec(self, sequences_shape: Nest) -> Nest:
-        return self._merge(
-            layer_spec(self.forward_layer, sequences_shape),
-            layer_spec(self.backward_layer, sequences_shape),
-        )
-
-    def _sequence_outputs(self, results: Nest) -> list[Tensor]:
-        count = 2 if self.merge_mode is None else 1
-        return tree.flatten(results[:count] if self.return_state else results)

@@ -1,5 +1,6 @@
-"""Convolutions and upsampling along time."""
+"""Convolutions along time, and the layers that repeat, crop or pad a row's steps."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -34,6 +35,13 @@ class Conv1D(WindowLayer, keras.layers.Conv1D):
 class _MayBeCausal(WindowLayer):
     """Adds `padding="causal"` to a 1-D convolution whose Keras namesake lacks it."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(super(SequenceLayer, self).__init__).bind(*args, **kwargs)
+        if is_causal := str(given.arguments.get("padding")).lower() == "causal":
+            given.arguments["padding"] = "valid"
+        super().__init__(*given.args, **given.kwargs)
+        self.padding: str = "causal" if is_causal else self.padding
+
     def _operate(self, x: Tensor) -> Tensor:
         if self.padding != "causal":
             return super()._operate(x)
@@ -64,21 +72,6 @@ class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
     Unlike Keras' layer, this one also takes `padding="causal"`.
     """
 
-    def __init__(
-        self,
-        filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        causal = str(padding).lower() == "causal"
-        known = "valid" if causal else padding
-        super().__init__(filters, kernel_size, strides, known, *args, **kwargs)
-        if causal:
-            self.padding = "causal"
-
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
@@ -86,14 +79,6 @@ class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
 
     Unlike Keras' layer, this one also takes `padding="causal"`.
     """
-
-    def __init__(
-        self, kernel_size: Any, strides: Any = 1, padding: str = "valid", *args: Any, **kwargs: Any
-    ) -> None:
-        causal = str(padding).lower() == "causal"
-        super().__init__(kernel_size, strides, "valid" if causal else padding, *args, **kwargs)
-        if causal:
-            self.padding = "causal"
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

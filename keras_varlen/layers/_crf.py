@@ -1,6 +1,6 @@
 """A conditional random field, as the last layer of a tagger."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -8,12 +8,12 @@ import numpy as np
 from keras import ops
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._backend.types import Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, check_count
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen._keras import compiled, from_keras, running
-from keras_varlen.layers._base import SequenceLayer, with_mask
+from keras_varlen.layers._base import Function, SequenceLayer, with_mask
 
 _OUTPUT_MODES = ("one_hot", "tags", "marginals")
 
@@ -52,6 +52,8 @@ class CRF(SequenceLayer):
     """
 
     time_behaviour = "global"
+
+    _keywords = None, "valid_length", "mask", "output_mode"
 
     def __init__(
         self,
@@ -135,12 +137,6 @@ class CRF(SequenceLayer):
                 y = masking.fill(y, chain.mask)
         return chain._replace(is_decoded=mode != "marginals").attach_to(with_mask(y, mask))
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        later = dict(zip(("valid_length", "mask", "output_mode"), args[1:], strict=False))
-        return args[:1], kwargs | later
-
     def _refuse_stock_scores(self, mode: str) -> None:
         """Keras' own losses and metrics would give NaN or a wrong figure, and no word of why."""
         if mode == "marginals" or (step := running.current.get()) is None:
@@ -178,13 +174,10 @@ class CRF(SequenceLayer):
         if self.use_kernel:
             scores = scores + ops.cast(self.bias, scores.dtype)
         place, nothing = masking.running_count(mask), masking.constant(0, scores)
-        for is_there, bonus in (
-            (place == 1, weight(self.start_scores, self._allowed[-1, :-1])),
-            (
-                place == ops.expand_dims(masking.count(mask), 1),
-                weight(self.end_scores, self._allowed[:-1, -1]),
-            ),
-        ):
+        is_first, is_last = place == 1, place == ops.expand_dims(masking.count(mask), 1)
+        starts = weight(self.start_scores, self._allowed[-1, :-1])
+        ends = weight(self.end_scores, self._allowed[:-1, -1])
+        for is_there, bonus in (is_first, starts), (is_last, ends):
             scores = scores + native.where(ops.expand_dims(is_there, 2), bonus, nothing)
         return Chain.of(scores, weight(self.transitions, self._allowed[:-1, :-1]), mask)
 
@@ -192,9 +185,7 @@ class CRF(SequenceLayer):
     def _chain_dtype(self) -> str:
         return "float64" if self.compute_dtype == "float64" else "float32"
 
-    def rematerialized_call(
-        self, layer_call: Callable[..., Nest], *args: Any, **kwargs: Any
-    ) -> Callable[..., Nest]:
+    def rematerialized_call(self, layer_call: Function, *args: Any, **kwargs: Any) -> Function:
         return layer_call  # The chain would not cross the boundary of `keras.RematScope`.
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""An embedding with any padding id."""
+"""Learned vectors for ids, with any id as padding, and for positions among the valid steps."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from keras import ops
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.values import check_count, dtype_of, is_traced, to_numpy
-from keras_varlen._keras import in_symbolic_scope
+from keras_varlen._core.checks import checked, first_failure
+from keras_varlen._core.values import check_count, check_integer, dtype_of
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -73,11 +73,9 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
         # Narrow ids would wrap a padding id that they cannot hold.
         wide = ops.cast(inputs, "int32") if dtype_of(inputs).endswith(("8", "16")) else inputs
         real = ops.not_equal(wide, self.padding_id)
-        if mask is None:
-            return real
-        for _ in range(len(real.shape) - len(mask.shape)):
-            mask = ops.expand_dims(mask, -1)
-        return ops.logical_and(mask, real)
+        return (
+            real if mask is None else ops.logical_and(masking.to_rank(mask, len(real.shape)), real)
+        )
 
     def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
@@ -125,8 +123,7 @@ class PositionEmbedding(SequenceLayer):
         embeddings_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        if max_length is None:
-            raise TypeError("`max_length` must be an integer. Received: max_length=None")
+        check_integer("max_length", max_length)
         check_count("max_length", max_length, 1)
         super().__init__(**kwargs)
         self.max_length = int(max_length)
@@ -162,24 +159,15 @@ class PositionEmbedding(SequenceLayer):
         return y if mask is None else with_mask(masking.fill(y, mask), mask)
 
     def _checked(self, place: Tensor, lengths: Tensor) -> Tensor:
-        if in_symbolic_scope():  # Keras infers shapes on rows of made-up lengths.
-            return place
-        ok = lengths <= self.max_length
-        problem = (
-            f"valid steps, more than max_length={self.max_length} of layer {self.name!r}. "
-            "Raise `max_length`, or cut rows with `kv.pad(..., truncate=...)`."
-        )
-        if not is_traced(lengths):
-            if not to_numpy(ok).all():
-                row = to_numpy(ok).argmin()
-                raise ValueError(f"Row {row} has {to_numpy(lengths)[row]} {problem}")
-            return place
+        fits = lengths <= self.max_length
 
         def message() -> list[Any]:
-            row = ops.argmin(ops.append(ops.cast(ok, "int32"), 1))
-            return ["Row", row, "has", lengths[row : row + 1], problem]
+            row = first_failure(fits)
+            limit = f"valid steps, more than max_length={self.max_length} of layer {self.name!r}."
+            advice = "Raise `max_length`, or cut rows with `kv.pad(..., truncate=...)`."
+            return ["Row", row, "has", ops.append(lengths, 0)[row], limit, advice]
 
-        return native.checked(place, ok, message)
+        return checked(place, fits, message)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

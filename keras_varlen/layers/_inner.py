@@ -18,15 +18,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.masking import masked_moments
-from keras_varlen._core.values import at_least_float32, dtype_of, sizes_agree
-from keras_varlen._engine.recurrent import protocol
+from keras_varlen._core.values import at_least_float32, sizes_agree
 from keras_varlen._keras import (
     AVERAGES_PENALTIES,
     compute_output_spec,
@@ -42,32 +41,20 @@ from keras_varlen._reading.reading import Layout, is_leading, valid_entries
 Regularizer = Callable[[Tensor], Tensor]
 
 
-class Steps(NamedTuple):
-    """Where a reading has found the steps in the tensors of some layers."""
+class _Counting(NamedTuple):
+    """A scope. What a reading has found, in `layouts`, overrides `mask`."""
 
-    layouts: Mapping[int, Layout | None] = {}  # As in `Reading`
-    masks: Mapping[int, Tensor] = {}  # By axis of time
-
-
-class _Scope(NamedTuple):
     layers: frozenset[int]  # By `id`
     mask: Tensor | None  # Covers the leading axes of their tensors
     least_rank: int = 0  # Tensors of a lower rank have no steps.
     time: Size = None  # If given, this many of their rows make one row outside.
-    steps: Steps = Steps()  # It overrides `mask`.
+    layouts: Mapping[int, Layout | None] = {}  # As in `Reading`
+    by_time: Mapping[int, Tensor] = {}  # The mask of each axis of time in those
 
 
-_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("scopes", default=())
-_traced: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
-
-
-def make_sublayers(layer: keras.Layer, inputs: Nest) -> None:
-    """Lets a layer make the sublayers of its first call now, so that a scope finds them."""
-    if layer in _traced or in_symbolic_scope():
-        return
-    _traced.add(layer)
-    specs = tree.map_structure(lambda x: keras.KerasTensor(protocol.shapes(x), dtype_of(x)), inputs)
-    trace_if_unbuilt(layer, layer, specs)
+_SUMS_FROM_ZERO = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
+_scopes: ContextVar[tuple[_Counting, ...]] = ContextVar("scopes", default=())
+_sums: weakref.WeakKeyDictionary[keras.Layer, Regularizer] = weakref.WeakKeyDictionary()
 
 
 def trace_if_unbuilt(layer: keras.Layer, call: Callable[[Nest], Nest], specs: Nest) -> None:
@@ -83,89 +70,47 @@ def adds_up(layer: keras.Layer) -> bool:
     return any(x.activity_regularizer or isinstance(x, normalises) for x in sublayers(layer))
 
 
-def own_penalty(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
-    """Within this, the penalty of one of our layers follows the masks on its outputs."""
-    if layer.activity_regularizer is None:
-        return contextlib.nullcontext()
-    return hooks.hooking([layer], "activity_regularizer", _penalty_hook)
-
-
-def counting(
-    layer: keras.Layer,
-    mask: Tensor,
-    least_rank: int = 0,
-    steps: Steps = Steps(),  # noqa: B008
-) -> contextlib.AbstractContextManager[None]:
-    """Within this, `layer` and all inside it count only the steps that `mask` marks."""
-    return _opened(layer, _Scope(_ids(layer), mask, least_rank, steps=steps))
-
-
-def folded(
-    layer: keras.Layer, mask: Tensor | None, time: Size
-) -> contextlib.AbstractContextManager[None]:
-    """`counting`, for a layer whose rows are the `time` steps of each row outside."""
-    return _opened(layer, _Scope(_ids(layer), mask, time=time))
+def own_penalty(*layers: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Within this, the penalties of these layers follow the masks on their outputs."""
+    penalised = [layer for layer in layers if layer.activity_regularizer is not None]
+    return hooks.hooking(penalised, "activity_regularizer", _penalty_hook)
 
 
 @contextlib.contextmanager
-def regrouped() -> Iterator[None]:
-    """Within this, layers have other rows than the open scopes describe, and add nothing up."""
-    token = _scopes.set(())
-    try:
-        yield
-    finally:
-        _scopes.reset(token)
+def counting(layer: keras.Layer, mask: Tensor | None, **details: Any) -> Iterator[None]:
+    """Within this, `layer` and all inside it count only the steps that `mask` marks.
 
-
-def steps_counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
-    """What counts of a sequence that `layer` received, as a mask of two axes or more."""
-    counted = _counted(layer, x, mask)
-    if counted is None or len(counted.shape) > 1:
-        return counted
-    return masking.spread(counted, ops.shape(x)[:2])
-
-
-def penalty(layer: keras.Layer, y: Tensor, mask: Tensor | None) -> Tensor:
-    """The activity penalty of a layer's output, before any division by its rows."""
-    return _total(layer, hooks.regularizer(layer), y, mask)
-
-
-def _ids(layer: keras.Layer) -> frozenset[int]:
-    return frozenset(map(id, sublayers(layer)))
-
-
-@contextlib.contextmanager
-def _opened(layer: keras.Layer, scope: _Scope) -> Iterator[None]:
+    The `details` are further fields of `_Counting`.
+    """
     parts = sublayers(layer)
-    penalised = [part for part in parts if part.activity_regularizer is not None]
-    normalising = [part for part in parts if isinstance(part, keras.layers.BatchNormalization)]
-    with contextlib.ExitStack() as stack:
-        stack.callback(_scopes.reset, _scopes.set((*_scopes.get(), scope)))
-        for part in penalised:
-            stack.enter_context(hooks.hooking([part], "activity_regularizer", _penalty_hook))
-            stack.enter_context(hooks.early_masks(part))
-        for part in normalising:
-            stack.enter_context(hooks.moments(part, _moments_hook))
-        if penalised or normalising:
-            for part in parts:
-                stack.enter_context(hooks.running_once(part))
+    scopes = *_scopes.get(), _Counting(frozenset(map(id, parts)), mask, **details)
+    with hooks.setting(_scopes, scopes), own_penalty(*parts), contextlib.ExitStack() as stack:
+        for part in parts if adds_up(layer) else ():
+            stack.enter_context(hooks.running_once(part))
+            if part.activity_regularizer is not None:
+                stack.enter_context(hooks.early_masks(part))
+            if isinstance(part, keras.layers.BatchNormalization):
+                stack.enter_context(hooks.moments(part, _moments_hook))
         yield
 
 
-def _counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
+def regrouped() -> contextlib.AbstractContextManager[None]:
+    """Within this, layers have other rows than the open scopes describe, and add nothing up."""
+    return hooks.setting(_scopes, ())
+
+
+def counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None:
     """The part of a layer's tensor that both its own mask and the open scopes mark."""
-    masks = [None if mask is None else ops.cast(mask, "bool")]
+    masks, rank = [None if mask is None else ops.cast(mask, "bool")], len(x.shape)
     for scope in reversed(_scopes.get()):
         if id(layer) not in scope.layers:
             continue
-        if id(layer) in scope.steps.layouts:
-            layout = scope.steps.layouts[id(layer)]
+        if id(layer) in scope.layouts:
+            layout = scope.layouts[id(layer)]
             if layout and not is_leading(layout):  # A mask that Keras has passed on is misplaced.
-                return _placed(layer, layout, x, scope.steps.masks)
-            masks.append(_leading(layout, scope.steps.masks) if layout else None)
-        elif scope.mask is not None and len(x.shape) >= max(
-            scope.least_rank, len(scope.mask.shape)
-        ):
+                return _placed(layer, layout, x, scope.by_time)
+            masks.append(_leading(layout, scope.by_time) if layout else None)
+        elif scope.mask is not None and rank >= max(scope.least_rank, len(scope.mask.shape)):
             if sizes_agree(scope.mask.shape, x.shape):
                 masks.append(scope.mask)
             elif not sizes_agree(scope.mask.shape[:1], x.shape):
@@ -197,24 +142,31 @@ def _placed(layer: keras.Layer, layout: Layout, x: Tensor, masks: Mapping[int, T
     return ops.broadcast_to(valid_entries(layout, x, masks), ops.shape(x))
 
 
-def _penalty_hook(layer: keras.Layer, regularizer: Regularizer, y: Tensor) -> Tensor:
+def fitting_mask(layer: keras.Layer, y: Tensor) -> Tensor | None:
+    """The mask on a layer's output, unless the layer passed on one that no longer describes it."""
     mask = get_mask(y)
-    if mask is not None:
-        # A `Dense` passes a mask on although it took the mask's last axis for features.
-        most = len(y.shape) - isinstance(layer, keras.layers.Dense)
-        if len(mask.shape) > most or not sizes_agree(mask.shape, y.shape):
-            mask = None
-    return _total(layer, regularizer, y, mask)
+    # A `Dense` passes a mask on although it took the mask's last axis for features.
+    most = len(y.shape) - isinstance(layer, keras.layers.Dense)
+    fits = mask is not None and len(mask.shape) <= most and sizes_agree(mask.shape, y.shape)
+    return ops.cast(mask, "bool") if fits else None
 
 
-def _total(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor | None) -> Tensor:
-    valid = _counted(layer, y, mask)
-    layouts = (scope.steps.layouts.get(id(layer)) for scope in _scopes.get())
-    if any(each and not is_leading(each) for each in layouts):
-        require_zero_sum(layer, regularizer)
-    total = regularizer(y) if valid is None else of_valid(layer, regularizer, y, valid)
+def _penalty_hook(layer: keras.Layer, _: Regularizer, y: Tensor) -> Tensor:
+    return penalty(layer, y, fitting_mask(layer, y))
+
+
+def penalty(layer: keras.Layer, y: Tensor, mask: Tensor | None) -> Tensor:
+    """The activity penalty of a layer's output, before any division by its rows."""
+    regularizer, valid = hooks.regularizer(layer), counted(layer, y, mask)
+    layouts = (scope.layouts.get(id(layer)) for scope in _scopes.get())
+    if type(regularizer) not in _SUMS_FROM_ZERO and not all(map(is_leading, filter(None, layouts))):
+        raise ValueError(
+            f"The steps of layer {layer.name!r} are not on axis 1, so padding would change its "
+            "activity penalty. Use `L1`, `L2` or `L1L2` there, or `kv.layers.Unpadded`."
+        )
+    total = regularizer(y) if valid is None else _of_valid(layer, regularizer, y, valid)
     for scope in _scopes.get() if AVERAGES_PENALTIES else ():
-        if any(p.time is not None and not p.axis for p in scope.steps.layouts.get(id(layer)) or ()):
+        if any(p.time is not None and not p.axis for p in scope.layouts.get(id(layer)) or ()):
             # Keras divides by the size of axis 0, which here counts padding.
             kept = ops.any(ops.reshape(valid, (ops.shape(y)[0], -1)), axis=1)
             total = at_least_float32(total) / ops.maximum(ops.mean(ops.cast(kept, "float32")), 1e-9)
@@ -224,30 +176,18 @@ def _total(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor
     return total
 
 
-def _moments_hook(
-    layer: keras.Layer, original: Callable[..., Any], x: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    valid = _counted(layer, x, mask)
-    if valid is None:
-        return original(x, mask)
-    if hooks.owner_of_moments(layer) not in (keras.layers.BatchNormalization, CustomMoments):
-        raise ValueError(
-            f"Cannot keep padded steps out of the statistics of {layer.name!r}, which computes "
-            "them in its own way. Use `kv.layers.BatchNormalization`, or freeze the layer."
-        )
-    return masked_moments(layer, masking.fill(x, valid), valid)
-
-
-_SUMS_FROM_ZERO = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
-_sums: weakref.WeakKeyDictionary[keras.Layer, Regularizer] = weakref.WeakKeyDictionary()
-
-
-def of_valid(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor) -> Tensor:
+def _of_valid(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tensor) -> Tensor:
     """The sum of the penalties of `y` where `mask`, which covers its leading axes, is true."""
     y = at_least_float32(y)
     if type(regularizer) in _SUMS_FROM_ZERO or in_symbolic_scope():
         return regularizer(masking.fill(y, mask))
-    _require_sum(layer, regularizer, Spec.of(y, mask))
+    if _sums.get(layer) is not regularizer and not sums.adds_up(regularizer, Spec.of(y, mask)):
+        raise ValueError(
+            f"The activity regularizer of layer {layer.name!r} is not a sum over steps, so padding "
+            "would change its penalty. Use one that adds up a value for each step, or wrap the "
+            "stock layer in `kv.layers.Unpadded`."
+        )
+    _sums[layer] = regularizer  # One reading is enough.
 
     # The regulariser may have no value at zero, as a logarithm has none. So the padding
     # gets copies of one valid step, whose share is then taken off again.
@@ -262,20 +202,15 @@ def of_valid(layer: keras.Layer, regularizer: Regularizer, y: Tensor, mask: Tens
     return ops.where(ops.any(mask), total, 0)
 
 
-def require_zero_sum(layer: keras.Layer, regularizer: Regularizer) -> None:
-    if type(regularizer) not in _SUMS_FROM_ZERO:
+def _moments_hook(
+    layer: keras.Layer, original: Callable[..., Any], x: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    valid = counted(layer, x, mask)
+    if valid is None:
+        return original(x, mask)
+    if hooks.owner_of_moments(layer) not in (keras.layers.BatchNormalization, CustomMoments):
         raise ValueError(
-            f"The steps of layer {layer.name!r} are not on axis 1, so padding would change its "
-            "activity penalty. Use `L1`, `L2` or `L1L2` there, or `kv.layers.Unpadded`."
+            f"Cannot keep padded steps out of the statistics of {layer.name!r}, which computes "
+            "them in its own way. Use `kv.layers.BatchNormalization`, or freeze the layer."
         )
-
-
-def _require_sum(layer: keras.Layer, regularizer: Regularizer, spec: Spec) -> None:
-    """Reads, once for a layer, that a batch's penalty is the sum of its steps'."""
-    if _sums.get(layer) is not regularizer and not sums.adds_up(regularizer, spec):
-        raise ValueError(
-            f"The activity regularizer of layer {layer.name!r} is not a sum over steps, so padding "
-            "would change its penalty. Use one that adds up a value for each step, or wrap the "
-            "stock layer in `kv.layers.Unpadded`."
-        )
-    _sums[layer] = regularizer
+    return masked_moments(layer, masking.fill(x, valid), valid)

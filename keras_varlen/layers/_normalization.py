@@ -52,10 +52,6 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         y = super().call(masking.fill(x, mask), training=training, mask=valid)
         return with_mask(masking.fill(y, mask), mask)
 
-    def _mark_symbolic(self, x: keras.KerasTensor, outputs: Tensor, rank: int) -> None:
-        if rank > 1:
-            super()._mark_symbolic(x, outputs, rank)
-
     def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         return masked_moments(self, x, valid)
 
@@ -108,10 +104,8 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     _depth = 2
     _assumed: str | None = None  # Whether `adapt` took ambiguous arrays for rows or for batches
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        x: Any = args[0] if args else kwargs.get("inputs")
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        x = args[0]
         if self._assumed and hasattr(x, "shape") and len(x.shape) != len(self.mean.shape):
             raise ValueError(
                 f"The `adapt` of layer {self.name!r} read {self._assumed}, which does not suit "
@@ -144,13 +138,13 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
             valid_length: The lengths of `data`, if that is one padded array. For sequences of
                 sequences, pass the pair `(outer, inner)` that `kv.pad(..., depth=2)` returns.
         """
-        if valid_length is None and hasattr(data, "shape") and not has_padding(data):
+        is_dense = hasattr(data, "shape") and not native.is_ragged(data) and data.dtype != object
+        if is_dense and valid_length is None and get_mask(data) is None:
             return super().adapt(data)
         count, mean, squares = 0, 0.0, 0.0
         rank = len(self.mean.shape) if self.built else None
-        batches = ValidSteps(
-            data if valid_length is None else (data, valid_length), self.axis, rank
-        )
+        data = data if valid_length is None else (data, valid_length)
+        batches = _ValidSteps(data, self.axis, rank)
         for steps, masked_axes in batches:
             if not self.built:
                 self.build((None,) * masked_axes + steps.shape[masked_axes:])
@@ -170,11 +164,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         return None
 
 
-def has_padding(x: Any) -> bool:
-    return native.is_ragged(x) or get_mask(x) is not None or x.dtype == object
-
-
-class ValidSteps:
+class _ValidSteps:
     """The valid steps of each batch, in float64, and the number of axes that held them.
 
     Steps are shaped like the layer's input: `(steps, 1, ...)`, or `(steps, 1, 1, ...)` from

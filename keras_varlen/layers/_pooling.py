@@ -1,6 +1,7 @@
 """Pooling over windows of time, and over all of it. An empty row pools to zero."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,12 +11,14 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_count
 from keras_varlen._keras import POOLS_REPEATED_EDGES
-from keras_varlen.layers._base import SequenceLayer, with_mask
-from keras_varlen.layers._window import WindowLayer, refuse_channels_first, slide
+from keras_varlen.layers._base import ReducingLayer, with_mask
+from keras_varlen.layers._window import WindowLayer, refuse_channels_first
 
 
 class _WindowPooling(WindowLayer):
     """Pools a buffer that already holds each row's padding along time."""
+
+    _pads = False
 
     def _pool(self, function: Any, x: Tensor) -> Tensor:
         padding, size, strides = self._window.padding, self.pool_size, self.strides
@@ -39,11 +42,10 @@ class _WindowPooling(WindowLayer):
 
 
 class _MaxPooling(_WindowPooling):
-    def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        def pool(buffer: Tensor, _: Tensor) -> Tensor:
-            return self._pool(ops.max_pool, buffer)
+    _filler = -math.inf
 
-        return slide(self._window, pool, x, mask, pads=False, value=-math.inf)
+    def _on_buffer(self, buffer: Tensor, inside: Tensor) -> Tensor:
+        return self._pool(ops.max_pool, buffer)
 
 
 class _AveragePooling(_WindowPooling):
@@ -52,15 +54,13 @@ class _AveragePooling(_WindowPooling):
             return self._slide(x, masking.full_mask(x))[0]
         return super()._operate(x)
 
-    def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        def pool(buffer: Tensor, inside: Tensor) -> Tensor:
-            if self._window.padding == "valid":  # Each window that is kept lies inside its row.
-                return self._pool(ops.average_pool, buffer)
-            ones = ops.cast(masking.to_rank(inside, len(buffer.shape)), buffer.dtype)
-            share = self._pool_time(ops.average_pool, ones)
-            return self._pool(ops.average_pool, buffer) / ops.where(share > 0, share, 1)
-
-        return slide(self._window, pool, x, mask, pads=False)
+    def _on_buffer(self, buffer: Tensor, inside: Tensor) -> Tensor:
+        mean = self._pool(ops.average_pool, buffer)
+        if self._window.padding == "valid":  # Each window that is kept lies inside its row.
+            return mean
+        ones = ops.cast(masking.to_rank(inside, len(buffer.shape)), buffer.dtype)
+        share = self._pool_time(ops.average_pool, ones)
+        return mean / ops.where(share > 0, share, 1)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -96,21 +96,8 @@ class AveragePooling3D(_AveragePooling, keras.layers.AveragePooling3D):
     """`keras.layers.AveragePooling3D`, treating masks as `kv.layers.Conv3D` does."""
 
 
-class _Reduction(SequenceLayer):
-    """A layer that reduces time away, and with it the mask."""
-
-    time_behaviour = "reduction"
-
-    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
-        return []
-
-    def compute_mask(self, inputs: Tensor, previous_mask: Nest = None) -> None:
-        return None
-
-
-class _GlobalPooling(_Reduction):
-    def _reduce(self, x: Tensor, mask: Tensor) -> Tensor:
-        raise NotImplementedError
+class _GlobalPooling(ReducingLayer):
+    _reduce: Callable[[Tensor, Tensor], Tensor]
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.data_format == "channels_first":
@@ -180,7 +167,7 @@ class GlobalAveragePooling3D(_GlobalAveragePooling, keras.layers.GlobalAveragePo
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class AttentionPooling(_Reduction):
+class AttentionPooling(ReducingLayer):
     """A learned, weighted mean of each row's valid steps. An empty row gives zeros.
 
     The input is `(batch, time, features)`, and the output is `(batch, features)`. The steps are
@@ -217,9 +204,8 @@ class AttentionPooling(_Reduction):
         values = masking.fill(masking.never_empty(x), valid)
         scores = ops.matmul(ops.tanh(ops.matmul(values, self.kernel) + self.bias), self.query)
         weights = ops.cast(masking.softmax(scores[:, :, 0], valid), self.compute_dtype)
-        pooled = masking.crop(
-            ops.sum(masking.to_rank(weights, 3) * values, axis=1), ops.shape(x)[:1]
-        )
+        pooled = ops.sum(masking.to_rank(weights, 3) * values, axis=1)
+        pooled = masking.crop(pooled, ops.shape(x)[:1])
         if not return_attention_scores:
             return pooled
         return pooled, with_mask(masking.crop(weights, ops.shape(x)[:2]), mask)

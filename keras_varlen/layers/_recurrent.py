@@ -1,13 +1,12 @@
 """Keras' recurrent layers, with their arguments and weights, on this package's engines."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_varlen._backend import vendor
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend.types import Nest, Shape, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.checks import row_mask
@@ -19,6 +18,8 @@ from keras_varlen._keras import DotNotTrackScope, get_stateless_scope, relies_on
 from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
+
+Result = tuple[Nest, list[Nest]]  # The outputs and the state of one direction
 
 
 def direction_of(layer: keras.layers.RNN, initial_state: Nest) -> unroll.Direction:
@@ -32,24 +33,6 @@ def direction_of(layer: keras.layers.RNN, initial_state: Nest) -> unroll.Directi
     )
 
 
-def run_layers(
-    layers: Sequence[keras.layers.RNN],
-    sequences: Nest,
-    mask: Tensor | None,
-    initial_states: Sequence[Nest],
-    training: bool | None,
-    constants: Nest = None,
-    resets: Tensor | None = None,
-) -> list[tuple[Nest, list[Nest]]]:
-    """Runs one or two `keras.layers.RNN`s of any kind. Outputs stay aligned with the input."""
-    directions = [
-        direction_of(layer, _starting_state(layer, sequences, given))
-        for layer, given in zip(layers, initial_states, strict=True)
-    ]
-    results = unroll.run(directions, sequences, mask, training, constants, resets)
-    return [_finish(layer, *each) for layer, each in zip(layers, results, strict=True)]
-
-
 def defer_state(layer: keras.layers.RNN, sequences_shape: Nest) -> None:
     """Makes the state of any `keras.layers.RNN` that is about to be built within a trace.
 
@@ -58,8 +41,7 @@ def defer_state(layer: keras.layers.RNN, sequences_shape: Nest) -> None:
     """
     if not layer.stateful or layer.states is not None or get_stateless_scope() is None:
         return
-    rows = tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0].shape[0]
-    if rows is None:
+    if (rows := _first_shape(sequences_shape)[0]) is None:
         return  # Keras raises.
 
     def variable(index: int, like: Tensor) -> keras.Variable:
@@ -91,7 +73,7 @@ def _starting_state(layer: keras.layers.RNN, sequences: Nest, given: Nest) -> Ne
     return [ops.copy(v.value) for v in tree.flatten(layer.states)] if given is None else given
 
 
-def _finish(layer: keras.layers.RNN, outputs: Nest, state: Nest) -> tuple[Nest, list[Nest]]:
+def _finish(layer: keras.layers.RNN, outputs: Nest, state: Nest) -> Result:
     if layer.stateful:
         for variable, value in zip(tree.flatten(layer.states), tree.flatten(state), strict=True):
             variable.assign(ops.cast(value, variable.dtype))
@@ -99,34 +81,21 @@ def _finish(layer: keras.layers.RNN, outputs: Nest, state: Nest) -> tuple[Nest, 
     return outputs, state_entries(state)
 
 
-def reset_rows(layer: keras.layers.RNN, rows: Any) -> None:
-    """Zeroes some rows, or with None all, of the state that any `keras.layers.RNN` holds."""
-    for variable in tree.flatten(layer.states or []):
-        value = ops.zeros(variable.shape, variable.dtype)
-        if rows is not None:
-            kept = ops.cast(variable.value, variable.dtype)
-            value = masking.select(row_mask(rows, variable.shape[0]), value, kept)
-        variable.assign(value)
+def _result_spec(layer: keras.layers.RNN, sequences_shape: Nest) -> Result:
+    lead = _first_shape(sequences_shape)[: 2 if layer.return_sequences else 1]
 
+    def output(y: keras.KerasTensor) -> keras.KerasTensor:
+        dtype = layer.compute_dtype if is_float(y.dtype) else y.dtype
+        return keras.KerasTensor((*lead, *y.shape[1:]), dtype)
 
-def layer_spec(layer: keras.layers.RNN, sequences_shape: Nest) -> tuple[Nest, list[Nest]]:
-    """`KerasTensor`s that describe the results of `run_layers`."""
-    first = tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0]
-    lead = first.shape[: 2 if layer.return_sequences else 1]
     step = protocol.output_spec(layer.cell, protocol.step_shape(sequences_shape))
-    outputs = tree.map_structure(
-        lambda y: keras.KerasTensor(
-            (*lead, *y.shape[1:]), layer.compute_dtype if is_float(y.dtype) else y.dtype
-        ),
-        step,
-    )
-    if not layer.return_state:
-        return outputs, []
-    state = tree.map_structure(
-        lambda s: keras.KerasTensor((lead[0], *s.shape[1:]), s.dtype),
-        protocol.state_spec(layer.cell),
-    )
-    return outputs, state_entries(state)
+    state = protocol.state_spec(layer.cell) if layer.return_state else []
+    state = tree.map_structure(lambda s: keras.KerasTensor((lead[0], *s.shape[1:]), s.dtype), state)
+    return tree.map_structure(output, step), state_entries(state)
+
+
+def _first_shape(sequences_shape: Nest) -> Shape:
+    return tree.flatten(tree.map_shape_structure(keras.KerasTensor, sequences_shape))[0].shape
 
 
 def state_entries(state: Nest) -> list[Nest]:
@@ -135,21 +104,36 @@ def state_entries(state: Nest) -> list[Nest]:
 
 
 class RecurrentLayer(SequenceLayer):
-    """The symbolic results and masks that one-way and bidirectional layers share."""
+    """Runs one `keras.layers.RNN` of any kind, or one in each direction."""
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    _keywords = None, None, None, None, "valid_length", "constants"
+
+    def _directions(self) -> tuple[keras.layers.RNN, ...]:
+        return (self,)
+
+    def _merge(self, results: list[Result]) -> Nest:
+        """What the layer returns for the results of its directions."""
+        [(outputs, state)] = results
+        return (outputs, *state) if self.return_state else outputs
+
+    def _run(self, sequences: Nest, mask: Tensor | None, states: Any, *more: Any) -> list[Result]:
+        """`more` are the last arguments of `unroll.run`. Outputs stay aligned with the input."""
+        layers = self._directions()
+        directions = [
+            direction_of(layer, _starting_state(layer, sequences, given))
+            for layer, given in zip(layers, states, strict=True)
+        ]
+        results = unroll.run(directions, sequences, mask, *more)
+        return [_finish(layer, *each) for layer, each in zip(layers, results, strict=True)]
+
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         # Keras' own check would not say what to do about a pair `(x, valid_length)`.
-        if args and all(hasattr(x, "shape") for x in tree.flatten(args[0])):
+        if all(hasattr(x, "shape") for x in tree.flatten(args[0])):
             unroll.check_inputs(args[0])
-        if len(args) == 6:
-            *first, last = args
-            args, kwargs = tuple(first), {**kwargs, "constants": last}
         if kwargs.get("constants") is not None:
-            kwargs = {**kwargs, "constants": self._prepare_constants(kwargs["constants"])}
+            kwargs["constants"] = self._prepare_constants(kwargs["constants"])
         if kwargs.get("resets") is not None:
-            kwargs = {**kwargs, "resets": segments.as_flags(kwargs["resets"])}
+            kwargs["resets"] = segments.as_flags(kwargs["resets"])
         return args, kwargs
 
     def _prepare_constants(self, constants: Nest) -> Nest:
@@ -159,10 +143,28 @@ class RecurrentLayer(SequenceLayer):
         return constants
 
     @property
+    def _held(self) -> list[keras.Variable]:
+        return tree.flatten([layer.states or [] for layer in self._directions()])
+
+    @property
     def variables(self) -> list[keras.Variable]:
         """Keras leaves the state out, so on JAX it would not pass from one batch to the next."""
-        states = tree.flatten([layer.states or [] for layer in self._directions()])
-        return list({id(v): v for v in (*super().variables, *states)}.values())
+        return list({id(v): v for v in (*super().variables, *self._held)}.values())
+
+    def reset_state(self, rows: Any = None) -> None:
+        """Sets the state of a stateful layer to zeros, in each of its directions.
+
+        Args:
+            rows: The indices of the rows to reset, or a boolean for each row. By default all.
+        """
+        if not self.stateful and len(self._directions()) > 1:  # As in Keras
+            raise AttributeError("Layer must be stateful.")
+        for variable in self._held:
+            value = ops.zeros(variable.shape, variable.dtype)
+            if rows is not None:
+                kept = ops.cast(variable.value, variable.dtype)
+                value = masking.select(row_mask(rows, variable.shape[0]), value, kept)
+            variable.assign(value)
 
     def reset_states(self, rows: Any = None) -> None:
         """Keras' other name for `reset_state`."""
@@ -172,10 +174,12 @@ class RecurrentLayer(SequenceLayer):
             self.reset_state(rows)
 
     def _spec(self, sequences_shape: Nest) -> Nest:
-        raise NotImplementedError
+        return self._merge([_result_spec(layer, sequences_shape) for layer in self._directions()])
 
-    def _sequence_outputs(self, results: Nest) -> list[Tensor]:
-        return tree.flatten(results[0] if self.return_state else results)
+    @property
+    def _output_count(self) -> int:
+        """How many of the results come before the states."""
+        return 1 if getattr(self, "merge_mode", "concat") else 2
 
     def compute_output_spec(self, sequences: Nest, *args: Any, **kwargs: Any) -> Nest:
         unroll.check_inputs(sequences)
@@ -189,20 +193,18 @@ class RecurrentLayer(SequenceLayer):
         return protocol.shapes(self._spec(sequences_shape))
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
-        return self._sequence_outputs(outputs) if input_is_masked and self.return_sequences else []
+        outputs = outputs[: self._output_count] if self.return_state else outputs
+        return tree.flatten(outputs) if input_is_masked and self.return_sequences else []
 
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> Nest:
         mask = _lengths.one_mask(previous_mask) if self.return_sequences else None
         if ops.is_tensor(mask) and getattr(self, "go_backwards", False):
             mask = masking.prefix_mask(ops.cast(mask, "bool"))
-        masks = [mask] * (1 if getattr(self, "merge_mode", "concat") else 2)
+        masks = [mask] * self._output_count
         if self.return_state:
             cells = [layer.cell for layer in self._directions()]
             return masks + [None for cell in cells for _ in state_size(cell)]
         return masks if len(masks) > 1 else mask
-
-    def _directions(self) -> tuple[keras.layers.RNN, ...]:
-        return (self,)
 
     def get_build_config(self) -> dict[str, Any] | None:
         return _constants.add_to_config(super().get_build_config(), self._directions()[0].cell)
@@ -248,22 +250,13 @@ class OneWayLayer(RecurrentLayer):
         super().__setattr__(name, value)
 
     def build(self, sequences_shape: Nest, initial_state_shape: Nest = None) -> None:
-        sequences = tree.map_shape_structure(keras.KerasTensor, sequences_shape)
-        unroll.check_inputs(sequences)
+        unroll.check_inputs(tree.map_shape_structure(keras.KerasTensor, sequences_shape))
         protocol.build(self.cell, protocol.step_shape(sequences_shape))
         defer_state(self, sequences_shape)
-        super().build(tree.flatten(sequences)[0].shape)
+        super().build(_first_shape(sequences_shape))
 
     def get_initial_state(self, batch_size: Size) -> list[Nest]:
         return state_entries(protocol.initial_state(self.cell, batch_size))
-
-    def reset_state(self, rows: Any = None) -> None:
-        """Sets the state of a stateful layer to zeros.
-
-        Args:
-            rows: The indices of the rows to reset, or a boolean for each row. By default all.
-        """
-        reset_rows(self, rows)
 
     def call(
         self,
@@ -282,9 +275,8 @@ class OneWayLayer(RecurrentLayer):
                 "`keras.layers.Bidirectional` would misalign the outputs of "
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
-        [(outputs, state)] = run_layers(
-            [self], sequences, mask, [initial_state], training, constants, resets
-        )
+        results = self._run(sequences, mask, [initial_state], training, constants, resets)
+        [(outputs, state)] = results
         if self.return_sequences:
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)
@@ -292,11 +284,7 @@ class OneWayLayer(RecurrentLayer):
                 outputs = tree.map_structure(lambda y: masking.reverse_to_prefix(y, mask), outputs)
                 mask = masking.prefix_mask(mask)
             with_mask(outputs, mask)
-        return (outputs, *state) if self.return_state else outputs
-
-    def _spec(self, sequences_shape: Nest) -> Nest:
-        outputs, state = layer_spec(self, sequences_shape)
-        return (outputs, *state) if self.return_state else outputs
+        return self._merge([(outputs, state)])
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "engine": self.engine}
@@ -391,12 +379,8 @@ class SimpleRNN(OneWayLayer, keras.layers.SimpleRNN):
     """
 
 
-class _ConvLSTM(OneWayLayer):
-    """The convolutions run over the axes of a step, so along time this is any recurrence."""
-
-
 @keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
+class ConvLSTM1D(OneWayLayer, keras.layers.ConvLSTM1D):
     """`keras.layers.ConvLSTM1D` over the valid steps of each row.
 
     This layer takes the arguments and weights of Keras' layer. It treats masks,
@@ -410,7 +394,7 @@ class ConvLSTM1D(_ConvLSTM, keras.layers.ConvLSTM1D):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
+class ConvLSTM2D(OneWayLayer, keras.layers.ConvLSTM2D):
     """`keras.layers.ConvLSTM2D` over the valid steps of each row.
 
     This layer takes the arguments and weights of Keras' layer. It treats masks,
@@ -424,7 +408,7 @@ class ConvLSTM2D(_ConvLSTM, keras.layers.ConvLSTM2D):
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM3D(_ConvLSTM, keras.layers.ConvLSTM3D):
+class ConvLSTM3D(OneWayLayer, keras.layers.ConvLSTM3D):
     """`keras.layers.ConvLSTM3D` over the valid steps of each row.
 
     This layer takes the arguments and weights of Keras' layer. It treats masks,

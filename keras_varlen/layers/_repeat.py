@@ -31,6 +31,7 @@ class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
     """
 
     _depth = 2
+    _keywords = None, "like"
 
     def __init__(self, n: int | None = None, **kwargs: Any) -> None:
         super().__init__(1 if n is None else n, **kwargs)
@@ -42,12 +43,7 @@ class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
         """`"stepwise"` along the steps of `like`, and `"global"` if `n` makes new steps."""
         return "stepwise" if self.n is None else "global"
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if len(args) == 2 and "like" not in kwargs:
-            kwargs = {**kwargs, "like": args[1]}
-            args = args[:1]
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         like = kwargs.get("like")
         if (like is None) == (self.n is None):
             received = "neither" if like is None else f"both, with n={self.n}"

@@ -22,31 +22,34 @@ from keras_varlen._core.values import (
     to_tensor,
 )
 from keras_varlen._keras import map_predictions, saving_h5_outside_graph
-from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask, zeroed
+from keras_varlen.layers._base import (
+    ReducingLayer,
+    SequenceLayer,
+    with_mask,
+    with_symbolic_mask,
+    zeroed,
+)
 
 
 class _OneSequenceLayer(SequenceLayer):
     """A layer without weights, called as `layer(x, valid_length)` or on that pair."""
 
+    _keywords = None, "valid_length", "mask"
     _took_pair = False
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if args and isinstance(args[0], list | tuple):
-            if len(args[0]) != 2 or not hasattr(args[0][0], "shape") or len(args) > 1:
-                raise TypeError(
-                    f"Layer {self.name!r} takes a padded array or tensor `x`, or the pair "
-                    f"`(x, valid_length)`. Received a {type(args[0]).__name__} of "
-                    f"{len(args[0])} entries. Pad sequences with `kv.pad`."
-                )
-            args, self._took_pair = tuple(args[0]), True
-            # A Sequential passes one mask for each entry of the pair.
-            if isinstance(kwargs.get("mask"), list | tuple):
-                kwargs = {**kwargs, "mask": kwargs["mask"][0]}
-        if len(args) == 2 and "valid_length" not in kwargs:
-            return args[:1], {**kwargs, "valid_length": args[1]}
-        return args, kwargs
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if not isinstance(pair := args[0], list | tuple):
+            return args, kwargs
+        if len(pair) != 2 or not hasattr(pair[0], "shape") or "valid_length" in kwargs:
+            raise TypeError(
+                f"Layer {self.name!r} takes a padded array or tensor `x`, or the pair "
+                f"`(x, valid_length)`. Received a {type(pair).__name__} of "
+                f"{len(pair)} entries. Pad sequences with `kv.pad`."
+            )
+        self._took_pair = True
+        if isinstance(kwargs.get("mask"), list | tuple):  # A Sequential passes one for each entry.
+            kwargs["mask"] = kwargs["mask"][0]
+        return (pair[0],), {**kwargs, "valid_length": pair[1]}
 
     def build(self, input_shape: Shape) -> None:
         pass
@@ -160,12 +163,8 @@ class SequenceMask(_OneSequenceLayer):
         return [outputs] if input_is_masked or self.infer_from is not None else []
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "padding_value": self.padding_value,
-            "infer_from": self.infer_from,
-            "side": self.side,
-        }
+        names = "padding_value", "infer_from", "side"
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -233,15 +232,12 @@ class Pad(_OneSequenceLayer):
         return None  # `call` attaches the wider mask.
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "padding_value": self.padding_value,
-            "max_length": self.max_length,
-        }
+        own = {"padding_value": self.padding_value, "max_length": self.max_length}
+        return super().get_config() | own
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class SequenceLast(_OneSequenceLayer):
+class SequenceLast(ReducingLayer, _OneSequenceLayer):
     """Takes each row's last valid step: `(batch, time, ...)` to `(batch, ...)`.
 
     The layer uses `valid_length` if that is given, and otherwise the input's Keras mask.
@@ -253,8 +249,6 @@ class SequenceLast(_OneSequenceLayer):
         [2]
     """
 
-    time_behaviour = "reduction"
-
     def call(self, inputs: Tensor, valid_length: Any = None, mask: Tensor | None = None) -> Tensor:
         x, mask = self._masked_input(inputs, valid_length, mask)
         valid = masking.full_mask(x) if mask is None else mask
@@ -263,12 +257,6 @@ class SequenceLast(_OneSequenceLayer):
 
     def _output_shape(self, shape: Shape) -> Shape:
         return (shape[0], *shape[2:])
-
-    def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
-        return []
-
-    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
-        return None
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -303,7 +291,10 @@ def _plain(name: str, value: Any) -> Any:
 
 @keras.saving.register_keras_serializable("keras_varlen")
 class Masking(SequenceLayer, keras.layers.Masking):
-    """`keras.layers.Masking` that knows NaN, tests before it casts, and keeps an earlier mask."""
+    """`keras.layers.Masking` that knows NaN, tests before it casts, and keeps an earlier mask.
+
+    Only `kv.convert` makes it.
+    """
 
     time_behaviour = "stepwise"
 
@@ -321,9 +312,8 @@ class Masking(SequenceLayer, keras.layers.Masking):
         return with_mask(masking.fill(cast_floats(inputs, self.compute_dtype), real), real)
 
     def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(
-            inputs.shape, self.compute_dtype if is_float(inputs.dtype) else inputs.dtype
-        )
+        dtype = self.compute_dtype if is_float(inputs.dtype) else inputs.dtype
+        return keras.KerasTensor(inputs.shape, dtype)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> None:
         return None  # `call` attaches it.

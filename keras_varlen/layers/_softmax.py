@@ -30,6 +30,7 @@ class Softmax(SequenceLayer, keras.layers.Softmax):
     """
 
     _depth = 2
+    _keywords = None, "mask"
     _least_rank: int | None = None  # The lowest rank of any input so far
 
     @property
@@ -45,18 +46,14 @@ class Softmax(SequenceLayer, keras.layers.Softmax):
     def _axes(self) -> list[int]:
         return [0, 1] if self.axis is None else tree.flatten(self.axis)
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        kwargs = {**dict(zip(("inputs", "mask"), args, strict=False)), **kwargs}
-        x = kwargs.pop("inputs")
-        if hasattr(x, "shape"):
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if hasattr(x := args[0], "shape"):
             self._least_rank = min(len(x.shape), self._least_rank or len(x.shape))
         # Keras 3.15 would record the input's own mask in the graph as if it had been
         # passed, and it would then be broadcast from the last axis.
         if kwargs.get("mask") is None or kwargs["mask"] is get_mask(x):
             kwargs["mask"] = None
-        return (x,), kwargs
+        return args, kwargs
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         attached, rank = get_mask(inputs), len(inputs.shape)

@@ -13,7 +13,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.values import at_least_float32, check_choice, to_numpy
 from keras_varlen._keras import get_mask
 from keras_varlen.layers._base import with_mask, with_symbolic_mask
-from keras_varlen.layers._window import WindowLayer, is_channels_first, slide
+from keras_varlen.layers._window import WindowLayer, is_channels_first
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -27,15 +27,12 @@ class STFTSpectrogram(WindowLayer, keras.layers.STFTSpectrogram):
         [4, 2]
     """
 
-    def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def _on_buffer(self, buffer: Tensor, inside: Tensor) -> Tensor:
+        """Keras' result, without the NaN gradient that the angle of a silent frame would have."""
         if self.mode != "angle":
-            return super()._slide(x, mask)
-        return slide(self._window, lambda buffer, _: self._angles(buffer), x, mask, pads=True)
-
-    def _angles(self, x: Tensor) -> Tensor:
-        """Keras' angles, without the NaN gradient that a frame of padding would have."""
+            return self._operate(buffer)
         channels = []
-        for channel in ops.split(x, x.shape[2], axis=2):
+        for channel in ops.split(buffer, buffer.shape[2], axis=2):
             real, imag = (
                 ops.conv(channel, kernel, self._window.stride, self.padding, "channels_last")
                 for kernel in (self.real_kernel, self.imag_kernel)
@@ -66,6 +63,8 @@ class MelSpectrogram(WindowLayer, keras.layers.MelSpectrogram):
         [6, 2]
     """
 
+    _pads = False
+
     def __init__(self, *args: Any, data_format: str = "channels_first", **kwargs: Any) -> None:
         check_choice("data_format", data_format, ("channels_first", "channels_last"))
         super().__init__(*args, **kwargs)
@@ -76,12 +75,9 @@ class MelSpectrogram(WindowLayer, keras.layers.MelSpectrogram):
         """`"global"` in decibels, whose floor follows from the row's peak, or else `"window"`."""
         return "global" if self.power_to_db else "window"
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         # In a graph, Keras casts the input of a preprocessing layer, and loses its mask.
-        x = args[0] if args else kwargs.get("inputs")
-        if ops.is_tensor(x) and kwargs.get("mask") is None and get_mask(x) is not None:
+        if ops.is_tensor(x := args[0]) and kwargs.get("mask") is None and get_mask(x) is not None:
             kwargs["mask"] = get_mask(x)
         return args, kwargs
 
@@ -91,7 +87,7 @@ class MelSpectrogram(WindowLayer, keras.layers.MelSpectrogram):
             return self._as_keras(inputs, mask)
         x, mask = self._masked_input(inputs, None, mask)
         given = masking.full_mask(x) if mask is None else mask
-        y, valid = slide(self._window, self._mel_power, at_least_float32(x), given, pads=False)
+        y, valid = self._slide(at_least_float32(x), given)
         if self.power_to_db:
             y = self._decibels(y, valid, axes=(0, 1, 2) if mask is None else (1, 2))
         y = ops.cast(y, self.compute_dtype)
@@ -107,7 +103,8 @@ class MelSpectrogram(WindowLayer, keras.layers.MelSpectrogram):
             )
         return self._operate(inputs)
 
-    def _mel_power(self, buffer: Tensor, _: Tensor) -> Tensor:
+    def _on_buffer(self, buffer: Tensor, inside: Tensor) -> Tensor:
+        """The power in each mel bin."""
         real, imag = self._fourier(buffer)  # (batch, frames, frequencies)
         power = real * real + imag * imag
         if self.mag_exp != 2:

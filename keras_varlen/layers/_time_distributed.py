@@ -9,8 +9,15 @@ from keras import ops
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.values import sizes_agree
-from keras_varlen._keras import compute_output_spec, get_mask, hooks, map_predictions, sublayers
+from keras_varlen._core.values import dtype_of
+from keras_varlen._engine.recurrent import protocol
+from keras_varlen._keras import (
+    compute_output_spec,
+    hooks,
+    in_symbolic_scope,
+    map_predictions,
+    sublayers,
+)
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask, zeroed
 
@@ -40,6 +47,8 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
 
     time_behaviour = "stepwise"
 
+    _was_traced = False
+
     def call(
         self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
     ) -> Tensor:
@@ -58,9 +67,16 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         given = None if inner_mask is None else merge(inner_mask)
         if given is not None and self._may_divide_by_length():
             given = _never_empty_rows(given)
-        steps, counted = merge(x), _inner.steps_counted(self, x, mask)
-        _inner.make_sublayers(self.layer, steps)
-        with _inner.folded(self.layer, None if counted is None else merge(counted), time):
+        steps, counted = merge(x), _inner.counted(self, x, mask)
+        if counted is not None:  # A mask of rows covers all their steps.
+            counted = merge(
+                masking.spread(counted, (batch, time)) if len(counted.shape) < 2 else counted
+            )
+        if not (self._was_traced or in_symbolic_scope()):
+            self._was_traced = True  # A scope must find the sublayers that the first call makes.
+            symbol = keras.KerasTensor(protocol.shapes(steps), dtype_of(steps))
+            _inner.trace_if_unbuilt(self.layer, self.layer, symbol)
+        with _inner.counting(self.layer, counted, time=time):
             y, y_mask = self._run(steps, given, training)
 
         if y_mask is not None:
@@ -88,14 +104,7 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         is_model = isinstance(self.layer, keras.Sequential | keras.Function)
         with hooks.quiet_about_masks() if is_model else contextlib.nullcontext():
             y = self.layer(with_mask(steps, mask), training=training)
-        y_mask = get_mask(y)
-        if y_mask is None:
-            return y, None
-        # A layer may pass a mask on unseen, although it took the inner axis for features.
-        mixed = isinstance(self.layer, keras.layers.Dense) and len(y_mask.shape) == len(y.shape)
-        if mixed or len(y_mask.shape) > len(y.shape) or not sizes_agree(y_mask.shape, y.shape):
-            return y, None
-        return y, ops.cast(y_mask, "bool")
+        return y, _inner.fitting_mask(self.layer, y)
 
     def _may_divide_by_length(self) -> bool:
         """Whether a layer that is not ours reads the mask, as a stock mean does."""

@@ -5,7 +5,6 @@ row's own padding would put them. An ordinary operation on that buffer then give
 every row what it gives alone, whatever kind of mask the row had.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +18,6 @@ from keras_varlen._core.masking import Prefix
 from keras_varlen._keras import map_predictions
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
-_CONVOLUTIONS = (
-    keras.layers.Conv1D,
-    keras.layers.Conv2D,
-    keras.layers.Conv3D,
-    keras.layers.DepthwiseConv1D,
-    keras.layers.DepthwiseConv2D,
-    keras.layers.SeparableConv1D,
-    keras.layers.SeparableConv2D,
-)
 _POOLS = (
     keras.layers.AveragePooling1D,
     keras.layers.AveragePooling2D,
@@ -37,8 +27,14 @@ _POOLS = (
     keras.layers.MaxPooling3D,
 )
 WINDOW_LAYERS = (
-    *_CONVOLUTIONS,
     *_POOLS,
+    keras.layers.Conv1D,
+    keras.layers.Conv2D,
+    keras.layers.Conv3D,
+    keras.layers.DepthwiseConv1D,
+    keras.layers.DepthwiseConv2D,
+    keras.layers.SeparableConv1D,
+    keras.layers.SeparableConv2D,
     keras.layers.Conv1DTranspose,
     keras.layers.Cropping1D,
     keras.layers.MelSpectrogram,
@@ -179,49 +175,11 @@ def is_channels_first(layer: keras.Layer) -> bool:
     return getattr(layer, "data_format", None) == "channels_first"
 
 
-def slide(
-    window: Window,
-    operation: Callable[[Tensor, Tensor], Tensor],
-    x: Tensor,
-    mask: Tensor,
-    *,
-    pads: bool,
-    value: float = 0,
-) -> tuple[Tensor, Tensor]:
-    """Applies `operation(buffer, its mask)`, and returns the outputs and their mask.
-
-    `pads` says whether the operation adds the window's padding itself. `value` fills the buffer
-    round each row's steps.
-    """
-    (batch, time), is_prefix = ops.shape(x)[:2], masking.prefix_lengths(mask) is not None
-    x, mask = (masking.never_empty(t, window.shortest) for t in (x, mask))
-    prefix, steps = Prefix.of(mask, is_prefix, reverse=False), ops.shape(mask)[1]
-    length = ops.expand_dims(prefix.lengths, 1)
-    width, offset = window.layout(steps, length, pads)
-    if is_prefix and width is steps and isinstance(offset, int) and not offset:
-        buffer, inside = x, mask  # The steps already stand where the buffer wants them.
-    else:
-        place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
-        step, inside = window.read(place, length)
-        buffer = native.take_steps(x, step if is_prefix else native.take_steps(prefix.source, step))
-    y = operation(masking.fill(buffer, inside, value), inside)
-
-    lengths = window.output_length(length)
-    if not window.keeps_steps:
-        mask = ops.arange(ops.shape(y)[1], dtype="int32") < lengths
-    kept = batch, window.output_length(time)
-    mask = masking.crop(mask, kept)
-    if is_prefix or not window.keeps_steps:
-        masking.as_prefix(mask, masking.crop(ops.squeeze(lengths, 1), (batch,)))
-
-    def in_place(t: Tensor) -> Tensor:
-        return masking.crop(prefix.to_places(t) if window.keeps_steps else t, kept)
-
-    return masking.fill_output(map_predictions(in_place, y), mask), mask
-
-
 class WindowLayer(SequenceLayer):
     """Makes the Keras layer that follows it among a class's bases honour masks."""
+
+    _pads = True  # Whether the operation on the buffer adds the window's padding itself
+    _filler = 0.0  # What the buffer holds round each row's steps
 
     @property
     def time_behaviour(self) -> str:
@@ -239,8 +197,38 @@ class WindowLayer(SequenceLayer):
     def _operate(self, x: Tensor) -> Tensor:
         return super().call(x)
 
+    def _on_buffer(self, buffer: Tensor, inside: Tensor) -> Tensor:
+        """The operation on masked rows. `inside` marks their steps in the buffer."""
+        return self._operate(buffer)
+
     def _slide(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return slide(self._window, lambda buffer, _: self._operate(buffer), x, mask, pads=True)
+        """The outputs for masked rows, and their mask."""
+        window, is_prefix = self._window, masking.prefix_lengths(mask) is not None
+        batch, time = ops.shape(x)[:2]
+        x, mask = (masking.never_empty(t, window.shortest) for t in (x, mask))
+        prefix, steps = Prefix.of(mask, is_prefix, reverse=False), ops.shape(mask)[1]
+        length = ops.expand_dims(prefix.lengths, 1)
+        width, offset = window.layout(steps, length, self._pads)
+        if is_prefix and width is steps and isinstance(offset, int) and not offset:
+            buffer, inside = x, mask  # The steps already stand where the buffer wants them.
+        else:
+            place = ops.arange(width, dtype="int32")[None] - offset + ops.zeros_like(length)
+            step, inside = window.read(place, length)
+            step = step if is_prefix else native.take_steps(prefix.source, step)
+            buffer = native.take_steps(x, step)
+        y = self._on_buffer(masking.fill(buffer, inside, self._filler), inside)
+
+        lengths, kept = window.output_length(length), (batch, window.output_length(time))
+        if not window.keeps_steps:
+            mask = ops.arange(ops.shape(y)[1], dtype="int32") < lengths
+        mask = masking.crop(mask, kept)
+        if is_prefix or not window.keeps_steps:
+            masking.as_prefix(mask, masking.crop(ops.squeeze(lengths, 1), (batch,)))
+
+        def in_place(t: Tensor) -> Tensor:
+            return masking.crop(prefix.to_places(t) if window.keeps_steps else t, kept)
+
+        return masking.fill_output(map_predictions(in_place, y), mask), mask
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if is_channels_first(self):

@@ -41,3 +41,16 @@ def test_a_saved_model_still_loads_and_converts(tmp_path):
     with pytest.warns(kv.PaddingWarning, match="lost at operation 'tanh.*convert"):
         model = keras.saving.load_model(tmp_path / "model.keras")
     assert_close(kv.convert(model)(kv.pad([[[1.0]]], max_length=4)), [[0.7615942]])
+
+
+@pytest.mark.jax
+def test_a_model_that_was_made_under_remat_is_refused():
+    x = kv.pad([[[1.0]]], max_length=4)
+    with keras.RematScope("full"):
+        inside = keras.Sequential([kv.layers.SequenceMask()], name="inside")
+        layers = [kv.layers.SequenceMask(infer_from=0)]
+    with pytest.raises(ValueError, match=r"'inside' was made under `keras\.RematScope`"):
+        inside(x)
+    outside = keras.Sequential(layers)
+    with keras.RematScope("full"):
+        assert_close(ops.sum(ops.cast(kv.ops.get_mask(outside(x[0])), "int32")), 1)

@@ -11,7 +11,7 @@ from keras_varlen._backend.types import Tensor
 from keras_varlen._engine.grouping import groups, tiles
 from keras_varlen._engine.grouping.job import Job
 from keras_varlen._engine.pieces import can_round
-from keras_varlen._keras import running
+from keras_varlen._keras import in_symbolic_scope, running
 
 __all__ = ["Job", "run"]
 
@@ -19,7 +19,7 @@ __all__ = ["Job", "run"]
 def run(job: Job) -> list[Tensor]:
     """The job's results for the whole batch."""
     # The package's own checks run on "loop", so that nothing is compiled.
-    if target.runtime() in ("onnx", "litert", "loop"):
+    if target.runtime() in ("onnx", "litert", "loop") or in_symbolic_scope():
         return job.whole()
     if not native.shapes_are_static():
         return groups.run(job)

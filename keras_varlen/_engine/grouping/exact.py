@@ -27,13 +27,13 @@ from keras_varlen._reading import Call, own_mask, read
 from keras_varlen._reading.shapes import ResultShape, Shapes, shapes_of
 
 
-class Plan(NamedTuple):
+class ExactPlan(NamedTuple):
     shapes: Shapes
     by_row: bool  # Whether each row needs a call of its own
     borrowed: list[keras.Variable]  # What the function reads besides its layer's variables
 
     @classmethod
-    def of(cls, call: Call, hands_masks: bool) -> "Plan":
+    def of(cls, call: Call, hands_masks: bool) -> "ExactPlan":
         """The specs have the ranks of the wrapper's masks, which the function may not want."""
         specs = [spec._replace(mask_rank=spec.mask_rank * hands_masks) for spec in call.specs]
         shapes = shapes_of(replace(call, specs=specs))
@@ -51,10 +51,10 @@ class Plan(NamedTuple):
         return 0 if 1 not in result.free else 3 if is_deep and 2 in result.free else 2
 
 
-class Batch:
+class ExactCall:
     """The tensors of a call, and the mask of each of their axes of time."""
 
-    def __init__(self, plan: Plan, tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
+    def __init__(self, plan: ExactPlan, tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
         self._plan, self._tensors = plan, tensors
         self._own = [{} if mask is None else _by_axis(mask) for mask in masks]
         self._by_time: dict[int | None, Tensor] = {}

@@ -31,7 +31,7 @@ def _ladder(rungs: int) -> np.ndarray:
 _WIDTHS, _ROWS = _ladder(4), _ladder(2)
 
 
-class _Plan(NamedTuple):
+class _Grouping(NamedTuple):
     order: Tensor  # (batch,): the rows, longest first
     group: Tensor  # (batch,): the group of each row in `order`
     rows: Tensor  # (groups,)
@@ -106,7 +106,7 @@ def _each_group(
     return native.map_pieces(call, packed, sizes, job.dtypes + ["int32"] * len(fronts))
 
 
-def _plan(job: Job) -> _Plan:
+def _plan(job: Job) -> _Grouping:
     padded = ops.stack([ops.cast(width, "int32") for width in job.widths])
     lengths = ops.stack([prefix.lengths for prefix in job.prefixes], axis=1)
     lengths = ops.minimum(_round_up(lengths, _WIDTHS), padded)
@@ -134,10 +134,12 @@ def _plan(job: Job) -> _Plan:
     _, rows, widths = ops.while_loop(lambda start, *_: start < job.batch, add_group, empty)
     starts = true_places(rows > 0)
     group = ops.cumsum(ops.cast(rows > 0, "int32")) - 1
-    return _Plan(order, group, native.gather_rows(rows, starts), native.gather_rows(widths, starts))
+    return _Grouping(
+        order, group, native.gather_rows(rows, starts), native.gather_rows(widths, starts)
+    )
 
 
-def _slots(plan: _Plan, positions: Tensor, widths: Tensor) -> Tensor:
+def _slots(plan: _Grouping, positions: Tensor, widths: Tensor) -> Tensor:
     """The `(batch, time)` positions that lie inside the groups, in the order of the groups."""
     step = ops.arange(ops.shape(positions)[1], dtype="int32")
     inside = step < ops.expand_dims(native.gather_rows(widths, plan.group), 1)

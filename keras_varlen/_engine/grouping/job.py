@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import TypeVar
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 import keras
 from keras import ops, tree
@@ -13,7 +13,7 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import masking, pure
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import dtype_of
-from keras_varlen._engine.grouping.whole import filled, lent
+from keras_varlen._engine.grouping.whole import filled, lent, valid_steps
 from keras_varlen._keras import get_mask, logits_of, set_mask, with_logits
 from keras_varlen._reading import Reading, own_mask
 from keras_varlen._reading.reading import Place
@@ -53,7 +53,7 @@ class Job:
 
     def __init__(
         self,
-        function: Callable[[list[Tensor]], Nest],
+        function: Callable[[list[Tensor], bool | None], Nest],
         tensors: Sequence[Tensor],
         masks: Sequence[Tensor | None],
         reading: Reading,
@@ -61,7 +61,8 @@ class Job:
         overhead: int,
         training: bool | None,
     ) -> None:
-        self._function, self._reading, self.overhead = function, reading, overhead
+        self._function, self._training = function, training
+        self._reading, self.overhead = reading, overhead
         borrowed = {id(v): v for each in reading.effects for v in each.borrowed}
         self.variables = [*variables, *borrowed.values()]
         self._axes, places = reading.numbered()
@@ -69,11 +70,11 @@ class Job:
         self._outputs = self._logits.described(reading.outputs)
         places = self._logits.described(places)
         self._seeds: list[keras.Variable] = []
-        members = [
-            {id(m): m for m, own in zip(masks, self._axes, strict=True) if own == axis}.values()
-            for axis in range(len(set(self._axes) - {None}))
-        ]
-        self._valid = [reduce(ops.logical_or, map(_steps, each)) for each in members]
+        pairs = zip(self._axes, masks, strict=True)
+        self._sizes: dict[Place, Any] = {a: ops.shape(m)[:2] for a, m in pairs if m is not None}
+        tensors, masks = _never_empty(tensors, masking.merged(masks))
+        steps = [m if m is None or len(m.shape) == 2 else masking.steps_of(m) for m in masks]
+        self._valid = valid_steps(steps, self._axes)
         self._own_masks = [
             index
             for index, axis in enumerate(self._axes)
@@ -82,9 +83,9 @@ class Job:
         self.key = id(reading), training, tuple(self._own_masks)
         self.operands = [*tensors, *(masks[index] for index in self._own_masks)]
         self.axes = [*self._axes, *(self._axes[index] for index in self._own_masks)]
-        self.prefixes = list(map(Prefix.forwards, self._valid))
+        self.prefixes = list(map(Prefix.forwards, self._valid.values()))
         self.batch = ops.shape(self._valid[0])[0]
-        self.widths = [ops.shape(mask)[1] for mask in self._valid]
+        self.widths = [ops.shape(mask)[1] for mask in self._valid.values()]
         timed = [place for place in places if place is not None]
         self.places: list[Place] = [*places, *timed]
         self.dtypes = [_carried(each.dtype) for each in self._outputs] + ["int32"] * len(timed)
@@ -116,7 +117,8 @@ class Job:
         for x, mask, axis in zip(tensors, handed, self._axes, strict=True):
             if axis is not None:
                 set_mask(x, mask)
-        outputs, effects = pure.call(lambda: self._function(tensors), self.variables, values, turn)
+        function = partial(self._function, tensors, self._training)
+        outputs, effects = pure.call(function, self.variables, values, turn)
         refuse_updates(effects)
         if effects.borrowed:
             raise UnfitError(f"it reads {effects.borrowed[0].path}, which none of its layers holds")
@@ -162,6 +164,8 @@ class Job:
     def finish(self, results: Sequence[Tensor]) -> Nest:
         """The function's outputs with their masks, from the results for the whole batch."""
         pure.advance(self._seeds)
+        sizes = (self._sizes.get(place, self._sizes[0][:1]) for place in self.places)
+        results = list(map(masking.crop, results, sizes))  # This undoes `_never_empty`.
         outputs, masks = [], iter(results[len(self._outputs) :])
         for y, output in zip(results, self._outputs, strict=False):
             outputs.append(ops.cast(y, output.dtype))
@@ -183,8 +187,15 @@ def true_places(flags: Tensor) -> Tensor:
     return ops.cast(ops.nonzero(flags)[0], "int32")
 
 
-def _steps(mask: Tensor) -> Tensor:
-    return mask if len(mask.shape) == 2 else masking.steps_of(mask)
+def _never_empty(tensors: Sequence[Tensor], masks: list[Any]) -> tuple[list[Tensor], list[Any]]:
+    """Appends an empty row or a padded step where there is none."""
+    longer = {id(m): masking.never_empty(m) for m in masks if m is not None}
+    return [
+        masking.extend(x, masking.shortfall(ops.shape(x)[0]), 0)
+        if mask is None
+        else masking.never_empty(x)
+        for x, mask in zip(tensors, masks, strict=True)
+    ], [longer.get(id(mask)) for mask in masks]
 
 
 def _carried(dtype: str) -> str:

@@ -31,7 +31,7 @@ class _Shape(NamedTuple):
     widths: tuple[Size, ...]
 
 
-class _Fixed(NamedTuple):
+class _Tiling(NamedTuple):
     """The arguments of a pass that have no gradient."""
 
     tensors: tuple[Tensor, ...]  # The operands, with their steps folded, then the variables
@@ -49,12 +49,12 @@ def run(job: Job) -> list[Tensor]:
     tensors = *(x if axis is None else fold(x) for x, axis in pairs), *job.values()
     lengths = [prefix.lengths for prefix in job.prefixes]
     positions = list(map(job.positions, range(len(lengths))))
-    fixed = _Fixed(tensors, *_plan(shapes, lengths), lengths, positions)
-    passes = _Passes(job, shapes, fixed)
+    tiling = _Tiling(tensors, *_plan(shapes, lengths), lengths, positions)
+    passes = _Passes(job, shapes, tiling)
     function = xla.with_gradient(
         passes.forward, lambda *args: (passes.forward(*args), ()), passes.backward
     )
-    results = function(pick(tensors, passes.floats), fixed)
+    results = function(pick(tensors, passes.floats), tiling)
     return [
         y if time is None else unfold(y, job.batch, time)
         for y, time in zip(results, passes.times, strict=True)
@@ -97,17 +97,17 @@ def _plan(shapes: list[_Shape], lengths: list[Tensor]) -> tuple[Tensor, list[Ten
 
 
 class _Tile:
-    """The rows of one tile, which begin at index `start` of `_Fixed.order`.
+    """The rows of one tile, which begin at index `start` of `_Tiling.order`.
 
     Where the tile reaches beyond the batch, its rows are idle copies of the last row.
     """
 
-    def __init__(self, fixed: _Fixed, shape: _Shape, start: Tensor) -> None:
-        self._fixed, self._shape, self.start = fixed, shape, start
-        place, batch = start + ops.arange(shape.rows, dtype="int32"), ops.shape(fixed.order)[0]
+    def __init__(self, tiling: _Tiling, shape: _Shape, start: Tensor) -> None:
+        self._tiling, self._shape, self.start = tiling, shape, start
+        place, batch = start + ops.arange(shape.rows, dtype="int32"), ops.shape(tiling.order)[0]
         self.busy = place < batch
-        self._rows = xla.take_rows(fixed.order, ops.minimum(place, batch - 1))
-        self.lengths = [xla.take_rows(n, self._rows) for n in fixed.lengths]
+        self._rows = xla.take_rows(tiling.order, ops.minimum(place, batch - 1))
+        self.lengths = [xla.take_rows(n, self._rows) for n in tiling.lengths]
 
     def take(self, x: Tensor, place: Place, width: Size = None) -> Tensor:
         """This tile of a tensor whose steps are folded. `width` is needed for `"front"`."""
@@ -123,9 +123,9 @@ class _Tile:
         if place is None:
             return self._rows
         if isinstance(place, str):  # At the front
-            time = ops.shape(x)[0] // ops.shape(self._fixed.order)[0]
+            time = ops.shape(x)[0] // ops.shape(self._tiling.order)[0]
             return ops.expand_dims(self._rows * time, 1) + ops.arange(width, dtype="int32")
-        return xla.take_rows(self._fixed.positions[place], self._rows)[
+        return xla.take_rows(self._tiling.positions[place], self._rows)[
             :, : self._shape.widths[place]
         ]
 
@@ -133,23 +133,23 @@ class _Tile:
 class _Passes:
     """The forward and backward loops over the tiles.
 
-    Both take the tensors of `_Fixed.tensors` whose indices are in `floats`. The results have
+    Both take the tensors of `_Tiling.tensors` whose indices are in `floats`. The results have
     their steps folded.
     """
 
-    def __init__(self, job: Job, shapes: list[_Shape], fixed: _Fixed) -> None:
+    def __init__(self, job: Job, shapes: list[_Shape], tiling: _Tiling) -> None:
         self._job, self._shapes, self._count = job, shapes, len(job.operands)
         trains = [True] * self._count + [v.trainable for v in job.variables]
-        self.floats = [i for i, x in enumerate(fixed.tensors) if is_float(x.dtype) and trains[i]]
+        self.floats = [i for i, x in enumerate(tiling.tensors) if is_float(x.dtype) and trains[i]]
         # Only the shapes of this tile's results are used, so XLA drops its computation.
-        tile = _Tile(fixed, shapes[0], ops.zeros((), "int32"))
-        examples = self._call(tile, self._read(tile, fixed.tensors))
+        tile = _Tile(tiling, shapes[0], ops.zeros((), "int32"))
+        examples = self._call(tile, self._read(tile, tiling.tensors))
         pairs = list(zip(examples, job.places, strict=True))
         self.times = [None if place is None else ops.shape(y)[1] for y, place in pairs]
         self._rows = [ops.shape(y)[1 if place is None else 2 :] for y, place in pairs]
 
-    def forward(self, floats: Sequence[Tensor], fixed: _Fixed) -> tuple[Tensor, ...]:
-        job, tensors = self._job, replaced(fixed.tensors, self.floats, floats)
+    def forward(self, floats: Sequence[Tensor], tiling: _Tiling) -> tuple[Tensor, ...]:
+        job, tensors = self._job, replaced(tiling.tensors, self.floats, floats)
 
         def add(tile: _Tile, results: Nest) -> Nest:
             return tuple(
@@ -160,10 +160,10 @@ class _Passes:
             ops.zeros((job.batch if time is None else job.batch * time, *row), dtype)
             for time, row, dtype in zip(self.times, self._rows, job.dtypes, strict=True)
         )
-        return self._each_tile(fixed, add, empty)
+        return self._each_tile(tiling, add, empty)
 
-    def backward(self, floats: Sequence[Tensor], fixed: _Fixed, _: Nest, d_results: Nest) -> Nest:
-        job, tensors = self._job, replaced(fixed.tensors, self.floats, floats)
+    def backward(self, floats: Sequence[Tensor], tiling: _Tiling, _: Nest, d_results: Nest) -> Nest:
+        job, tensors = self._job, replaced(tiling.tensors, self.floats, floats)
         axes = [job.axes[index] for index in self.floats if index < self._count]
         outputs = [index for index, dtype in enumerate(job.dtypes) if is_float(dtype)]
 
@@ -186,20 +186,20 @@ class _Passes:
 
         weights = floats[len(axes) :]
         empty = tuple(map(ops.zeros_like, floats[: len(axes)])), new_totals(weights)
-        d_operands, totals = self._each_tile(fixed, add, empty)
+        d_operands, totals = self._each_tile(tiling, add, empty)
         return *d_operands, *cast_like(totals, weights)
 
-    def _each_tile(self, fixed: _Fixed, add: Callable[[_Tile, Nest], Nest], carry: Nest) -> Any:
+    def _each_tile(self, tiling: _Tiling, add: Callable[[_Tile, Nest], Nest], carry: Nest) -> Any:
         start = ops.zeros((), "int32")
         for index, shape in enumerate(self._shapes):
 
             def body(
                 turn: Tensor, carry: Nest, shape: _Shape = shape, start: Tensor = start
             ) -> Nest:
-                return add(_Tile(fixed, shape, start + turn * shape.rows), carry)
+                return add(_Tile(tiling, shape, start + turn * shape.rows), carry)
 
-            carry = xla.repeat(fixed.turns[index], body, carry)
-            start += fixed.turns[index] * shape.rows
+            carry = xla.repeat(tiling.turns[index], body, carry)
+            start += tiling.turns[index] * shape.rows
         return carry
 
     def _read(self, tile: _Tile, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

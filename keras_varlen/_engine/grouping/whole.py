@@ -10,7 +10,6 @@ from keras import ops, tree
 from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
-from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import at_least_float32, dtype_of, is_float
 from keras_varlen._keras import get_mask, map_predictions, set_mask
 from keras_varlen._reading import Reading, own_mask
@@ -46,17 +45,15 @@ class Whole(NamedTuple):
     ) -> Nest:
         """The outputs of `function(tensors, the mask of each axis)`, zeroed and with masks.
 
-        A step is valid if it is so in any mask on its axis. Those of two levels are not moved.
+        Steps of two levels are not moved.
         """
-        valid, prefixes, inner = {}, {}, {}
         masks = masking.merged(masks)
-        for axis in {axis for axis in self.axes if axis is not None}:
-            pairs = zip(masks, self.axes, strict=True)
-            own = {id(mask): mask for mask, a in pairs if a == axis and mask is not None}
-            valid[axis] = inner[axis] = functools.reduce(ops.logical_or, own.values())
-            if self.filler not in IN_PLACE and len(valid[axis].shape) == 2:
-                prefixes[axis] = Prefix.forwards(valid[axis])
-                inner[axis] = masking.first_steps(prefixes[axis].lengths, ops.shape(valid[axis])[1])
+        valid = valid_steps(masks, self.axes)
+        prefixes, inner = {}, dict(valid)
+        for axis, mask in valid.items():
+            if self.filler not in IN_PLACE and len(mask.shape) == 2:
+                prefixes[axis] = masking.Prefix.forwards(mask)
+                inner[axis] = masking.first_steps(prefixes[axis].lengths, ops.shape(mask)[1])
 
         def enter(x: Tensor, mask: Tensor | None, axis: int | None) -> tuple[Tensor, Any]:
             if axis is None:
@@ -68,9 +65,10 @@ class Whole(NamedTuple):
             return x, inner[axis] if mask is valid[axis] else move(mask) & inner[axis]
 
         given, handed = zip(*map(enter, tensors, masks, self.axes), strict=True)
-        has_steps = (
-            _has_steps(list(valid.values())) if self.lends_rows or None in self.places else None
-        )
+        has_steps = None
+        if self.lends_rows or None in self.places:
+            each = (ops.any(masking.steps_of(mask), axis=1) for mask in valid.values())
+            has_steps = functools.reduce(ops.logical_or, each)
         if self.lends_rows:
             given, handed = lent((given, handed), has_steps)
 
@@ -89,9 +87,17 @@ class Whole(NamedTuple):
 
         outputs = function(list(map(_masked, given, handed)), inner)
         flat = tree.flatten(outputs)
-        return tree.pack_sequence_as(
-            outputs, list(map(leave, flat, self.places or [0] * len(flat)))
-        )
+        places = self.places or [0] * len(flat)
+        return tree.pack_sequence_as(outputs, list(map(leave, flat, places)))
+
+
+def valid_steps(masks: Sequence[Tensor | None], axes: Sequence[int | None]) -> dict[int, Tensor]:
+    """For each axis in order, the steps that are valid in any of the masks on that axis."""
+    found: dict[int, dict[int, Tensor]] = {}
+    for mask, axis in zip(masks, axes, strict=True):
+        if mask is not None and axis is not None:
+            found.setdefault(axis, {})[id(mask)] = mask
+    return {axis: functools.reduce(ops.logical_or, found[axis].values()) for axis in sorted(found)}
 
 
 def filled(x: Tensor, valid: Tensor, filler: str | None) -> Tensor:
@@ -141,11 +147,6 @@ def _first_step(x: Tensor, valid: Tensor) -> Tensor:
     own = native.take_steps(flat, ops.expand_dims(native.argmax(ops.cast(valid, "int32")), 1))
     own = masking.fill_with_valid(own, ops.any(valid, axis=1, keepdims=True))
     return ops.reshape(own[:rows], (rows, *[1] * (depth - 1), *features))
-
-
-def _has_steps(masks: Sequence[Tensor]) -> Tensor:
-    each = (ops.any(masking.steps_of(mask), axis=1) for mask in masks)
-    return functools.reduce(ops.logical_or, each)
 
 
 def _masked(y: Tensor, mask: Tensor | None) -> Tensor:

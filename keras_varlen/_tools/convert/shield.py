@@ -1,7 +1,6 @@
 """The wrapper with which `kv.convert` hides padding from a call that it has read."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -16,8 +15,9 @@ from keras_varlen._engine.grouping.whole import IN_PLACE, Whole
 from keras_varlen._keras import get_mask, hooks
 from keras_varlen._reading import Call, Reading, Spec, read_wrapped
 from keras_varlen.layers import _inner
-from keras_varlen.layers._base import with_mask, with_symbolic_mask
+from keras_varlen.layers._base import with_mask
 from keras_varlen.layers._strategies import KeepMask
+from keras_varlen.layers._wrapper import WrappedCall
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -67,11 +67,16 @@ class Shielded(KeepMask):
                 for index in others:
                     tensors[index] = _aligned(tensors[index], masks[index], masks[first])
                     masks[index] = masks[first]
-        whole = Whole(self.axes, self.places, self.filler, self.hands_masks, self.lends_rows)
-        reading = self._reading(inputs, tensors, masks) if _inner.adds_up(self.layer) else None
-        return self._run_whole(whole, reading, inputs, training, tensors, masks)
 
-    def _reading(self, structure: Nest, tensors: list[Tensor], masks: list[Any]) -> Reading:
+        def call(flat: list[Tensor], training: bool | None = training) -> Nest:
+            return self.layer(tree.pack_sequence_as(inputs, flat), training=training)
+
+        whole = Whole(self.axes, self.places, self.filler, self.hands_masks, self.lends_rows)
+        reading = self._reading(call, tensors, masks) if _inner.adds_up(self.layer) else None
+        with hooks.quiet_about_masks():
+            return whole.run(self._counting(call, reading), tensors, masks)
+
+    def _reading(self, call: Callable[..., Nest], tensors: list[Any], masks: list[Any]) -> Reading:
         """A config does not say where the steps are in what the layer adds up."""
         if not self._known:
             rank = max(len(mask.shape) for mask in masks if mask is not None)
@@ -83,20 +88,18 @@ class Shielded(KeepMask):
                 return own._replace(axes=levels, is_mask=is_mask and len(tensors) > 1)
 
             specs = list(map(spec, tensors, masks, self.axes))
-            call = Call(functools.partial(self._call, structure), specs, [self.layer])
-            self._known[""] = read_wrapped(call)
+            self._known[""] = read_wrapped(Call(call, specs, [self.layer]))
         found = self._known[""]
         assert isinstance(found, Reading)
         if found.problem:
             raise UnfitError(f"{found.finding}. Convert the original again")
         return found
 
-    def _with_masks(self, outputs: Nest, structure: Nest, specs: list[Spec]) -> Nest:
-        rank = max(spec.mask_rank for spec in specs) or 2 * has_own_mask(self.layer)
-        for y, place in zip(tree.flatten(outputs), self.places, strict=True):
-            if rank and place is not None:
-                with_symbolic_mask(y, 2 if isinstance(place, str) else rank)
-        return outputs
+    def _mask_ranks(self, call: WrappedCall) -> Iterable[int]:
+        rank = max(spec.mask_rank for spec in call.specs()) or 2 * has_own_mask(self.layer)
+        return [
+            0 if p is None else min(rank, 2) if isinstance(p, str) else rank for p in self.places
+        ]
 
     def compute_output_spec(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         def fresh(x: keras.KerasTensor, mask: Tensor | None = None) -> keras.KerasTensor:
