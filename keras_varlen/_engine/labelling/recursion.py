@@ -12,7 +12,7 @@ from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent.fused import placement
-from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
+from keras_varlen._engine.recurrent.fused.any_kernels import Kernels
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
 from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.packing import Packing

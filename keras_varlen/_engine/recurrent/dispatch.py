@@ -10,8 +10,7 @@ import keras
 from keras_varlen._backend import native, target
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import dtype_of
-from keras_varlen._engine.recurrent import fused, loop, vendor
-from keras_varlen._engine.recurrent.fused import packed
+from keras_varlen._engine.recurrent import fused, loop, packed, vendor
 from keras_varlen._engine.recurrent.request import Engine, Request
 from keras_varlen._keras import in_symbolic_scope
 

@@ -15,8 +15,8 @@ from keras_varlen._engine.pieces import sized
 from keras_varlen._engine.recurrent import loop, segments
 from keras_varlen._engine.recurrent.fused import placement
 from keras_varlen._engine.recurrent.fused.any_cell import probe
-from keras_varlen._engine.recurrent.fused.any_cell.kernels import Kernels
 from keras_varlen._engine.recurrent.fused.any_cell.step import PureStep
+from keras_varlen._engine.recurrent.fused.any_kernels import Kernels
 from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
 from keras_varlen._engine.recurrent.fused.slots import Operands
 from keras_varlen._engine.recurrent.protocol import Step
