@@ -1,10 +1,10 @@
 """The runtime that a graph is being traced for, where that is not this process."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from keras_varlen._backend.types import Tensor
+from keras_varlen._keras import hooks
 
 _runtime: ContextVar[str | None] = ContextVar("runtime", default=None)
 
@@ -14,8 +14,7 @@ def runtime() -> str | None:
     return _runtime.get()
 
 
-@contextlib.contextmanager
-def running_on(runtime: str | None) -> Iterator[None]:
+def running_on(runtime: str | None) -> AbstractContextManager[None]:
     """Within this, layers use only the operations that `runtime` has.
 
     Args:
@@ -23,11 +22,7 @@ def running_on(runtime: str | None) -> Iterator[None]:
             TensorFlow without it. `"onnx"` and `"litert"` are those formats. `"loop"` is this
             process on the loop engine, which compiles nothing and so suits a check.
     """
-    token = _runtime.set(runtime)
-    try:
-        yield
-    finally:
-        _runtime.reset(token)
+    return hooks.setting(_runtime, runtime)
 
 
 def defer_where(stand_in: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:

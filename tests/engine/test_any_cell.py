@@ -11,7 +11,7 @@ from keras.layers import Dense, GRUCell, LSTMCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.recurrent.fused import rows, schedule
+from keras_varlen._engine.recurrent.fused import lanes, rows
 
 # Two lanes serve these rows, one of which is cut in two. With `ONE_ROW` there is one lane.
 MASK = np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 0], [0, 0, 1, 1, 0], [1, 1, 1, 0, 0]], bool)
@@ -75,8 +75,8 @@ def by_hand(step, inputs, state, reverse=False):
 @pytest.mark.slow
 @pytest.mark.parametrize("on_accelerator", [False, True])
 def test_nested_inputs_unequal_states_and_constants(on_accelerator, monkeypatch):
-    monkeypatch.setattr(schedule, "_CHUNK_STEPS", (2, 2))  # Several chunks
-    monkeypatch.setattr(schedule, "_FEW_LANES", 2)
+    monkeypatch.setattr(lanes, "_CHUNK_STEPS", (2, 2))  # Several chunks
+    monkeypatch.setattr(lanes, "_FEW_LANES", 2)
     monkeypatch.setattr(rows, "_GROUP", 2)
     monkeypatch.setattr(native, "on_accelerator", lambda: on_accelerator)
     cell, ids = Uneven(), ops.convert_to_tensor(np.where(MASK, np.arange(5) % 3, 99))

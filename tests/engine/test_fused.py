@@ -13,10 +13,10 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.recurrent.fused import engine as fused_engine
-from keras_varlen._engine.recurrent.fused import placement, rows, schedule
-from keras_varlen._engine.recurrent.fused.kernels import Kernels
-from keras_varlen._engine.recurrent.fused.slots import Operands
+from keras_varlen._engine.recurrent import fused
+from keras_varlen._engine.recurrent.fused import lanes, rows
+from keras_varlen._engine.recurrent.fused.kernels import KerasKernels
+from keras_varlen._engine.recurrent.fused.recurrence import BatchSteps, Operands
 
 CELLS = {
     "lstm": lambda **kw: LSTMCell(3, **kw),
@@ -88,9 +88,9 @@ def masks(draw, batch, time):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes a small batch span many chunks, on few lanes."""
-    monkeypatch.setattr(schedule, "_CHUNK_STEPS", (2, 2))
-    monkeypatch.setattr(schedule, "_FEW_LANES", 1)
-    monkeypatch.setattr(fused_engine, "_kernels", functools.cache(Kernels))
+    monkeypatch.setattr(lanes, "_CHUNK_STEPS", (2, 2))
+    monkeypatch.setattr(lanes, "_FEW_LANES", 1)
+    monkeypatch.setattr(fused, "_kernels", functools.cache(KerasKernels))
 
 
 @pytest.mark.slow
@@ -123,23 +123,23 @@ def test_inference_on_long_rows_with_saturated_gates():
     assert_close(y, expected)
 
 
-def planned(mask, reverse=False, lanes=None, units=256, full=0):
+def planned(mask, reverse=False, count=None, units=256, full=0):
     """The schedule of an LSTM, on its own choice of lanes unless given."""
-    batch = placement.batch(ops.convert_to_tensor(mask), [reverse], full)
+    batch = BatchSteps.of(ops.convert_to_tensor(mask), [reverse], full)
     state, kernel = ops.zeros((len(mask), units)), ops.zeros((units, 4 * units))
     operands = Operands((), (state, state), (), (kernel, kernel))
 
-    def plan(lanes):
-        return host(schedule.plan(batch, operands, lanes))
+    def plan(count):
+        return host(lanes.schedule(batch, operands, count))
 
-    return plan(lanes) if lanes else schedule.with_lanes(plan, batch, operands, True)
+    return plan(count) if count else lanes.with_lanes(plan, batch, operands, True)
 
 
 @settings(max_examples=200)
 @given(masks(st.integers(1, 40), st.integers(1, 30)), st.booleans(), st.integers(1, 40))
-def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, lanes):
-    time, plan = mask.shape[1], planned(mask, reverse, lanes)
-    source = plan.source.reshape(-1, lanes)
+def test_schedule_runs_each_valid_step_once_and_in_order(mask, reverse, count):
+    time, plan = mask.shape[1], planned(mask, reverse, count)
+    source = plan.source.reshape(-1, count)
     assert (source[plan.steps :] == -1).all()
     assert (plan.source[plan.chunks :] == -1).all()
     assert (source >= 0).sum() == mask.sum()
@@ -278,7 +278,7 @@ def test_compiled_as_one_program_for_all_lengths(name, small_chunks):
 
         return xla.jit(run)
 
-    fused, loop = compiled("fused"), compiled("loop")
+    ours, loop = compiled("fused"), compiled("loop")
     for lengths in ([20] * 16, [20, *[9] * 15], [20, *[3] * 15], [20, 1, 2, *[0] * 13], [0] * 16):
         mask = ops.convert_to_tensor(rng.permuted(np.arange(20) < np.c_[lengths], axis=1))
-        assert_close(fused(mask), loop(mask), 1e-4)
+        assert_close(ours(mask), loop(mask), 1e-4)

@@ -10,7 +10,7 @@ from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 import keras_varlen as kv
 from keras_varlen import cells, layers
 from keras_varlen._backend import native, xla
-from keras_varlen._engine.recurrent.fused import rows, schedule
+from keras_varlen._engine.recurrent.fused import lanes, rows
 
 # `R` is a reset and `.` another valid step. `-` is padding, and `x` padding with a flag.
 STEPS = np.array([list(row) for row in ("..R.RR", "x-R.x.", "--x---", ".x.R.-")])
@@ -57,8 +57,8 @@ def with_gradients(function, inputs, weights):
 
 
 def engine_for(way, monkeypatch):
-    monkeypatch.setattr(schedule, "_CHUNK_STEPS", (2, 2))  # Several chunks, and a row cut in two
-    monkeypatch.setattr(schedule, "_FEW_LANES", 2)
+    monkeypatch.setattr(lanes, "_CHUNK_STEPS", (2, 2))  # Several chunks, and a row cut in two
+    monkeypatch.setattr(lanes, "_FEW_LANES", 2)
     monkeypatch.setattr(rows, "_GROUP", 2)
     monkeypatch.setattr(native, "on_accelerator", lambda: way == "rows")
     return "loop" if way == "loop" else "fused"

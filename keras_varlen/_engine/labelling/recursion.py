@@ -11,11 +11,14 @@ from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
 from keras_varlen._engine.pieces import sized
-from keras_varlen._engine.recurrent.fused import placement
-from keras_varlen._engine.recurrent.fused.any_kernels import Kernels
-from keras_varlen._engine.recurrent.fused.recurrence import Fixed, Layout
-from keras_varlen._engine.recurrent.fused.slots import Operands
-from keras_varlen._engine.recurrent.packing import Packing
+from keras_varlen._engine.recurrent.fused import layout_for
+from keras_varlen._engine.recurrent.fused.any_kernels import AnyKernels
+from keras_varlen._engine.recurrent.fused.recurrence import (
+    BatchSteps,
+    Layout,
+    Operands,
+)
+from keras_varlen._engine.recurrent.packed import Packing
 
 Step = Callable[..., Tensor]
 """`step(x, state, *shared)` returns the next state. It reads only its arguments."""
@@ -77,25 +80,20 @@ def _every_row(step: Step, operands: Operands) -> Tensor:
 
 
 def _fused(step: Step, operands: Operands, mask: Tensor) -> Tensor:
-    def reference(floats: Operands, fixed: Fixed) -> Nest:
-        states = _every_row(step, floats)
+    def reference(operands: Operands, *_: Nest) -> Nest:
+        states = _every_row(step, operands)
         return (masking.fill(states, mask),), (masking.take_last(states, mask),)
 
-    [start], kernels = (
-        operands.state,
-        _kernels(step, len(operands.variables), placement.layout_for(mask)),
-    )
-    fixed = Fixed(
-        operands, placement.batch(mask, [False]), (sized(ops.shape(start)[1], start.dtype),)
-    )
-    [states], _ = kernels(fixed, reference) if is_float(start.dtype) else kernels.infer(fixed)
+    [start], kernels = operands.state, _kernels(step, len(operands.variables), layout_for(mask))
+    args = operands, BatchSteps.of(mask, [False]), (sized(ops.shape(start)[1], start.dtype),)
+    [states], _ = kernels(*args, reference) if is_float(start.dtype) else kernels.infer(*args)
     return states
 
 
 @functools.cache
-def _kernels(step: Step, shared: int, layout: Layout) -> Kernels:
+def _kernels(step: Step, shared: int, layout: Layout) -> AnyKernels:
     def as_cell(operands: Operands, turn: Tensor) -> tuple[Tensors, Tensors]:
         state = step(*operands.x, *operands.state, *operands.variables)
         return (state,), (state,)
 
-    return Kernels(as_cell, Operands((0,), (0,), (), tuple(range(shared))), False, layout)
+    return AnyKernels(as_cell, Operands((0,), (0,), (), tuple(range(shared))), False, layout)

@@ -1,20 +1,19 @@
 """Picks an engine for each request, and tells a user which and why."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_varlen._backend import native, target
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Pair
 from keras_varlen._core.values import dtype_of
 from keras_varlen._engine.recurrent import fused, loop, packed, vendor
-from keras_varlen._engine.recurrent.request import Engine, Request
-from keras_varlen._keras import in_symbolic_scope
+from keras_varlen._engine.recurrent.request import Request
+from keras_varlen._keras import hooks, in_symbolic_scope
 
-_ENGINES: dict[str, Engine] = {"vendor": vendor, "fused": fused, "packed": packed, "loop": loop}
+_ENGINES = {"vendor": vendor, "fused": fused, "packed": packed, "loop": loop}
 CHOICES = ("auto", "fused", "loop", "vendor")
 # The engines that "auto" tries in order, for each `target.runtime()`.
 _ORDERS = {
@@ -49,35 +48,24 @@ def is_listening() -> bool:
     return _choices.get() is not None
 
 
-def run(request: Request) -> tuple[Nest, Nest]:
+def run(request: Request) -> Pair:
     if in_symbolic_scope():  # Keras only wants shapes, which the loop gives soonest.
         return loop.run(request)
-    choice, choices = _choose(request), _choices.get()
+    choice, choices = choose(request), _choices.get()
     if choices is None:
         return _ENGINES[choice.engine].run(request)
     choices.append(choice)
     return loop.run(request)  # Only the choice is wanted, and the loop compiles nothing.
 
 
-def run_both(first: Request, second: Request) -> list[tuple[Nest, Nest]]:
-    """Runs two requests that have the same inputs and mask, which the fused engine may join."""
-    requests = first, second
-    if in_symbolic_scope() or is_listening() or any(_choose(r).engine != "fused" for r in requests):
+def run_both(requests: list[Request]) -> list[Pair]:
+    """Runs two of Keras' cells on the same inputs and mask, which the fused engine may join."""
+    if in_symbolic_scope() or is_listening() or any(choose(r).engine != "fused" for r in requests):
         return list(map(run, requests))
-    return fused.run_both(*requests)
+    return fused.run_both(requests)
 
 
-def takes_empty_axes(request: Request) -> bool:
-    """Whether the request's engine runs a batch of no rows or no steps by itself.
-
-    Only ONNX's operators do. There, adding a masked entry would cost a third of one row's time.
-    """
-    return (
-        target.runtime() == "onnx" and not request.training and _choose(request).engine == "vendor"
-    )
-
-
-def _choose(request: Request) -> EngineChoice:
+def choose(request: Request) -> EngineChoice:
     cell, asked, order = request.cell, request.engine, _ORDERS[target.runtime()]
     # An artefact takes what its runtime has, whichever fast engine the layer names.
     if asked == "loop" or (asked != "auto" and target.runtime() is None):
@@ -93,16 +81,6 @@ def _choose(request: Request) -> EngineChoice:
             break
         reasons.append(f"Not {name}: {obstacle}.")
     return EngineChoice(cell, name, " ".join(reasons) or "It is the first choice of 'auto'.")
-
-
-@contextlib.contextmanager
-def _listening() -> Iterator[list[EngineChoice]]:
-    choices: list[EngineChoice] = []
-    token = _choices.set(choices)
-    try:
-        yield choices
-    finally:
-        _choices.reset(token)
 
 
 def _symbol(x: Any) -> Any:
@@ -139,6 +117,7 @@ def which_engine(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> list[E
     if isinstance(layer, keras.Layer) and not layer.built:  # The scope below allows no new state.
         symbols, keywords = keras.tree.map_structure(_symbol, (args, kwargs))
         layer(*symbols, **keywords)
-    with _listening() as choices, keras.StatelessScope():
+    choices: list[EngineChoice] = []
+    with hooks.setting(_choices, choices), keras.StatelessScope():
         layer(*args, **kwargs)
     return choices

@@ -23,7 +23,7 @@ def obstacle(request: Request) -> str | None:
         return "its activation is a layer, which may have weights or state"
     if cell.activity_regularizer is not None:
         return "the cell has an activity regularizer"
-    if request.resets is not None and any(s is not None for s in request.fresh):
+    if request.fresh:
         return "its resets may start from a state other than zeros"
     if tree.is_nested(inputs) or len(inputs.shape) != 3:
         return "its input must be one tensor of shape (batch, time, features)"

@@ -3,7 +3,7 @@
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Nest, Pair, Tensor
 from keras_varlen._core.masking import fill, fill_with_valid, select, take_first, take_last
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import segments
@@ -20,12 +20,12 @@ def last_output(outputs: Nest, mask: Tensor, reverse: bool, mirror: Tensor | Non
     return tree.map_structure(lambda y: take(y, mask), segments.mirrored(outputs, mirror))
 
 
-def run(request: Request) -> tuple[Nest, Nest]:
+def run(request: Request) -> Pair:
     step_with, constants, state = request.step_with, request.constants, request.state
     mask, reverse, mirror = request.mask, request.reverse, request.mirror
     resets = [] if request.resets is None else [request.resets]
 
-    def masked_step(state: Nest, step_inputs: Nest) -> tuple[Nest, Nest]:
+    def masked_step(state: Nest, step_inputs: Nest) -> Pair:
         valid, (x, *flags) = step_inputs
         if flags:
             state = segments.restart(flags[0], request.fresh, state)

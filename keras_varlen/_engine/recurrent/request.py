@@ -1,9 +1,14 @@
-"""What an engine is asked to do, and what every engine offers."""
+"""What an engine is asked to do.
+
+An engine is a module with two functions of a `Request`. `obstacle` says why it cannot take the
+request, or returns None. `run` returns the outputs, zero at padding and aligned with the inputs,
+and the last valid state.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import keras
 from keras import tree
@@ -16,8 +21,8 @@ Padding = Literal["none", "right", "anywhere"]
 """What is known of a mask without reading its values."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+@dataclass(frozen=True)
+class UnrollOptions:
     """What holds for all cells of one call."""
 
     mask: Tensor  # (batch, time), neither of which is 0
@@ -29,14 +34,14 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(Options):
+class Request(UnrollOptions):
     """One cell to run over `(batch, time, ...)` inputs, whose padding may hold anything."""
 
     cell: Any
     inputs: Nest
     state: Nest
-    fresh: list[Tensor | None]  # The flat state that a reset starts from. None means zeros.
-    constants: Nest
+    fresh: dict[int, Tensor]  # What a reset starts from, for each flat state that is not zeros
+    constants: Nest  # The values for each row that a step reads, of which there may be none
     step_with: Callable[[Nest], Step]  # Gives the step function for the constants
     is_wrapped: bool  # Whether that step is more than the cell's own, as under zoneout
     reverse: bool  # Whether to read whole rows backwards
@@ -59,13 +64,3 @@ class Request(Options):
         )
         step = self.step_with(self.constants)
         return step(tree.map_structure(lambda x: x[:, 0], first), self.state)[0]
-
-
-class Engine(Protocol):
-    """A module that runs requests."""
-
-    def obstacle(self, request: Request, /) -> str | None:
-        """Why the engine cannot take the request, or None if it can."""
-
-    def run(self, request: Request, /) -> tuple[Nest, Nest]:
-        """The outputs, zero at padding and aligned with the inputs, and the last valid state."""

@@ -4,7 +4,6 @@ A cell made of other cells states once, in `_compose`, how data passes between
 them. The runner that it is handed decides what running one of them means.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,13 +12,13 @@ import keras
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend.types import Function, Nest, Pair, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import is_traced
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, keras_cells, loop, protocol, segments
 from keras_varlen._engine.recurrent.protocol import Step
-from keras_varlen._engine.recurrent.request import Options, Request
+from keras_varlen._engine.recurrent.request import Request, UnrollOptions
 from keras_varlen._keras import sublayers
 
 Wrapper = Callable[[keras.Layer, Step], Step]
@@ -32,7 +31,7 @@ class CompositeCell(keras.Layer):
     _looks_ahead = False
     _is_chain = False  # Whether `_compose` is just `run.chain`
 
-    def _compose(self, run: "Stepper", inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def _compose(self, run: "Stepper", inputs: Nest, state: Nest) -> Pair:
         raise NotImplementedError
 
     @native.no_autograph
@@ -55,13 +54,18 @@ class CompositeCell(keras.Layer):
         return self._compose(run, inputs, state)
 
 
+def _composes(cell: Any) -> bool:
+    """Whether `_compose` says what a cell does. A subclass with its own `call` means more."""
+    return type(cell).call is CompositeCell.call
+
+
 def _inner_cells(cell: keras.Layer) -> list[keras.Layer]:
     return [layer for layer in sublayers(cell, recursive=False)[1:] if protocol.is_cell(layer)]
 
 
 def _reads_constants(cell: Any) -> bool:
     """Whether a runner would hand constants to this cell or to one inside it."""
-    if type(cell) is keras.layers.StackedRNNCells or type(cell).call is CompositeCell.call:
+    if type(cell) is keras.layers.StackedRNNCells or _composes(cell):
         return any(map(_reads_constants, _inner_cells(cell)))
     return _constants.takes(cell)
 
@@ -108,15 +112,14 @@ class Stepper:
     sequences: bool = True  # False: an `Unroller` returns the last output alone
     fresh: Nest = None  # What a reset starts from, structured like the state
 
-    def __call__(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def __call__(self, cell: Any, inputs: Nest, state: Nest) -> Pair:
         if type(cell) is keras.layers.StackedRNNCells:
             return self.chain(cell.cells, inputs, state)
-        # A subclass with its own `call` means something else than `_compose` says.
-        if type(cell).call is CompositeCell.call:
-            return self._composite(cell, inputs, state)
-        return self._leaf(cell, inputs, state)
+        if _composes(cell):
+            return cell._compose(self, inputs, state)
+        return self.recur_over(lambda run: run._step(cell), cell, inputs, state)
 
-    def chain(self, cells: Sequence[Any], inputs: Nest, states: Nest) -> tuple[Nest, Nest]:
+    def chain(self, cells: Sequence[Any], inputs: Nest, states: Nest) -> Pair:
         """Feeds each cell's outputs to the next."""
         runners = [replace(self, sequences=True)] * (len(cells) - 1) + [self]
         new_states = []
@@ -125,51 +128,21 @@ class Stepper:
             new_states.append(new_state)
         return inputs, new_states
 
-    def beside(
-        self, other: Self, cells: Sequence[Any], inputs: Nest, states: Sequence[Nest]
-    ) -> list[tuple[Nest, Nest]]:
+    def beside(self, other: Self, cells: Sequence[Any], inputs: Nest, states: Nest) -> list[Pair]:
         """Runs two cells on the same inputs: the first on this runner, the second on `other`."""
         return [run(c, inputs, s) for run, c, s in zip((self, other), cells, states, strict=True)]
 
-    def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def recur(self, step: Step, owner: keras.Layer, inputs: Nest, state: Nest) -> Pair:
         """Runs a step function, which may use the variables of `owner`."""
-        return self._recur(lambda _: step, None, owner, inputs, state)
+        return replace(self, constants=None).recur_over(lambda _: step, owner, inputs, state)
 
-    def recur_over(
-        self,
-        step_with: Callable[..., Step],
-        cell: keras.Layer,
-        inputs: Nest,
-        state: Nest,
-        *own: Tensor,
-    ) -> tuple[Nest, Nest]:
+    def recur_over(self, step_with: Function, cell: Any, x: Nest, state: Nest, *own: Nest) -> Pair:
         """Runs the step `step_with(stepper, *own)`, whose `stepper` runs what is in `cell`.
 
         `own` are tensors with a value for each row. The step must receive them as arguments and
         not capture them, because an engine may regroup the rows.
         """
-        training, wrappers = self.training, self.wrappers
-        shared = [self.constants] if self.constants is not None and _reads_constants(cell) else []
-
-        def with_constants(values: Nest) -> Step:
-            given, own = values or ([], ())
-            constants = given[0] if given else None
-            return step_with(
-                Stepper(training=training, wrappers=wrappers, constants=constants), *own
-            )
-
-        values = (shared, own) if shared or own else None
-        return self._recur(with_constants, values, cell, inputs, state)
-
-    def _recur(
-        self,
-        step_with: Callable[[Nest], Step],
-        constants: Nest,
-        owner: keras.Layer,
-        inputs: Nest,
-        state: Nest,
-    ) -> tuple[Nest, Nest]:
-        return step_with(constants)(inputs, state)
+        return step_with(self, *own)(x, state)
 
     def clear(self, x: Tensor) -> Tensor:
         """Zeroes the padding."""
@@ -196,12 +169,6 @@ class Stepper:
     def reversed(self) -> Self:
         return replace(self, reverse=not self.reverse)
 
-    def _composite(self, cell: CompositeCell, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        return cell._compose(self, inputs, state)
-
-    def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        return self._step(cell)(inputs, state)
-
     def _step(self, cell: Any) -> Step:
         step = protocol.step(cell, self.training, self.constants)
         for wrapper in self.wrappers:
@@ -213,75 +180,59 @@ class Stepper:
 class Unroller(Stepper):
     """Runs cells on `(batch, time, ...)` inputs, whose padding may hold anything."""
 
-    options: Options
+    options: UnrollOptions
 
-    @property
-    def _reverses_rows(self) -> bool:
-        return self.reverse and self.options.resets is None
+    def __call__(self, cell: Any, inputs: Nest, state: Nest) -> Pair:
+        with protocol.fresh_dropout(cell):
+            if self.sequences or not _composes(cell) or cell._is_chain:
+                return super().__call__(cell, inputs, state)
+            outputs, state = cell._compose(replace(self, sequences=True), inputs, state)
+        return loop.last_output(outputs, self.options.mask, *self._order()), state
 
-    @functools.cached_property
-    def _mirror(self) -> Tensor | None:
-        resets = self.options.resets
-        return (
-            segments.mirror(resets, self.options.mask)
-            if self.reverse and resets is not None
-            else None
-        )
+    def recur_over(self, step_with: Function, cell: Any, x: Nest, state: Nest, *own: Nest) -> Pair:
+        stepper = Stepper(training=self.training, wrappers=self.wrappers)
+        shared = [self.constants] if self.constants is not None and _reads_constants(cell) else []
 
-    def _recur(
-        self,
-        step_with: Callable[[Nest], Step],
-        constants: Nest,
-        owner: keras.Layer,
-        inputs: Nest,
-        state: Nest,
-    ) -> tuple[Nest, Nest]:
-        return dispatch.run(self._request(step_with, constants, owner, inputs, state))
+        def with_constants(constants: Pair) -> Step:
+            shared, own = constants
+            return step_with(replace(stepper, constants=shared[0]) if shared else stepper, *own)
 
-    def beside(
-        self, other: Self, cells: Sequence[Any], inputs: Nest, states: Sequence[Nest]
-    ) -> list[tuple[Nest, Nest]]:
-        requests = [
-            run._plain_request(cell, inputs, state)
-            for run, cell, state in zip((self, other), cells, states, strict=True)
-        ]
+        return dispatch.run(self.request(cell, x, state, with_constants, (shared, own)))
+
+    def beside(self, other: Self, cells: Sequence[Any], inputs: Nest, states: Nest) -> list[Pair]:
+        runs = zip((self, other), cells, states, strict=True)
+        requests = [run.request(cell, inputs, state) for run, cell, state in runs]
         if cells[0] is cells[1] or any(map(keras_cells.obstacle, requests)):
             return super().beside(other, cells, inputs, states)
         with protocol.fresh_dropout(cells[0]), protocol.fresh_dropout(cells[1]):
-            return dispatch.run_both(*requests)
+            return dispatch.run_both(requests)
 
-    def takes_empty_axes(self, cell: Any, inputs: Nest, state: Nest) -> bool:
-        """Whether the engine for `cell` runs a batch of no rows or no steps by itself."""
-        return dispatch.takes_empty_axes(self._plain_request(cell, inputs, state))
-
-    def _plain_request(self, cell: Any, inputs: Nest, state: Nest) -> Request:
-        return self._request(lambda _: self._step(cell), None, cell, inputs, state)
-
-    def _request(
-        self,
-        step_with: Callable[[Nest], Step],
-        constants: Nest,
-        owner: keras.Layer,
-        inputs: Nest,
-        state: Nest,
+    def request(
+        self, cell: Any, inputs: Nest, state: Nest, step_with: Any = None, constants: Nest = ()
     ) -> Request:
+        """What an engine needs to run a step function, by default that of the cell itself."""
+        reverse, mirror = self._order()
         return Request(
-            **vars(
-                replace(self.options, resets=segments.mirrored(self.options.resets, self._mirror))
-            ),
-            cell=owner,
+            **{**vars(self.options), "resets": segments.mirrored(self.options.resets, mirror)},
+            cell=cell,
             inputs=inputs,
             state=state,
-            fresh=tree.flatten(self.fresh),
+            fresh={i: s for i, s in enumerate(tree.flatten(self.fresh)) if s is not None},
             constants=constants,
-            step_with=step_with,
+            step_with=step_with or (lambda _: self._step(cell)),
             is_traced=dispatch.is_listening() or any(map(is_traced, tree.flatten(inputs))),
             is_wrapped=bool(self.wrappers),
-            reverse=self._reverses_rows,
-            mirror=self._mirror,
+            reverse=reverse,
+            mirror=mirror,
             training=self.training,
             sequences=self.sequences,
         )
+
+    def _order(self) -> tuple[bool, Tensor | None]:
+        """Whether to read whole rows backwards, or else the mirror that reverses each segment."""
+        if self.reverse and self.options.resets is not None:
+            return False, segments.mirror(self.options.resets, self.options.mask)
+        return self.reverse, None
 
     def clear(self, x: Tensor) -> Tensor:
         return masking.fill(x, self.options.mask)
@@ -291,18 +242,3 @@ class Unroller(Stepper):
 
     def each_step(self, x: Tensor) -> Tensor:
         return x[:, None]
-
-    def _composite(self, cell: CompositeCell, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        with protocol.fresh_dropout(cell):
-            if cell._is_chain:
-                return cell._compose(self, inputs, state)
-            outputs, state = cell._compose(replace(self, sequences=True), inputs, state)
-        if not self.sequences:
-            outputs = loop.last_output(
-                outputs, self.options.mask, self._reverses_rows, self._mirror
-            )
-        return outputs, state
-
-    def _leaf(self, cell: Any, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
-        with protocol.fresh_dropout(cell):
-            return self.recur_over(lambda run: run._step(cell), cell, inputs, state)

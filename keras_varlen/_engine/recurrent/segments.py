@@ -22,7 +22,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.values import dtype_of, is_float, is_tensor, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import protocol
-from keras_varlen._keras import in_symbolic_scope
+from keras_varlen._keras import hooks, in_symbolic_scope
 
 _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
@@ -30,11 +30,8 @@ _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 @contextlib.contextmanager
 def noting_flags() -> Iterator[list[str]]:
     """Lists the dtype of all flags within. Floats pass too, for traces that lack true dtypes."""
-    token = _noted.set(found := list[str]())
-    try:
+    with hooks.setting(_noted, found := list[str]()):
         yield found
-    finally:
-        _noted.reset(token)
 
 
 def as_flags(resets: Any) -> Tensor:
@@ -83,12 +80,12 @@ def fresh_state(own: Nest, given: Nest) -> Nest:
     return tree.map_structure(fresh, own, given)
 
 
-def restart(flags: Tensor, fresh: list[Tensor | None], state: Nest) -> Nest:
-    """The state with which each row enters a step. `fresh` is flat."""
+def restart(flags: Tensor, fresh: dict[int, Tensor], state: Nest) -> Nest:
+    """The state with which each row enters a step. `fresh` is as in a `Request`."""
     goes_on = ops.logical_not(flags)
     flat = [
-        masking.select(goes_on, old, masking.constant(None, old) if new is None else new)
-        for new, old in zip(fresh, tree.flatten(state), strict=True)
+        masking.select(goes_on, old, fresh[i] if i in fresh else masking.constant(None, old))
+        for i, old in enumerate(tree.flatten(state))
     ]
     return tree.pack_sequence_as(state, flat)
 

@@ -1,20 +1,19 @@
 """`kv.unroll`: checks its arguments, and hands the cell to a runner."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend import native
-from keras_varlen._backend.types import Nest, Size, Tensor
+from keras_varlen._backend import native, target
+from keras_varlen._backend.types import Nest, Pair, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, to_tensor
 from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, protocol, segments
-from keras_varlen._engine.recurrent.request import Options, Padding
+from keras_varlen._engine.recurrent.request import Padding, UnrollOptions
 from keras_varlen._engine.recurrent.runners import (
     Unroller,
     cell_that_looks_ahead,
@@ -146,7 +145,7 @@ def run(
     training: bool | None,
     constants: Nest = None,
     resets: Tensor | None = None,
-) -> list[tuple[Nest, Nest]]:
+) -> list[Pair]:
     """`unroll` on checked, batch-major tensors, in one direction or in two."""
     first = tree.flatten(inputs)[0]
     batch, time = ops.shape(first)[:2]
@@ -171,34 +170,28 @@ def run(
         resets = segments.valid_flags(resets, mask)
 
     def runner(each: Direction, fresh: Nest = None) -> Unroller:
-        options = Options(
-            mask=mask,
-            padding=padding,
-            resets=resets,
-            engine=each.engine,
-            use_cudnn=each.use_cudnn,
-            root=each.cell,
-        )
         return Unroller(
             reverse=each.reverse,
             training=bool(training),
             sequences=each.sequences,
             constants=constants,
             fresh=fresh,
-            options=options,
+            options=UnrollOptions(mask, padding, resets, each.engine, each.use_cudnn, each.cell),
         )
 
-    def results() -> list[tuple[Nest, Nest]]:
+    def results() -> list[Pair]:
         one, *other = map(runner, directions, fresh)
-        with contextlib.ExitStack() as stack:
-            for part in (part for cell in cells if is_masked for part in sublayers(cell)):
-                stack.enter_context(hooks.hooking([part], "add_loss", _refuse_added_loss))
+        parts = [part for cell in cells if is_masked for part in sublayers(cell)]
+        with hooks.hooking(parts, "add_loss", _refuse_added_loss):
             if other:
                 return one.beside(other[0], cells, inputs, states)
             return [one(cells[0], inputs, states[0])]
 
-    pairs = zip(directions, states, strict=True)
-    if all(runner(each).takes_empty_axes(each.cell, inputs, state) for each, state in pairs):
+    def has_operator(each: Direction, state: Nest) -> bool:
+        return dispatch.choose(runner(each).request(each.cell, inputs, state)).engine == "vendor"
+
+    # ONNX's operators take empty axes. There, a masked entry would cost a third of one row's time.
+    if target.runtime() == "onnx" and not training and all(map(has_operator, directions, states)):
         return results()
 
     # An axis that may be empty gets one masked entry, so that no engine need care.
@@ -211,11 +204,8 @@ def run(
     if constants is not None:
         constants = _constants.for_loop(constants, mask)
     return [
-        (
-            _cropped(outputs, (batch, time) if each.sequences else (batch,)),
-            _cropped(state, (batch,)),
-        )
-        for each, (outputs, state) in zip(directions, results(), strict=True)
+        (_cropped(y, (batch, time) if each.sequences else (batch,)), _cropped(state, (batch,)))
+        for each, (y, state) in zip(directions, results(), strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ kernel, and then restores the state of the empty rows and zeroes the padded outp
 from keras import ops
 
 from keras_varlen._backend import native, vendor
-from keras_varlen._backend.types import Nest
+from keras_varlen._backend.types import Pair
 from keras_varlen._core import masking
 from keras_varlen._core.masking import Prefix
 from keras_varlen._engine.recurrent import keras_cells
@@ -35,7 +35,7 @@ def obstacle(request: Request) -> str | None:
     return None
 
 
-def run(request: Request) -> tuple[Nest, Nest]:
+def run(request: Request) -> Pair:
     cell, mask, kernel = request.cell, request.mask, vendor()
     x, start = keras_cells.operands(request)
     weights = [keras_cells.read(cell, w) for w in (cell.kernel, cell.recurrent_kernel)]

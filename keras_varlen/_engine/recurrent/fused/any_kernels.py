@@ -7,28 +7,29 @@ second calls the step once on all slots as one batch, and takes the gradients of
 weights, the constants and the inputs from that, in a few large matmuls.
 """
 
-import functools
-from collections.abc import Callable
-
 from keras import ops, tree
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.interface import Factors
-from keras_varlen._backend.types import Nest, Tensors
+from keras_varlen._backend.types import Function, Nest, Pair, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import cast_like, is_float, new_totals, pick, replaced
 from keras_varlen._engine.pieces import sized
-from keras_varlen._engine.recurrent.fused.projection import Projection
-from keras_varlen._engine.recurrent.fused.recurrence import ChunkGradient, Layout, Recurrence
+from keras_varlen._engine.recurrent.fused.equations import Projection
+from keras_varlen._engine.recurrent.fused.recurrence import (
+    Layout,
+    Operands,
+    Recurrence,
+    Slots,
+    Stepped,
+)
 from keras_varlen._engine.recurrent.fused.rows import Rows
-from keras_varlen._engine.recurrent.fused.slots import Operands, Slots
 
 
 def _like(tensors: Tensors) -> Tensors:
     return tuple(sized(ops.shape(x)[-1], x.dtype) for x in tensors)
 
 
-class Kernels(Recurrence):
+class AnyKernels(Recurrence):
     """Runs a pure step function that treats each row on its own.
 
     Args:
@@ -41,91 +42,61 @@ class Kernels(Recurrence):
     """
 
     def __init__(
-        self,
-        step: Callable[..., Nest],
-        floats: Operands,
-        is_noisy: bool,
-        layout: Layout,
-        products: tuple[Factors, ...] = (),
+        self, step: Function, floats: Operands, is_noisy: bool, layout: Layout, products: Nest = ()
     ) -> None:
-        super().__init__(layout, floats)
-        self.step, self.is_noisy, self._products = step, is_noisy, products
-        self._ahead = {
-            saves: layout.scan(name, functools.partial(self._step, saves), False)
-            for saves, name in ((False, "any_infer"), (True, "any_forward"))
-        }
-        self._back = {
-            in_one_phase: layout.scan("any_backward", back, True)
-            for in_one_phase, back in enumerate(
-                (self._step_back_for_state, self._step_back_for_all)
-            )
-        }
+        super().__init__(layout, floats, "fused_any")
+        self._function, self._is_noisy, self._products = step, is_noisy, products
+        self._back_for_state = layout.scan("fused_any_backward", self._step_back_state, True)
+        self._back_for_all = layout.scan("fused_any_backward", self._step_back_all, True)
 
     def saved_like(self, state: Tensors) -> Tensors:
         """A slot saves its previous state."""
         return _like(state)
 
-    def forward(
-        self, saves: bool, chunk: Slots, operands: Operands, like: Tensors
-    ) -> tuple[Tensors, Tensors]:
-        shared, like = _shared(operands), (*like, *(_like(operands.state) if saves else ()))
+    def _before_steps(self, saves: bool, chunk: Slots, operands: Operands) -> Pair:
         flat, products = tree.flatten(operands), () if saves else self._products
         projected = tuple(Projection(flat[kernel])(flat[x]) for x, kernel in products)
-        return self._ahead[saves](shared, chunk, (operands.x, projected), operands.state, like, ())[
-            :2
-        ]
+        return operands._replace(x=(), state=()), (operands.x, projected)
 
-    def backward(self, operands: Operands) -> ChunkGradient:
-        shared = _shared(operands)
-        _, _, rows, variables = map(pick, operands, self.floats)
-        # With the whole batch as one chunk, a copy of an attended memory for each slot is too big.
-        has_memory = isinstance(self.layout, Rows) and any(len(x.shape) > 2 for x in rows)
-        in_one_phase = self.is_noisy or has_memory
-        back = self._back[in_one_phase]
+    def _step(self, saves: bool, shared: Nest, lanes: Slots, x: Nest, state: Tensors) -> Stepped:
+        def step(operands: Operands, turn: Tensor) -> Pair:
+            return self._function(operands, turn)[:2]
 
-        def gradient(
-            chunk: Slots, x: Tensors, state: Tensors, d_outputs: Tensors, d_table: Tensors
-        ) -> Operands:
-            inputs = x, state, d_outputs
-            if in_one_phase:
-                like, totals = _like(pick(x, self.floats.x)), new_totals((*rows, *variables))
-                d_table, d_x, totals = back(shared, chunk, inputs, d_table, like, totals)
-                totals = cast_like(totals, (*rows, *variables))
-                return Operands(d_x, d_table, totals[: len(rows)], totals[len(rows) :])
-            d_table, d_new, _ = back(shared, chunk, inputs, d_table, _like(d_table), ())
-            return self._second_phase(shared, chunk, inputs, d_new)._replace(state=d_table)
-
-        return gradient
-
-    def _step(
-        self, saves: bool, shared: Operands, lanes: Slots, inputs: Nest, state: Tensors
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        x, projected = inputs
-        given = shared._replace(x=x, state=state, rows=tuple(map(lanes.read, shared.rows)))
-        if projected:
-            products = dict(zip(self._products, projected, strict=True))
-            args = given, lanes.steps_left
-            outputs, new = xla.given_products(lambda *args: self.step(*args)[:2], args, products)
-        else:
-            outputs, new, *_ = self.step(given, lanes.steps_left)
+        given = shared._replace(x=x[0], state=state, rows=tuple(map(lanes.read, shared.rows)))
+        args, known = (given, lanes.steps_left), dict(zip(self._products, x[1], strict=False))
+        outputs, new = xla.given_products(step, args, known) if known else step(*args)
         new, outputs = lanes.settle(new, state, *outputs)
         return new, (*outputs, *(state if saves else ())), ()
 
-    def _step_back_for_state(
-        self, shared: Operands, lanes: Slots, inputs: Nest, d_new: Tensors
-    ) -> tuple[Tensors, Tensors, Tensors]:
+    def backward(self, operands: Operands) -> Function:
+        shared = operands._replace(x=(), state=())
+        _, _, rows, variables = map(pick, operands, self.floats)
+
+        def in_two_phases(chunk: Slots, x: Nest, state: Nest, d_y: Nest, d_table: Nest) -> Operands:
+            inputs, like = (x, state, d_y), _like(d_table)
+            d_table, d_new, _ = self._back_for_state(shared, chunk, inputs, d_table, like, ())
+            return self._second_phase(shared, chunk, inputs, d_new)._replace(state=d_table)
+
+        def in_one_phase(chunk: Slots, x: Nest, state: Nest, d_y: Nest, d_table: Nest) -> Operands:
+            inputs, like = (x, state, d_y), _like(pick(x, self.floats.x))
+            totals = new_totals((*rows, *variables))
+            d_table, d_x, totals = self._back_for_all(shared, chunk, inputs, d_table, like, totals)
+            totals = cast_like(totals, (*rows, *variables))
+            return Operands(d_x, d_table, totals[: len(rows)], totals[len(rows) :])
+
+        # With the whole batch as one chunk, a copy of an attended memory for each slot is too big.
+        has_memory = isinstance(self.layout, Rows) and any(len(x.shape) > 2 for x in rows)
+        return in_one_phase if self._is_noisy or has_memory else in_two_phases
+
+    def _step_back_state(self, shared: Nest, lanes: Slots, inputs: Nest, d_new: Nest) -> Stepped:
         found = self._vjp(shared, lanes, Operands((), self.floats.state, (), ()), inputs, d_new)
         return lanes.settle(found.state, d_new)[0], d_new, ()
 
-    def _step_back_for_all(
-        self, shared: Operands, lanes: Slots, inputs: Nest, d_new: Tensors
-    ) -> tuple[Tensors, Tensors, Tensors]:
+    def _step_back_all(self, shared: Nest, lanes: Slots, inputs: Nest, d_new: Nest) -> Stepped:
         found = self._all_gradients(shared, lanes, inputs, d_new)
         return *lanes.settle(found.state, d_new, *found.x), (*found.rows, *found.variables)
 
-    def _second_phase(
-        self, shared: Operands, chunk: Slots, inputs: Nest, d_new: Tensors
-    ) -> Operands:
+    def _second_phase(self, shared: Operands, chunk: Slots, inputs: Nest, d_new: Nest) -> Operands:
         steps, lanes = ops.shape(chunk.busy)
         row = chunk.row
         if row is None:
@@ -138,25 +109,20 @@ class Kernels(Recurrence):
         d_x = (masking.fill(d, busy) for d in found.x)
         return found._replace(x=tuple(ops.reshape(d, (steps, lanes, ops.shape(d)[1])) for d in d_x))
 
-    def _all_gradients(
-        self, shared: Operands, slots: Slots, inputs: Nest, d_new: Tensors
-    ) -> Operands:
+    def _all_gradients(self, shared: Operands, slots: Slots, inputs: Nest, d_new: Nest) -> Operands:
         # Idle slots copy a busy one, lest a value that the cell cannot take give `0 * NaN`.
         own = ops.arange(ops.shape(slots.busy)[0], dtype="int32")
         source = ops.where(slots.busy, own, ops.cast(ops.argmax(slots.busy), "int32"))
         row = source if slots.row is None else xla.take_rows(slots.row, source)
         x, state = tree.map_structure(lambda t: xla.take_rows(t, source), inputs[:2])
         d_outputs, d_new = tree.map_structure(slots.or_zero, (inputs[2], d_new))
-        found = self._vjp(
-            shared, slots._replace(row=row), self.floats, (x, state, d_outputs), d_new
-        )
+        inputs = x, state, d_outputs
+        found = self._vjp(shared, slots._replace(row=row), self.floats, inputs, d_new)
         # Where no slot is busy, there was none to copy.
         sums = tree.map_structure(lambda d: masking.fill(d, ops.any(slots.busy)), found[2:])
         return Operands(*found[:2], *sums)
 
-    def _vjp(
-        self, shared: Operands, slots: Slots, wanted: Operands, inputs: Nest, d_new: Tensors
-    ) -> Operands:
+    def _vjp(self, shared: Nest, slots: Slots, wanted: Operands, inputs: Nest, d_new: Nest) -> Nest:
         """The gradients of the operands whose indices are `wanted`."""
         x, state, d_outputs = inputs
         operands = shared._replace(x=x, state=state)
@@ -164,12 +130,8 @@ class Kernels(Recurrence):
         def float_results(*chosen: Tensors) -> tuple[Tensors, Tensors]:
             given = Operands(*map(replaced, operands, wanted, chosen))
             given = given._replace(rows=tuple(map(slots.read, given.rows)))
-            outputs, state, *_ = self.step(given, slots.steps_left)
+            outputs, state, *_ = self._function(given, slots.steps_left)
             return tuple(y for y in outputs if is_float(y.dtype)), pick(state, self.floats.state)
 
         chosen = tuple(map(pick, operands, wanted))
         return Operands(*xla.vjp(float_results, chosen, (d_outputs, d_new)))
-
-
-def _shared(operands: Operands) -> Operands:
-    return operands._replace(x=(), state=())

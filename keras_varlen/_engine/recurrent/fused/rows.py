@@ -13,13 +13,17 @@ from dataclasses import dataclass
 from keras import ops
 
 from keras_varlen._backend import xla
-from keras_varlen._backend.types import Nest, Size, Tensor, Tensors
+from keras_varlen._backend.types import Function, Nest, Pair, Size, Tensor, Tensors
 from keras_varlen._core import masking
 from keras_varlen._core.values import add_to
 from keras_varlen._engine.pieces import in_pieces, pieces
-from keras_varlen._engine.recurrent.fused import slots
-from keras_varlen._engine.recurrent.fused.recurrence import Recurrence
-from keras_varlen._engine.recurrent.fused.slots import Batch, Operands, Scan, Slots, Step
+from keras_varlen._engine.recurrent.fused.recurrence import (
+    BatchSteps,
+    Operands,
+    Recurrence,
+    Slots,
+    Stepped,
+)
 from keras_varlen._engine.recurrent.segments import mirrored
 
 _GROUP = 16
@@ -45,7 +49,7 @@ class Rows:
         turns = pieces(group, _UNROLLED)
         return cls(turns * pieces(group, turns))
 
-    def scan(self, name: str, step: Step, reverse: bool) -> Scan:
+    def scan(self, name: str, step: Function, reverse: bool) -> Function:
         def kernel(shared: Nest, like: Tensors, carry: Nest, inputs: Nest) -> Nest:
             def body(carry: Nest, inputs: Nest) -> Nest:
                 (table, totals), (busy, steps_left, x) = carry, inputs
@@ -57,28 +61,22 @@ class Rows:
                 return straight(carry, inputs)
             return in_pieces(straight, carry, inputs, like, self.group // turns, turns, reverse)
 
-        kernel.__name__ = kernel.__qualname__ = f"fused_{name}"
+        kernel.__name__ = kernel.__qualname__ = name
         compiled = xla.jit(kernel)
 
         def scan(
             shared: Nest, chunk: Slots, inputs: Nest, table: Tensors, like: Tensors, totals: Tensors
-        ) -> tuple[Tensors, Tensors, Tensors]:
+        ) -> Stepped:
             steps_left = chunk.steps_left - ops.arange(ops.shape(chunk.busy)[0], dtype="int32")
-            (table, totals), results = in_pieces(
-                functools.partial(compiled, shared, like),
-                (table, totals),
-                (chunk.busy, steps_left, inputs),
-                like,
-                self.group,
-                pieces(chunk.steps_left, self.group),
-                reverse,
-            )
-            return table, results, totals
+            run, x = functools.partial(compiled, shared, like), (chunk.busy, steps_left, inputs)
+            count = pieces(chunk.steps_left, self.group)
+            carry, results = in_pieces(run, (table, totals), x, like, self.group, count, reverse)
+            return carry[0], results, carry[1]
 
         return scan
 
     def forward(
-        self, cell: Recurrence, saves: bool, operands: Operands, batch: Batch, like: Tensors
+        self, cell: Recurrence, saves: bool, operands: Operands, batch: BatchSteps, like: Tensors
     ) -> tuple[Tensors, Tensors, Nest]:
         span = _Span(self, batch)
         given = operands._replace(x=tuple(map(span.take, operands.x)))
@@ -87,15 +85,9 @@ class Rows:
         return tuple(outputs), table, results[len(like) :]
 
     def backward(
-        self,
-        cell: Recurrence,
-        operands: Operands,
-        batch: Batch,
-        kept: Nest,
-        d_outputs: Tensors,
-        d_table: Tensors,
+        self, cell: Recurrence, operands: Operands, batch: BatchSteps, kept: Nest, d_results: Pair
     ) -> Operands:
-        span = _Span(self, batch)
+        span, (d_outputs, d_table) = _Span(self, batch), d_results
         x = tuple(map(span.take, operands.x))
         d_chunk = tuple(span.take(*ops.split(d, span.directions)) for d in d_outputs)
         found = cell.backward(operands)(span.chunk, x, kept, d_chunk, d_table)
@@ -105,9 +97,9 @@ class Rows:
 class _Span:
     """Moves values between a padded batch and the chunk, in which each direction has its lanes."""
 
-    def __init__(self, layout: Rows, batch: Batch) -> None:
+    def __init__(self, layout: Rows, batch: BatchSteps) -> None:
         self._mask, (self._size, time) = batch.mask, ops.shape(batch.mask)
-        self.directions, self._lanes = batch.reverse.shape[0], slots.table_rows(batch)
+        self.directions, self._lanes = batch.reverse.shape[0], batch.table_rows()
         self._mirrors = batch.mirrors or (None,) * self.directions
         step = ops.arange(time, dtype="int32")
         last = ops.max(ops.where(batch.mask, step, 0))
@@ -141,6 +133,5 @@ class _Span:
             return x if xla.shapes_are_static() else masking.extend(x, self._lanes - self._size)
 
         sources = ops.unstack(self._source, self.directions)
-        return ops.concatenate(
-            list(map(lanes, parts * self.directions, sources, self._mirrors)), axis=1
-        )
+        each = map(lanes, parts * self.directions, sources, self._mirrors)
+        return ops.concatenate(list(each), axis=1)

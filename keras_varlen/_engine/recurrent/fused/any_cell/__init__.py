@@ -1,1 +1,0 @@
-"""Any cell on the fused engine. `kernels.py` explains how its gradient is taken."""
