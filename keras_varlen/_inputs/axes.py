@@ -1,41 +1,34 @@
-"""Which inputs of a model are sequences, and which of them share their lengths."""
+"""Which inputs of a model hold lengths, which are sequences, and which share their lengths."""
 
 import itertools
-from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from keras_varlen._host.columns import Column
-from keras_varlen._host.signature import Axes, Input, new_label
+from keras_varlen._host.signature import Axes, declared_inputs, new_label
+from keras_varlen._inputs.examples import same_lengths
 from keras_varlen._inputs.inputs import ModelInputs
-from keras_varlen._inputs.uses import Uses
-
-OPEN: Axes = ("?",)
-"""Stands for the axes of an input of lengths that could belong to several sequences."""
+from keras_varlen._inputs.signature import OPEN
 
 
-def same_lengths(a: Column, b: Column, level: int) -> bool:
-    """Whether two columns have the same lengths, down to that level."""
-    if level == 0 or not np.array_equal(a.lengths, b.lengths):
-        return np.array_equal(a.lengths, b.lengths)
-    rows = zip(a.rows, b.rows, strict=True)
-    return all(list(map(len, mine)) == list(map(len, theirs)) for mine, theirs in rows)
-
-
-@dataclass
 class Evidence:
-    """All that is known of a model's inputs, which are named by their index."""
+    """All that is known of a model's inputs, which are named by their index.
 
-    inputs: ModelInputs
-    declared: dict[int, Input]  # The inputs that `axes=` declares
-    lengths: set[int]  # The inputs that hold lengths or a mask
-    columns: dict[int, Column]  # The user's data, if there are any
-    has_data: bool  # Whether the user gave data, which may not have been read yet
-    one_axis: bool  # Whether sequences share their lengths where nothing else tells
+    `has_data` says whether the user gave data, which may not have been read yet. With `one_axis`,
+    sequences share their lengths where nothing else tells.
+    """
 
-    @property
-    def uses(self) -> list[Uses]:
-        return self.inputs.uses
+    def __init__(self, inputs: ModelInputs, axes: Any, has_data: bool, one_axis: bool) -> None:
+        self.inputs, self.uses = inputs, inputs.uses
+        self.has_data, self.one_axis = has_data, one_axis
+        self.columns: dict[int, Column] = {}
+        every = set(range(len(inputs)))
+        certain = set(filter(inputs.reaches_lengths, every))
+        named = {i for i in every if inputs.is_named_lengths(i) or inputs.is_mask(i)} - certain
+        nests = inputs.nest(every - certain - named), inputs.nest(every - certain), inputs.structure
+        self.declared = declared_inputs(axes, nests, inputs.names)
+        self.named = named - set(self.declared)  # Lengths or masks, unless they are given data
+        told = {index for index, each in self.declared.items() if each.is_length}
+        self.lengths = told | self.named | (certain - set(self.declared))  # Or masks
 
     @property
     def given(self) -> list[int]:
@@ -44,9 +37,8 @@ class Evidence:
 
     def is_mask(self, index: int) -> bool:
         """Whether one of `lengths` is a mask."""
-        return (
-            self.declared[index].is_mask if index in self.declared else self.inputs.is_mask(index)
-        )
+        declared = self.declared.get(index)
+        return declared.is_mask if declared else self.inputs.is_mask(index)
 
     def depth(self, index: int) -> int:
         if index in self.declared:
@@ -54,42 +46,37 @@ class Evidence:
         measured = index in self.columns and self.columns[index].depth == 2
         uses, shape = self.uses[index], self.inputs.specs[index].shape
         # Without data, an inner axis that is free and that a layer runs along may well vary.
-        may_vary = (
-            uses.along_inner and shape[2:3] == (None,) and not (self.has_data or self.one_axis)
-        )
-        return 2 if measured or may_vary or (uses.two_levels and len(shape) > 2) else 1
+        is_free = shape[2:3] == (None,) and not (self.has_data or self.one_axis)
+        shown = (uses.along_inner and is_free) or (uses.two_levels and len(shape) > 2)
+        return 2 if measured or shown else 1
 
     def _sequences(self) -> list[int]:
         """The inputs that have a time axis."""
         specs, columns, fixed = self.inputs.specs, self.columns, self.inputs.declares_sizes
 
         def may_be(index: int) -> bool:
-            scalar = (
-                columns[index].is_scalar
-                if index in columns
-                else fixed and self.inputs.is_scalar(index)
-            )
-            return len(specs[index].shape) > 1 and not scalar and self.uses[index].holds != "text"
+            column = columns.get(index)
+            scalar = column.is_scalar if column else fixed and self.inputs.is_scalar(index)
+            return specs[index].ndim > 1 and not scalar and self.uses[index].holds != "text"
 
         def shows_it(index: int) -> bool:
             varies = index in columns and columns[index].varies
-            free = specs[index].shape[1] is None or (
-                varies and (not fixed or specs[index].ndim > 2)
-            )
+            free = specs[index].shape[1] is None or (varies and has_steps(index))
             return free or self.uses[index].along_time or self.depth(index) == 2
+
+        def has_steps(index: int) -> bool:
+            return specs[index].ndim > 2 or not fixed
 
         def follows(index: int, other: int) -> bool:
             if other in self.uses[index].joined:
                 return True
-            steps = specs[index].ndim > 2 or not fixed
             if index not in columns or other not in columns:
-                return steps and specs[index].shape[1] == specs[other].shape[1]
-            return same_lengths(self.columns[index], self.columns[other], 0) and (
-                steps or columns[index].varies
-            )
+                return has_steps(index) and specs[index].shape[1] == specs[other].shape[1]
+            is_as_long = same_lengths(columns[index], columns[other], 0)
+            return is_as_long and (has_steps(index) or columns[index].varies)
 
         unsettled = [index for index in self.given if index not in self.declared and may_be(index)]
-        found = [index for index in self.given if self.declared.get(index, Input("")).axes]
+        found = [i for i in self.given if i in self.declared and self.declared[i].axes]
         found += filter(shows_it, unsettled)
         if not found and not any(uses.holds == "text" for uses in self.uses):
             rank = max((specs[index].ndim for index in unsettled), default=0)
@@ -99,18 +86,12 @@ class Evidence:
 
     def label(self) -> dict[int, Axes]:
         """The axes of each sequence. Those that share their lengths get the same label."""
-        sequences = self._sequences()
-        axes = {index: self.declared.get(index, Input("")).axes for index in sequences}
+        axes = {i: self.declared[i].axes if i in self.declared else () for i in self._sequences()}
         for level in (0, 1):
-            members = [index for index in sequences if self.depth(index) > level]
-            for group in self._groups(members, level):
+            for group in self._groups([i for i in axes if self.depth(i) > level], level):
                 known = [axes[index][level] for index in group if index in self.declared]
-                label = (
-                    known[0] if known else new_label({a for each in axes.values() for a in each})
-                )
-                axes |= {
-                    index: (*axes[index], label) for index in group if index not in self.declared
-                }
+                label = known[0] if known else new_label(set(itertools.chain(*axes.values())))
+                axes |= {index: (*axes[index], label) for index in group - set(self.declared)}
         return axes
 
     def _groups(self, members: list[int], level: int) -> list[set[int]]:
@@ -136,9 +117,7 @@ class Evidence:
         for shares in (certainly, probably):
             for a, b in itertools.combinations(members, 2):
                 first, second = (next(g for g in groups if index in g) for index in (a, b))
-                labels = {
-                    self.declared[i].axes[level] for i in first | second if i in self.declared
-                }
+                labels = {x.axes[level] for i, x in self.declared.items() if i in first | second}
                 if first is not second and len(labels) < 2 and shares(a, b):
                     first |= second
                     groups.remove(second)

@@ -3,16 +3,16 @@
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core.values import is_float
+from keras_varlen._core.values import is_float, sizes_agree
 from keras_varlen._host.columns import Column
 from keras_varlen._host.signature import Axes
-from keras_varlen._inputs.signature import ModelSignature
+from keras_varlen._inputs.signature import ModelInput, ModelSignature
 
 
 class Batch(NamedTuple):
@@ -56,6 +56,22 @@ class Examples:
     def width(self) -> int:
         """The most steps of any example, on any axis."""
         return max((int(n.max()) for n in self.longest.values()), default=0)
+
+    def checked(self) -> "Examples":
+        """Refuses data that contradict the signature."""
+        signature = self.signature
+        first: dict[Axes, tuple[str, Column]] = {}
+        for each, column in zip(signature.data, self.columns, strict=True):
+            _check_column(signature, each, column)
+            for level, axes in enumerate(each.levels):
+                name, other = first.setdefault(axes, (each.name, column))
+                if other is not column and not same_lengths(other, column, level):
+                    raise signature.error(
+                        f"Inputs {name!r} and {each.name!r} must share their lengths on axis "
+                        f"{axes[-1]!r}, but their data do not.",
+                        signature.apart(each, level),
+                    )
+        return self
 
     def filled(self) -> np.ndarray:
         """The indices of the examples in which no sequence is empty."""
@@ -114,3 +130,29 @@ class Examples:
             else:
                 found.append([column.rows[row % len(self)] for row in range(rows)])
         return self.with_rows(found)
+
+
+def same_lengths(a: Column, b: Column, level: int) -> bool:
+    """Whether two columns have the same lengths, down to that level."""
+    if level == 0 or not np.array_equal(a.lengths, b.lengths):
+        return np.array_equal(a.lengths, b.lengths)
+    rows = zip(a.rows, b.rows, strict=True)
+    return all(list(map(len, mine)) == list(map(len, theirs)) for mine, theirs in rows)
+
+
+def _check_column(signature: ModelSignature, each: ModelInput, column: Column) -> None:
+    if column.is_text != (each.dtype == "string") and column.longest(column.depth - 1).any():
+        raise signature.error(f"Input {each.name!r} takes {each.dtype}, not {column.dtype}.")
+    if column.depth > max(len(each.axes), 1):
+        problem = f"The steps of {each.name!r} differ in length, as those of two levels do."
+        raise signature.error(problem, signature.apart(replace(each, axes=each.axes or ("t",)), 1))
+    misfits = column.varies or not sizes_agree(column.lengths[:1].tolist(), each.shape)
+    if not each.axes and not column.is_scalar and misfits:
+        raise signature.error(
+            f"Input {each.name!r} is a value of shape {each.shape} for each row, but its "
+            f"examples have {sorted(set(column.lengths.tolist()))} entries.",
+            signature.apart(each),
+        )
+    if each.axes and column.is_scalar:
+        problem = f"Input {each.name!r} has single values, not sequences."
+        raise signature.error(problem, replace(each, axes=()))

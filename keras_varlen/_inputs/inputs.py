@@ -15,10 +15,11 @@ from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import column_names
 from keras_varlen._host.signature import match, names_of, numbered, prune
-from keras_varlen._inputs.uses import follow
+from keras_varlen._inputs.uses import Uses, follow
 from keras_varlen._keras import sublayers
 
 _LENGTH_WORDS = {"len", "lens", "length", "lengths"}
+_KERAS_NAME = r"(keras_tensor|input_layer)(_\d+)?(CLONE)*"  # Of an input that no user has named
 _MASK_KINDS = {"attention", "padding"}
 
 
@@ -41,20 +42,12 @@ class ModelInputs:
             self.has_dtypes and self.specs[0].shape[0] is None
         )
         self.keyword = "valid_length" in inspect.signature(model.call).parameters
-        lengths = keras.KerasTensor(self.specs[0].shape[:1], "int32")
-        for choice in self._choices_of_flags():
-            flat = [
-                keras.KerasTensor(x.shape, "bool") if i in choice else x
-                for i, x in enumerate(self.specs)
-            ]
-            specs = tree.pack_sequence_as(specs, flat)
+        for flags in self._choices_of_flags():
+            flat = list(self.specs)
+            for index in flags:
+                flat[index] = keras.KerasTensor(flat[index].shape, "bool")
             with noting_flags() as dtypes:
-                keywords = {"valid_length": lengths} if self.keyword else {}
-                self.uses, ran = follow(model, specs, keywords)
-                # A `call` that fails on one tensor of lengths takes them nested like its sequences.
-                self.nests_lengths = (
-                    self.keyword and not ran and self._follow_nested(specs, lengths)
-                )
+                self.uses, self.nests_lengths = self._follow(tree.pack_sequence_as(specs, flat))
             if set(dtypes) <= {"bool"}:
                 self.specs = flat
                 break
@@ -72,19 +65,21 @@ class ModelInputs:
         steps = [i for i, spec in enumerate(self.specs) if spec.ndim == 2 and not self.has_dtypes]
         return (c for count in range(3) for c in itertools.combinations(steps, count))
 
-    def _follow_nested(self, specs: Nest, lengths: keras.KerasTensor) -> bool:
-        """Tries lengths for each choice of sequences, and keeps the uses of the first that runs."""
-        arrays = [index for index, spec in enumerate(self.specs) if len(spec.shape) > 1]
+    def _follow(self, specs: Nest) -> tuple[list[Uses], bool]:
+        """The uses of the inputs, and whether `valid_length` is nested like the sequences."""
+
+        def lengths(_: int = 0) -> keras.KerasTensor:
+            return keras.KerasTensor(self.specs[0].shape[:1], "int32")
+
+        uses, ran = follow(self.model, specs, {"valid_length": lengths()} if self.keyword else {})
+        # A `call` that fails on one tensor of lengths may run with them for some of its arrays.
+        arrays = [i for i, spec in enumerate(self.specs) if spec.ndim > 1]
         choices = (c for n in range(len(arrays), 1, -1) for c in itertools.combinations(arrays, n))
-        for choice in itertools.islice(choices, 8):
-            nested = tree.map_structure(
-                lambda _: keras.KerasTensor(lengths.shape, "int32"), self.nest(choice)
-            )
-            uses, ran = follow(self.model, specs, {"valid_length": nested})
-            if ran:
-                self.uses = uses
-                return True
-        return False
+        for choice in itertools.islice(choices, 8) if self.keyword and not ran else ():
+            nested = {"valid_length": tree.map_structure(lengths, self.nest(choice))}
+            if (found := follow(self.model, specs, nested))[1]:
+                return found
+        return uses, False
 
     def _names(self) -> list[str]:
         """Each input's key in a dict, or else the name that its user gave it, or `x0` and so on."""
@@ -93,12 +88,9 @@ class ModelInputs:
         names: dict[int, str] = {}
         for index in sorted(range(len(self)), key=lambda index: index not in data):
             path, own = tree.flatten_with_path(self.structure)[index][0], self.specs[index].name
-            keyed = bool(path) and isinstance(path[-1], str)
-            choices = [
-                by_place.get(index, path[-1]) if keyed else None,
-                own if _is_chosen(own) else None,
-            ]
-            choices += [by_place.get(index, "valid_length"), f"length{index}"]
+            key = by_place.get(index, path[-1]) if path and isinstance(path[-1], str) else None
+            chosen = None if re.fullmatch(_KERAS_NAME, own) else own
+            choices = key, chosen, by_place.get(index, "valid_length"), f"length{index}"
             names[index] = next(name for name in choices if name and name not in names.values())
         return [names[index] for index in range(len(self))]
 
@@ -149,11 +141,8 @@ class ModelInputs:
             return dict(zip(indices, data.values(), strict=True))
         structure = self.nest(indices)
         by_place = dict(zip(indices, names_of(structure), strict=True))
-        for names in (
-            self.names,
-            [by_place.get(index, "") for index in range(len(self))],
-            [spec.name for spec in self.specs],
-        ):
+        placed = [by_place.get(index, "") for index in range(len(self))]
+        for names in self.names, placed, [spec.name for spec in self.specs]:
             found = match(data, structure, names)
             if found is not None and sorted(found) == indices:
                 return found
@@ -196,11 +185,6 @@ class ModelInputs:
 
 def _entry(column: Column) -> Shape:
     return () if column.is_scalar else (*[None] * column.depth, *column.features)
-
-
-def _is_chosen(name: str) -> bool:
-    """Whether a user gave this name, and not Keras."""
-    return not re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?(CLONE)*", name)
 
 
 def _specs(model: keras.Model) -> Nest:

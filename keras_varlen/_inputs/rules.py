@@ -12,9 +12,8 @@ from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import is_float
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import aligned
-from keras_varlen._host.signature import Axes, declared_inputs
+from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.axes import Evidence
-from keras_varlen._inputs.conflicts import check_examples, check_signature
 from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
@@ -32,15 +31,12 @@ def read_examples(
     A mask input that the data cover is a sequence like any other, unless `makes_masks`.
     With `makes_resets`, the data may leave out `resets`, which are false throughout.
     """
-    reading = _Reading(inputs, axes, has_data=True, one_axis=False)
-    masks = set(filter(reading.is_mask, reading.lengths))
-    reading.take(data, makes_resets)
-    reading.lengths |= masks if makes_masks else set()
-    signature = reading.signature()
-    check_signature(signature)
-    examples = Examples(signature, [reading.columns[each.index] for each in signature.data])
-    check_examples(examples)
-    return examples
+    rules = _Rules(inputs, axes, has_data=True, one_axis=False)
+    masks = set(filter(rules.is_mask, rules.lengths))
+    rules.take(data, makes_resets)
+    rules.lengths |= masks if makes_masks else set()
+    signature = rules.signature().checked()
+    return Examples(signature, [rules.columns[each.index] for each in signature.data]).checked()
 
 
 def read_signature(inputs: ModelInputs, axes: Any = None, one_axis: bool = False) -> ModelSignature:
@@ -48,11 +44,9 @@ def read_signature(inputs: ModelInputs, axes: Any = None, one_axis: bool = False
 
     With `one_axis`, sequences share their lengths unless the model or `axes` says otherwise.
     """
-    reading = _Reading(inputs, axes, has_data=False, one_axis=one_axis)
-    reading.doubt_names()
-    signature = reading.signature()
-    check_signature(signature)
-    return signature
+    rules = _Rules(inputs, axes, has_data=False, one_axis=one_axis)
+    rules.doubt_names()
+    return rules.signature().checked()
 
 
 def _is_padded_pair(data: Any) -> bool:
@@ -60,28 +54,16 @@ def _is_padded_pair(data: Any) -> bool:
     return arrays and len(data) == 2 and data[0].shape[:1] == data[1].shape != data[0].shape
 
 
-class _Reading(Evidence):
-    """Settles which inputs hold lengths and which take data, and describes each."""
-
-    def __init__(self, inputs: ModelInputs, axes: Any, has_data: bool, one_axis: bool) -> None:
-        every = set(range(len(inputs)))
-        certain = set(filter(inputs.reaches_lengths, every))
-        named = {i for i in every if inputs.is_named_lengths(i) or inputs.is_mask(i)} - certain
-        structures = [inputs.nest(every - certain - named), inputs.nest(every - certain)]
-        declared = declared_inputs(axes, [*structures, inputs.structure], inputs.names)
-        lengths = (certain | named) - set(declared)
-        lengths |= {index for index, each in declared.items() if each.is_length}
-        super().__init__(inputs, declared, lengths, {}, has_data, one_axis)
-        self.named = named - set(declared)  # Lengths or masks, unless they are given data
-        self.scalars = set(filter(inputs.is_scalar, every - lengths - set(declared)))
+class _Rules(Evidence):
+    """Settles which inputs take the data, and describes each input."""
 
     def take(self, data: Any, makes_resets: bool) -> None:
         """Reads the data of each input. They show which numbers for each row are features."""
         given = set(self.given)
-        optional = sorted(self.named | self.scalars)
+        scalars = set(filter(self.inputs.is_scalar, given - set(self.declared)))
         # The fullest nest that the data fit is the one meant.
-        choices = [given | self.named, given, given - self.scalars]
-        choices += [given - {index} for index in optional]
+        choices = [given | self.named, given, given - scalars]
+        choices += [given - {index} for index in sorted(self.named | scalars)]
         flags = {i for i in given if makes_resets and self.uses[i].is_resets}
         choices += [choice - flags for choice in choices]
         errors = []
@@ -95,12 +77,17 @@ class _Reading(Evidence):
                 continue
             self.named -= choice
             self.lengths -= choice
-            self._require(given - choice - flags)
+            if missing := given - choice - flags:
+                raise self.signature().error(
+                    f"Input {self.inputs.names[min(missing)]!r} seems to be a feature of each row, "
+                    "but has no data. Give them beside the sequences, in a dict or tuple. Only if "
+                    "it really holds the lengths, declare it as 'len(t)'."
+                )
             for index in flags - choice:
                 self.columns[index] = self._no_resets(index, choice)
             self.doubt_names()
             return
-        if errors and len(given - self.scalars) == 1 and _is_padded_pair(data):
+        if errors and len(given - scalars) == 1 and _is_padded_pair(data):
             raise self.signature().error(
                 "The data look like `(padded, valid_length)`, as `kv.pad` returns. Give the "
                 "unpadded sequences, which `kv.unpad` gives back."
@@ -121,9 +108,7 @@ class _Reading(Evidence):
         columns = {i: self.inputs.column(i, part, self.depth(i) == 2) for i, part in pairs}
         counts = {self.inputs.names[index]: len(column) for index, column in columns.items()}
         if len(set(counts.values())) > 1:
-            raise ValueError(
-                f"Each input needs one entry for each example, but they have {counts}."
-            )
+            raise ValueError(f"Each input needs one entry for each example. Received: {counts}")
         return columns
 
     def _no_resets(self, index: int, given: frozenset[int]) -> Column:
@@ -136,15 +121,6 @@ class _Reading(Evidence):
             )
         lengths = self.columns[min(sequences)].longest(0)
         return Column([np.zeros(n, bool) for n in lengths], name, 1)
-
-    def _require(self, missing: set[int]) -> None:
-        """Raises if an input is missing from the data."""
-        for name in (self.inputs.names[index] for index in sorted(missing)):
-            raise self.signature().error(
-                f"Input {name!r} seems to be a feature of each row, but has no data. Give "
-                "them beside the sequences, in a dict or tuple. Only if it really holds "
-                "the lengths, declare it as 'len(t)'."
-            )
 
     def doubt_names(self) -> None:
         for index in (index for index in self.named if not self.is_mask(index)):
@@ -164,20 +140,12 @@ class _Reading(Evidence):
         found = {index: self._data_input(index, axes.get(index, ())) for index in self.given}
         for index in self.lengths:
             spec, is_mask = self.inputs.specs[index], self.is_mask(index)
-            found[index] = ModelInput(
-                self.inputs.names[index],
-                self.level(index, axes),
-                is_length=True,
-                is_mask=is_mask,
-                index=index,
-                shape=spec.shape[1:],
-                dtype=spec.dtype,
-                measures=is_mask or self.uses[index].lengths_level is not None,
-            )
-        inputs = tuple(found[index] for index in sorted(found))
-        return ModelSignature(
-            self.inputs.structure, inputs, self.inputs.keyword, self.inputs.nests_lengths
-        )
+            measures = is_mask or self.uses[index].lengths_level is not None
+            each = ModelInput(self.inputs.names[index], self.level(index, axes), is_length=True)
+            each = replace(each, index=index, shape=spec.shape[1:], dtype=spec.dtype)
+            found[index] = replace(each, is_mask=is_mask, measures=measures)
+        inputs, model = tuple(found[index] for index in sorted(found)), self.inputs
+        return ModelSignature(model.structure, inputs, model.keyword, model.nests_lengths)
 
     def _data_input(self, index: int, axes: Axes) -> ModelInput:
         uses, spec, column = self.uses[index], self.inputs.specs[index], self.columns.get(index)
@@ -194,23 +162,13 @@ class _Reading(Evidence):
         each = replace(each, dtype=self._dtype(index), holds=uses.holds)
         if not axes:
             return each
-        values = self._padding_values(each)
-        return replace(
-            each,
-            side=uses.side,
-            only_trailing=uses.only_trailing,
-            ragged=self.inputs.is_ragged(index),
-            padding_value=values[0] if values else None,
-            rival_values=tuple(values[1:]),
-        )
+        value, *rivals = self._padding_values(each) or [None]
+        each = replace(each, padding_value=value, rival_values=tuple(rivals), side=uses.side)
+        return replace(each, only_trailing=uses.only_trailing, ragged=self.inputs.is_ragged(index))
 
     def _dtype(self, index: int) -> str:
-        uses, taken, column = (
-            self.uses[index],
-            self.inputs.specs[index].dtype,
-            self.columns.get(index),
-        )
-        known = self.inputs.has_dtypes
+        uses, column = self.uses[index], self.columns.get(index)
+        taken, known = self.inputs.specs[index].dtype, self.inputs.has_dtypes
         if uses.holds in ("text", "tokens") or (column and column.is_text and not known):
             return "string"
         if not is_float(taken):

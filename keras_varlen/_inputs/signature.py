@@ -11,6 +11,9 @@ from keras_varlen._backend.types import Nest, Shape, Tensor
 from keras_varlen._core.values import dtype_of
 from keras_varlen._host.signature import Axes, Input, Signature
 
+OPEN: Axes = ("?",)
+"""Stands for the axes of an input of lengths that could belong to several sequences."""
+
 
 @dataclass(frozen=True)
 class ModelInput(Input):
@@ -43,6 +46,28 @@ class ModelInput(Input):
 class ModelSignature(Signature[ModelInput]):
     keyword: bool = False  # Whether the model's `call` has a `valid_length` argument
     nests_lengths: bool = False  # Whether that is nested even if the sequences share one axis
+
+    def checked(self) -> "ModelSignature":
+        """Refuses a signature that is open, or that the model contradicts."""
+        for each in self.inputs:
+            told = f"Input {each.name!r} holds {'a mask' if each.is_mask else 'lengths'}"
+            if each.axes == OPEN and not self.levels:
+                raise self.error(f"{told}, but no input is a sequence.")
+            if each.axes == OPEN:
+                problem = f"{told}, but it is open of which axis."
+                raise self.error(problem, replace(each, axes=self.levels[0]))
+            if each.is_mask and len(each.shape) != len(each.axes):
+                raise self.error(f"{told}, so it must have the shape (batch, time).")
+            if not each.is_length and len(each.axes) > len(each.shape):
+                problem = f"Input {each.name!r} has too few axes for {each.entry!r}."
+                raise self.error(problem, replace(each, axes=each.axes[: len(each.shape)]))
+            if each.rival_values and not self.takes_lengths(each.axes):
+                raise self.error(
+                    f"The model marks the padding of {each.name!r} with different values, "
+                    f"{[each.padding_value, *each.rival_values]}. Give it a `valid_length` input "
+                    "and `SequenceMask` layers."
+                )
+        return self
 
     def takes_lengths(self, level: Axes) -> bool:
         """Whether the model is told the lengths of that axis."""

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from keras_varlen._analysis import graph, kinds
 from keras_varlen._backend.types import Nest
 from keras_varlen._keras import sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
-from keras_varlen._reading.nodes import Node, replay, symbols
+from keras_varlen._reading.nodes import Node, symbols
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Uses:
 
 
 @dataclass(frozen=True)
-class _Flow:
+class _Descent:
     """How a tensor descends from the inputs."""
 
     steps: frozenset[int] = frozenset()  # The inputs whose axis 1 has become its axis 1
@@ -55,217 +56,202 @@ def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[l
 
     `specs` stand for the model's first argument.
     """
-    flat = tree.flatten(specs)
-    walk = _Walk(len(flat))
-    flows = {
-        id(x): _Flow(frozenset([i] if len(x.shape) > 1 else []), True, i, True)
-        for i, x in enumerate(flat)
-    }
+    follower = _Follower(tree.flatten(specs))
     with quiet_about_masks():
-        if not (ran := walk.enter(Node(model, (specs,), keywords, ()), flows)):
-            walk.unseen(Node(model, (specs,), {}, ()), flows)
-    return walk.uses, ran
+        if not (ran := follower.enter(Node(model, (specs,), keywords, ()))):
+            follower.unseen(Node(model, (specs,), {}, ()))
+    return follower.uses, ran
 
 
-class _Walk:
-    """Visits the calls of a graph, and collects the `Uses` of each input.
+class _Follower:
+    """Visits the calls of a graph, and collects the `Uses` of each input."""
 
-    Each method takes a call, and `flows`, which maps the `id` of each tensor in that call's
-    graph to its `_Flow`.
-    """
+    def __init__(self, inputs: list[keras.KerasTensor]) -> None:
+        self.uses = [Uses() for _ in inputs]
+        self.known = {  # By the `id` of each tensor in the graph that is being visited
+            id(x): _Descent(frozenset([i] if x.ndim > 1 else []), True, i, True)
+            for i, x in enumerate(inputs)
+        }
 
-    def __init__(self, inputs: int) -> None:
-        self.uses = [Uses() for _ in range(inputs)]
+    def _of(self, x: Any) -> _Descent:
+        return self.known.get(id(x), _Descent())
 
-    def visit(self, node: Node, flows: dict[int, _Flow]) -> Nest:
-        """The flows of the call's outputs."""
+    def visit(self, node: Node) -> None:
         if node.operation is None:
-            self._lengths(node.args[0], node.args[1], flows)
+            self._lengths(node.args[0], node.args[1])
         elif isinstance(node.operation, layers.SkipPadding | layers.Unpadded):
-            self._lengths(node.args[0], node.kwargs.get("valid_length"), flows)
+            self._lengths(node.args[0], node.kwargs.get("valid_length"))
             kwargs = kinds.skipped_keywords(node.kwargs)
-            self.visit(node._replace(operation=node.operation.layer, kwargs=kwargs), flows)
+            self.visit(node._replace(operation=node.operation.layer, kwargs=kwargs))
         elif isinstance(node.operation, layers.KeepMask) and hasattr(node.operation, "places"):
-            self._shielded(node, flows)
+            self._shielded(node)
         elif not graph.is_container(node.operation):
-            self._known(node, flows)
-        elif not self.enter(node, flows):
-            self.unseen(node, flows)
-        return tree.map_structure(lambda y: flows.get(id(y), _Flow()), node.outputs)
+            self._plain(node)
+        elif not self.enter(node):
+            self.unseen(node)
 
-    def enter(self, node: Node, flows: dict[int, _Flow]) -> bool:
+    def enter(self, node: Node) -> bool:
         """Follows the arguments through a container, if there is more to learn and it can."""
-        layer = node.operation
+        layer, args = node.operation, node.args
         kwargs = {key: value for key, value in node.kwargs.items() if not key.endswith("mask")}
-        args = node.args
         if isinstance(layer, keras.Function):
-            args, kwargs = _in_order(layer, (*args, *kwargs.values())[0]), {}
-        given = [flows.get(id(x), _Flow()) for x in symbols((args, kwargs))]
-        settled = len({i for flow in given for i in flow.steps}) < 2 and all(
-            flow.source is None for flow in given
-        )
-        if settled and not isinstance(layer, keras.Function | keras.Sequential):
+            args, kwargs = graph.in_order(layer, (*args, *kwargs.values())[0]), {}
+        given = list(map(self._of, symbols((args, kwargs))))
+        may_tell = len(_steps(given)) > 1 or any(descent.source is not None for descent in given)
+        if not (may_tell or isinstance(layer, keras.Function | keras.Sequential)):
             return False
         if (found := graph.inside(layer, args, kwargs)) is None:
             return False
-        inner = {id(x): flow for x, flow in zip(found.inputs, given, strict=False)}
-        replay(found.nodes, inner, run=self.visit)
+        outer, self.known = self.known, dict(zip(map(id, found.inputs), given, strict=False))
+        for each in found.nodes:
+            self.visit(each)
+        inner, self.known = self.known, outer
         if not found.complete:
-            self.unseen(node, flows, ran=True)
+            self.unseen(node, ran=True)
         if given and given[0].unchanged and given[0].source is not None:
             self.uses[given[0].source].padding_values += kinds.masked_values(layer)
         for y, own in zip(symbols(node.outputs), symbols(found.outputs), strict=False):
-            flows[id(y)] = inner.get(id(own), flows.get(id(y), _Flow()))
+            self.known[id(y)] = inner.get(id(own), self._of(y))
         return True
 
-    def unseen(self, node: Node, flows: dict[int, _Flow], ran: bool = False) -> None:
+    def unseen(self, node: Node, ran: bool = False) -> None:
         """Notes what a call may do whose inside is not known, though it perhaps `ran`."""
-        given = self._operands(node, flows)
+        given = self._operands(node)
         inner = sublayers(node.operation)
         values = [v for layer in inner for v in kinds.padding_values(layer)]
         values += [v for layer in inner for v in kinds.masked_values(layer)]
-        steps = {i for _, flow in given for i in flow.steps}
+        steps = _steps(descent for _, descent in given)
         for index in steps:
             self.uses[index].later_values += values
             self.uses[index].maybe_joined |= steps
             self._side(index, inner)
-        for _, flow in given:
-            if flow.source is not None:
-                self.uses[flow.source].unseen = True
-                self.uses[flow.source].may_hold_ids |= not ran or any(map(kinds.takes, inner))
+        for _, descent in given:
+            if descent.source is not None:
+                self.uses[descent.source].unseen = True
+                self.uses[descent.source].may_hold_ids |= not ran or any(map(kinds.takes, inner))
         for y in symbols(node.outputs):
-            kept = [flow.steps for x, flow in given if _keeps_axis(x, y)]
-            flows[id(y)] = _Flow(frozenset().union(*kept))
+            self.known[id(y)] = _Descent(_steps(own for x, own in given if _keeps_axis(x, y)))
 
-    def _known(self, node: Node, flows: dict[int, _Flow]) -> None:
+    def _plain(self, node: Node) -> None:
+        """A call of a library layer or an operation."""
         operation = node.operation
         for x, valid_length in kinds.lengths_arguments(*node[:3]):
-            self._lengths(x, valid_length, flows)
-        if not (given := self._operands(node, flows)):
+            self._lengths(x, valid_length)
+        if not (given := self._operands(node)):
             return
-        mask = flows.get(id(node.kwargs.get("mask")), _Flow())
+        mask = self._of(node.kwargs.get("mask"))
         if mask.source is not None and mask.unchanged and node.kwargs["mask"].ndim == 2:
             self.uses[mask.source].is_mask = True
             self.uses[mask.source].measures |= given[0][1].steps - {mask.source}
         if isinstance(operation, layers.KeepMask | keras.layers.TimeDistributed):
-            self._wrapped(node, flows)
+            self._wrapped(node)
         passes = kinds.passes_values(operation)
-        sources = {flow.source for _, flow in given}
+        sources = {descent.source for _, descent in given}
         carries = passes or (len(sources) == 1 and not isinstance(operation, keras.Layer))
         for_rows = symbols(kinds.row_arguments(*node[:3]))
         given = [
-            (x, replace(flow, steps=frozenset()) if any(x is r for r in for_rows) else flow)
-            for x, flow in given
+            (x, replace(descent, steps=frozenset()) if any(x is r for r in for_rows) else descent)
+            for x, descent in given
         ]
-        for x, flow in given:
-            self._note(node, x, flow, carries)
+        for x, descent in given:
+            self._note(node, x, descent, carries)
         carries = carries and not kinds.makes_mask(operation, node.outputs)
 
-        timed = [(x, flow) for x, flow in given if flow.steps]
+        timed = [(x, descent) for x, descent in given if descent.steps]
         if kinds.attends(operation):
             timed = timed[:1]
-        keeps = kinds.keeps_steps(node)
+        keeps, may_resize = kinds.keeps_steps(node), kinds.runs_along_time(operation)
         for y in symbols(node.outputs):
-            kept = [
-                flow for x, flow in timed if _keeps_axis(x, y, kinds.runs_along_time(operation))
-            ]
-            steps = frozenset().union(*(flow.steps for flow in kept))
-            if len(kept) > 1 and not keeps:  # As when sequences are put end to end
-                steps = frozenset()
-            aligned = keeps and all(flow.aligned for flow in kept)
-            first = given[0][1] if carries else _Flow()
-            flows[id(y)] = _Flow(steps, aligned, first.source, first.unchanged and passes)
-        if keeps:
-            for x, flow in timed:
-                for other, theirs in timed:
-                    if x is not other and x.shape[1] == other.shape[1] != 1:
-                        self._join(flow, theirs)
+            kept = [descent for x, descent in timed if _keeps_axis(x, y, may_resize)]
+            # Sequences that are put end to end have the steps of neither.
+            steps = _steps(kept if keeps or len(kept) == 1 else [])
+            aligned = keeps and all(descent.aligned for descent in kept)
+            first = given[0][1] if carries else _Descent()
+            self.known[id(y)] = _Descent(steps, aligned, first.source, first.unchanged and passes)
+        for (x, one), (y, other) in itertools.permutations(timed if keeps else (), 2):
+            if x is not y and x.shape[1] == y.shape[1] != 1:
+                self._join(one, other)
 
-    def _note(self, node: Node, x: keras.KerasTensor, flow: _Flow, carries: bool) -> None:
+    def _note(self, node: Node, x: keras.KerasTensor, descent: _Descent, carries: bool) -> None:
         """Notes what a known operation tells of one operand."""
         operation = node.operation
         values = kinds.padding_values(operation, node.args)
-        masks_rows = type(operation).__name__ == "Masking" and x.ndim == 2
-        for uses in (self.uses[index] for index in flow.steps if masks_rows):
-            uses.as_vector = True
-        for index in () if masks_rows else flow.steps:
+        for index in descent.steps:
             uses = self.uses[index]
+            if type(operation).__name__ == "Masking" and x.ndim == 2:
+                uses.as_vector = True
+                continue
             uses.along_time |= kinds.runs_along_time(operation) or bool(values)
             uses.later_values += values
             self._side(index, [operation])
-        if flow.source is None:
+        if descent.source is None:
             return
-        uses = self.uses[flow.source]
+        uses = self.uses[descent.source]
         uses.holds = uses.holds or kinds.takes(operation)
-        uses.padding_values += values if flow.unchanged else []
+        uses.padding_values += values if descent.unchanged else []
         divides = type(operation).__name__.endswith("Divide") and x is node.args[-1]
-        if divides or kinds.makes_mask(
-            operation, node.outputs
-        ):  # Models use lengths in these ways.
-            uses.unseen = True
-        elif flow.unchanged and x is node.kwargs.get("resets"):
+        if divides or kinds.makes_mask(operation, node.outputs):
+            uses.unseen = True  # Models use lengths in these ways.
+        elif descent.unchanged and x is node.kwargs.get("resets"):
             uses.is_resets = True
         elif not carries and not isinstance(operation, layers.KeepMask):
             uses.as_feature = True
 
-    def _shielded(self, node: Node, flows: dict[int, _Flow]) -> None:
+    def _shielded(self, node: Node) -> None:
         """A wrapper from `kv.convert` says which of its inputs and outputs share their steps."""
-        wrapper, given = node.operation, self._operands(node, flows)
-        if any(flow.source is not None for _, flow in given):
-            self._wrapped(node, flows)
-        on: dict[Any, list[_Flow]] = collections.defaultdict(list)
-        for (x, flow), axis in zip(given, wrapper.axes, strict=True):
-            self._note(node, x, flow, False)
-            on[axis] += [flow] if axis is not None and flow.steps else []
+        wrapper, given = node.operation, self._operands(node)
+        if any(descent.source is not None for _, descent in given):
+            self._wrapped(node)
+        on: dict[Any, list[_Descent]] = collections.defaultdict(list)
+        for (x, descent), axis in zip(given, wrapper.axes, strict=True):
+            self._note(node, x, descent, False)
+            on[axis] += [descent] if axis is not None and descent.steps else []
         for sharers in on.values():
             for pair in itertools.permutations(sharers, 2):
                 self._join(*pair)
         for y, place in zip(symbols(node.outputs), wrapper.places, strict=True):
             kept = on[0 if isinstance(place, str) else place]
-            aligned = place != "front" and all(flow.aligned for flow in kept)
-            flows[id(y)] = _Flow(frozenset().union(*(flow.steps for flow in kept)), aligned)
+            aligned = place != "front" and all(descent.aligned for descent in kept)
+            self.known[id(y)] = _Descent(_steps(kept), aligned)
 
-    def _wrapped(self, node: Node, flows: dict[int, _Flow]) -> None:
+    def _wrapped(self, node: Node) -> None:
         """Shows the inner layer of `KeepMask` or `TimeDistributed` what it will be given."""
         args = node.args[:1]
         if isinstance(node.operation, keras.layers.TimeDistributed) and symbols(args):
             [x] = args
             args = (keras.KerasTensor((None, *x.shape[2:]), x.dtype),)
-            flows[id(args[0])] = flows.get(id(x), _Flow())
-            for index in flows[id(args[0])].steps:
+            self.known[id(args[0])] = self._of(x)
+            for index in self.known[id(args[0])].steps:
                 inner = sublayers(node.operation.layer)
                 self.uses[index].along_inner |= any(map(kinds.runs_along_time, inner))
         side = [uses.side for uses in self.uses]
-        self.visit(Node(node.operation.layer, args, {}, ()), flows)
+        self.visit(Node(node.operation.layer, args, {}, ()))
         for uses, outer in zip(self.uses, side, strict=True):
             uses.side = outer
 
-    def _lengths(self, x: Nest, valid_length: Nest, flows: dict[int, _Flow]) -> None:
-        steps = {i for each in symbols(x) for i in flows.get(id(each), _Flow()).steps}
+    def _lengths(self, x: Nest, valid_length: Nest) -> None:
+        steps = _steps(map(self._of, symbols(x)))
         given = symbols(valid_length)
         for index in steps:
             self.uses[index].along_time = True
+            self.uses[index].two_levels |= len(given) == 2 and given[1].ndim == 2
         for level, lengths in enumerate(given):
-            source = flows.get(id(lengths), _Flow()).source
+            source = self._of(lengths).source
             if source is not None and source not in steps:
                 self.uses[source].lengths_level = level if len(given) == 2 else 0
                 self.uses[source].measures |= steps
-        for index in steps if len(given) == 2 and len(given[1].shape) == 2 else ():
-            self.uses[index].two_levels = True
 
-    def _operands(self, node: Node, flows: dict[int, _Flow]) -> list[tuple[Any, _Flow]]:
-        """The tensors of a call with their flows, but for masks and lengths."""
+    def _operands(self, node: Node) -> list[tuple[Any, _Descent]]:
+        """The tensors of a call with their descents, but for masks and lengths."""
         kwargs = [value for key, value in node.kwargs.items() if not key.endswith("mask")]
         lengths = symbols([each for _, each in kinds.lengths_arguments(*node[:3])])
         found = (x for x in symbols((node.args, kwargs)) if not any(x is n for n in lengths))
-        return [(x, flows.get(id(x), _Flow())) for x in found]
+        return [(x, self._of(x)) for x in found]
 
-    def _join(self, one: _Flow, other: _Flow) -> None:
-        for index in one.steps:
-            uses = self.uses[index]
-            (uses.joined if one.aligned and other.aligned else uses.maybe_joined).update(
-                other.steps
-            )
+    def _join(self, one: _Descent, other: _Descent) -> None:
+        for uses in (self.uses[index] for index in one.steps):
+            partners = uses.joined if one.aligned and other.aligned else uses.maybe_joined
+            partners.update(other.steps)
 
     def _side(self, index: int, operations: list[Any]) -> None:
         for op in (op for op in operations if isinstance(op, layers.SequenceMask)):
@@ -274,15 +260,12 @@ class _Walk:
             self.uses[index].only_trailing |= op.side == "right" and op.infer_from is not None
 
 
+def _steps(descents: Iterable[_Descent]) -> frozenset[int]:
+    return frozenset(index for each in descents for index in each.steps)
+
+
 def _keeps_axis(x: keras.KerasTensor, y: keras.KerasTensor, may_resize: bool = False) -> bool:
     """Whether axis 1 of `y` continues that of `x`."""
     if may_resize:
         return len(y.shape) >= (3 if len(x.shape) > 2 else 2)
     return len(x.shape) > 1 and x.shape[1:2] == y.shape[1:2]
-
-
-def _in_order(model: keras.Function, given: Nest) -> list[Any]:
-    """The arguments of a functional model, which also takes a dict by its inputs' names."""
-    if isinstance(given, dict) and not isinstance(model.input, dict):
-        return [given.get(x.name) for x in model.inputs]
-    return tree.flatten(given)

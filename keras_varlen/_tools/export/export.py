@@ -71,7 +71,7 @@ def export(
         "kv.export",
         "Save the model as `.keras`, and load and export it with KERAS_BACKEND=tensorflow.",
     )
-    from keras_varlen._tools.export import endpoints, streams, writing
+    from keras_varlen._tools.export import endpoints, writing
 
     try:
         writer = importlib.import_module(f"{__package__}.{format}")
@@ -88,7 +88,7 @@ def export(
     service: endpoints.Service
     if isinstance(model, Stream):
         given = _examples(model._model, examples, model._declared_axes if axes is None else axes)
-        service = streams.StreamService(model, given, format == "onnx", output_lengths)
+        service = endpoints.StreamService(model, given, format == "onnx", output_lengths)
     else:
         refuse_stateful(model, "Export `kv.stream(model)`, whose callers keep their own state.")
         given = _examples(model, examples, axes)

@@ -13,9 +13,8 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_tensor
 from keras_varlen._host.signature import numbered
-from keras_varlen._inputs import outputs
 from keras_varlen._inputs.examples import Examples
-from keras_varlen._inputs.feeder import Feeder
+from keras_varlen._inputs.feeder import Feeder, OutputAxes, describe, unpadded
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compile_state, running, sublayers
@@ -35,7 +34,7 @@ class Predictor:
     def __init__(self, model: keras.Model, signature: ModelSignature) -> None:
         self._feeder = Feeder(model, signature)
         self._runner = _Runner(self._feeder)
-        self._descriptions: dict[str, list[outputs.OutputAxes]] = {}
+        self._descriptions: dict[str, list[OutputAxes]] = {}
         self._too_wide: set[tuple[int, ...]] = set()
         self.compiles = compiles(model)
         self.leak, reading = judge(model, signature, attach=True)
@@ -66,10 +65,10 @@ class Predictor:
         pairs = zip(batch.x, signature.data, strict=True)
         features = str([x.shape[len(each.axes) + 1 :] for x, each in pairs])
         if features not in self._descriptions:
-            self._descriptions[features] = outputs.describe(self._feeder, batch)
+            self._descriptions[features] = describe(self._feeder, batch)
         described = self._descriptions[features]
         rows = [
-            outputs.unpadded(y, masks.get(index), described[index], batch, signature)
+            unpadded(y, masks.get(index), described[index], batch, signature)
             for index, y in enumerate(tree.flatten(results))
         ]
         return rows, tree.map_structure(lambda i: described[i].is_sequence, numbered(results))
@@ -89,7 +88,7 @@ class _Runner(keras.Model):
             return super().predict_step(*args)
 
     def call(self, inputs: Nest) -> tuple[Nest, dict[int, Tensor]]:
-        return outputs.run(self.feeder, *inputs)
+        return self.feeder.predict(*inputs)
 
 
 class Kept:
