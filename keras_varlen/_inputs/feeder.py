@@ -207,12 +207,12 @@ def unpadded(
         raise _without_mask(batch, y.shape)
 
     def cut(index: int) -> Nest:
-        cuts = [slice(None)] * y.ndim
+        cuts: list[Any] = [index, *[slice(None)] * (y.ndim - 1)]
         for axis, level in output.free_axes.items():
             steps = int(batch.lengths[level][index].max(initial=0))
             is_right = signature.side(level) == "right"
             cuts[axis] = slice(steps) if is_right else slice(widths[level] - steps, None)
-        row = np.array(y[(index, *cuts[1:])], y.dtype)
+        row = np.array(y[tuple(cuts)], y.dtype)
         if not output.masked_axes or mask is None:
             return row
         if output.lists_beams:

@@ -289,7 +289,8 @@ class _Learning:
         """
         finder, model = self._finder, self._finder.model
         alone = list(zip(*(finder.alone[place][-1].outputs for place in places), strict=True))
-        variables, names = model.variables, []
+        variables = model.variables
+        names: list[tuple[str, int]] = []
 
         def call() -> Nest:
             with own_call(training):  # A functional model's `call` does not pass the flag on.

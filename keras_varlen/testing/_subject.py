@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
     """What one call gave, in NumPy."""
 
     results: list[np.ndarray]  # As `Subject.on_host` gives them
-    masks: list[np.ndarray | None]  # Of each result
+    masks: list[Any]  # Of each result, or None
     d_x: np.ndarray | None  # None for ids
     d_state: list[np.ndarray | None]
     d_weights: list[np.ndarray]
