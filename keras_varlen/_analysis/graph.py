@@ -12,6 +12,7 @@ from keras_varlen._backend.types import Nest
 from keras_varlen._core import lengths
 from keras_varlen._core.values import dtype_of
 from keras_varlen._keras import (
+    Functional,
     compute_output_spec,
     forgetting_calls,
     graph_calls,
@@ -21,7 +22,10 @@ from keras_varlen._keras import (
 )
 from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading import origin
-from keras_varlen._reading.nodes import Node, bind, replay, symbols
+from keras_varlen._reading.nodes import Node, bind, node_of, replay, symbols
+
+MODELS = keras.Sequential, Functional
+"""The models whose calls Keras knows."""
 
 _Call = TypeVar("_Call", bound=Any)
 
@@ -98,19 +102,24 @@ def one_or_all(tensors: Sequence[Any]) -> Nest:
     return tensors[0] if len(tensors) == 1 else tensors
 
 
-def on_new_inputs(nest: Nest) -> Nest:
-    """The same nest, with a new `keras.Input` in the place of each symbol."""
-
-    def renew(x: Any) -> Any:
-        symbolic = isinstance(x, keras.KerasTensor)
-        return keras.Input(batch_shape=x.shape, dtype=x.dtype) if symbolic else x
-
-    return tree.map_structure(renew, nest)
-
-
 def graph_of(function: keras.Function) -> Graph:
     nodes = [Node(*call) for call in graph_calls(function)]
     return Graph(function.inputs, nodes, outputs_of(function))
+
+
+def graph_of_chain(layers: Sequence[keras.Layer], x: Nest) -> Graph:
+    """Calls in turn that have not been made. The first has `x` itself, so there are no inputs."""
+    nodes: list[Node] = []
+    for layer in layers:
+        nodes.append(node_of(layer, (nodes[-1].outputs if nodes else x,), {}))
+    return Graph([], nodes, nodes[-1].outputs)
+
+
+def graph_on(model: keras.Model, x: Nest) -> tuple[Graph, list[Any]]:
+    """The graph of one of the `MODELS`, and what stands for its inputs in a call on `x`."""
+    if isinstance(model, keras.Sequential):
+        return graph_of_chain(model.layers, x), []
+    return graph_of(model), in_order(model, x)
 
 
 def in_order(model: keras.Function, given: Nest) -> list[Any]:
@@ -154,7 +163,11 @@ def inside(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Graph | Non
 
 def traced(function: Callable[..., Nest], args: Any, kwargs: dict[str, Any]) -> Graph:
     """Runs a function on new symbols, one for each of `symbols((args, kwargs))`."""
-    args, kwargs = on_new_inputs((args, kwargs))
+
+    def renewed(x: Any) -> Any:
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype) if symbols(x) else x
+
+    args, kwargs = tree.map_structure(renewed, (args, kwargs))
     outputs, used = function(*args, **kwargs), symbols((args, kwargs))
     # Keras refuses a graph with an input that no output needs.
     ends = [outputs, [ops.copy(x) for x in used]]

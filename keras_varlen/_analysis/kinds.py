@@ -53,14 +53,14 @@ def is_users(operation: keras.Operation) -> bool:
 
 def has_mask_source(model: keras.Layer) -> bool:
     """Whether any layer of a model makes a mask."""
-    sources = keras.layers.Masking, layers.SequenceMask, layers.Pad
-    return any(
-        isinstance(layer, sources)
-        or getattr(layer, "mask_zero", False)
-        or getattr(layer, "padding_id", None) is not None
-        or bool(masked_values(layer))
-        for layer in sublayers(model)
-    )
+    sources = layers.SequenceMask, layers.Pad
+    return any(isinstance(layer, sources) or makes_holes(layer) for layer in sublayers(model))
+
+
+def makes_holes(layer: keras.Layer) -> bool:
+    """Whether a layer itself masks a value wherever it stands."""
+    by_id = getattr(layer, "mask_zero", False) or getattr(layer, "padding_id", None) is not None
+    return by_id or isinstance(layer, keras.layers.Masking) or bool(masked_values(layer))
 
 
 def has_own_mask(layer: keras.Layer) -> bool:
@@ -99,7 +99,7 @@ def takes(operation: Any) -> str | None:
         return "text"
     if isinstance(operation, keras.layers.StringLookup):
         return "tokens"
-    return "ids" if isinstance(operation, _ID_LAYERS) or _named(operation, _ID_OPS) else None
+    return "ids" if isinstance(operation, _ID_LAYERS) or stock_name(operation) in _ID_OPS else None
 
 
 def lengths_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
@@ -136,13 +136,13 @@ def row_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any
 def passes_values(operation: Any) -> bool:
     """Whether an operation leaves the valid values of its input as they are."""
     only_masks = isinstance(operation, layers.SequenceMask | layers.Pad | ValueMask)
-    return only_masks or _named(operation, _PASSING)
+    return only_masks or stock_name(operation) in _PASSING
 
 
 def makes_mask(operation: Any, outputs: Any) -> bool:
     """Whether a comparison gives a boolean for each step."""
     wide = any(y.shape[1:2] not in ((), (1,)) for y in keras.tree.flatten(outputs))
-    return wide and _named(operation, _COMPARISONS)
+    return wide and stock_name(operation) in _COMPARISONS
 
 
 def attends(operation: Any) -> bool:
@@ -170,9 +170,8 @@ def keeps_steps(node: Node) -> bool:
     if isinstance(operation, (*kept, layers.KeepMask)) or attends(operation):
         return True
     if runs_along_time(operation):
-        return getattr(operation, "time_behaviour", None) == "stepwise" or isinstance(
-            operation, keras.layers.Masking
-        )
+        is_stepwise = getattr(operation, "time_behaviour", None) == "stepwise"
+        return is_stepwise or isinstance(operation, keras.layers.Masking)
 
     def sized(x: keras.KerasTensor) -> keras.KerasTensor:
         is_free = x.shape[1:2] == (None,)
@@ -184,10 +183,6 @@ def keeps_steps(node: Node) -> bool:
         given, outputs = wide.inputs, symbols(operation.compute_output_spec(*wide[1], **wide[2]))
     widths = {x.shape[1:2] for x in given} - {(), (1,)}
     return all(y.shape[1:2] in widths and _PRIME not in y.shape[2:] for y in outputs)
-
-
-def _named(operation: Any, names: list[str]) -> bool:
-    return stock_name(operation) in names
 
 
 def needs_replacing(layer: keras.Layer) -> bool:

@@ -1,24 +1,63 @@
 """The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
 
 import collections
+import contextlib
+import functools
 import inspect
 import json
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import keras
+import numpy as np
 from keras import tree
 
+from keras_varlen._analysis.kinds import is_users
 from keras_varlen._backend.types import Nest
-from keras_varlen._keras import Functional, after_earlier_calls, saving_h5_outside_graph, sublayers
-from keras_varlen._tools.convert import old_weights
-from keras_varlen._tools.convert.configs import savable
-from keras_varlen._tools.convert.weights import mark_file
+from keras_varlen._keras import (
+    Functional,
+    after_earlier_calls,
+    from_keras,
+    hooks,
+    saving_h5_outside_graph,
+    sublayers,
+)
+from keras_varlen._reading.nodes import mask_rank, symbols
+from keras_varlen._tools.convert import calls, weights
+
+_STEPS = "compute_loss", "compute_metrics", "predict_step", "test_step", "train_step"
+
+
+def assembled(kind: type[keras.Model], inputs: Nest, outputs: Nest, name: str) -> Any:
+    """The model of the calls that lead from the inputs to the outputs."""
+    calls.name_apart(outputs)
+    if issubclass(kind, keras.Sequential):
+        first = [] if tree.is_nested(inputs) else [calls.fresh(inputs, masked=False)]
+        model = kind([*first, *calls.chain_to(outputs)], name=name)
+    else:
+        model = kind(inputs, outputs, name=name)
+    model.mask_ranks = tuple(map(mask_rank, symbols(outputs)))  # For `calls.called`
+    return model
 
 
 class Copy(keras.Model):
     """What `kv.convert` returns. It knows the place of each of its weights among the original's."""
 
     origins: tuple[int, ...] | None = None
+    refused: tuple[tuple[str, str], ...] = ()  # The original's own steps, each with its class
+
+    def descend_from(self, original: keras.Model, sources: Mapping[int, keras.Variable]) -> None:
+        """`sources` has the original of each weight, by its `id`."""
+        places = {id(weight): origin for origin, weight in weights.by_origin(original).items()}
+        self.origins = tuple(places[id(sources[id(weight)])] for weight in self.weights)
+        kind = type(original)
+        own = {name: kind.__name__ for name in _STEPS if not from_keras(getattr(kind, name))}
+        self._refuse_steps(dict(original.refused) if isinstance(original, Copy) else own)
+
+    def _refuse_steps(self, owners: Mapping[str, str]) -> None:
+        self.refused = tuple(owners.items())
+        for name, owner in owners.items():
+            vars(self)[name] = functools.partial(_refuse, name, owner)
 
     def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         self._refuse_x_alone(inputs)
@@ -47,31 +86,71 @@ class Copy(keras.Model):
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The file may also come from an earlier release's copy of the same model."""
-        with old_weights.as_of_today(self, filepath) as path:
+        with weights.as_of_today(self, filepath) as path:
             super().load_weights(path, *args, **kwargs)
 
-    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_weights(filepath, *args, **kwargs)
-        if kwargs.get("overwrite", args[0] if args else True):  # Otherwise it may be another's.
-            mark_file(self, filepath)
+    def save_own_variables(self, store: Any) -> None:
+        """Keras files weights by class and count, so in another order they would be swapped in
+        the original. It has no variable for this entry, and thus refuses the file."""
+        super().save_own_variables(store)
+        if self.origins and list(self.origins) != sorted(self.origins):
+            store["origins"] = np.array(self.origins)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables({key: store[key] for key in set(store.keys()) - {"origins"}})
 
     def get_config(self) -> dict[str, Any]:
         if saving_h5_outside_graph(self):  # It would record the class without our prefix.
             raise ValueError("Keras could not load a copy from an `.h5` file. Save it as `.keras`.")
-        holders = collections.Counter(
-            id(part) for layer in sublayers(self) for part in sublayers(layer, False)[1:]
-        )
-        with savable(self):
+        parts = sublayers(self)
+        holders = collections.Counter(id(x) for part in parts for x in sublayers(part, False)[1:])
+        with contextlib.ExitStack() as stack:
+            for part in filter(is_users, parts):
+                if not from_keras(part.get_config):  # Keras' own works only if nothing replaces it.
+                    stack.enter_context(hooks.config(part, config_of))
             # Keras marks a layer as shared only from the second time that it writes it.
-            keras.saving.serialize_keras_object([x for x in sublayers(self) if holders[id(x)] > 1])
-            return {**super().get_config(), "origins": self.origins and list(self.origins)}
+            keras.saving.serialize_keras_object([x for x in parts if holders[id(x)] > 1])
+            own = {"origins": self.origins and list(self.origins), "refused": dict(self.refused)}
+            return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Copy":
-        rest = {key: value for key, value in config.items() if key != "origins"}
+        rest = {key: value for key, value in config.items() if key not in ("origins", "refused")}
         copy = super().from_config(rest, custom_objects)
         copy.origins = config.get("origins") and tuple(config["origins"])
+        copy._refuse_steps(config.get("refused", {}))
         return copy
+
+
+def _refuse(method: str, owner: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f"`{owner}` has its own `{method}`, which a converted copy cannot take over, and Keras' "
+        "own would compute something else. Call the copy inside a model with the method you want."
+    )
+
+
+def config_of(layer: keras.Layer, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """`own()` or, if that fails as in keras-hub's Llama block, the constructor's arguments."""
+    try:
+        return _for_constructor(layer, own())
+    except (AttributeError, NotImplementedError):
+        _, *taken = inspect.signature(type(layer).__init__).parameters.values()
+        names = [each.name for each in taken if each.kind is not each.VAR_KEYWORD]
+        if not all(hasattr(layer, name) for name in names):
+            raise
+    given = {name: getattr(layer, name) for name in names}
+    return {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy, **given}
+
+
+def _for_constructor(layer: keras.Layer, config: dict[str, Any]) -> dict[str, Any]:
+    """The config without the arguments of `build`, which keras-hub's GPT-NeoX block adds to it."""
+    kind = type(layer)
+    if not (is_users(layer) and from_keras(kind.from_config)):
+        return config
+    constructors = (inspect.signature(base.__init__) for base in kind.__mro__)  # type: ignore[misc]
+    taken = {name for each in constructors for name in each.parameters}
+    strays = inspect.signature(kind.build).parameters.keys() - taken
+    return {key: value for key, value in config.items() if key not in strays}
 
 
 @keras.saving.register_keras_serializable("keras_varlen")

@@ -1,51 +1,34 @@
 """`kv.convert`: gives a model's inputs their masks, rebuilds it, and proves the copy."""
 
-import collections
-import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import keras
 from keras import tree
 
-from keras_varlen._analysis.graph import Graph, graph_of
+from keras_varlen._analysis.graph import MODELS, Graph, graph_of_chain, graph_on
 from keras_varlen._analysis.opening import opened
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.lengths import SIDES
 from keras_varlen._core.values import check_choice
+from keras_varlen._inputs import samples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples, read_signature
-from keras_varlen._inputs.signature import ModelSignature
-from keras_varlen._keras import from_keras, hooks
+from keras_varlen._keras import hooks
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._reading.nodes import history, node_of, symbols
+from keras_varlen._reading.nodes import node_of, symbols
 from keras_varlen._tools.check import advice
-from keras_varlen._tools.convert import entries, left
-from keras_varlen._tools.convert.containers import (
-    ChainCopy,
-    FunctionalCopy,
-    SequentialCopy,
-    WithLengths,
-)
-from keras_varlen._tools.convert.entries import Padding, Plan
-from keras_varlen._tools.convert.holes import with_masks_as_data
-from keras_varlen._tools.convert.inexact import Inexact
-from keras_varlen._tools.convert.left import CountsSteps
+from keras_varlen._tools.check.verdict import judge, numbered_axes
+from keras_varlen._tools.convert import containers, holes
+from keras_varlen._tools.convert.calls import Inexact
+from keras_varlen._tools.convert.copies import Copier
+from keras_varlen._tools.convert.entries import Attempt, Conversion, Start
+from keras_varlen._tools.convert.parts import PaddedOnTheLeft
 from keras_varlen._tools.convert.proof import Proof
-from keras_varlen._tools.convert.rebuild import Rebuilder
+from keras_varlen._tools.convert.rebuild import CountsSteps, Rebuilder
+from keras_varlen._tools.convert.regions import Region
 from keras_varlen._tools.convert.skipping import Skipper
-from keras_varlen._tools.convert.weights import by_origin
 from keras_varlen.layers._wrapper import DECLARE
-
-_STEPS = "compute_loss", "compute_metrics", "predict_step", "test_step", "train_step"
-
-
-class _Rebuilt(NamedTuple):
-    copy: keras.Model
-    with_skipping: Callable[[], keras.Model] | None  # Makes a model of the same layers, wrapped
-    findings: list[str]  # Why each `Unpadded` is needed
-    sources: dict[int, keras.Variable]  # The original of each weight, by `id`
 
 
 def convert(
@@ -98,149 +81,120 @@ def convert(
         [[-1.0], [-2.0]]
     """
     check_choice("side", side, (None, *SIDES))
-    inputs, padding = ModelInputs(model), Padding(infer_from, side)
+    inputs = ModelInputs(model)
     if repeats := advice.repeated_to_width(model):
         raise ValueError(f"Model {model.name!r} has no exact copy. {repeats}")
     given = None if examples is None else read_examples(inputs, examples, axes, makes_masks=True)
     signature = read_signature(inputs, axes) if given is None else given.signature
-    with hooks.quiet_about_masks(), unchanged([model]):
-        proof = Proof(inputs, signature, given)
-        copy, with_skipping, findings, sources = _exact_copy(inputs, signature, padding, proof)
-        if skip_padding and with_skipping:
-            proof.compare(copy := with_skipping())
-    if findings:
-        warnings.warn(
-            f"The copy of {model.name!r} has `Unpadded` in it, and so runs without XLA, because "
-            f"{'; and '.join(dict.fromkeys(findings))}. That is exact, but slow. {DECLARE}",
-            stacklevel=2,
-        )
-    places = {id(weight): origin for origin, weight in by_origin(model).items()}
-    copy.origins = tuple(places[id(sources[id(weight)])] for weight in copy.weights)
-    for name in _STEPS:
-        if not from_keras(getattr(type(model), name)):
-            vars(copy)[name] = functools.partial(_refuse_step, type(model).__name__, name)
-    return copy
-
-
-def _refuse_step(kind: str, name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError(
-        f"`{kind}` has its own `{name}`, which a converted copy cannot take over, and Keras' own "
-        "would compute something else. Call the copy inside a model that has the method you want."
-    )
-
-
-def _exact_copy(
-    original: ModelInputs, signature: ModelSignature, padding: Padding, proof: Proof
-) -> _Rebuilt:
-    """The first copy that can be built, that reads as exact, and that no example refutes."""
-    model, failures = original.model, []
     if signature.keyword:
         raise TypeError(
             f"The `call` of model {model.name!r} takes its lengths as an argument of its own, "
             "which `convert` cannot copy. Replace its layers with those of `kv.layers` yourself."
         )
-    for plan in (plans := entries.plans(original, signature)):
-        if plan.is_whole and proof.needs_its_width:
+    with hooks.quiet_about_masks(), unchanged([model]):
+        conversion = Conversion(inputs, signature, infer_from, side)
+        proof = Proof(conversion, given)
+        try:
+            copy, rebuilder = _first_exact(conversion, proof)
+        except CountsSteps as counter:
+            if side is None:
+                raise ValueError(
+                    f"Model {model.name!r} declares a width and masks its padding, but "
+                    f"{str(counter)!r} may count the padded steps too. Say which padding it was "
+                    "trained on. With `side='left'`, a row's positions end at that width. With "
+                    "`side='right'`, they start at its first step."
+                ) from None
+            copy, rebuilder = _rebuilt(conversion, Attempt(True, covers=True, is_left=True))
+            proof.check(copy, full_rows=True)
+            skip_padding = False  # The model computes at its whole width.
+        if skip_padding:
+            proof.compare(copy := Skipper().model(copy))
+    if findings := "; and ".join(dict.fromkeys(rebuilder.findings)):
+        warnings.warn(
+            f"The copy of {model.name!r} has `Unpadded` in it, and so runs without XLA, because "
+            f"{findings}. That is exact, but slow. {DECLARE}",
+            stacklevel=2,
+        )
+    copy.descend_from(model, rebuilder.copies.sources)
+    return copy
+
+
+def _first_exact(conversion: Conversion, proof: Proof) -> tuple[containers.Copy, Rebuilder]:
+    """The first copy that can be built, that reads as exact, and that no example refutes."""
+    model, failures = conversion.model, {}
+    for attempt in conversion.attempts():
+        if attempt.is_whole and proof.needs_its_width:
             break
         try:
-            rebuilt = _rebuild(original, signature, padding, plan)
-            proof.check(rebuilt.copy)
-        except CountsSteps as counter:
-            return _on_the_left(original, signature, padding, proof, str(counter))
+            copy, rebuilder = _rebuilt(conversion, attempt)
+            proof.check(copy)
         except Inexact as error:
-            failures.append(error)
+            failures[attempt] = error
             continue
-        # The last plan for any width is the one that came closest.
-        why = str(failures[sum(each.is_free for each in plans) - 2]) if plan.is_whole else None
-        return (
-            rebuilt._replace(findings=[f"a faster copy failed ({why.rstrip('.')})"])
-            if why
-            else rebuilt
-        )
-    cause = advice.needs_width(model) if proof.needs_its_width else str(failures[-1])
-    has_width = original.declares_sizes and not all(plan.is_free for plan in plans)
-    if has_width and not proof.needs_its_width:
+        if attempt.is_whole:  # The last attempt for any width is the one that came closest.
+            *_, closest = (str(error) for each, error in failures.items() if each.is_free)
+            rebuilder.findings = [f"a faster copy failed ({closest.rstrip('.')})"]
+        return copy, rebuilder
+    *_, last = failures.values()
+    cause = advice.needs_width(model) if proof.needs_its_width else str(last)
+    if conversion.inputs.declares_sizes and conversion.has_width and not proof.needs_its_width:
         cause += " If a layer reads `x.shape[1]`, give it `keras.ops.shape(x)[1]` instead."
-    bare = [each.name for each in signature.sequences if entries.is_bare(each, signature)]
-    if bare and padding.value is None and entries.makes_masks(model, signature):
-        cause += f" Nothing masks input {bare[0]!r}. Give its padding value as `infer_from`."
-    raise ValueError(f"Model {model.name!r} has no exact copy. {cause}") from failures[-1]
+    bare = list(filter(conversion.is_bare, conversion.signature.sequences))
+    if bare and conversion.makes_masks and conversion.infer_from is None:
+        cause += f" Nothing masks input {bare[0].name!r}. Give its padding value as `infer_from`."
+    raise ValueError(f"Model {model.name!r} has no exact copy. {cause}") from last
 
 
-def _on_the_left(
-    original: ModelInputs, signature: ModelSignature, padding: Padding, proof: Proof, counter: str
-) -> _Rebuilt:
-    if padding.side is None:
-        raise ValueError(
-            f"Model {original.model.name!r} declares a width and masks its padding, but "
-            f"{counter!r} may count the padded steps too. Say which padding it was trained on. "
-            "With `side='left'`, a row's positions end at that width. With `side='right'`, they "
-            "start at its first step."
-        ) from None
-    rebuilt = _rebuild(original, signature, padding, Plan(True, True, is_left=True))
-    proof.check(rebuilt.copy, full_rows=True)
-    return rebuilt._replace(with_skipping=None)  # The model computes at its whole width.
-
-
-def _rebuild(
-    original: ModelInputs, signature: ModelSignature, padding: Padding, plan: Plan
-) -> _Rebuilt:
-    model, sequential = original.model, isinstance(original.model, keras.Sequential)
-    start = entries.Start(original, signature, padding, plan)
-    given, x = start.given, start.masked
-    rebuilder = Rebuilder(model, start)
-    chain: list[keras.Layer] = []
-    if plan.is_whole:
-        wrapper, outputs = rebuilder.unpadded(model, x)
-        chain = [wrapper]
-    elif plan.is_left:
-        wrapper = left.wrapper(original, signature, rebuilder.verbatim)
-        chain, outputs = [wrapper], wrapper(x)
-    elif start.keeps_holes and (graph := with_masks_as_data(model, x)):
-        outputs = rebuilder.graph(graph, x)
-        _name_apart(outputs)
-    elif not sequential and (graph := _graph(model, x)):
-        outputs = rebuilder.graph(graph, x)
+def _rebuilt(conversion: Conversion, attempt: Attempt) -> tuple[containers.Copy, Rebuilder]:
+    model, start = conversion.model, Start(conversion, attempt)
+    x, rebuilder = start.masked, Rebuilder(model, start)
+    is_chain = isinstance(model, keras.Sequential)
+    is_stack = is_chain and not tree.is_nested(start.given)
+    if attempt.is_whole:
+        outputs = rebuilder.whole(x)
+    elif attempt.is_left:
+        outputs = _on_the_left(conversion, Copier(rebuilder.copies))(x)
+    elif start.keeps_holes and (graph := holes.with_masks_as_data(model, x)):
+        outputs, is_stack = rebuilder.graph(graph, symbols(x)), False
     else:
-        chain, outputs = rebuilder.chain(model.layers if sequential else [model], x)
-    if is_stack := sequential and not tree.is_nested(given) and bool(chain):
-        copy = _sequential([*start.layers, *chain], given, model)
-    else:
-        listed = (
-            start.adds_lengths and isinstance(x, list | tuple) and not any(map(tree.is_nested, x))
-        )
-        kind = WithLengths if listed else ChainCopy if sequential else FunctionalCopy
-        copy = kind(given, outputs, name=model.name)
-    rebuilder.copies.container(model, copy)
+        outputs = rebuilder.graph(*_graph(model, x))
+    kind = containers.ChainCopy if is_chain else containers.FunctionalCopy
+    if start.adds_lengths and isinstance(x, list | tuple) and not any(map(tree.is_nested, x)):
+        kind = containers.WithLengths
+    kind = containers.SequentialCopy if is_stack else kind
+    copy = containers.assembled(kind, start.given, outputs, model.name)
+    rebuilder.copies.holders.append((model, copy))
     rebuilder.copies.finish()
-
-    def with_skipping() -> keras.Model:
-        skipper = Skipper(rebuilder.chained)
-        if is_stack:
-            new = _sequential(skipper.chain(copy.layers, given), given, model)
-        else:
-            new = type(copy)(given, skipper.graph(copy, copy.inputs), name=model.name)
-        if not copy.trainable_weights:
-            new.trainable = copy.trainable
-        return new
-
-    return _Rebuilt(copy, with_skipping, rebuilder.findings, rebuilder.copies.sources)
+    return copy, rebuilder
 
 
-def _name_apart(outputs: Nest) -> None:
-    """The layers of blocks that were unfolded into one graph may have equal names."""
-    operations = {id(n.operation): n.operation for y in symbols(outputs) for n in history(y)}
-    seen: collections.Counter[str] = collections.Counter()
-    for operation in operations.values():
-        seen[name := operation.name] += 1
-        operation.name = f"{name}.{seen[name]}" if seen[name] > 1 else name
+def _graph(model: keras.Model, x: Nest) -> tuple[Graph, list[Any]]:
+    """The calls inside a model or, if it cannot be opened, the one call of it."""
+    if isinstance(model, MODELS):
+        return graph_on(model, x)
+    graph = opened(node_of(model, (x,), {}))
+    return (graph, symbols(x)) if graph else (graph_of_chain([model], x), [])
 
 
-def _sequential(chain: list[keras.Layer], given: Nest, original: keras.Model) -> keras.Sequential:
-    first = keras.Input(batch_shape=given.shape, dtype=given.dtype, ragged=given.ragged)
-    return SequentialCopy([first, *chain], name=original.name)
-
-
-def _graph(model: keras.Model, x: Nest) -> Graph | None:
-    is_functional = isinstance(model, keras.Function)
-    return graph_of(model) if is_functional else opened(node_of(model, (x,), {}))
+def _on_the_left(conversion: Conversion, copier: Copier) -> PaddedOnTheLeft:
+    """For a model that counts positions from its width: a copy without repairs, in a wrapper."""
+    original, model = conversion.inputs, conversion.model
+    signature = samples.as_built(original, conversion.signature)
+    paddings = [
+        (original.specs[each.index].shape[1], each.padding_value or None)
+        if each.axes and (each.is_mask or not each.is_length)
+        else None
+        for each in signature.inputs
+    ]
+    numbers, reading = numbered_axes(signature), judge(model, signature).reading
+    inputs: dict[Any, int] = {numbers[each.axes[:1]]: each.index for each in signature.sequences}
+    places = [each.place for each in reading.outputs]
+    is_placed = bool(places) and all(each is None or each in inputs for each in places)
+    if not is_placed or not all(each[0] for each in paddings if each):
+        raise Inexact(
+            f"Model {model.name!r} has no copy for left padding. For that, each sequence must "
+            "declare its width, and each output must have an input's steps or none."
+        )
+    node = node_of(model, (tree.pack_sequence_as(signature.structure, original.specs),), {})
+    inner = copier.as_layer(Region.of(node), with_masks=False)
+    return PaddedOnTheLeft(inner, paddings, [inputs.get(each) for each in places], name=model.name)

@@ -8,6 +8,7 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._analysis import kinds
+from keras_varlen._analysis.graph import one_or_all
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
 from keras_varlen._inputs.inputs import ModelInputs
@@ -15,46 +16,58 @@ from keras_varlen._inputs.signature import ModelInput, ModelSignature
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import as_mask_input
 from keras_varlen._tools.check.state import stateful_layers
+from keras_varlen._tools.convert.calls import numbered
 from keras_varlen._tools.convert.containers import Copy
-from keras_varlen._tools.convert.holes import makes_holes
 from keras_varlen._tools.convert.parts import MaskInput
 from keras_varlen._tools.convert.shield import Shielded
 from keras_varlen.layers._sequence import ValueMask
 
 
-class Padding(NamedTuple):
-    """The arguments `infer_from` and `side` of `kv.convert`."""
+class Attempt(NamedTuple):
+    """One way to copy a model."""
 
-    value: Any
-    side: str | None
-
-
-class Plan(NamedTuple):
     is_free: bool  # Whether the copy takes any width
     covers: bool  # Whether a model that makes its own masks gets them at its inputs too
     is_whole: bool = False  # Whether all of it runs in one `Unpadded`
     is_left: bool = False  # Whether all of it runs on rows that are padded as in its training
 
 
-def plans(original: ModelInputs, signature: ModelSignature) -> list[Plan]:
-    """The ways to copy a model, the best first."""
-    has_width = any(original.specs[each.index].shape[1] for each in signature.sequences)
-    covers = [False, True] if makes_masks(original.model, signature) else [False]
-    if all(_mask_of(each, signature) for each in signature.sequences):
-        covers = [False, True] if has_holes(original.model, signature) else [False]
-    # A mask that is made inside a user's layer comes too late for the rest of that layer.
-    hides_source = any(
-        kinds.is_users(part) and kinds.has_mask_source(part)
-        for part in sublayers(original.model)[1:]
-    )
-    if hides_source and len(signature.sequences) == 1 and not isinstance(original.model, Copy):
-        covers.reverse()
-    widths = [True, False] if has_width else [True]
-    return [*(Plan(free, each) for free in widths for each in covers), Plan(True, True, True)]
+class Conversion:
+    """A model to convert, with the arguments `infer_from` and `side` of `kv.convert`."""
 
+    def __init__(
+        self, inputs: ModelInputs, signature: ModelSignature, infer_from: Any, side: str | None
+    ) -> None:
+        self.inputs, self.model, self.signature = inputs, inputs.model, signature
+        self.infer_from, self.side = infer_from, side
+        is_told = any(each.ragged or each.is_length for each in signature.inputs)
+        self.makes_masks = is_told or kinds.has_mask_source(self.model)
+        self.has_holes = has_holes(self.model, signature)
+        self.has_width = any(inputs.specs[each.index].shape[1] for each in signature.sequences)
+        self.masks = [each for each in signature.inputs if each.is_mask]
+        self.without_mask_input = [
+            each
+            for each in signature.sequences
+            if not any(m.axes in each.levels for m in self.masks)
+        ]
 
-def makes_masks(model: keras.Model, signature: ModelSignature) -> bool:
-    return kinds.has_mask_source(model) or any(e.ragged or e.is_length for e in signature.inputs)
+    def attempts(self) -> list[Attempt]:
+        """The best comes first."""
+        may_cover = self.makes_masks if self.without_mask_input else self.has_holes
+        covers = [False, True] if may_cover else [False]
+        # A mask that is made inside a user's layer comes too late for the rest of that layer.
+        own = filter(kinds.is_users, sublayers(self.model)[1:])
+        hides_source = any(map(kinds.has_mask_source, own)) and not isinstance(self.model, Copy)
+        if hides_source and len(self.signature.sequences) == 1:
+            covers.reverse()
+        widths = [True, False] if self.has_width else [True]
+        partial = (Attempt(is_free, each) for is_free in widths for each in covers)
+        return [*partial, Attempt(is_free=True, covers=True, is_whole=True)]
+
+    def is_bare(self, sequence: ModelInput) -> bool:
+        """Whether nothing masks a sequence's axis, in a model that makes masks for others."""
+        sharers = [each for each in self.signature.inputs if each.axes[:1] == sequence.axes[:1]]
+        return not any(e.is_length or e.ragged or e.padding_value is not None for e in sharers)
 
 
 def has_holes(model: keras.Model, signature: ModelSignature) -> bool:
@@ -64,18 +77,7 @@ def has_holes(model: keras.Model, signature: ModelSignature) -> bool:
     sequences = signature.sequences
     is_flat = all(len(each.axes) == 1 and not each.ragged for each in sequences)
     has_value = any(each.padding_value is not None for each in sequences)
-    return is_flat and has_value and any(map(makes_holes, sublayers(model)))
-
-
-def is_bare(sequence: ModelInput, signature: ModelSignature) -> bool:
-    """Whether nothing masks a sequence's axis, in a model that makes masks for others."""
-    sharers = [each for each in signature.inputs if each.axes[:1] == sequence.axes[:1]]
-    return not any(e.is_length or e.ragged or e.padding_value is not None for e in sharers)
-
-
-def _mask_of(sequence: ModelInput, signature: ModelSignature) -> ModelInput | None:
-    masks = (each for each in signature.inputs if each.is_mask)
-    return next((each for each in masks if each.axes in sequence.levels), None)
+    return is_flat and has_value and any(map(kinds.makes_holes, sublayers(model)))
 
 
 class Start:
@@ -84,7 +86,6 @@ class Start:
     Attributes:
         given: The copy's inputs.
         masked: The original's inputs, with their masks.
-        layers: Those that attach the masks.
         adds_lengths: Whether the copy takes `(x, valid_length)` in place of the original's `x`.
         own_source: Whether the model makes its own masks.
         any_side: Whether the padding may be on the left or in holes.
@@ -96,89 +97,99 @@ class Start:
         needs_side: Whether the model may have been trained on left padding to its width.
     """
 
-    def __init__(
-        self, original: ModelInputs, signature: ModelSignature, padding: Padding, plan: Plan
-    ) -> None:
-        self._original, self._signature, self._padding = original, signature, padding
-        self.own_source = makes_masks(original.model, signature)
-        holes = has_holes(original.model, signature)
-        self.keeps_holes, self.skips_holes = holes and plan.covers, holes and not plan.covers
-        has_width = any(original.specs[each.index].shape[1] for each in signature.sequences)
-        is_told = holes or any(each.is_mask for each in signature.inputs)
-        self.needs_side = original.declares_sizes and has_width and is_told
-        self.needs_side &= padding.side != "right" and not plan.is_left
-        self._inputs = inputs = [_input(original, each, plan.is_free) for each in signature.inputs]
-        self.adds_lengths = bool(signature.levels) and not self.own_source and padding.value is None
-        self._lengths = _lengths_inputs(signature, inputs[0].shape[0]) if self.adds_lengths else {}
-        self.given = tree.pack_sequence_as(signature.structure, inputs)
-        if lengths := self._lengths:
-            nested = tree.map_structure(lengths.get, original.nest(lengths))
-            first = lengths[signature.sequences[0].index]
-            self.given = self.given, nested if len(signature.levels) > 1 else first
+    def __init__(self, conversion: Conversion, attempt: Attempt) -> None:
+        self._conversion, self._covers = conversion, attempt.covers
+        original, signature, holes = conversion.inputs, conversion.signature, conversion.has_holes
+        self.own_source = self.any_side = conversion.makes_masks
+        self.keeps_holes, self.skips_holes = holes and attempt.covers, holes and not attempt.covers
+        is_told = original.declares_sizes and (holes or bool(conversion.masks))
+        may_be_left = conversion.side != "right" and not attempt.is_left
+        self.needs_side = is_told and conversion.has_width and may_be_left
 
-        x, self.layers = list(inputs), []
-        for mask in (each for each in signature.inputs if each.is_mask):
+        self._inputs = [_input(original, each, attempt.is_free) for each in signature.inputs]
+        pairs = zip(self._inputs, original.specs, strict=True)
+        is_resized = any(new.shape[1:] != old.shape[1:] for new, old in pairs)
+        self.lost_width = original.declares_sizes and is_resized
+        self.given = tree.pack_sequence_as(signature.structure, self._inputs)
+        is_untold = not self.own_source and conversion.infer_from is None
+        self.adds_lengths = is_untold and bool(signature.levels)
+        if self.adds_lengths:
+            self._lengths = _lengths_inputs(signature, self._inputs[0].shape[0])
+            nested = tree.map_structure(self._lengths.get, original.nest(self._lengths))
+            first = self._lengths[signature.sequences[0].index]
+            self.given = self.given, nested if len(signature.levels) > 1 else first
+        self.masked = tree.pack_sequence_as(signature.structure, self._masked())
+        outer = [each.axes[0] for each in conversion.without_mask_input if not self.adds_lengths]
+        self.merges_masks = len(set(outer)) < len(outer) and not self.keeps_holes
+
+    def _masked(self) -> list[keras.KerasTensor]:
+        conversion, x = self._conversion, dict(enumerate(self._inputs))
+        signature, others = conversion.signature, conversion.without_mask_input
+        for mask in conversion.masks:
             indices = [mask.index, *(e.index for e in signature.sequences if mask.axes in e.levels)]
-            masked = MaskInput()([x[index] for index in indices], mask=inputs[mask.index])
-            for index, y in zip(indices, masked, strict=True):
-                x[index] = as_mask_input(y) if index == mask.index else y
-        others = [each for each in signature.sequences if not _mask_of(each, signature)]
-        for each in others:
-            if found := self._entry(each, plan):
-                self.layers.append(found[0])
-                x[each.index] = found[0](x[each.index], *found[1:])
-        has_flags = padding.value is not None and any(each.dtype == "bool" for each in others)
+            layer = MaskInput(name=numbered("mask_by_input"))
+            masked = layer([x[index] for index in indices], mask=self._inputs[mask.index])
+            x.update(zip(indices, masked, strict=True))
+            as_mask_input(x[mask.index])
+        x |= {each.index: self._entry(each) for each in others}
+        has_flags = conversion.infer_from is not None and any(e.dtype == "bool" for e in others)
         for level in signature.levels if self.keeps_holes or has_flags else ():
             if len(sharers := [each.index for each in others if each.axes == level]) > 1:
                 # A step is padding only if it is so in all of them.
-                same, zeros = keras.layers.Identity(autocast=False), [0] * len(sharers)
-                masked = Shielded(same, zeros, zeros)([x[index] for index in sharers])
-                for index, y in zip(sharers, masked, strict=True):
-                    x[index] = y
-        self.masked = tree.pack_sequence_as(signature.structure, x)
+                same, axes = keras.layers.Identity(autocast=False), [0] * len(sharers)
+                layer = Shielded(same, axes, places=axes, name=numbered("merge_masks"))
+                x.update(zip(sharers, layer([x[index] for index in sharers]), strict=True))
+        return list(x.values())
 
-        parts = (part for layer in self.layers for part in sublayers(layer))
-        self.any_side = self.own_source or any(
-            getattr(p, "side", "right") != "right" for p in parts
-        )
-        outer = [] if self.adds_lengths else [each.axes[0] for each in others]
-        self.merges_masks = len(set(outer)) < len(outer) and not self.keeps_holes
-        pairs = zip(inputs, original.specs, strict=True)
-        self.lost_width = original.declares_sizes and any(
-            a.shape[1:] != b.shape[1:] for a, b in pairs
-        )
-
-    def _entry(self, each: ModelInput, plan: Plan) -> tuple[Any, ...]:
-        """The layer that masks a sequence, if it needs one, followed by any lengths for it."""
-        signature, x, (value, side) = self._signature, self._inputs[each.index], self._padding
+    def _entry(self, each: ModelInput) -> keras.KerasTensor:
+        """A sequence with its mask, unless the model makes that in time."""
+        conversion, x = self._conversion, self._inputs[each.index]
+        signature, value, side = conversion.signature, conversion.infer_from, conversion.side
         if self.adds_lengths:
-            return _sequence_mask(each, x, None, side or "right"), self._lengths[each.index]
-        told = [
-            self._inputs[e.index] for e in signature.inputs if e.is_length and e.axes in each.levels
-        ]
-        if told and plan.covers and not isinstance(self._original.model, keras.Sequential):
-            lengths = told[0] if len(told) == 1 else tuple(told)
-            return _sequence_mask(each, x, None, each.side), lengths
+            return self._by_length(each, self._lengths[each.index], side or "right")
+        told = [e.index for e in signature.inputs if e.is_length and e.axes in each.levels]
+        if told and self._covers and not isinstance(conversion.model, keras.Sequential):
+            return self._by_length(
+                each, one_or_all(tuple(self._inputs[i] for i in told)), each.side
+            )
         sharers = [e for e in signature.sequences if e.axes == each.axes and e.dtype != "bool"]
         if each.dtype == "bool" and sharers and value not in (None, 0, 1):
-            return ()  # It cannot hold that value, and gets the mask of the others.
-        if value is not None and (not self.own_source or is_bare(each, signature)):
+            return x  # It cannot hold that value, and gets the mask of the others.
+        if value is not None and (not self.own_source or conversion.is_bare(each)):
             has_ids = each.holds is not None or not is_float(each.dtype)
-            return (_sequence_mask(each, x, value, side or ("both" if has_ids else "right")),)
-        if told or each.padding_value is None or each.ragged:
-            return ()
+            return self._by_value(each, value, side or ("both" if has_ids else "right"))
+        if told or (value := each.padding_value) is None or each.ragged:
+            return x
+        side = "right" if each.only_trailing else "both"
         if self.keeps_holes:
-            value, policy = each.padding_value, policy_for(x)
-            filler = 0 if isinstance(value, float) and math.isnan(value) else value
-            own = "right" if each.only_trailing else "both"
-            return (layers.SequenceMask(filler, infer_from=value, side=own, dtype=policy),)
-        if plan.covers and each.dtype != "string":
-            return (ValueMask(each.padding_value, len(each.axes), dtype=policy_for(x)),)
-        # A value that is tested only after other layers have changed it must be tested first.
-        if self._original.uses[each.index].padding_values:
-            return ()
-        own = "right" if each.only_trailing else "left" if each.side == "left" else "both"
-        return (_sequence_mask(each, x, each.padding_value, own),)
+            is_nan = isinstance(value, float) and math.isnan(value)
+            return self._by_value(each, value, side, filler=None if is_nan else value)
+        if self._covers and each.dtype != "string":
+            name = numbered("mask_by_value")
+            return ValueMask(value, len(each.axes), dtype=policy_for(x), name=name)(x)
+        if conversion.inputs.uses[each.index].padding_values:
+            return x
+        # The model tests the value only after other layers have changed it.
+        return self._by_value(
+            each, value, "left" if (each.side, side) == ("left", "both") else side
+        )
+
+    def _by_length(self, each: ModelInput, lengths: Nest, side: str) -> keras.KerasTensor:
+        return self._masking(each, side, "mask_by_length")(self._inputs[each.index], lengths)
+
+    def _by_value(self, each: ModelInput, value: Any, side: str, filler: Any = None) -> Nest:
+        layer = self._masking(each, side, "mask_by_value", value, filler)
+        if len(each.axes) == 2:
+            layer = layers.TimeDistributed(layer, dtype=layer.dtype_policy, name=layer.name)
+        return layer(self._inputs[each.index])
+
+    def _masking(
+        self, each: ModelInput, side: str, name: str, value: Any = None, filler: Any = None
+    ) -> keras.Layer:
+        self.any_side |= side != "right"
+        filler = ("" if each.dtype == "string" else 0) if filler is None else filler
+        options = {"dtype": policy_for(self._inputs[each.index]), "name": numbered(name)}
+        return layers.SequenceMask(filler, infer_from=value, side=side, **options)
 
 
 def _input(original: ModelInputs, each: ModelInput, free_time: bool) -> keras.KerasTensor:
@@ -187,16 +198,11 @@ def _input(original: ModelInputs, each: ModelInput, free_time: bool) -> keras.Ke
     shape = list(spec.shape[1:] if original.declares_sizes or not free_time else each.shape)
     if free_time and each.axes and (each.is_mask or not each.is_length):
         shape[0] = None
-    fixed_batch = is_graph or bool(stateful_layers(model))
     dtype = spec.dtype if original.has_dtypes else "int32" if each.holds == "ids" else each.dtype
     name = spec.name if is_graph else None if original.has_dtypes else each.name
-    return keras.Input(
-        shape,
-        spec.shape[0] if fixed_batch else None,
-        "float32" if "float16" in dtype and not is_graph else dtype,
-        ragged=spec.ragged,
-        name=name,
-    )
+    dtype = "float32" if "float16" in dtype and not is_graph else dtype
+    rows = spec.shape[0] if is_graph or stateful_layers(model) else None
+    return keras.Input(shape, rows, dtype, ragged=spec.ragged, name=name)
 
 
 def _lengths_inputs(signature: ModelSignature, batch: int | None) -> dict[int, Nest]:
@@ -210,16 +216,6 @@ def _lengths_inputs(signature: ModelSignature, batch: int | None) -> dict[int, N
         inner = keras.Input((None,), batch, "int32", name=f"{each.name}_inner_length")
         found[each.index] = outer if len(each.axes) == 1 else (outer, inner)
     return found
-
-
-def _sequence_mask(
-    each: ModelInput, x: keras.KerasTensor, infer_from: Any, side: str
-) -> keras.Layer:
-    """The layer that masks an input, from its lengths or else from `infer_from`."""
-    policy, filler = policy_for(x), "" if each.dtype == "string" else 0
-    layer = layers.SequenceMask(filler, infer_from=infer_from, side=side, dtype=policy)
-    inferred_twice = infer_from is not None and len(each.axes) == 2
-    return layers.TimeDistributed(layer, dtype=policy) if inferred_twice else layer
 
 
 def policy_for(x: keras.KerasTensor) -> str:

@@ -18,9 +18,10 @@ from keras import ops, tree
 
 from keras_varlen._analysis import kinds
 from keras_varlen._analysis.graph import (
+    MODELS,
     Composite,
     Graph,
-    graph_of,
+    graph_on,
     is_container,
     needed_calls,
     traced,
@@ -37,26 +38,23 @@ from keras_varlen._keras import (
     sublayers,
 )
 from keras_varlen._reading import declared, read, read_wrapped
-from keras_varlen._reading.nodes import Node, bind, call_of, node_of, replay, symbols
-from keras_varlen._tools.convert.inexact import Inexact, running
+from keras_varlen._reading.nodes import Node, bind, call_of, node_of, symbols
+from keras_varlen._tools.convert.calls import Inexact, numbered, running
 from keras_varlen._tools.convert.parts import WithMask
 
-
-def makes_holes(layer: keras.Layer) -> bool:
-    """Whether a layer itself masks a value wherever it stands."""
-    by_id = getattr(layer, "mask_zero", False) or getattr(layer, "padding_id", None) is not None
-    return by_id or isinstance(layer, keras.layers.Masking) or bool(kinds.masked_values(layer))
+_MERGES = "Add", "Average", "Dot", "Maximum", "Minimum", "Multiply", "Subtract"
 
 
 def may_see_holes(operation: Any) -> bool:
     """Whether a call, in the original, may drop its input's mask or count the masked steps."""
     if not isinstance(operation, keras.Layer):
         return True
-    if author(operation) == "keras_varlen" or isinstance(operation, _MODELS):
+    if author(operation) == "keras_varlen" or isinstance(operation, MODELS):
         return False
     if not kinds.is_stock(operation):
         return not operation.supports_masking or _takes_mask(operation)
-    if isinstance(operation, _RECURRENT) and not operation.return_sequences:
+    recurs = isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional)
+    if recurs and not operation.return_sequences:
         return False
     if not operation.supports_masking:
         return True
@@ -65,22 +63,16 @@ def may_see_holes(operation: Any) -> bool:
     return reverses or ignores_it or bool(operation.get_config().get("sliding_window"))
 
 
-def has_equal_namesake(layer: keras.Layer) -> bool:
-    """Whether a stock layer gives no steps or, like our own, gives zeros at masked ones."""
-    if isinstance(layer, keras.layers.RNN):
-        return not layer.return_sequences
-    return isinstance(layer, keras.layers.Bidirectional | keras.layers.GlobalAveragePooling1D)
-
-
 def with_masks_as_data(model: keras.Model, x: Nest) -> Graph | None:
     """The model's graph, unfolded as far as its masks reach. None if no call needs them."""
     unfolder = _Unfolder()
 
+    def masked(y: keras.KerasTensor) -> keras.KerasTensor:
+        mask = get_mask(y)
+        return y if mask is None else WithMask(name=numbered("mask_as_original"))(y, mask)
+
     def call(x: Nest) -> Nest:
-        outputs = unfolder.call(node_of(model, (x,), {}))
-        return tree.map_structure(
-            lambda y: y if get_mask(y) is None else WithMask()(y, get_mask(y)), outputs
-        )
+        return tree.map_structure(masked, unfolder.call(node_of(model, (x,), {})))
 
     with forgetting_calls(model):
         graph = traced(call, (x,), {})
@@ -100,9 +92,11 @@ class _Unfolder:
                 return node.run({})
         parts, told = sublayers(layer), [v for k, v in node.kwargs.items() if k.endswith("mask")]
         is_masked = bool(symbols([told, list(map(get_mask, node.inputs))]))
-        has_source = any(map(makes_holes, parts))
-        if isinstance(layer, _MODELS) and (is_masked or has_source):
-            return self._inside(node)
+        has_source = any(map(kinds.makes_holes, parts))
+        if isinstance(layer, MODELS) and (is_masked or has_source):
+            graph, given = graph_on(layer, node.args[0] if node.args else node.kwargs["inputs"])
+            nodes = needed_calls(list(map(_with_recorded_masks, graph.nodes)), graph.outputs)
+            return self._replayed(graph._replace(nodes=nodes), given, node)
         first = node.args[0] if node.args else next(iter(node.kwargs.values()))
         before = node.kwargs.get("mask", tree.map_structure(get_mask, first))
         is_table = isinstance(layer, keras.layers.Embedding) and kinds.is_stock(layer)
@@ -114,8 +108,7 @@ class _Unfolder:
             return outputs
         if _needs_opening(node, has_source) and (graph := opened(whole := _told(node))):
             self.is_needed |= not isinstance(layer, keras.Model)
-            nodes = [each.without_attached_masks() for each in graph.nodes]
-            outputs = self._replayed(graph._replace(nodes=nodes), whole.inputs, node)
+            outputs = self._replayed(graph.pruned(), whole.inputs, node)
             return _with_masks(outputs, _computed_masks(layer, first, before), node)
         self.is_needed = True
         outputs, masks = _as_in_the_original(node), _computed_masks(layer, first, before)
@@ -126,29 +119,16 @@ class _Unfolder:
                 set_mask(x, None)
         return _with_masks(outputs, masks, node)
 
-    def _inside(self, node: Node) -> Nest:
-        model, x = node.operation, node.args[0] if node.args else node.kwargs["inputs"]
-        if isinstance(model, keras.Sequential):
-            for layer in model.layers:
-                x = self.call(_in_mode(node_of(layer, (x,), {}), node))
-            return x
-        by_name = isinstance(x, dict) and not isinstance(model.input, dict)
-        given = [x[each.name] for each in model.inputs] if by_name else symbols(x)
-        graph = graph_of(model)
-        nodes = list(map(_with_recorded_masks, graph.nodes))
-        return self._replayed(graph._replace(nodes=nodes), given, node)
-
     def _replayed(self, graph: Graph, given: list[Any], outer: Node) -> Nest:
-        return replay(
-            needed_calls(graph.nodes, graph.outputs),
-            bind(graph.inputs, given),
-            graph.outputs,
-            lambda node, values: self.call(_in_mode(node.on(values), outer)),
-        )
+        """A layer inherits the `training` that its container was given."""
+        flag = outer.kwargs.get("training")
 
+        def run(node: Node, values: dict[int, Any]) -> Nest:
+            if flag is not None and isinstance(node.operation, keras.Layer):
+                node = node._replace(kwargs={"training": flag} | node.kwargs)
+            return self.call(node.on(values))
 
-_MODELS = keras.Function, keras.Sequential
-_RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
+        return graph.replay(given, run)
 
 
 def _needs_opening(node: Node, has_source: bool) -> bool:
@@ -197,9 +177,8 @@ def _takes_mask(layer: keras.Layer) -> bool:
 
 def _uses_mask(layer: keras.Layer) -> bool:
     """A merge layer takes its masks off its inputs. A model only hands them on."""
-    merges = kinds.stock_name(layer) in ("Add", "Average", "Maximum", "Minimum", "Multiply")
-    merges = merges or kinds.stock_name(layer) in ("Dot", "Subtract")
-    is_told = _takes_mask(layer) and not isinstance(layer, _MODELS)
+    merges = kinds.stock_name(layer) in _MERGES
+    is_told = _takes_mask(layer) and not isinstance(layer, MODELS)
     return merges or is_told or kinds.attends(layer) or author(layer) == "keras_varlen"
 
 
@@ -211,14 +190,6 @@ def _told(node: Node) -> Node:
     # A copy of a mask is not taken for one that Keras has attached.
     copies = tree.map_structure(lambda m: m if m is None else ops.copy(m), masks)
     return node._replace(kwargs=node.kwargs | {"mask": copies}) if symbols(masks) else node
-
-
-def _in_mode(node: Node, outer: Node) -> Node:
-    """A layer inherits the `training` that its container was given."""
-    flag = outer.kwargs.get("training")
-    if flag is None or not isinstance(node.operation, keras.Layer):
-        return node
-    return node._replace(kwargs={"training": flag} | node.kwargs)
 
 
 def _as_in_the_original(node: Node) -> Nest:

@@ -16,13 +16,14 @@ from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelSignature
-from keras_varlen._reading import Reading, read
+from keras_varlen._reading import read
 from keras_varlen._tools.check.alone import Alone
 from keras_varlen._tools.check.direct import HostTensor, call_directly, tolerance_of, values
 from keras_varlen._tools.check.state import stateful_layers, untouched
 from keras_varlen._tools.check.verdict import judge, judge_call, model_call
-from keras_varlen._tools.convert.entries import has_holes
-from keras_varlen._tools.convert.inexact import Inexact, has_more_rows, refuse_borrowing, running
+from keras_varlen._tools.convert.calls import Inexact, running
+from keras_varlen._tools.convert.entries import Conversion
+from keras_varlen._tools.convert.regions import has_more_rows, refuse_borrowing
 from keras_varlen.layers._wrapper import unpadded_layers
 
 _MOST = 8  # The examples that are compared
@@ -32,16 +33,14 @@ _SQUARE = 4  # The size that made-up rows have on other free axes, as in a matri
 class Proof:
     """Reading proves that padding cannot change a copy's results.
 
-    Examples are compared too. They can only refute that those results are the original's.
+    It does not show that those results are the original's, so some examples are compared too.
     """
 
-    def __init__(
-        self, original: ModelInputs, signature: ModelSignature, given: Examples | None
-    ) -> None:
-        self._model, self._given = original.model, given
-        self._signature = samples.as_built(original, signature)
+    def __init__(self, conversion: Conversion, given: Examples | None) -> None:
+        self._model, self._given, self._has_holes = conversion.model, given, conversion.has_holes
+        self._signature = samples.as_built(conversion.inputs, conversion.signature)
         is_fixed = isinstance(self._model, keras.Function) or stateful_layers(self._model)
-        self._rows = original.specs[0].shape[0] if is_fixed else None
+        self._rows = conversion.inputs.specs[0].shape[0] if is_fixed else None
 
     @functools.cached_property
     def _alone(self) -> Alone:
@@ -62,7 +61,7 @@ class Proof:
         choices = itertools.product(lengths, (False, True))
         made_up = (samples.made_up(self._model, signature, *each) for each in choices)
         given = made_up if self._given is None else [self._given.first(_MOST)]
-        holed = map(_with_a_hole, given) if has_holes(self._model, signature) else given
+        holed = map(_with_a_hole, given) if self._has_holes else given
         return map(samples.rectangular, holed)
 
     @functools.cached_property
@@ -77,11 +76,19 @@ class Proof:
         if copy.count_params() > self._model.count_params():
             raise Inexact("Its copy would untie weights that it shares.")
         signature = self._signature_of(copy)
-        reading = _without_leak(copy, signature)
-        refuse_borrowing(reading, self._model)
+        if signature.levels:  # The copy pads raw strings itself, to a width that no trace shows.
+            call = model_call(copy, signature)
+            leak, reading = judge_call(call, signature, training=True, rows=False)
+            is_right = any(each.is_length and not each.is_mask for each in signature.inputs)
+            if leak or (reading.lag and not is_right):
+                cause = leak or "it counts steps before it has a mask"
+                raise Inexact(f"Padding reaches its results, as {cause}.")
+            refuse_borrowing(reading, self._model)
         if full_rows:
             made_up = samples.made_up(self._model, self._signature, 0, False)
-            self._compare_together(copy, signature, [(_at_full_width(made_up), 0)])
+            own = made_up.signature
+            widths = {each: [own.fixed_width(each) or 1] for each in own.levels}
+            self._compare_together(copy, signature, [(made_up.cut(1, widths), 0)])
         else:
             self.compare(copy, signature)
 
@@ -154,26 +161,9 @@ def _longest(examples: Examples) -> int:
     return max((int(n.max()) for n in examples.longest.values()), default=0)
 
 
-def _without_leak(copy: keras.Model, signature: ModelSignature) -> Reading:
-    """Reads a copy along time. Calls without a time axis may let its rows meet."""
-    if not signature.levels:  # It pads raw strings itself, to a width that no trace shows.
-        return Reading([])
-    leak, reading = judge_call(model_call(copy, signature), signature, training=True, rows=False)
-    is_right = any(each.is_length and not each.is_mask for each in signature.inputs)
-    if leak or (reading.lag and not is_right):
-        cause = leak or "it counts steps before it has a mask"
-        raise Inexact(f"Padding reaches its results, as {cause}.")
-    return reading
-
-
 def _rows_meet(copy: keras.Model, signature: ModelSignature) -> bool:
     reading = read(model_call(copy, signature), training=(False,), steps=False, losses=False)
     return bool(reading.outputs) and (bool(reading.problem) or has_more_rows(reading))
-
-
-def _at_full_width(examples: Examples) -> Examples:
-    signature = examples.signature
-    return examples.cut(1, {each: [signature.fixed_width(each) or 1] for each in signature.levels})
 
 
 def _with_a_hole(examples: Examples) -> Examples:

@@ -11,12 +11,14 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_varlen._analysis.graph import Composite
+from keras_varlen._analysis.graph import Composite, one_or_all
 from keras_varlen._analysis.likeness import form
 from keras_varlen._backend.types import Nest
 from keras_varlen._keras import operations_in
 from keras_varlen._reading import Call, Reading, read, read_wrapped
-from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
+from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, node_of, symbols
+from keras_varlen._tools.convert.calls import Inexact
+from keras_varlen._tools.convert.parts import WithMask
 
 
 @dataclass
@@ -25,6 +27,13 @@ class Region:
 
     nodes: list[Node] = field(default_factory=list)
     outputs: Nest = ()  # What the calls outside need
+
+    @classmethod
+    def of(cls, node: Node) -> "Region":
+        return cls([node], node.outputs)
+
+    def note(self, results: Nest, values: dict[int, Any]) -> None:
+        Node(None, (), {}, self.outputs).note(results, values)
 
     def feeds(self, node: Node) -> bool:
         made = {id(y) for each in self.nodes for y in symbols(each.outputs)}
@@ -52,6 +61,22 @@ class Region:
         is_plain = len(args) == 1 and not kwargs and len(symbols(args)) == len(tree.flatten(args))
         is_whole = len(self.nodes) == 1 and outputs is self.outputs
         return operation if is_plain and is_whole and isinstance(operation, keras.Layer) else None
+
+    @property
+    def argument(self) -> Nest:
+        """What its copy as one layer takes."""
+        return one_or_all(self.inputs) if self.layer is None else self.nodes[0].args[0]
+
+    @property
+    def name(self) -> str:
+        """For its wrapper: the name of its one layer, or else of its first and last calls."""
+        operations = [node.operation for node in self.nodes]
+        own = [each for each in operations if type(each) is not WithMask] or operations
+        layers = [each.name for each in own if isinstance(each, keras.Layer)]
+        if len(layers) == 1:
+            return layers[0]
+        first = own[0].name.lstrip("_")  # TensorFlow refuses a scope that starts with `_`.
+        return f"masked_{first}" if len(own) == 1 else f"{first}_to_{own[-1].name}"
 
 
 class Readings:
@@ -94,3 +119,35 @@ def _for_wrapper(call: Call) -> Reading:
     specs = [spec._replace(mask_rank=0) for spec in call.specs]
     parts = sum(bool(spec.axes) and not spec.is_mask for spec in specs) > 1
     return replace(read_wrapped(replace(call, specs=specs), parts), takes_mask=False)
+
+
+def refuse_what_needs_the_batch(region: Region, copy: keras.Layer, original: keras.Model) -> None:
+    """Raises unless the copy of a region can run in `Unpadded`, which splits the batch up."""
+    call = Region.of(node_of(copy, (region.argument,), {})).call
+    reading = read(call, training=(True,), steps=False)
+    refuse_borrowing(reading, original)
+    if has_more_rows(reading):
+        raise Inexact("It compares rows, which `Unpadded` keeps apart. Pool the steps first.")
+    # The wrapper would refuse this only in the first step of training.
+    norms = (x for x in region.call.operations if isinstance(x, keras.layers.BatchNormalization))
+    updated = [path for each in reading.effects for path in each.updated]
+    for name in updated or [x.name for x in norms if x.trainable]:
+        raise Inexact(
+            f"In training it updates {name!r}, which `Unpadded` cannot do. Freeze that layer, "
+            "or build the model from `kv.layers`."
+        )
+
+
+def refuse_borrowing(reading: Reading, original: keras.Model) -> None:
+    """A weight that a call reaches through a closure or a global would stay the original's."""
+    theirs = set(map(id, original.weights))
+    for variable in (v for each in reading.effects for v in each.borrowed if id(v) in theirs):
+        raise Inexact(
+            f"Its copy would read the original's weight {variable.path!r}, through a function such "
+            "as that of a `Lambda`. Use a layer that has the weight's owner as an attribute."
+        )
+
+
+def has_more_rows(reading: Reading) -> bool:
+    """Whether, in a reading at one width, an output is not one entry of one size for each row."""
+    return any(each.place is not None for each in reading.outputs)

@@ -16,6 +16,7 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import is_float
 from keras_varlen._reading.nodes import Node, mask_rank
 from keras_varlen._tools.convert import parts
+from keras_varlen._tools.convert.calls import numbered
 
 _ALL = slice(None)
 # One step is a value for each row, which may be broadcast along other steps.
@@ -73,7 +74,8 @@ def substitute(node: Node) -> keras.Layer | None:
     if step < 0:
         return layers.SequenceReverse(dtype=x.dtype) if key[1] == slice(None, None, -1) else None
     if (start, stop, x.ndim) == (0, None, 3) and is_float(x.dtype):
-        return layers.MaxPooling1D(1, step, dtype=x.dtype)  # Unlike a `Slice`, it streams.
+        # Unlike a `Slice`, it streams.
+        return layers.MaxPooling1D(1, step, dtype=x.dtype, name=numbered(f"one_step_in_{step}"))
     # From the end to a place at the front, a short row gives more steps than the whole width.
     return None if start < 0 <= (-1 if stop is None else stop) else parts.Slice(start, stop, step)
 

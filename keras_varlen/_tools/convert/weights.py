@@ -1,17 +1,22 @@
-"""`kv.copy_weights`, and the error that advises it."""
+"""Moves weights between a copy and its original, and from files into a copy.
 
-import functools
-import json
-from collections.abc import Mapping
+Keras files each layer's weights under its class and a count, and an earlier release may have chosen
+other wrappers. So the groups of such a file are matched to today's by the shapes that they hold.
+"""
+
+import collections
+import contextlib
+import pathlib
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
 import keras
 
 from keras_varlen._keras import sublayers
-
-_MARK = "keras_varlen_copy"
-_stock_load_weights = keras.Model.load_weights
 
 
 def copy_weights(source: keras.Model, target: keras.Model) -> None:
@@ -73,43 +78,91 @@ def by_origin(model: keras.Model) -> Mapping[int, keras.Variable]:
     return dict(zip(origins, model.weights, strict=True))
 
 
-def mark_file(copy: keras.Model, filepath: Any) -> None:
-    """Notes in a file of weights that they are filed under the layers of a copy."""
-    if _is_local_h5(filepath):
-        origins = list(copy.origins or ())
-        with h5py.File(filepath, "r+") as file:
-            file.attrs[_MARK] = json.dumps([_classes(copy), origins == sorted(origins)])
+@contextlib.contextmanager
+def as_of_today(model: keras.Model, filepath: Any) -> Iterator[Any]:
+    """A file with the same weights that Keras can load into the model, or else the given one."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, today = str(filepath), pathlib.Path(folder, "today.weights.h5")
+        if path.endswith(".keras") and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                path = archive.extract("model.weights.h5", folder)
+        if path.endswith(".weights.h5") and h5py.is_hdf5(path):
+            model.save_weights(today)
+            filepath = today if _transfer(path, today) else filepath
+        yield filepath
 
 
-@functools.wraps(_stock_load_weights)
-def _load_weights(self: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras files weights by class and count, so a copy's may miss or swap the original's."""
-    mark = None
-    if not hasattr(self, "origins") and _is_local_h5(filepath):
-        with h5py.File(filepath, "r") as file:
-            mark = file.attrs.get(_MARK)
-    classes, is_in_order = json.loads(mark) if mark else (None, True)
-    if classes is None or classes == _classes(self):
-        return _stock_load_weights(self, filepath, *args, **kwargs)
-    error = ValueError(
-        f"The file holds the weights of a converted copy, whose layers are not those of model "
-        f"{self.name!r}. Load it into `copy = kv.convert(model)`, and then call "
-        "`kv.copy_weights(copy, model)`."
-    )
-    if not is_in_order:
-        raise error
-    try:
-        return _stock_load_weights(self, filepath, *args, **kwargs)
-    except ValueError as cause:
-        raise error from cause
+def _transfer(source: str, target: pathlib.Path) -> bool:
+    """Writes the values of one file into the other, if each has exactly one place there."""
+    with h5py.File(source, "r") as old, h5py.File(target, "r+") as new:
+        if "layers" not in old or _paths(old["layers"]) == _paths(new["layers"]):
+            return False
+        pairs = list(_matched(old["layers"], new["layers"]))
+        is_complete = len(pairs) == len(_shapes(old["layers"])) == len(_shapes(new["layers"]))
+        if not is_complete or all(value.name == place.name for value, place in pairs):
+            return False
+        for value, place in pairs:
+            place[...] = value[...]
+        for name in set(new) - {"layers"}:
+            del new[name]
+        for name in set(old) - {"layers"}:  # The optimizer's state
+            old.copy(name, new)
+    return True
 
 
-keras.Model.load_weights = _load_weights
+def _paths(group: h5py.Group) -> list[str]:
+    paths: list[str] = []
+    group.visit(paths.append)
+    return paths
 
 
-def _is_local_h5(filepath: Any) -> bool:
-    return str(filepath).endswith(".weights.h5") and h5py.is_hdf5(str(filepath))
+def _shapes(group: h5py.Group) -> tuple[tuple[int, ...], ...]:
+    parts = (group[path] for path in _paths(group))
+    return tuple(sorted(part.shape for part in parts if isinstance(part, h5py.Dataset)))
 
 
-def _classes(model: keras.Model) -> list[str]:
-    return [type(layer).__name__ for layer in model.layers]
+def _matched(old: Any, new: Any) -> Iterator[tuple[h5py.Dataset, h5py.Dataset]]:
+    (old, ours), (new, theirs) = _parts(old), _parts(new)
+    if not ours and not theirs:
+        yield from ((old[name], new[name]) for name in old if name in new)
+    for shapes in ours.keys() & theirs.keys():
+        a, b = ours[shapes], theirs[shapes]
+        alike = [kind for kind in a if len(a[kind]) == len(b.get(kind, ()))]
+        lists = [(a.pop(kind), b.pop(kind)) for kind in alike]
+        if len(a) == len(b) == 1:  # Only one class is left, under another name.
+            lists += zip(a.values(), b.values(), strict=True)
+        for given, places in lists:
+            _refuse_other_order(given, places)
+            for pair in zip(given, places, strict=False):
+                yield from _matched(*pair)
+
+
+def _refuse_other_order(given: list[h5py.Group], places: list[h5py.Group]) -> None:
+    """Layers of equal shapes are matched in order, which their names may refute."""
+
+    def name(group: h5py.Group) -> tuple[str, list[int]]:
+        if "layer" in group:  # A wrapper
+            return name(group["layer"])
+        own = group["vars"].attrs.get("name", "") if "vars" in group else ""
+        return re.sub(r"_\d+", "", own), list(map(int, re.findall(r"_(\d+)", own)))
+
+    # Keras' numbers in names differ between instances of a model, but their order does not.
+    names = [list(map(name, each)) for each in (given, places)]
+    stems = [sorted(stem for stem, _ in each) for each in names]
+    ranks = [list(map(sorted(each).index, each)) for each in names]
+    if stems[0] == stems[1] and ranks[0] != ranks[1]:
+        raise ValueError(
+            "The file has its layers in another order than this copy. Load it into the model that "
+            "saved it, and then call `kv.copy_weights`."
+        )
+
+
+def _parts(group: Any) -> tuple[Any, dict[Any, dict[str, list[Any]]]]:
+    """A group without its wrappers, and its parts that hold weights, by their shapes and class."""
+    parts = {n: part for n, part in group.items() if isinstance(part, h5py.Group) and _shapes(part)}
+    if len(parts) == 1:
+        return _parts(*parts.values())
+    found: dict[Any, dict[str, list[Any]]] = collections.defaultdict(dict)
+    for name in sorted(parts, key=lambda name: (len(name), name)):
+        found[_shapes(parts[name])].setdefault(re.sub(r"_\d+$", "", name), []).append(parts[name])
+    return group, found

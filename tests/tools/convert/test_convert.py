@@ -1,5 +1,6 @@
 """`kv.convert` on the things that stock models do, against the original on each row alone."""
 
+import re
 import warnings
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 from helpers import alone, assert_close, host, mask_of, randomize, register, sequences
 from keras import layers as stock
 from keras import ops
+from pages import ROOT
 
 import keras_varlen as kv
 
@@ -299,3 +301,20 @@ def test_a_made_up_row_that_is_shorter_than_a_window_proves_nothing():
     head = [keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(1, "tanh")]
     stock, rows = keras.Sequential([keras.Input((None, 3)), *windows, *head]), sequences([9, 5])
     assert_close(kv.convert(stock)(kv.pad(rows, np.nan)), np.stack(alone(stock, rows)), 1e-4)
+
+
+def test_a_summary_names_each_part_for_what_it_does():
+    def function(x):
+        return ops.max(ops.tanh(stock.Reshape((-1, 2, 2), name="pairs")(x))[:, 1:], axis=1)
+
+    copy = kv.convert(functional(function))
+    names = [re.sub(r"_\d+$", "", layer.name) for layer in copy.layers[2:]]
+    assert names == ["mask_by_length", "pairs", "masked_tanh", "slice", "masked_max"]
+
+
+def test_the_manual_explains_each_class_that_only_a_copy_has():
+    registered = keras.saving.get_custom_objects().values()
+    parts = {x.__name__ for x in registered if x.__module__.startswith("keras_varlen._tools")}
+    explained = re.findall(r"`(\w+)`", (ROOT / "docs" / "convert.md").read_text())
+    assert {"Weight", "SequentialCopy"} <= parts
+    assert parts | {"Shielded", "ValueMask"} <= set(explained)

@@ -238,7 +238,7 @@ def test_the_copy_of_a_translator_takes_lengths_for_each_side(in_block):
     assert_close(kv.predict(kv.convert(model), data, verbose=0), expected, 1e-4)
 
 
-def test_the_weights_of_a_copy_load_into_the_original_or_the_error_says_how(tmp_path):
+def test_the_weights_of_a_copy_load_into_the_original_or_raise(tmp_path):
     class Pooling(keras.Layer):
         def build(self, shape):
             self.gain = self.add_weight(shape=shape[-1:])
@@ -253,9 +253,33 @@ def test_the_weights_of_a_copy_load_into_the_original_or_the_error_says_how(tmp_
     plain.load_weights(path)
     assert_as_alone(copy, plain)
     kv.convert(own).save_weights(path)
-    with pytest.raises(ValueError, match=r"`kv\.copy_weights\(copy, model\)`"):
+    with pytest.raises(ValueError, match="could not be loaded"):
         own.load_weights(path)
     kv.convert(own).load_weights(path)
+
+
+@pytest.mark.portable
+@pytest.mark.oldest
+def test_no_file_swaps_the_weights_of_layers_that_a_copy_has_in_another_order(tmp_path):
+    class Backwards(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.top, self.under = stock.Dense(4), stock.Dense(4)
+
+        def call(self, x):
+            return self.top(self.under(x))
+
+    (model := Backwards())(ROWS[0][None])
+    copy, path = kv.convert(model), tmp_path / "model.weights.h5"
+    model.save_weights(path)
+    with pytest.raises(ValueError, match=r"another order.*`kv\.copy_weights`"):
+        copy.load_weights(path)
+    copy.save_weights(path)
+    randomize(copy, 2)
+    copy.load_weights(path)
+    assert_as_alone(copy, model)
+    with pytest.raises(ValueError, match="could not be loaded"):
+        model.load_weights(path)
 
 
 @pytest.mark.parametrize(

@@ -190,16 +190,19 @@ def test_the_copy_of_a_layer_reads_its_own_weights():
 
 
 @pytest.mark.portable
-def test_a_loss_of_the_model_itself_is_not_dropped():
+def test_a_loss_of_the_model_itself_is_not_dropped(tmp_path):
     class Own(keras.Sequential):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
             return 100 * ops.mean(ops.abs(y - y_pred))
 
     copy = kv.convert(Own([keras.Input((None, 4)), mean()]))
-    copy.compile("sgd", "mse")
+    copy.save(tmp_path / "copy.keras")
+    loaded = keras.saving.load_model(tmp_path / "copy.keras")
     assert_close(copy.predict(kv.pad(ROWS), verbose=0), np.stack([row.mean(0) for row in ROWS]))
-    with pytest.raises((ValueError, RuntimeError), match="`Own` has its own `compute_loss`"):
-        copy.evaluate(kv.pad(ROWS), np.zeros((3, 4)), verbose=0)
+    for each in copy, loaded, kv.convert(loaded):
+        each.compile("sgd", "mse")
+        with pytest.raises((ValueError, RuntimeError), match="`Own` has its own `compute_loss`"):
+            each.evaluate(kv.pad(ROWS), np.zeros((3, 4)), verbose=0)
 
 
 @pytest.mark.tensorflow
