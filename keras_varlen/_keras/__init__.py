@@ -142,16 +142,17 @@ def operations_in(operation: Any) -> list[Any]:
 
 def is_loading() -> bool:
     """Whether Keras is making an object from a saved config."""
-    relies_on("use_legacy_config")
-    return in_safe_mode() is not None or global_state.get_global_attribute(
-        "use_legacy_config", False
-    )
+    return _in_legacy_format() or in_safe_mode() is not None
 
 
 def saving_h5_outside_graph(layer: keras.Layer) -> bool:
     """Whether Keras is writing an `.h5` file, and no functional graph has called this layer."""
+    return _in_legacy_format() and not layer._inbound_nodes
+
+
+def _in_legacy_format() -> bool:
     relies_on("use_legacy_config")
-    return bool(global_state.get_global_attribute("use_legacy_config")) and not layer._inbound_nodes
+    return bool(global_state.get_global_attribute("use_legacy_config"))
 
 
 def backend_rnn(name: str) -> Any:
@@ -202,11 +203,11 @@ def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
 def is_bookkeeping(owner: Any, attribute: str) -> bool:
     """Whether Keras or a backend keeps that attribute on all layers, or on all models."""
     is_tracker = attribute.startswith(("_self_", "_keras", "_tracked", "_torch_params"))
-    return is_tracker or attribute in _attributes_of_all(isinstance(owner, keras.Model))
+    return is_tracker or attribute in attributes_of_all(isinstance(owner, keras.Model))
 
 
 @functools.cache
-def _attributes_of_all(of_models: bool) -> set[str]:
+def attributes_of_all(of_models: bool) -> set[str]:
     plain = keras.Sequential(name="plain") if of_models else keras.Layer(name="plain")
     return {*vars(plain), "_build_shapes_dict", "_parent_path", "_path", "_auto_config"}
 

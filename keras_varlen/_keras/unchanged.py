@@ -7,8 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_varlen._keras import sublayers
-from keras_varlen._keras.authors import author
+from keras_varlen._keras import attributes_of_all, author, sublayers
 
 _DEPTH = 3  # Of the containers and plain objects inside a layer, in which it may keep a table
 _BUFFERS = "_buffers"  # Where torch keeps what `register_buffer` is given
@@ -35,11 +34,6 @@ def unchanged(operations: Iterable[Any]) -> Iterator[dict[Any, Any]]:
                 removed |= _put_back(holder, held)
 
 
-@functools.cache
-def _keras_own() -> frozenset[str]:
-    return frozenset(vars(keras.Layer(name="plain")))
-
-
 def _parts(layer: keras.Layer) -> tuple[int, int]:
     return len(sublayers(layer, recursive=False)), len(layer.variables)
 
@@ -50,7 +44,7 @@ def _contents(holder: Any, depth: int) -> Iterator[tuple[Any, Any]]:
     yield holder, held
     named = held.items() if isinstance(held, dict) else enumerate(held)
     for name, value in named if depth else ():
-        if name not in _keras_own() or name == _BUFFERS:
+        if name not in attributes_of_all(of_models=False) or name == _BUFFERS:
             if isinstance(value, dict | list):
                 yield from _contents(value, depth - 1)
             elif _is_plain_object(value):
@@ -70,7 +64,8 @@ def _put_back(holder: Any, held: Any) -> dict[Any, Any]:
         return {}
     removed = {}
     for name in [*holder, *held]:
-        if name in _keras_own() or _is_hook(holder.get(name)) or _is_hook(held.get(name)):
+        is_hook = _is_hook(holder.get(name)) or _is_hook(held.get(name))
+        if is_hook or name in attributes_of_all(of_models=False):
             continue
         if name in holder and name not in held:
             del holder[name]

@@ -75,21 +75,16 @@ def compared(op: str, difference: Bounds) -> Bounds:
     """The result of a comparison, from what its left side less its right may be."""
     low, high = difference[:2]
     signs = [sign for sign, may in ((-1, low < 0), (0, low <= 0 <= high), (1, high > 0)) if may]
-    found = [getattr(operator, op)(sign, 0) for sign in signs] + [
-        op == "ne"
-    ] * difference.may_be_nan
+    found = [getattr(operator, op)(sign, 0) for sign in signs]
+    found += [op == "ne"] * difference.may_be_nan
     return between(min(found, default=0), max(found, default=1))
 
 
 def applied(op: str, operands: Sequence[Bounds], dtype: str) -> Bounds:
     """The result of an elementwise operation."""
     if op == "where" and len(operands) == 3:
-        test, *sides = operands
-        taken = [
-            x
-            for x, may in zip(sides, (not test.is_always(0), test.may_be_zero), strict=True)
-            if may
-        ]
+        test, yes, no = operands
+        taken = [yes] * (not test.is_always(0)) + [no] * test.may_be_zero
         return hull(taken)._replace(is_real=all(each.is_real for each in (test, *taken)))
     found = _arithmetic(op, operands, dtype)
     if "float" not in dtype:
@@ -106,9 +101,7 @@ def reduced(op: str, terms: Sequence[Bounds], present: Sequence[Bounds]) -> Boun
     """The result for any number of the `terms`, of which those that are `present` surely occur."""
     whole = hull(terms)
     if op == "least":
-        return _negated(
-            reduced("greatest", *([_negated(x) for x in xs] for xs in (terms, present)))
-        )
+        return _negated(reduced("greatest", [*map(_negated, terms)], [*map(_negated, present)]))
     if op == "greatest" and present:
         return whole._replace(low=max(x.low for x in present), least=max(x.least for x in present))
     if op == "total":

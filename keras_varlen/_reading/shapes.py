@@ -14,9 +14,8 @@ from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core import pure
 from keras_varlen._core.values import is_float
 from keras_varlen._keras import hooks
-from keras_varlen._reading import tracing
 from keras_varlen._reading.reader import ways_to_part
-from keras_varlen._reading.tracing import Call, Spec, Trace
+from keras_varlen._reading.tracing import Call, Spec, Trace, trace
 
 # A slice such as `x[:, :5]` varies only among narrow rows, and a window needs wide ones.
 _WIDTHS = 2, 7, 12, 48, 64, 1024, 20_480
@@ -39,11 +38,11 @@ class Shapes(NamedTuple):
 
 
 class SizedOutputs(NamedTuple):
-    """A call's outputs at one size."""
+    """What a `Trace` tells of a call's outputs, for a call that is run on symbols instead."""
 
     rows: int
     widths: list[int]
-    outputs: list[Spec]
+    specs: list[Spec]
     structure: Nest = None
 
 
@@ -75,10 +74,11 @@ def shapes_of(call: Call) -> Shapes:
 
     def find() -> Shapes:
         for specs in _ways(call.specs):
-            if len(seen := list(_traced(replace(call, specs=specs)))) > 1:
-                return _compared(specs, seen)
+            if len(traces := list(_traces(replace(call, specs=specs)))) > 1:
+                return Shapes(specs, results_of(traces), traces[0].structure)
         # Code that needs values cannot be traced, but Keras may have been told its shapes.
-        return _compared(call.specs, [_symbolic(call, 3, 48), _symbolic(call, 5, 64)])
+        seen = _symbolic(call, 3, 48), _symbolic(call, 5, 64)
+        return Shapes(call.specs, results_of(seen), seen[0].structure)
 
     return pure.outside_traces(find)
 
@@ -94,29 +94,23 @@ def tied(specs: Sequence[Spec]) -> list[Spec]:
 
 def _ways(specs: Sequence[Spec]) -> list[Sequence[Spec]]:
     """An axis without a mask is tied to time only if it must be, as in a matrix of neighbours."""
-
     # A stand-in would take an attention mask of any shape.
     shared = [b if a.dtype == "bool" else a for a, b in zip(specs, tied(specs), strict=True)]
     has_ties = any(a.time_axes != b.time_axes for a, b in zip(specs, shared, strict=True))
     return [*([] if has_ties else ways_to_part(specs)), shared, tied(specs)]
 
 
-def _traced(call: Call) -> Iterator[SizedOutputs]:
+def _traces(call: Call) -> Iterator[Trace]:
     is_cheap = False  # Whether a trace has shown that it builds no array for each pair of steps
     for index, width in enumerate(_WIDTHS):
         if not is_cheap and not call.may_need(width):
             return
-        found = tracing.trace(call, 3 + index % 2 * 2, call.widths(width), False)
-        if isinstance(found, Trace):
-            yield SizedOutputs(found.rows, found.widths, found.specs, found.structure)
-            is_cheap = not _stores_pairs(found)
+        if isinstance(found := trace(call, 3 + index % 2 * 2, call.widths(width), False), Trace):
+            yield found
+            stored = (x.shape for x in behind(found.outputs) if x.is_stored)
+            is_cheap = all(sum(n in found.widths for n in shape) < 2 for shape in stored)
             if not is_cheap and width == _WIDTHS[-2]:
                 return
-
-
-def _stores_pairs(trace: Trace) -> bool:
-    met = behind(trace.outputs)
-    return any(x.is_stored and sum(n in trace.widths for n in x.shape) > 1 for x in met)
 
 
 def _symbolic(call: Call, rows: int, width: int) -> SizedOutputs:
@@ -124,23 +118,20 @@ def _symbolic(call: Call, rows: int, width: int) -> SizedOutputs:
     inputs = [keras.KerasTensor(spec.sized(rows, widths), spec.dtype) for spec in call.specs]
     with hooks.any_sizes(call.operations):
         outputs = call.function(inputs, False)
-    return SizedOutputs(rows, widths, [Spec.of(y, None) for y in tree.flatten(outputs)], outputs)
+    specs = [Spec.of(y, None) for y in tree.flatten(outputs)]
+    return SizedOutputs(rows, widths, specs, tree.map_structure(lambda _: 0, outputs))
 
 
-def _compared(specs: Sequence[Spec], seen: list[SizedOutputs]) -> Shapes:
-    return Shapes(specs, results_of(seen), tree.map_structure(lambda _: 0, seen[0].structure))
-
-
-def results_of(seen: list[SizedOutputs]) -> list[ResultShape]:
+def results_of(seen: Sequence[Trace | SizedOutputs]) -> list[ResultShape]:
     widths = list(zip(*(each.widths for each in seen), strict=True))
 
     def result(*same: Spec) -> ResultShape:
         sizes = list(zip(*(each.shape for each in same), strict=False))
         has_rows = bool(sizes) and all(
-            n in (None, s.rows) for n, s in zip(sizes[0], seen, strict=True)
+            n in (None, x.rows) for n, x in zip(sizes[0], seen, strict=True)
         )
         varying = [axis for axis, own in enumerate(sizes) if None in own or len(set(own)) > 1]
         free = {a: widths.index(sizes[a]) if sizes[a] in widths else None for a in varying if a}
         return ResultShape(same[0].shape, same[0].dtype, has_rows, free, same[0].has_logits)
 
-    return list(map(result, *(each.outputs for each in seen)))
+    return list(map(result, *(each.specs for each in seen)))

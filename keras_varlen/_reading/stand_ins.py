@@ -6,13 +6,13 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import keras
 from keras import activations, ops, tree
 
 from keras_varlen._backend.programs import tracer
-from keras_varlen._backend.programs.values import Route, Shift
+from keras_varlen._backend.programs.values import Route, Shift, Value
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.values import check_choice, dtype_of
@@ -58,15 +58,6 @@ class Given(NamedTuple):
     steps: tuple[int, ...] = ()  # An input's axes of time
 
 
-class Definition(NamedTuple):
-    """What a blank tensor stands for. The fields are those of a `Value`."""
-
-    tensor: Tensor
-    operands: list[Tensor]
-    routes: list[list[Route]]
-    given: Given
-
-
 current: ContextVar["StandIns | None"] = ContextVar("stand_ins", default=None)
 
 
@@ -104,8 +95,7 @@ def stand_in(
         is_causal: Whether, without those, a step of its results reads no later step.
         is_zeroed: Whether its results are zero at padding.
     """
-    stand_ins, tensors = current.get(), _tensors(inputs)
-    assert stand_ins is not None
+    stand_ins, tensors = cast(StandIns, current.get()), _tensors(inputs)
 
     def result(y: Tensor) -> Tensor:
         shape, behaviour = list(y.shape), "causal" if is_causal else "global"
@@ -130,7 +120,7 @@ class StandIns:
 
     def __init__(self, widths: list[int]) -> None:
         self._widths = widths  # The first is that of an axis whose size a layer leaves open.
-        self.definitions: list[Definition] = []
+        self.definitions: list[tuple[Tensor, Value]] = []  # Their operands are still tensors.
         self.hands_masks = False  # Whether any layer has taken a mask
         self.is_thin = False  # Whether a layer has left fewer than two steps
 
@@ -138,7 +128,8 @@ class StandIns:
         self, shape: Any, dtype: str, given: Given, operands: Any = (), routes: Any = ()
     ) -> Tensor:
         tensor = (tracer.seed if given.is_seed else tracer.blank)(shape, dtype)
-        self.definitions.append(Definition(tensor, list(operands), routes, given))
+        meant = Value("given", shape, operands, routes, "given", given, dtype=dtype_of(tensor))
+        self.definitions.append((tensor, meant))
         return tensor
 
     def __call__(self, operation: Any, call: hooks.Hook, /, *args: Any, **kwargs: Any) -> Nest:
@@ -191,6 +182,8 @@ class StandIns:
         large = [n for n in self._widths if n > 2048 and any(map(_is_code, sublayers(layer)))]
         modest = {n: 1009 + 2 * index for index, n in enumerate(large)}
         symbols = _symbolic_call(layer, args, kwargs, modest)
+        filler, evens = getattr(layer, "padding_value", None) or 0, getattr(layer, "evens", False)
+        padding = float(filler) if isinstance(filler, numbers.Real) and not evens else None
         free = first[1] if is_stepwise and len(first) > 1 else self._widths[0]
         true = {None: free} | {small: n for n, small in modest.items()}
         makes_mask = any(get_mask(y) is not None for y in tree.flatten(symbols))
@@ -205,7 +198,7 @@ class StandIns:
             given = Given(
                 masked,
                 is_declared=not is_ours,
-                padding=0 if is_mask or is_lookup else _padding(layer) if has_mask else None,
+                padding=0 if is_mask or is_lookup else padding if has_mask else None,
                 is_moved=shape[1:2] != list(first[1:2]) or getattr(layer, "go_backwards", False),
                 is_mask=is_mask,
                 has_holes=is_mask and getattr(layer, "makes_holes", False),
@@ -218,7 +211,7 @@ class StandIns:
             ]
             routes += ([None] * len(each.shape) for each in masks)
             y = self.blank(shape, symbol.dtype, given, [*operands, *masks], routes)
-            set_tensor_attr(y, _EVEN, getattr(layer, "evens", False) or None)
+            set_tensor_attr(y, _EVEN, evens or None)
             if has_mask and not is_mask:
                 own = keras.KerasTensor(shape[: len(get_mask(symbol).shape)], "bool")
                 set_mask(y, result(own, is_mask=True))
@@ -229,12 +222,6 @@ class StandIns:
 
 def _is_code(layer: keras.Layer) -> bool:
     return origin(layer) == "user" or isinstance(layer, keras.layers.Lambda)
-
-
-def _padding(layer: keras.Layer) -> float | None:
-    value = getattr(layer, "padding_value", None) or 0
-    is_known = isinstance(value, numbers.Real) and not getattr(layer, "evens", False)
-    return float(value) if is_known else None
 
 
 def _may_give_logits(layer: keras.Layer, operands: list[Tensor]) -> bool:

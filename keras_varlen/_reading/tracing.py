@@ -194,7 +194,7 @@ def trace(
         losses = list(map(ops.convert_to_tensor, effects.losses))
         specs = [Spec.of(y, own_mask(y))._replace(has_logits=has_logits(y)) for y in outputs]
         found["results"] = specs, tree.map_structure(lambda _: 0, nest), effects
-        blanks = [[each.tensor, *each.operands] for each in stand_ins.definitions]
+        blanks = [[x, *meant.operands] for x, meant in stand_ins.definitions]
         left = list(effects.written), {str(k): x for k, x in kept.items() if ops.is_tensor(x)}
         found["tensors"] = outputs, losses, [each for _, each in ended], blanks, *left
         return tree.flatten(found["tensors"])
@@ -215,11 +215,9 @@ def trace(
     specs, structure, effects = found["results"]
     values = tree.pack_sequence_as(found["tensors"], program.outputs)
     outputs, losses, results, blanks, written, kept = values
-    for (value, *operands), (x, _, routes, given) in zip(
-        blanks, stand_ins.definitions, strict=True
-    ):
-        meant = Value("given", value.shape, operands, routes, "given", given, dtype=dtype_of(x))
-        vars(value).update(vars(meant))  # Its readers hold this very object.
+    for (value, *operands), (_, meant) in zip(blanks, stand_ins.definitions, strict=True):
+        # The values that read a blank hold this very object.
+        vars(value).update(vars(meant), operands=operands, shape=value.shape)
     updated = effects.updated + [OWN_STATE] * bool(program.writes)
     return Trace(
         *(rows, widths, specs, structure),
