@@ -255,7 +255,7 @@ class _AttachedMask(keras.Operation):
         return keras.KerasTensor(x.shape[: self.rank], "bool")
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name} if self.rank == 2 else {"name": self.name, "rank": self.rank}
+        return {"name": self.name, "rank": self.rank}
 
 
 def where_lost(x: keras.KerasTensor) -> str | None:

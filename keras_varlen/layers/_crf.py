@@ -199,16 +199,10 @@ class CRF(SequenceLayer):
         return keras.KerasTensor((*inputs.shape[:2], self.num_tags), self._chain_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "num_tags": self.num_tags,
-            "output_mode": self.output_mode,
-            "forbidden": list(map(list, self.forbidden)),
-            "use_kernel": self.use_kernel,
-            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
-            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
-            "transitions_regularizer": keras.regularizers.serialize(self.transitions_regularizer),
-        }
+        names = ["num_tags", "output_mode", "use_kernel"]
+        names += ["kernel_initializer", "kernel_regularizer", "transitions_regularizer"]
+        own = keras.saving.serialize_keras_object({name: getattr(self, name) for name in names})
+        return {**super().get_config(), **own, "forbidden": list(map(list, self.forbidden))}
 
 
 def _is_stock(score: Any) -> bool:

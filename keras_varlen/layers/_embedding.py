@@ -173,10 +173,6 @@ class PositionEmbedding(SequenceLayer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "max_length": self.max_length,
-            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
-            "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
-            "embeddings_constraint": keras.constraints.serialize(self.embeddings_constraint),
-        }
+        names = "embeddings_initializer", "embeddings_regularizer", "embeddings_constraint"
+        own = keras.saving.serialize_keras_object({name: getattr(self, name) for name in names})
+        return {**super().get_config(), "max_length": self.max_length, **own}

@@ -10,6 +10,7 @@ wrapper opens a scope, which says what counts for each layer inside it, and hook
 """
 
 import contextlib
+import inspect
 import math
 import warnings
 import weakref
@@ -24,7 +25,6 @@ from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.checks import PaddingWarning
-from keras_varlen._core.masking import masked_moments
 from keras_varlen._core.values import at_least_float32, sizes_agree
 from keras_varlen._keras import (
     AVERAGES_PENALTIES,
@@ -64,6 +64,11 @@ def trace_if_unbuilt(layer: keras.Layer, call: Callable[[Nest], Nest], specs: Ne
             compute_output_spec(call, specs)
 
 
+def mask_takers(layer: keras.Layer) -> list[keras.Layer]:
+    """The parts of a layer whose `call` has a parameter for the mask."""
+    return [part for part in sublayers(layer) if "mask" in inspect.signature(part.call).parameters]
+
+
 def adds_up(layer: keras.Layer) -> bool:
     """Whether a part of a layer has statistics or an activity penalty."""
     normalises = keras.layers.BatchNormalization
@@ -85,8 +90,8 @@ def counting(layer: keras.Layer, mask: Tensor | None, **details: Any) -> Iterato
     parts = sublayers(layer)
     scopes = *_scopes.get(), _Counting(frozenset(map(id, parts)), mask, **details)
     with hooks.setting(_scopes, scopes), own_penalty(*parts), contextlib.ExitStack() as stack:
-        for part in parts if adds_up(layer) else ():
-            stack.enter_context(hooks.running_once(part))
+        stack.enter_context(hooks.running_once(*parts if adds_up(layer) else ()))
+        for part in parts:
             if part.activity_regularizer is not None:
                 stack.enter_context(hooks.early_masks(part))
             if isinstance(part, keras.layers.BatchNormalization):
@@ -213,4 +218,4 @@ def _moments_hook(
             f"Cannot keep padded steps out of the statistics of {layer.name!r}, which computes "
             "them in its own way. Use `kv.layers.BatchNormalization`, or freeze the layer."
         )
-    return masked_moments(layer, masking.fill(x, valid), valid)
+    return masking.masked_moments(layer, masking.fill(x, valid), valid)

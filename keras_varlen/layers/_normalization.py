@@ -11,7 +11,6 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import masking
 from keras_varlen._core.lengths import is_two_levels
-from keras_varlen._core.masking import masked_moments
 from keras_varlen._core.values import at_least_float32, to_numpy
 from keras_varlen._host.padding import unpad
 from keras_varlen._keras import get_mask
@@ -53,7 +52,7 @@ class BatchNormalization(SequenceLayer, CustomMoments, keras.layers.BatchNormali
         return with_mask(masking.fill(y, mask), mask)
 
     def _masked_moments(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        return masked_moments(self, x, valid)
+        return masking.masked_moments(self, x, valid)
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -117,7 +116,6 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and not native.is_ragged(inputs):
             return super().call(inputs)
-        valid: Tensor
         x, valid = self._masked_input(inputs, None, mask)
         self._check_axes(len(x.shape), len(valid.shape))
         return with_mask(masking.fill(super().call(x), valid), valid)

@@ -237,9 +237,7 @@ class OneWayLayer(RecurrentLayer):
         relies_on("zero_output_for_mask")  # See `__setattr__`.
         super().__init__(*args, **kwargs)
         self.engine = engine
-        # Keras' `LSTM` and `GRU` have turned `supports_jit` off if they would call cuDNN on
-        # TensorFlow.
-        if engine != "auto":
+        if engine != "auto":  # Keras has turned XLA off if it would call cuDNN on TensorFlow.
             self.supports_jit = engine != "vendor" or vendor().COMPILES
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -275,8 +273,7 @@ class OneWayLayer(RecurrentLayer):
                 "`keras.layers.Bidirectional` would misalign the outputs of "
                 f"{self.name!r} on padded rows. Use `kv.layers.Bidirectional`."
             )
-        results = self._run(sequences, mask, [initial_state], training, constants, resets)
-        [(outputs, state)] = results
+        outputs, state = self._run(sequences, mask, [initial_state], training, constants, resets)[0]
         if self.return_sequences:
             if self.go_backwards and mask is None:
                 outputs = tree.map_structure(lambda y: ops.flip(y, 1), outputs)

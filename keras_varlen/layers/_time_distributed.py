@@ -1,7 +1,6 @@
 """The wrapper that runs all steps through a layer as one batch."""
 
 import contextlib
-import inspect
 
 import keras
 from keras import ops
@@ -10,7 +9,6 @@ from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
 from keras_varlen._core.values import dtype_of
-from keras_varlen._engine.recurrent import protocol
 from keras_varlen._keras import (
     compute_output_spec,
     hooks,
@@ -18,6 +16,7 @@ from keras_varlen._keras import (
     map_predictions,
     sublayers,
 )
+from keras_varlen._reading import Spec
 from keras_varlen.layers import _inner
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask, zeroed
 
@@ -64,19 +63,15 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
 
         if mask is not None:
             x = masking.fill(x, mask if inner_mask is None else inner_mask)
-        given = None if inner_mask is None else merge(inner_mask)
-        if given is not None and self._may_divide_by_length():
-            given = _never_empty_rows(given)
         steps, counted = merge(x), _inner.counted(self, x, mask)
-        if counted is not None:  # A mask of rows covers all their steps.
-            counted = merge(
-                masking.spread(counted, (batch, time)) if len(counted.shape) < 2 else counted
-            )
+        given = None if inner_mask is None else self._without_empty_rows(merge(inner_mask))
+        if counted is not None and len(counted.shape) == 1:  # It marks whole rows.
+            counted = masking.spread(counted, (batch, time))
         if not (self._was_traced or in_symbolic_scope()):
             self._was_traced = True  # A scope must find the sublayers that the first call makes.
-            symbol = keras.KerasTensor(protocol.shapes(steps), dtype_of(steps))
+            symbol = keras.KerasTensor(Spec.of(steps, None).shape, dtype_of(steps))
             _inner.trace_if_unbuilt(self.layer, self.layer, symbol)
-        with _inner.counting(self.layer, counted, time=time):
+        with _inner.counting(self.layer, None if counted is None else merge(counted), time=time):
             y, y_mask = self._run(steps, given, training)
 
         if y_mask is not None:
@@ -106,13 +101,14 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
             y = self.layer(with_mask(steps, mask), training=training)
         return y, _inner.fitting_mask(self.layer, y)
 
-    def _may_divide_by_length(self) -> bool:
-        """Whether a layer that is not ours reads the mask, as a stock mean does."""
-        return any(
-            "mask" in inspect.signature(part.call).parameters
-            and not isinstance(part, SequenceLayer | keras.Sequential | keras.Function)
-            for part in sublayers(self.layer)
-        )
+    def _without_empty_rows(self, mask: Tensor) -> Tensor:
+        """Marks the first step of each empty row, lest a stock mean put `0 / 0` into a gradient."""
+        harmless = SequenceLayer, keras.Sequential, keras.Function
+        if all(isinstance(part, harmless) for part in _inner.mask_takers(self.layer)):
+            return mask
+        first = ops.arange(ops.shape(mask)[1], dtype="int32") == 0
+        empty = ~ops.any(masking.steps_of(mask), axis=1, keepdims=True)
+        return mask | masking.to_rank(empty & first, len(mask.shape))
 
     def _mark_symbolic(self, x: keras.KerasTensor, outputs: Nest, rank: int) -> None:
         may_make_masks = any(
@@ -142,10 +138,3 @@ class TimeDistributed(SequenceLayer, keras.layers.TimeDistributed):
         with contextlib.suppress(Exception):
             compute_output_spec(run, keras.KerasTensor((2, *x.shape[2:]), x.dtype))
         return found[-1] if found else 0
-
-
-def _never_empty_rows(mask: Tensor) -> Tensor:
-    """Marks the first step of each empty row, lest `0 / 0` reach the weights' gradients."""
-    first = ops.arange(ops.shape(mask)[1], dtype="int32") == 0
-    empty = ~ops.any(masking.steps_of(mask), axis=1, keepdims=True)
-    return mask | masking.to_rank(empty & first, len(mask.shape))

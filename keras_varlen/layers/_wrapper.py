@@ -5,7 +5,6 @@ by one of the strategies of `_engine/grouping/`. `_strategies.py` has a subclass
 """
 
 import contextlib
-import inspect
 import itertools
 import warnings
 import weakref
@@ -88,7 +87,7 @@ class WrappedCall:
             mask = keras.KerasTensor(x.shape[: spec.mask_rank], "bool")
             return with_mask(_fresh(x), mask if spec.mask_rank and wants_masks else None)
 
-        wants_masks = _takes_mask(self._layer)
+        wants_masks = _user_takes_mask(self._layer)
         with hooks.quiet_about_masks():
             return tree.map_structure(_fresh, self(list(map(symbol, like, self.specs())), None))
 
@@ -165,7 +164,7 @@ class Wrapper(SequenceLayer):
         """The plan for a call that must not see padding. `reading` says why, if anyone asked."""
         if reading is not None and reading.is_fixed:
             raise UnfitError(f"it takes only one width, and {reading.finding}")
-        plan = ExactPlan.of(call, _takes_mask(self.layer))
+        plan = ExactPlan.of(call, _user_takes_mask(self.layer))
         self.supports_jit, self.runs_unpadded = False, True
         if reading is not None and not hooks.is_quiet():
             warnings.warn(
@@ -243,10 +242,8 @@ def is_unread(layer: keras.Layer) -> bool:
     return isinstance(layer, Wrapper) and not layer._known and not hasattr(layer, "time_behaviour")
 
 
-def _takes_mask(layer: keras.Layer) -> bool:
-    """Whether a user's code inside a layer has a parameter for the mask."""
-    own = (part for part in sublayers(layer) if origin(part) == "user")
-    return any("mask" in inspect.signature(part.call).parameters for part in own)
+def _user_takes_mask(layer: keras.Layer) -> bool:
+    return any(origin(part) == "user" for part in _inner.mask_takers(layer))
 
 
 def _fresh(like: Any) -> keras.KerasTensor:

@@ -40,9 +40,8 @@ class ExactPlan(NamedTuple):
         if not all(each.has_rows for each in shapes.results):
             raise UnfitError("it has an output without the rows of the batch on axis 0")
         found = read(replace(call, specs=shapes.specs), steps=False)
-        by_row = (
-            bool(found.problem) or found.is_declared or any(each.losses for each in found.effects)
-        )
+        adds_loss = any(each.losses for each in found.effects)
+        by_row = bool(found.problem) or found.is_declared or adds_loss
         borrowed = {id(v): v for each in found.effects for v in each.borrowed}
         return cls(shapes, by_row, list(borrowed.values()))
 
@@ -91,10 +90,9 @@ class ExactCall:
             seen.append(effects)
             loss = ops.zeros((rows,), "float32")
             if effects.losses:  # A batch of such rows has its loss, be that a sum or a mean.
-                copies = ops.zeros((self._rows,), "int32")
-                tensors = self._cropped(
-                    [native.gather_rows(x, copies) for x in pieces[:-1]], pieces[-1][0]
-                )
+                first = ops.zeros((self._rows,), "int32")
+                copies = [native.gather_rows(x, first) for x in pieces[:-1]]
+                tensors = self._cropped(copies, pieces[-1][0])
                 losses = pure.call(lambda: function(tensors), variables, values, turn)[1].losses
                 loss = loss + sum(ops.sum(ops.cast(each, "float32")) for each in losses)
             pairs = zip(logits.beside(tree.flatten(outputs)), results, strict=True)
@@ -179,11 +177,10 @@ class ExactCall:
                 fits = size <= masking.count(mask)
                 size = _checked(size, fits, "it gives a long row more steps than it gives others")
                 mask = mask & (masking.running_count(mask) <= size[:, None])
+            elif axis in result.free:
+                mask = masking.first_steps(size, _size(ops.max(size, initial=0)))
             else:
-                width = (
-                    _size(ops.max(size, initial=0)) if axis in result.free else result.shape[axis]
-                )
-                mask = masking.first_steps(size, width)
+                mask = masking.first_steps(size, result.shape[axis])
             shape = self._rows, *[1] * (axis - 1), ops.shape(mask)[1]
             index = index[..., None] * masking.to_rank(size, axis + 1)
             index = index + ops.reshape(masking.rank(mask), shape)

@@ -77,10 +77,8 @@ def run(job: Job) -> list[Tensor]:
 def _loop_for(job: Job) -> tuple[Job, Callable[..., list[Tensor]]]:
     """Keras traces a step up to three times. They share the loop of the first trace's job."""
     loop = functools.partial(_each_group, job)
-    if (
-        native.is_concrete(job.prefixes[0].lengths)
-        or (shared := running.shared_by_traces()) is None
-    ):
+    is_eager = native.is_concrete(job.prefixes[0].lengths)
+    if is_eager or (shared := running.shared_by_traces()) is None:
         return job, loop
     return shared.setdefault(job.key, (job, xla.traced_once(loop, (1, 1, 1, 0))))
 
@@ -123,20 +121,16 @@ def _plan(job: Job) -> _Grouping:
         inside = (index >= start) & (index < start + count)
         width = ops.max(ops.where(ops.expand_dims(inside, 1), lengths, 0), axis=0)
         here = index == start
-        return (
-            start + count,
-            ops.where(here, count, rows),
-            ops.where(ops.expand_dims(here, 1), width, widths),
-        )
+        widths = ops.where(ops.expand_dims(here, 1), width, widths)
+        return start + count, ops.where(here, count, rows), widths
 
     # A group's size and widths are noted at its first row.
     empty = ops.zeros((), "int32"), ops.zeros_like(index), ops.zeros_like(lengths)
     _, rows, widths = ops.while_loop(lambda start, *_: start < job.batch, add_group, empty)
     starts = true_places(rows > 0)
     group = ops.cumsum(ops.cast(rows > 0, "int32")) - 1
-    return _Grouping(
-        order, group, native.gather_rows(rows, starts), native.gather_rows(widths, starts)
-    )
+    rows, widths = native.gather_rows(rows, starts), native.gather_rows(widths, starts)
+    return _Grouping(order, group, rows, widths)
 
 
 def _slots(plan: _Grouping, positions: Tensor, widths: Tensor) -> Tensor:

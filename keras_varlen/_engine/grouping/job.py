@@ -126,14 +126,12 @@ class Job:
 
         results, masks = [], []
         for y, place in zip(self._logits.beside(tree.flatten(outputs)), self.places, strict=False):
-            if place is not None:
-                mask = own_mask(y)
-                masks.append(valid[int(place)] if mask is None else mask)
-                masks[-1] = masking.fill(masks[-1], has_steps) if is_lent else masks[-1]
-                y = masking.fill(y, masks[-1])
-            elif is_lent:
-                y = masking.fill(y, has_steps)
-            results.append(y)
+            if place is None:
+                results.append(masking.fill(y, has_steps) if is_lent else y)
+                continue
+            mask = valid[int(place)] if (mask := own_mask(y)) is None else mask
+            masks.append(masking.fill(mask, has_steps) if is_lent else mask)
+            results.append(masking.fill(y, masks[-1]))
         return [ops.cast(y, _carried(dtype_of(y))) for y in (*results, *masks)]
 
     def follow(self, other: "Job") -> None:

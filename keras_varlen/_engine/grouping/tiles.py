@@ -125,9 +125,8 @@ class _Tile:
         if isinstance(place, str):  # At the front
             time = ops.shape(x)[0] // ops.shape(self._tiling.order)[0]
             return ops.expand_dims(self._rows * time, 1) + ops.arange(width, dtype="int32")
-        return xla.take_rows(self._tiling.positions[place], self._rows)[
-            :, : self._shape.widths[place]
-        ]
+        positions = xla.take_rows(self._tiling.positions[place], self._rows)
+        return positions[:, : self._shape.widths[place]]
 
 
 class _Passes:
@@ -152,9 +151,8 @@ class _Passes:
         job, tensors = self._job, replaced(tiling.tensors, self.floats, floats)
 
         def add(tile: _Tile, results: Nest) -> Nest:
-            return tuple(
-                map(tile.put, results, job.places, self._call(tile, self._read(tile, tensors)))
-            )
+            found = self._call(tile, self._read(tile, tensors))
+            return tuple(map(tile.put, results, job.places, found))
 
         empty = tuple(
             ops.zeros((job.batch if time is None else job.batch * time, *row), dtype)
@@ -175,9 +173,8 @@ class _Passes:
                 results, total = self._call(tile, replaced(given, self.floats, chosen)), 0.0
                 for index in outputs:
                     y, place = results[index], job.places[index]
-                    d = tile.take(
-                        d_results[index], place, None if place is None else ops.shape(y)[1]
-                    )
+                    width = None if place is None else ops.shape(y)[1]
+                    d = tile.take(d_results[index], place, width)
                     total += ops.sum(ops.cast(y * masking.fill(d, tile.busy), "float32"))
                 return total
 
@@ -190,16 +187,13 @@ class _Passes:
         return *d_operands, *cast_like(totals, weights)
 
     def _each_tile(self, tiling: _Tiling, add: Callable[[_Tile, Nest], Nest], carry: Nest) -> Any:
+        def body(shape: _Shape, start: Tensor, turn: Tensor, carry: Nest) -> Nest:
+            return add(_Tile(tiling, shape, start + turn * shape.rows), carry)
+
         start = ops.zeros((), "int32")
-        for index, shape in enumerate(self._shapes):
-
-            def body(
-                turn: Tensor, carry: Nest, shape: _Shape = shape, start: Tensor = start
-            ) -> Nest:
-                return add(_Tile(tiling, shape, start + turn * shape.rows), carry)
-
-            carry = xla.repeat(tiling.turns[index], body, carry)
-            start += tiling.turns[index] * shape.rows
+        for shape, turns in zip(self._shapes, tiling.turns, strict=True):
+            carry = xla.repeat(turns, functools.partial(body, shape, start), carry)
+            start += turns * shape.rows
         return carry
 
     def _read(self, tile: _Tile, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
