@@ -1,19 +1,15 @@
 """Keras layers whose results do not depend on padding."""
 
 from keras_varlen.layers._attention import MultiHeadAttention
-from keras_varlen.layers._bidirectional import Bidirectional
 from keras_varlen.layers._convolution import (
     Conv1D,
     Conv1DTranspose,
     Conv2D,
     Conv3D,
-    Cropping1D,
     DepthwiseConv1D,
     DepthwiseConv2D,
     SeparableConv1D,
     SeparableConv2D,
-    UpSampling1D,
-    ZeroPadding1D,
 )
 from keras_varlen.layers._crf import CRF
 from keras_varlen.layers._embedding import Embedding, PositionEmbedding
@@ -33,16 +29,17 @@ from keras_varlen.layers._pooling import (
     MaxPooling2D,
     MaxPooling3D,
 )
-from keras_varlen.layers._recurrent import (
+from keras_varlen.layers._reshaping import Cropping1D, RepeatVector, UpSampling1D, ZeroPadding1D
+from keras_varlen.layers._rnn import (
     GRU,
     LSTM,
     RNN,
+    Bidirectional,
     ConvLSTM1D,
     ConvLSTM2D,
     ConvLSTM3D,
     SimpleRNN,
 )
-from keras_varlen.layers._repeat import RepeatVector
 from keras_varlen.layers._sequence import Pad, SequenceLast, SequenceMask, SequenceReverse
 from keras_varlen.layers._softmax import Softmax
 from keras_varlen.layers._spectrogram import MelSpectrogram, STFTSpectrogram

@@ -1,4 +1,4 @@
-"""Keras' recurrent layers, with their arguments and weights, on this package's engines."""
+"""Runs any `keras.layers.RNN`, with its state, on this package's engines."""
 
 from typing import Any
 
@@ -15,7 +15,6 @@ from keras_varlen._engine.recurrent import constants as _constants
 from keras_varlen._engine.recurrent import dispatch, protocol, segments, unroll
 from keras_varlen._engine.recurrent.runners import cell_that_looks_ahead, prepare_constants
 from keras_varlen._keras import DotNotTrackScope, get_stateless_scope, relies_on
-from keras_varlen.cells import StackedCell
 from keras_varlen.cells._base import state_size
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
@@ -288,131 +287,3 @@ class OneWayLayer(RecurrentLayer):
         if getattr(self, "use_cudnn", None) is False:  # Keras leaves it out of its config.
             config["use_cudnn"] = False
         return config
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class RNN(OneWayLayer, keras.layers.RNN):
-    """Runs any recurrent cell over the valid steps of each row.
-
-    This layer takes the arguments and weights of `keras.layers.RNN`. It learns which steps are
-    valid from the input's Keras mask, or from `valid_length=` in the call. Outputs are zero at
-    padded steps and carry the mask. The final state is the one after each row's last valid
-    step.
-
-    With `go_backwards=True`, each row's valid outputs are reversed and come before its padding.
-    `unroll` and `zero_output_for_mask` change no result. As in `kv.unroll`, the call also
-    takes `constants=`, which are values that the cell sees at every step of a row, and
-    `resets=`, which marks the steps at which a new sequence starts within a row.
-
-    Args:
-        cell: A cell, or a list of cells to stack.
-        engine: What runs the loop over time: `"auto"`, `"vendor"`, `"fused"` or `"loop"`, as in
-            `kv.unroll`.
-
-    Examples:
-        >>> layer = kv.layers.RNN([keras.layers.GRUCell(8), keras.layers.GRUCell(4)])
-        >>> tuple(layer(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
-        (2, 4)
-    """
-
-    def __init__(self, cell: Any, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
-        if isinstance(cell, list | tuple):
-            cell = StackedCell(cell, dtype=kwargs.get("dtype"))
-        protocol.check_cell(cell)
-        if not isinstance(getattr(cell, "state_size", None), int | list | tuple):
-            raise ValueError(
-                f"Keras needs an integer or a list as the `state_size` of {cell.name!r}. "
-                "For any other state, pass the cell in a list: `RNN([cell])`."
-            )
-        super().__init__(cell, *args, engine=engine, **kwargs)
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class LSTM(OneWayLayer, keras.layers.LSTM):
-    """`keras.layers.LSTM` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
-    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
-
-    On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
-    `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
-    `engine="vendor"`.
-
-    Examples:
-        >>> layer = kv.layers.LSTM(4, return_sequences=True, return_state=True)
-        >>> outputs, h, c = layer(np.ones((2, 5, 3)), valid_length=[5, 2])
-        >>> tuple(outputs.shape)
-        (2, 5, 4)
-    """
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class GRU(OneWayLayer, keras.layers.GRU):
-    """`keras.layers.GRU` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
-    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
-
-    On a GPU the layer calls cuDNN wherever Keras' layer would, unless `use_cudnn=False`.
-    `use_cudnn=True` means the same as `"auto"`. To require the vendor's kernel, pass
-    `engine="vendor"`.
-
-    Examples:
-        >>> tuple(kv.layers.GRU(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
-        (2, 4)
-    """
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class SimpleRNN(OneWayLayer, keras.layers.SimpleRNN):
-    """`keras.layers.SimpleRNN` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks, `valid_length`,
-    `resets` and its extra argument `engine` as `kv.layers.RNN` does.
-
-    Examples:
-        >>> tuple(kv.layers.SimpleRNN(4)(np.ones((2, 5, 3)), valid_length=[5, 2]).shape)
-        (2, 4)
-    """
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM1D(OneWayLayer, keras.layers.ConvLSTM1D):
-    """`keras.layers.ConvLSTM1D` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks,
-    `valid_length` and `resets` as `kv.layers.RNN` does.
-
-    Examples:
-        >>> x = np.ones((2, 5, 3, 1))
-        >>> tuple(kv.layers.ConvLSTM1D(4, 2)(x, valid_length=[5, 2]).shape)
-        (2, 2, 4)
-    """
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM2D(OneWayLayer, keras.layers.ConvLSTM2D):
-    """`keras.layers.ConvLSTM2D` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks,
-    `valid_length` and `resets` as `kv.layers.RNN` does.
-
-    Examples:
-        >>> x = np.ones((2, 5, 3, 3, 1))
-        >>> tuple(kv.layers.ConvLSTM2D(4, 2)(x, valid_length=[5, 2]).shape)
-        (2, 2, 2, 4)
-    """
-
-
-@keras.saving.register_keras_serializable("keras_varlen")
-class ConvLSTM3D(OneWayLayer, keras.layers.ConvLSTM3D):
-    """`keras.layers.ConvLSTM3D` over the valid steps of each row.
-
-    This layer takes the arguments and weights of Keras' layer. It treats masks,
-    `valid_length` and `resets` as `kv.layers.RNN` does.
-
-    Examples:
-        >>> x = np.ones((2, 5, 3, 3, 3, 1))
-        >>> tuple(kv.layers.ConvLSTM3D(4, 2)(x, valid_length=[5, 2]).shape)
-        (2, 2, 2, 2, 4)
-    """

@@ -1,4 +1,4 @@
-"""Repeats a vector along the steps of another sequence."""
+"""Layers that repeat, crop or pad the steps of each row."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from keras_varlen._core import masking
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._keras import get_mask
 from keras_varlen.layers._base import SequenceLayer, with_mask, with_symbolic_mask
+from keras_varlen.layers._window import WindowLayer
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
@@ -93,3 +94,51 @@ class RepeatVector(SequenceLayer, keras.layers.RepeatVector):
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
         return None  # `call` attaches the mask of `like`.
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class UpSampling1D(SequenceLayer, keras.layers.UpSampling1D):
+    """`keras.layers.UpSampling1D`, which repeats the mask too. Padded outputs are zero."""
+
+    @property
+    def time_behaviour(self) -> str:
+        """`"window"`, or `"stepwise"` if `size` is 1."""
+        return "stepwise" if self.size == 1 else "window"
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, None, mask)
+        if mask is None:
+            return super().call(x)
+        return with_mask(super().call(masking.fill(x, mask)), self.compute_mask(x, mask))
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Nest) -> Nest:
+        return ops.repeat(previous_mask, self.size, 1) if ops.is_tensor(previous_mask) else None
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Cropping1D(WindowLayer, keras.layers.Cropping1D):
+    """`keras.layers.Cropping1D`, which drops each row's own first and last valid steps.
+
+    In the output, a row's remaining steps come first and its padding follows. A row with too
+    few steps becomes empty.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.arange(1.0, 6.0).reshape(1, 5, 1), [4])
+        >>> keras.ops.convert_to_numpy(kv.layers.Cropping1D(1)(x)).ravel().tolist()
+        [2.0, 3.0, 0.0]
+    """
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class ZeroPadding1D(WindowLayer, keras.layers.ZeroPadding1D):
+    """`keras.layers.ZeroPadding1D`, which puts zeros round each row's valid steps.
+
+    The added zeros count as valid steps. In the output, a row's valid steps come first and its
+    padding follows. An empty row stays empty.
+
+    Examples:
+        >>> x = kv.layers.SequenceMask()(np.ones((3, 4, 1)), [4, 1, 0])
+        >>> y = kv.layers.ZeroPadding1D((2, 1))(x)
+        >>> keras.ops.convert_to_numpy(kv.ops.mask_to_length(kv.ops.get_mask(y))).tolist()
+        [7, 4, 0]
+    """
