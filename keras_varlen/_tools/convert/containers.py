@@ -1,7 +1,6 @@
 """The kinds of model that `kv.convert` makes. They are private, but saved models hold them."""
 
 import collections
-import contextlib
 import functools
 import inspect
 import json
@@ -57,7 +56,7 @@ class Copy(keras.Model):
     def _refuse_steps(self, owners: Mapping[str, str]) -> None:
         self.refused = tuple(owners.items())
         for name, owner in owners.items():
-            vars(self)[name] = functools.partial(_refuse, name, owner)
+            self.__dict__[name] = functools.partial(_refuse, name, owner)
 
     def __call__(self, inputs: Nest, *args: Any, **kwargs: Any) -> Nest:
         self._refuse_x_alone(inputs)
@@ -104,10 +103,9 @@ class Copy(keras.Model):
             raise ValueError("Keras could not load a copy from an `.h5` file. Save it as `.keras`.")
         parts = sublayers(self)
         holders = collections.Counter(id(x) for part in parts for x in sublayers(part, False)[1:])
-        with contextlib.ExitStack() as stack:
-            for part in filter(is_users, parts):
-                if not from_keras(part.get_config):  # Keras' own works only if nothing replaces it.
-                    stack.enter_context(hooks.config(part, config_of))
+        # Keras' own `get_config` works only while nothing replaces it.
+        users = [part for part in parts if is_users(part) and not from_keras(part.get_config)]
+        with hooks.hooking(users, "get_config", config_of):
             # Keras marks a layer as shared only from the second time that it writes it.
             keras.saving.serialize_keras_object([x for x in parts if holders[id(x)] > 1])
             own = {"origins": self.origins and list(self.origins), "refused": dict(self.refused)}

@@ -106,9 +106,9 @@ class _Unfolder:
             for y in symbols(outputs) if author(layer) == "keras_varlen" else ():
                 set_mask(y, None)  # It marks padding alone, and so is the copy's own.
             return outputs
-        if _needs_opening(node, has_source) and (graph := opened(whole := _told(node))):
+        if _needs_opening(node, has_source) and (inside := opened(whole := _told(node))):
             self.is_needed |= not isinstance(layer, keras.Model)
-            outputs = self._replayed(graph.pruned(), whole.inputs, node)
+            outputs = self._replayed(inside.pruned(), whole.inputs, node)
             return _with_masks(outputs, _computed_masks(layer, first, before), node)
         self.is_needed = True
         outputs, masks = _as_in_the_original(node), _computed_masks(layer, first, before)
