@@ -30,6 +30,9 @@ LOOPS_WAIT_FOR_HOST = NAME == "tensorflow"
 COMPILES_BY_DEFAULT = NAME == "jax"
 """Whether, on any device, a plain `compile()` makes each shape of batch a compile."""
 
+RECOMPUTES_CELLS = NAME != "tensorflow"
+"""Whether `keras.RematScope` can recompute a cell. In a TensorFlow graph it takes no keywords."""
+
 READS_TF_DATA = NAME == "tensorflow"
 """Whether Keras turns any data for `fit` into a `tf.data.Dataset`."""
 

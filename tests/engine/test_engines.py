@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from causal_models import HAS_WINDOWS
 from fake_gpu import fake_gpu
-from helpers import BACKEND, NormalizingCell, assert_close, host, sequences
+from helpers import BACKEND, NormalizingCell, assert_close, host, randomize, sequences
 from keras.layers import GRUCell, LSTMCell, SimpleRNNCell
 
 import keras_varlen as kv
@@ -321,3 +321,20 @@ def test_a_batch_of_empty_rows_gives_the_weights_zero_gradients():
 def test_which_engine_refuses_symbols():
     with pytest.raises(TypeError, match="short batch"):
         kv.which_engine(kv.layers.LSTM(4), keras.Input((None, 3)))
+
+
+@pytest.mark.tensorflow
+@pytest.mark.oldest
+@pytest.mark.parametrize("engine", ["loop", "fused"])
+def test_a_cell_made_under_remat_trains_in_a_graph(engine):
+    def trained(mode, engine):
+        with keras.RematScope(mode):
+            parts = [kv.layers.SequenceMask(), kv.layers.RNN(NormalizingCell(), engine=engine)]
+        model = keras.Sequential([parts[0], kv.layers.Conv1D(3, 1), parts[1]])
+        model((X, LENGTHS))
+        randomize(model)
+        model.compile("sgd", "mse", run_eagerly=mode is None)
+        model.train_on_batch((X, LENGTHS), np.ones((3, 4)))
+        return model.get_weights()
+
+    assert_close(trained("full", engine), trained(None, "loop"), 1e-4)

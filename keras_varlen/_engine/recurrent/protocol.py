@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from keras_varlen._backend import native
+from keras_varlen._backend import RECOMPUTES_CELLS, native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core.values import dtype_of, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import constants as _constants
@@ -16,6 +16,7 @@ from keras_varlen._keras import (
     DropoutRNNCell,
     compute_output_spec,
     get_tensor_attr,
+    hooks,
     set_tensor_attr,
     sublayers,
 )
@@ -178,7 +179,8 @@ def step(cell: Any, training: bool | None, constants: Nest = None) -> Step:
     def call(inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
         # Cells written for `keras.layers.RNN` expect even one tensor in a list.
         states = state if tree.is_nested(state) else [state]
-        outputs, new_state = cell(inputs, states, training=training, **given)
+        with contextlib.nullcontext() if RECOMPUTES_CELLS else hooks.running_once(*sublayers(cell)):
+            outputs, new_state = cell(inputs, states, training=training, **given)
         return outputs, conform(new_state, state, f"The state that {cell.name!r} returns")
 
     return call
