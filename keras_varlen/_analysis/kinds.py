@@ -37,13 +37,9 @@ _FEATURE_WISE = (
 _PRIME = 1009
 
 
-def is_stock(operation: keras.Operation) -> bool:
-    return from_keras(operation)
-
-
 def stock_name(operation: keras.Operation) -> str:
     """The name of the class of Keras that an operation acts as, or else `""`."""
-    return acts_as(type(operation)).__name__ if is_stock(operation) else ""
+    return acts_as(type(operation)).__name__ if from_keras(operation) else ""
 
 
 def is_users(operation: keras.Operation) -> bool:
@@ -189,7 +185,7 @@ def needs_replacing(layer: keras.Layer) -> bool:
     """Whether a stock layer sees or makes padding in a way that no wrapper round it can mend."""
     if isinstance(layer, keras.layers.Embedding):
         return bool(layer.mask_zero)
-    stock = is_stock(layer) and not isinstance(layer, keras.Model)
+    stock = from_keras(layer) and not isinstance(layer, keras.Model)
     has_namesake = acts_as(type(layer)) in NAMESAKES
     along_time = has_namesake or attends(layer) or isinstance(layer, keras.layers.Masking)
     return stock and (along_time or layer.activity_regularizer is not None)

@@ -61,7 +61,7 @@ class _Former:
         if inspect.ismethod(x):
             return x.__func__, self.of(x.__self__)
         if isinstance(x, _SETTINGS):
-            return self._object(x, {k: v for k, v in vars(x).items() if "seed" not in k})
+            return type(x), self.of({k: v for k, v in sorted(vars(x).items()) if "seed" not in k})
         if isinstance(x, keras.Operation | keras.Variable | keras.KerasTensor):
             if _Same(x) in self._met:
                 return "again", self._met[_Same(x)]
@@ -86,10 +86,8 @@ class _Former:
         if isinstance(x, keras.Layer):
             own |= {name: getattr(x, name) for name in (*_COMMON, "trainable")}
             own |= {"layers": sublayers(x, recursive=False)[1:], "weights": x.weights}
-        return self._object(x, own | ({"name": x.name} if _reads_names(x.__class__) else {}))
-
-    def _object(self, x: Any, attributes: dict[str, Any]) -> Any:
-        return type(x), self.of(dict(sorted(attributes.items())))
+        own |= {"name": x.name} if _reads_names(x.__class__) else {}
+        return type(x), self.of(dict(sorted(own.items())))
 
 
 def _has_values(x: Any) -> bool:

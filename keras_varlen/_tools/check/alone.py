@@ -8,12 +8,11 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_varlen._analysis.kinds import is_stock
 from keras_varlen._backend import target
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core.values import difference
 from keras_varlen._inputs.examples import Examples
-from keras_varlen._keras import hooks, sublayers
+from keras_varlen._keras import from_keras, hooks, sublayers
 from keras_varlen._tools.check.direct import HostTensor, call_directly, tolerance_of
 from keras_varlen._tools.check.state import untouched
 from keras_varlen.layers._window import WINDOW_LAYERS, is_channels_first, window_of
@@ -116,7 +115,7 @@ def _is_usable(y: HostTensor) -> bool:
 
 
 def _is_stock_window(layer: keras.Layer) -> bool:
-    return isinstance(layer, WINDOW_LAYERS) and is_stock(layer) and not is_channels_first(layer)
+    return isinstance(layer, WINDOW_LAYERS) and from_keras(layer) and not is_channels_first(layer)
 
 
 def _refusing_short_rows(layer: keras.Layer, call: Callable[..., Any], /, inputs: Any) -> Any:

@@ -33,6 +33,7 @@ from keras_varlen._keras import (
     author,
     call_that_made,
     forgetting_calls,
+    from_keras,
     get_mask,
     set_mask,
     sublayers,
@@ -51,7 +52,7 @@ def may_see_holes(operation: Any) -> bool:
         return True
     if author(operation) == "keras_varlen" or isinstance(operation, MODELS):
         return False
-    if not kinds.is_stock(operation):
+    if not from_keras(operation):
         return not operation.supports_masking or _takes_mask(operation)
     recurs = isinstance(operation, keras.layers.RNN | keras.layers.Bidirectional)
     if recurs and not operation.return_sequences:
@@ -99,7 +100,7 @@ class _Unfolder:
             return self._replayed(graph._replace(nodes=nodes), given, node)
         first = node.args[0] if node.args else next(iter(node.kwargs.values()))
         before = node.kwargs.get("mask", tree.map_structure(get_mask, first))
-        is_table = isinstance(layer, keras.layers.Embedding) and kinds.is_stock(layer)
+        is_table = isinstance(layer, keras.layers.Embedding) and from_keras(layer)
         if is_table or not (has_source or (is_masked and any(map(_uses_mask, parts)))):
             with running(layer):
                 outputs = node.run({})

@@ -49,7 +49,7 @@ class Proof:
         for examples in self._examples():
             found.append(Alone(self._model, examples, examples.filled(), unpadded=True))
             has_any = any(each.results for each in found)
-            if {0, 1, 2} <= set(found[-1].results) or (has_any and _longest(examples) > 600):
+            if {0, 1, 2} <= set(found[-1].results) or (has_any and examples.width > 600):
                 break
         return max(found, key=lambda each: len(each.results))
 
@@ -157,10 +157,6 @@ class Proof:
         return read_signature(inputs, {inputs.names[index]: each.entry for index, each in pairs})
 
 
-def _longest(examples: Examples) -> int:
-    return max((int(n.max()) for n in examples.longest.values()), default=0)
-
-
 def _rows_meet(copy: keras.Model, signature: ModelSignature) -> bool:
     reading = read(model_call(copy, signature), training=(False,), steps=False, losses=False)
     return bool(reading.outputs) and (bool(reading.problem) or has_more_rows(reading))
@@ -185,13 +181,11 @@ def _variants(examples: Examples, row: int, count: int) -> Examples:
     def variant(steps: Any, slowness: int) -> list[Any]:
         return [*(steps[index // slowness] for index in range(len(steps) - 1)), steps[-1]]
 
-    columns = zip(examples.signature.data, examples.columns, strict=True)
-    return examples.with_rows(
-        [
-            [variant(own.rows[row], n + 1) if each.axes else own.rows[row] for n in range(count)]
-            for each, own in columns
-        ]
-    )
+    rows = [
+        [variant(own.rows[row], n + 1) if each.axes else own.rows[row] for n in range(count)]
+        for each, own in zip(examples.signature.data, examples.columns, strict=True)
+    ]
+    return examples.with_rows(rows)
 
 
 def _results(model: keras.Model, batch: Examples, calls: int) -> list[list[HostTensor]]:

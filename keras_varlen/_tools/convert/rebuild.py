@@ -28,7 +28,7 @@ from keras_varlen._analysis.graph import (
 from keras_varlen._analysis.opening import opened
 from keras_varlen._backend.types import Nest
 from keras_varlen._engine.grouping.whole import Whole
-from keras_varlen._keras import author, sublayers
+from keras_varlen._keras import author, from_keras, sublayers
 from keras_varlen._reading import Reading, declared, origin
 from keras_varlen._reading.nodes import (
     Node,
@@ -152,13 +152,13 @@ class Rebuilder(Copier):
 
     def _is_ours(self, node: Node) -> bool:
         old = node.operation
-        if isinstance(old, keras.Layer) and kinds.is_stock(old):
+        if isinstance(old, keras.Layer) and from_keras(old):
             old = self._layer(old, node.inputs)
         return "keras_varlen" in (origin(old), author(old))
 
     def _layer(self, old: keras.Layer, given: list[keras.KerasTensor]) -> keras.Layer:
         start, masks_zero = self._start, getattr(old, "mask_zero", False)
-        if masks_zero and start.keeps_holes and kinds.is_stock(old):
+        if masks_zero and start.keeps_holes and from_keras(old):
             return self.copies.layer(old, mask_zero=False)
         is_unmasked = not any(x.ragged or mask_rank(x) for x in given)
         keeps_vectors = masks_zero and start.merges_masks and is_unmasked
