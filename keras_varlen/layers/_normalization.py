@@ -116,6 +116,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and not native.is_ragged(inputs):
             return super().call(inputs)
+        valid: Tensor
         x, valid = self._masked_input(inputs, None, mask)
         self._check_axes(len(x.shape), len(valid.shape))
         return with_mask(masking.fill(super().call(x), valid), valid)
