@@ -249,16 +249,12 @@ class Xla(Protocol):
     def take_block(self, x: Tensor, index: Tensor, /) -> Tensor:
         """`x[index]` under XLA, where plain indexing would recompile for each index."""
 
-    def set_block(self, x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        """A copy of `x` with `x[index] = value`. XLA only."""
-
     def new_store(self, count: Size, shape: Sequence[Size], dtype: str) -> Any:
         """Room for `count` blocks. Outside XLA, only those written take memory."""
         return ops.zeros((count, *shape), dtype)
 
     def store(self, blocks: Any, index: Tensor, value: Tensor) -> Any:
-        """Writes block `index` of a `new_store`, and returns the store."""
-        return self.set_block(blocks, index, value)
+        """Writes block `index` of a `new_store`, or under XLA of any tensor, and returns that."""
 
     def load(self, blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
         """Reads block `index` of a `new_store`."""

@@ -65,7 +65,7 @@ class JaxXla(Xla):
         if reference is not None:
             forward, backward = self._differentiable(forward, backward, reference)
 
-        def forward_rule(inputs: Nest, constants: Nest) -> tuple[Nest, Nest]:
+        def forward_rule(inputs: Nest, constants: Nest) -> Pair:
             result, saved = forward(inputs, constants)
             return result, (inputs, constants, saved)
 
@@ -109,8 +109,8 @@ class JaxXla(Xla):
     def take_block(self, x: Tensor, index: Tensor) -> Tensor:
         return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
 
-    def set_block(self, x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        return lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+    def store(self, blocks: Any, index: Tensor, value: Tensor) -> Any:
+        return lax.dynamic_update_index_in_dim(blocks, value, index, 0, allow_negative_indices=False)
 
     def _differentiable(self, forward: Function, backward: Function, reference: Function) -> Pair:
         """Gives both passes the derivatives of `reference`, as their loops have none."""

@@ -236,7 +236,7 @@ class _DenseArray(NamedTuple):
         return tf.gather(self.steps, index)
 
     def write(self, index: Tensor, value: Tensor) -> "_DenseArray":
-        return _DenseArray(native.xla.set_block(self.steps, index, value))
+        return _DenseArray(native.xla.store(self.steps, index, value))
 
     def stack(self) -> Tensor:
         return self.steps

@@ -119,9 +119,8 @@ class TensorFlowXla(Xla):
         def by_tapes(d_slope: Tensor) -> list[Any]:
             return _second_derivative(reference, x, given, [tf.ones_like(result)], d_slope)[:1]
 
-        if forwardprop_util.pack_tangents([x])[
-            1
-        ]:  # Forward mode would take the slope for a constant.
+        # Forward mode would take the slope for a constant.
+        if forwardprop_util.pack_tangents([x])[1]:
             return reference(x, given)
         with record.stop_recording():
             result, slope = both(tf.stop_gradient(x), given)
@@ -191,10 +190,6 @@ class TensorFlowXla(Xla):
     def add_to_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), values)
 
-    def set_block(self, x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-        start = tf.stack([index, *[0] * value.shape.rank])
-        return xla.dynamic_update_slice(x, tf.expand_dims(value, 0), start)
-
     def new_store(self, count: Size, shape: Sequence[Size], dtype: str) -> Any:
         if self.shapes_are_static():
             return tf.zeros((count, *shape), dtype)
@@ -204,9 +199,10 @@ class TensorFlowXla(Xla):
         )
 
     def store(self, blocks: Any, index: Tensor, value: Tensor) -> Any:
-        if blocks.dtype != tf.variant:
-            return self.set_block(blocks, index, value)
-        return tf.raw_ops.TensorListSetItem(input_handle=blocks, index=index, item=value)
+        if blocks.dtype == tf.variant:
+            return tf.raw_ops.TensorListSetItem(input_handle=blocks, index=index, item=value)
+        start = tf.stack([index, *[0] * value.shape.rank])
+        return xla.dynamic_update_slice(blocks, tf.expand_dims(value, 0), start)
 
     def load(self, blocks: Any, index: Tensor, shape: Sequence[Size], dtype: str) -> Tensor:
         if blocks.dtype != tf.variant:

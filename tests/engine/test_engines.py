@@ -338,3 +338,23 @@ def test_a_cell_made_under_remat_trains_in_a_graph(engine):
         return model.get_weights()
 
     assert_close(trained("full", engine), trained(None, "loop"), 1e-4)
+
+
+@pytest.mark.torch
+def test_a_symbolic_call_does_not_take_every_step():
+    steps = []
+
+    class Counted(GRUCell):
+        def call(self, inputs, states, training=False):
+            steps.append(None)
+            return super().call(inputs, states)
+
+    cell = Counted(3)
+    cell.build((None, 2))
+
+    class Unrolls(keras.Layer):
+        def call(self, x):
+            return kv.unroll(cell, x)[0]
+
+    assert Unrolls()(keras.Input((1009, 2))).shape == (None, 1009, 3)
+    assert len(steps) < 20

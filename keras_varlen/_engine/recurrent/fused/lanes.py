@@ -72,12 +72,9 @@ class Lanes:
                 row, x = tree.map_structure(lambda x: xla.take_block(x, t), (chunk.row, inputs))
                 lanes = Slots(row >= 0, row, chunk.steps_left - t)
                 state, results, terms = step(shared, lanes, x, tuple(map(lanes.read, table)))
-                pairs = zip(written, results, strict=True)
-                return (
-                    tuple(xla.set_rows(old, row, s) for old, s in zip(table, state, strict=True)),
-                    tuple(xla.set_block(buffer, t, y) for buffer, y in pairs),
-                    add_to(totals, terms),
-                )
+                pairs = zip(table, state, strict=True)
+                table = tuple(xla.set_rows(old, row, new) for old, new in pairs)
+                return table, _store(written, t, results), add_to(totals, terms)
 
             empty = tuple(ops.zeros((*size, ops.shape(y)[1]), y.dtype) for y in like)
             return xla.repeat(count, body, (table, empty, totals))
@@ -217,10 +214,8 @@ class _Scheduled:
         """The slots of each store as a padded batch."""
         zero = self._room * math.prod(self._shape)
         slot = ops.where(self._mask, self._plan.slot, zero)
-        pairs = zip(stores, like, strict=True)
-        blocks = (
-            xla.load_all(store, self._room + 1, self._block(y), y.dtype) for store, y in pairs
-        )
+        pairs, count = zip(stores, like, strict=True), self._room + 1
+        blocks = (xla.load_all(store, count, self._block(y), y.dtype) for store, y in pairs)
         return _take(tuple(blocks), slot)
 
     def _block(self, like: Tensor) -> tuple[Size, ...]:
