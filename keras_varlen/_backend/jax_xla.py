@@ -110,7 +110,9 @@ class JaxXla(Xla):
         return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
 
     def store(self, blocks: Any, index: Tensor, value: Tensor) -> Any:
-        return lax.dynamic_update_index_in_dim(blocks, value, index, 0, allow_negative_indices=False)
+        return lax.dynamic_update_index_in_dim(
+            blocks, value, index, 0, allow_negative_indices=False
+        )
 
     def _differentiable(self, forward: Function, backward: Function, reference: Function) -> Pair:
         """Gives both passes the derivatives of `reference`, as their loops have none."""
