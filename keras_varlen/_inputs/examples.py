@@ -1,4 +1,4 @@
-"""A user's unpadded data for a model, and batches of them on the host."""
+"""Unpadded data for a model, from its user or made up, and batches of them on the host."""
 
 import functools
 import itertools
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from keras_varlen._backend.types import Tensor
@@ -13,6 +14,11 @@ from keras_varlen._core.values import is_float, sizes_agree
 from keras_varlen._host.columns import Column
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
+from keras_varlen._keras import sublayers
+
+LONGEST = (9, 48, 192, 576, 2304, 9216, 36864)
+"""The lengths to make up in turn. Strides and windows may need long rows, as on a waveform,
+or lengths that they divide, as in a U-Net."""
 
 
 class Batch(NamedTuple):
@@ -112,6 +118,16 @@ class Examples:
         """At most that many of them."""
         return self.with_rows([column.rows[:count] for column in self.columns])
 
+    def rectangular(self) -> "Examples":
+        """Examples that need no padding alone: each one's inner sequences are made equally long."""
+
+        def even(steps: list[np.ndarray]) -> list[np.ndarray]:
+            longest = max(steps, key=len, default=np.empty(0))
+            return [np.concatenate([x, longest[len(x) :]]) if len(x) else longest for x in steps]
+
+        rows = [list(map(even, x.rows)) if x.depth == 2 else x.rows for x in self.columns]
+        return self.with_rows(rows) if any(x.depth == 2 for x in self.columns) else self
+
     def with_rows(self, rows: list[Any]) -> "Examples":
         """Other examples for the same signature, from entries like the `rows` of each column."""
         columns = [
@@ -156,3 +172,50 @@ def _check_column(signature: ModelSignature, each: ModelInput, column: Column) -
     if each.axes and column.is_scalar:
         problem = f"Input {each.name!r} has single values, not sequences."
         raise signature.error(problem, replace(each, axes=()))
+
+
+def made_up(
+    model: keras.Model, signature: ModelSignature, longest: int, positive: bool
+) -> Examples:
+    """Four examples of different lengths. No value in them is one that marks padding."""
+    rng, parts = np.random.default_rng(0), sublayers(model)
+    ids = min((x.input_dim for x in parts if isinstance(x, keras.layers.Embedding)), default=3)
+    lookups = [part for part in parts if isinstance(part, keras.layers.StringLookup)]
+    words = [str(w) for part in lookups for w in part.get_vocabulary(False)[:9]] or ["a", "b"]
+
+    def values(each: ModelInput, shape: list[int], row: int) -> Any:
+        if each.dtype == "string":
+            count = 1 if each.axes else 1 + 2 * row  # The words of a raw string
+            texts = [" ".join(rng.choice(words, count)) for _ in range(int(np.prod(shape)))]
+            return np.array(texts, object).reshape(shape)
+        if each.dtype == "bool" and each.axes:  # Such as resets, which must be of both kinds
+            return np.resize(np.roll([False, True, False], row), shape)
+        choices = [n for n in range(1, min(ids, 9)) if n != each.padding_value] or [0]
+        if each.holds == "ids" or not is_float(each.dtype):
+            return rng.choice(choices, shape).astype(each.dtype)
+        x = rng.normal(size=shape).astype("float64" if each.dtype == "float64" else "float32")
+        return np.abs(x) + 0.1 if positive else x
+
+    def example(each: ModelInput, row: int) -> Any:
+        features = [size or 4 for size in each.shape[len(each.axes) :]]
+        if not each.axes:
+            return values(each, features, row)[()]
+        steps = [_length(signature, level, longest, row) for level in each.levels]
+        if len(steps) == 1:
+            return values(each, [*steps, *features], row)
+        inner = itertools.cycle(_length(signature, each.axes, 7, turn) for turn in (row, 0, 2))
+        return [values(each, [next(inner), *features], row) for _ in range(steps[0])]
+
+    columns = [
+        Column([example(each, row) for row in range(4)], each.name, max(len(each.axes), 1))
+        for each in signature.data
+    ]
+    return Examples(signature, columns)
+
+
+def _length(signature: ModelSignature, level: Axes, longest: int, row: int) -> int:
+    longest = signature.fixed_width(level) or longest
+    if row == 3:  # Padding shows most in a short row.
+        return min(longest, 2)
+    turn = (row + signature.levels.index(level)) % 3 if len(level) == 1 else row
+    return max([longest, longest * 5 // 6, longest * 2 // 3][turn], 1)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._host.columns import Column
 from keras_varlen._host.frames import column_names
 from keras_varlen._host.signature import match, names_of, numbered, prune
+from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._inputs.uses import Uses, follow
 from keras_varlen._keras import sublayers
 
@@ -127,6 +129,11 @@ class ModelInputs:
         """Whether its name is like `valid_length` or `title_len`, and not `length_of_stay`."""
         others = [self.words(other) for other in range(len(self)) if other != index]
         return self.words(index) <= _LENGTH_WORDS.union({"valid", "seq", "sequence"}, *others)
+
+    def as_built(self, signature: ModelSignature) -> ModelSignature:
+        """The signature with the widths that a `Sequential` declares, which it may need."""
+        inputs = (replace(x, shape=self.specs[x.index].shape[1:]) for x in signature.inputs)
+        return replace(signature, inputs=tuple(inputs)) if self.declares_sizes else signature
 
     def nest(self, indices: Iterable[int]) -> Nest:
         """The model's structure with only these inputs."""

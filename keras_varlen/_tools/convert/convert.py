@@ -11,7 +11,6 @@ from keras_varlen._analysis.opening import opened
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.lengths import SIDES
 from keras_varlen._core.values import check_choice
-from keras_varlen._inputs import samples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples, read_signature
 from keras_varlen._keras import hooks
@@ -179,7 +178,7 @@ def _graph(model: keras.Model, x: Nest) -> tuple[Graph, list[Any]]:
 def _on_the_left(conversion: Conversion, copier: Copier) -> PaddedOnTheLeft:
     """For a model that counts positions from its width: a copy without repairs, in a wrapper."""
     original, model = conversion.inputs, conversion.model
-    signature = samples.as_built(original, conversion.signature)
+    signature = original.as_built(conversion.signature)
     paddings = [
         (original.specs[each.index].shape[1], each.padding_value or None)
         if each.axes and (each.is_mask or not each.is_length)

@@ -11,8 +11,7 @@ import numpy as np
 
 from keras_varlen._backend import target
 from keras_varlen._core.values import difference
-from keras_varlen._inputs import samples
-from keras_varlen._inputs.examples import Examples
+from keras_varlen._inputs.examples import LONGEST, Examples, made_up
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelSignature
@@ -38,7 +37,7 @@ class Proof:
 
     def __init__(self, conversion: Conversion, given: Examples | None) -> None:
         self._model, self._given, self._has_holes = conversion.model, given, conversion.has_holes
-        self._signature = samples.as_built(conversion.inputs, conversion.signature)
+        self._signature = conversion.inputs.as_built(conversion.signature)
         is_fixed = isinstance(self._model, keras.Function) or stateful_layers(self._model)
         self._rows = conversion.inputs.specs[0].shape[0] if is_fixed else None
 
@@ -57,12 +56,12 @@ class Proof:
         """Those given, or else longer and longer rows, since the original may refuse short ones."""
         signature = self._signature
         fixed = bool(signature.levels) and all(map(signature.fixed_width, signature.levels))
-        lengths = samples.LONGEST[:1] if fixed else (*samples.LONGEST, _SQUARE)
+        lengths = LONGEST[:1] if fixed else (*LONGEST, _SQUARE)
         choices = itertools.product(lengths, (False, True))
-        made_up = (samples.made_up(self._model, signature, *each) for each in choices)
-        given = made_up if self._given is None else [self._given.first(_MOST)]
+        invented = (made_up(self._model, signature, *each) for each in choices)
+        given = invented if self._given is None else [self._given.first(_MOST)]
         holed = map(_with_a_hole, given) if self._has_holes else given
-        return map(samples.rectangular, holed)
+        return map(Examples.rectangular, holed)
 
     @functools.cached_property
     def needs_its_width(self) -> bool:
@@ -85,10 +84,10 @@ class Proof:
                 raise Inexact(f"Padding reaches its results, as {cause}.")
             refuse_borrowing(reading, self._model)
         if full_rows:
-            made_up = samples.made_up(self._model, self._signature, 0, False)
-            own = made_up.signature
+            rows = made_up(self._model, self._signature, 0, False)
+            own = rows.signature
             widths = {each: [own.fixed_width(each) or 1] for each in own.levels}
-            self._compare_together(copy, signature, [(made_up.cut(1, widths), 0)])
+            self._compare_together(copy, signature, [(rows.cut(1, widths), 0)])
         else:
             self.compare(copy, signature)
 
