@@ -13,7 +13,7 @@ from keras_varlen._tools.export.export import export
 from keras_varlen._tools.fit.fit import evaluate, fit
 from keras_varlen._tools.predict.predict import predict
 from keras_varlen._tools.stream.stream import Stream, stream
-from keras_varlen.cells._from_torch import from_torch
+from keras_varlen.cells._structure import from_torch
 
 _claim_ours()
 

@@ -12,26 +12,21 @@ import numpy as np
 from keras import ops, tree
 
 from keras_varlen._backend import native
-from keras_varlen._backend.types import Tensor
+from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._core import limits, masking
-from keras_varlen._core.values import check_count, check_integer, to_numpy, to_tensor
-from keras_varlen._inputs.examples import Batch, Examples
+from keras_varlen._core.values import check_count, check_integer, dtype_of, to_numpy, to_tensor
+from keras_varlen._inputs.examples import Examples
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_examples
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.shapes import max_width
-from keras_varlen._tools.convert.entries import has_holes
-from keras_varlen._tools.convert.holes import may_see_holes
 from keras_varlen._tools.predict.predictor import kept_with
 from keras_varlen._tools.predict.rounded_shapes import rounded_rows, rounded_width
-from keras_varlen._tools.stream.machine import Machine
-from keras_varlen._tools.stream.steps import Masked, Step, Summary
-from keras_varlen._tools.stream.stream import program_of
-from keras_varlen.decoding._loop import Loop
-from keras_varlen.decoding._sampling import Sampling, logits_of, noisy
+from keras_varlen._tools.stream.program import StreamProgram
+from keras_varlen._tools.stream.stream import Machine
+from keras_varlen.decoding._search import Loop
 
 _ROUNDING = 32  # A cache's length is a multiple of this, so that few lengths are compiled.
-_BLIND = Masked, Step, Summary  # They treat a step alike whatever came before it.
 
 
 def generate(
@@ -119,7 +114,7 @@ def generate(
             raise ValueError(f"`seed` has {len(seeds)} seeds, for {len(examples)} prompts.")
         own = seeds if seeds.ndim else [(seeds.item(), row) for row in range(len(examples))]
         keys = [np.random.default_rng(each).integers(2**31, size=max_new_tokens) for each in own]
-        sampling = Sampling(np.float32(temperature), np.float32(top_p or 1), np.int32(keys))
+        sampling = _Sampling(np.float32(temperature), np.float32(top_p or 1), np.int32(keys))
         way = _Way(int(beam_width), bool(temperature), top_k, (top_p or 1) < 1)
         return generator(examples, max_new_tokens, ends, way, sampling)
 
@@ -142,13 +137,20 @@ class _Way(NamedTuple):
     has_top_p: bool
 
 
+class _Sampling(NamedTuple):
+    """The options that are tensors, so that new values need no compile."""
+
+    temperature: Tensor
+    top_p: Tensor
+    keys: Tensor  # (batch, steps): a random int32 for each token, from the seed of its row
+
+
 class _Generator:
     """The program of a model, and its compiled loops."""
 
     def __init__(self, inputs: ModelInputs, axes: Any) -> None:
-        self._model = inputs.model
-        self._signature, self._program = signature, program = program_of(inputs, axes, parts=True)
-        self.axes = {each.name: each.entry for each in signature.inputs}
+        self._program = program = StreamProgram(inputs, axes, parts=True)
+        self._model, self.axes, signature = inputs.model, program.declared_axes, program.signature
         own = [index for index, each in enumerate(signature.data) if each.axes == program.axis]
         self._flags = [i for i in own if inputs.uses[signature.data[i].index].is_resets]
         self._own, own = own, [i for i in own if i not in self._flags]
@@ -159,7 +161,7 @@ class _Generator:
             )
         self._place, self._ids = own[0], signature.data[own[0]]
         y, *others = tree.flatten(program.outputs)
-        if others or y.ndim != 2 + (id(y) in program.sequences):
+        if others or y.ndim != 2 + (id(y) in program.clocks):
             raise ValueError(
                 f"Model {self._model.name!r} must have one output, with a score for each id."
             )
@@ -169,16 +171,13 @@ class _Generator:
         )
         # A model may read more ids than it gives, such as one that starts a row.
         self._known = min((n for n in tables if n >= self.vocabulary), default=self.vocabulary)
-        self._machine = functools.cache(functools.partial(Machine, self._model, signature, program))
+        self._machine = functools.cache(functools.partial(Machine, program))
         self._compiled = functools.cache(self._compile)
         self._too_long: set[int] = set()
-        # A stream skips a masked id in all layers, and a stock convolution does not.
-        along_time = (x.step.operation for x in program.instructions if type(x.step) not in _BLIND)
-        is_holed = self._ids.padding_value is not None and has_holes(self._model, signature)
-        self._sees_holes = is_holed and any(map(may_see_holes, along_time))
+        self._sees_holes = self._ids.padding_value is not None and bool(program.hole_readers)
 
     def __call__(
-        self, examples: Examples, steps: int, ends: list[int], way: _Way, sampling: Sampling
+        self, examples: Examples, steps: int, ends: list[int], way: _Way, sampling: _Sampling
     ) -> list[np.ndarray]:
         count, axis = len(examples), self._program.axis
         indices = [*range(count), *[count - 1] * (rounded_rows(count) - count)]
@@ -190,7 +189,7 @@ class _Generator:
         ids, valid = x[self._place], np.arange(widths[axis]) < lengths.pop(axis)[:, None]
         if any(x[index].any() for index in self._flags):
             raise ValueError("A prompt is one sequence, so give only its ids, and no `resets`.")
-        if self._ids.padding_value is not None and not self._signature.takes_lengths(axis):
+        if self._ids.padding_value is not None and not self._program.signature.takes_lengths(axis):
             # Only at the ends is that id padding. Inside a prompt, the model's own mask decides.
             seen = np.cumsum(is_token := valid & (ids != self._ids.padding_value), axis=1)
             valid = is_token | ((seen > 0) & (seen < seen[:, -1:]))
@@ -245,9 +244,8 @@ class _Generator:
                 f"Model {self._model.name!r} must give one output for each token. Give its windows "
                 "`padding='causal'` and no strides."
             )
-        return native.staged_with(
-            functools.partial(self._run, length, way), self._model.variables, True
-        )
+        run = functools.partial(self._run, length, way)
+        return native.staged_with(run, self._model.variables, True)
 
     def _run(
         self,
@@ -259,32 +257,79 @@ class _Generator:
         first: Tensor,
         steps: Tensor,
         ends: Tensor,
-        sampling: Sampling,
+        sampling: _Sampling,
     ) -> tuple[Tensor, ...]:
         """`x`, `lengths` and `valid` have a row for each beam, the others one for each prompt."""
         machine, ids, rows = self._machine(length), x[self._place], valid.shape[0]
-        memories = (level for level in self._signature.levels if level != self._program.axis)
-        advance = machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
-        state = advance([x[index] for index in self._own], valid, machine.initial_state(rows))[2]
+        advance = machine.started(x, lengths)
+        state = advance([x[index] for index in self._own], valid, machine.initial_state(rows)).state
         one = masking.first_steps(ops.ones((rows,), "int32"), 1)
 
-        def step(
-            number: Tensor, last: Tensor, carried: list[Tensor]
-        ) -> tuple[Tensor, list[Tensor]]:
-            before, *parts = carried
+        def step(number: Tensor, last: Tensor, carried: Nest) -> tuple[Tensor, Nest]:
+            before, state = carried
             token = ops.cast(ops.expand_dims(last, 1), ids.dtype)
             chunk = [x[index][:, :1] if index in self._flags else token for index in self._own]
-            outputs, masks, new = advance(chunk, one, dict(zip(state, parts, strict=True)))
+            outputs, masks, state, _ = advance(chunk, one, state)
             [y] = tree.flatten(outputs)
             if masks:  # The model skips an id that it takes for padding.
                 y = masking.select(masks[0][:, 0], y[:, 0], before)
-            scores = logits_of(y) if way.samples or way.beams > 1 else y
+            scores = _logits_of(y) if way.samples or way.beams > 1 else y
             if self._sees_holes and way.beams > 1:  # A beam that is dropped would go unnoticed.
                 scores = masking.fill(scores, last != self._ids.padding_value, math.nan)
             if way.samples:
-                scores = noisy(scores, number, sampling, way.top_k, way.has_top_p)
-            return scores, [y, *(new[key] for key in state)]
+                scores = _noisy(scores, number, sampling, way)
+            return scores, (y, state)
 
-        carried = [ops.zeros((rows, self.vocabulary), self._dtype), *state.values()]
+        carried = ops.zeros((rows, self.vocabulary), self._dtype), state
         beams = Loop(way.beams, length, ends).run(step, first, carried, steps)
         return beams.tokens[:, 0], beams.lengths[:, 0], beams.log_probability[:, 0]
+
+
+def _noisy(logits: Tensor, step: Tensor, options: _Sampling, way: _Way) -> Tensor:
+    """Logits with Gumbel noise, which makes each the largest with its own probability."""
+    logits = logits / options.temperature
+    if way.top_k is not None and way.top_k < logits.shape[1]:
+        least = ops.min(ops.top_k(logits, way.top_k)[0], axis=1, keepdims=True)
+        logits = ops.where(logits >= least, logits, -math.inf)
+    if way.has_top_p:
+        logits = ops.where(logits >= _least_in_nucleus(logits, options.top_p), logits, -math.inf)
+    # A backend's generator takes one seed for the whole batch, so the noise is a hash instead.
+    keys = ops.take(options.keys, ops.reshape(step, (1,)), axis=1)
+    bits = _hashed(ops.bitwise_xor(keys, _hashed(ops.arange(logits.shape[1], dtype="int32"))))
+    uniform = (ops.cast(_high_bits(bits, 23), "float32") + 0.5) / 2**23
+    return logits - ops.log(-ops.log(uniform))
+
+
+def _hashed(x: Tensor) -> Tensor:
+    """The finaliser of MurmurHash3, on int32. Each bit of `x` flips each of the result's."""
+    x = ops.bitwise_xor(x, _high_bits(x, 16)) * (0x85EBCA6B - 2**32)
+    x = ops.bitwise_xor(x, _high_bits(x, 19)) * (0xC2B2AE35 - 2**32)
+    return ops.bitwise_xor(x, _high_bits(x, 16))
+
+
+def _high_bits(x: Tensor, count: int) -> Tensor:
+    return ops.bitwise_and(ops.right_shift(x, 32 - count), 2**count - 1)
+
+
+def _logits_of(outputs: Tensor) -> Tensor:
+    """A row that is nowhere negative and sums to 1 holds probabilities."""
+    rounding = 1e-2 if "16" in dtype_of(outputs) else 1e-4
+    y = ops.cast(outputs, "float32")
+    is_whole = ops.abs(ops.sum(y, axis=1, keepdims=True) - 1) < rounding
+    return ops.where(is_whole & ops.all(y >= 0, axis=1, keepdims=True), ops.log(y), y)
+
+
+def _least_in_nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
+    """The least logit among the fewest tokens that have `top_p` of the probability.
+
+    A bisection takes a few passes over the vocabulary, where sorting it would outlast the model.
+    """
+    p = ops.softmax(logits, axis=1)
+
+    def halve(_: Tensor, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        middle = (bounds[0] + bounds[1]) / 2
+        is_enough = ops.sum(ops.where(logits >= middle, p, 0), axis=1, keepdims=True) >= top_p
+        return ops.where(is_enough, middle, bounds[0]), ops.where(is_enough, bounds[1], middle)
+
+    high = ops.max(logits, axis=1, keepdims=True)
+    return ops.fori_loop(0, 28, halve, (high - 64, high + 1))[0]

@@ -17,7 +17,7 @@ from keras_varlen._core.values import (
 from keras_varlen._engine.labelling import ctc
 from keras_varlen._engine.labelling.chain import Chain
 from keras_varlen._reading import call_new
-from keras_varlen.decoding._decoded import Decoded
+from keras_varlen.decoding._search import Decoded, result_specs
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
@@ -109,12 +109,8 @@ class _LabelSearch(SequenceLayer):
     beam_width: int | None = None  # None gives one result a row, with no axis of beams.
 
     def compute_output_spec(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        lead = (x.shape[0], self.beam_width) if self.beam_width else x.shape[:1]
-        return (
-            keras.KerasTensor((*lead, x.shape[1]), "int32"),
-            keras.KerasTensor(lead, "int32"),
-            keras.KerasTensor(lead, "float64" if dtype_of(x) == "float64" else "float32"),
-        )
+        dtype = "float64" if dtype_of(x) == "float64" else "float32"
+        return result_specs(x.shape[0], self.beam_width, x.shape[1], dtype)
 
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
         return None  # `call` attaches that of the tokens.

@@ -1,19 +1,49 @@
-"""Greedy decoding and beam search with a `Decoder`."""
+"""Greedy decoding and beam search: with a `Decoder`, and the loop that `generate` shares."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Shape, Size, Tensor
 from keras_varlen._core import limits, masking
-from keras_varlen._core.values import check_count, check_integer, to_tensor
+from keras_varlen._core.values import (
+    at_least_float32,
+    check_count,
+    check_integer,
+    pick,
+    replaced,
+    to_tensor,
+)
 from keras_varlen.cells._attention import Attention
-from keras_varlen.decoding._decoded import Decoded
 from keras_varlen.decoding._decoder import Decoder, as_argument, replace_attention
-from keras_varlen.decoding._loop import Beams, Loop
 from keras_varlen.layers._base import with_mask
+
+
+class Decoded(NamedTuple):
+    """What a search returns. A beam search has an axis of beams after the batch's, best first.
+
+    Attributes:
+        tokens: int32 ids of shape `(batch, width)`, with zeros as padding.
+        lengths: The number of tokens in each row. For a `Decoder` that includes the `end_id`,
+            which a row lacks if it was cut at `max_length`.
+        scores: Each row's score, of which the search's own description gives the meaning.
+    """
+
+    tokens: Tensor
+    lengths: Tensor
+    scores: Tensor
+
+
+def result_specs(rows: Any, beams: int | None, width: Any, dtype: str = "float32") -> Nest:
+    """The symbols of a `Decoded`, whose scores have this dtype."""
+    lead = (rows, beams) if beams else (rows,)
+    tokens, lengths = keras.KerasTensor((*lead, width), "int32"), keras.KerasTensor(lead, "int32")
+    return tokens, lengths, keras.KerasTensor(lead, dtype)
 
 
 def greedy(
@@ -126,7 +156,17 @@ class Search(keras.Layer):
             lambda s: ops.take(masking.extend(s, masking.shortfall(batch), 0), source, 0), state
         )
         loop = Loop(width, self.max_length, self.decoder.end_id, self.length_penalty)
-        beams = self._run(loop, rows, state)
+        # A row's beams share its memory, so that stays out of the loop.
+        without_memory = replace_attention(state, Attention(True, None, None, None))
+        moving = [n for n, part in enumerate(tree.flatten(without_memory)) if part is not None]
+
+        def step(_: Tensor, last: Tensor, carried: Nest) -> tuple[Tensor, Nest]:
+            whole = tree.pack_sequence_as(state, replaced(flat, moving, carried))
+            logits, whole = self.decoder._step(last, whole)
+            return logits, pick(tree.flatten(whole), moving)
+
+        flat, start = tree.flatten(state), ops.zeros((rows,), "int32") + self.decoder.start_id
+        beams = loop.run(step, start, pick(flat, moving), self.max_length)
 
         alive = beams.log_probability != -math.inf
         lengths = masking.fill(beams.lengths, alive)
@@ -140,31 +180,11 @@ class Search(keras.Layer):
             return tokens, lengths, scores
         return with_mask(tokens[:, 0], valid[:, 0]), lengths[:, 0], scores[:, 0]
 
-    def _run(self, loop: Loop, rows: Any, state: Nest) -> Beams:
-        # A row's beams share its memory, so that stays out of the loop.
-        flat = tree.flatten(state)
-        roles = tree.flatten(replace_attention(state, Attention(True, None, None, None)))
-        moving = [index for index, role in enumerate(roles) if role is not None]
-
-        def step(_: Tensor, last: Tensor, carried: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            current = dict(enumerate(flat)) | dict(zip(moving, carried, strict=True))
-            whole = tree.pack_sequence_as(state, list(current.values()))
-            logits, whole = self.decoder._step(last, whole)
-            return logits, [tree.flatten(whole)[index] for index in moving]
-
-        first = ops.zeros((rows,), "int32") + self.decoder.start_id
-        return loop.run(step, first, [flat[index] for index in moving], self.max_length)
-
     def compute_output_spec(
         self, memory: Tensor | None = None, memory_length: Any = None, initial_state: Nest = None
     ) -> tuple[keras.KerasTensor, ...]:
-        batch = (tree.flatten(initial_state)[0] if memory is None else memory).shape[0]
-        lead = (batch, self.beam_width) if self.beam_width else (batch,)
-        return (
-            keras.KerasTensor((*lead, self.max_length), "int32"),
-            keras.KerasTensor(lead, "int32"),
-            keras.KerasTensor(lead, "float32"),
-        )
+        first = tree.flatten(initial_state)[0] if memory is None else memory
+        return result_specs(first.shape[0], self.beam_width, self.max_length)
 
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
         return None
@@ -181,3 +201,83 @@ class Search(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Search":
         return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class Beams(NamedTuple):
+    """Each is `(batch, beams)`, and `tokens` has time too."""
+
+    tokens: Tensor
+    last: Tensor
+    lengths: Tensor
+    log_probability: Tensor
+    ended: Tensor
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Keeps the best `width` hypotheses of each row, up to `max_length` tokens. XLA compiles it."""
+
+    width: int
+    max_length: int
+    end_id: int | Tensor  # One id, or a vector of them
+    length_penalty: float = 0.0
+
+    def run(self, step: Callable[..., Nest], first: Tensor, state: Nest, steps: Size) -> Beams:
+        """Starts from each row's `first` token. Stops after `steps`, or once all have ended.
+
+        `step` takes its number, each beam's last token and a state, and gives logits and a state.
+        """
+        rows, width = ops.shape(first)[0], self.width
+
+        def advance(number: Tensor, beams: Beams, state: Nest) -> tuple[Tensor, ...]:
+            logits, state = step(number, ops.reshape(beams.last, (-1,)), state)
+            logits = ops.reshape(logits, (rows, width, logits.shape[-1]))
+            beams, parents = self._extend(beams, logits, number)
+            if width > 1:
+                starts = width * ops.arange(rows, dtype="int32")
+                source = ops.reshape(parents + starts[:, None], (-1,))
+                state = tree.map_structure(lambda part: ops.take(part, source, 0), state)
+            return number + 1, beams, state
+
+        zeros = ops.zeros((rows, width), "int32")
+        # Only the first beam starts alive, since equal beams would find equal continuations.
+        unused = ops.arange(width, dtype="int32") + zeros > 0
+        start = Beams(
+            tokens=ops.zeros((rows, width, self.max_length), "int32"),
+            last=zeros + ops.expand_dims(first, 1),
+            lengths=zeros,
+            log_probability=ops.where(unused, -math.inf, ops.cast(zeros, "float32")),
+            ended=unused,
+        )
+        return ops.while_loop(
+            lambda number, beams, _: ops.logical_and(number < steps, ops.any(~beams.ended)),
+            advance,
+            (ops.zeros((), "int32"), start, state),
+        )[1]
+
+    def _extend(self, beams: Beams, logits: Tensor, step: Tensor) -> tuple[Beams, Tensor]:
+        """The best continuations, and the beam that each came from."""
+        width, size = logits.shape[1:]
+        # A hypothesis that has ended has one continuation, its last token, which costs nothing.
+        is_last = ops.arange(size, dtype="int32") == ops.expand_dims(beams.last, 2)
+        stay = ops.where(is_last, 0.0, -math.inf)
+        choices = ops.cast(ops.log_softmax(at_least_float32(logits)), "float32")
+        choices = masking.select(~beams.ended, choices, ops.cast(stay, "float32"))
+        totals = ops.expand_dims(beams.log_probability, 2) + choices
+        lengths = beams.lengths + ops.cast(~beams.ended, "int32")
+        scores = totals / ops.expand_dims(self.penalty(lengths), 2)
+        if width == 1:  # Adding the total could round a small lead away.
+            best = native.argmax(masking.select(~beams.ended, logits, ops.cast(stay, logits.dtype)))
+        else:  # A NaN must win to be seen, and XLA ranks it by its sign.
+            scores = ops.where(ops.equal(scores, scores), scores, math.inf)
+            best = ops.cast(ops.top_k(ops.reshape(scores, (-1, width * size)), width)[1], "int32")
+        parents, last = best // size, best % size
+
+        total = native.take_steps(ops.reshape(totals, (-1, width * size)), best)
+        now = ops.arange(self.max_length, dtype="int32") == step
+        tokens = ops.where(now, ops.expand_dims(last, 2), native.take_steps(beams.tokens, parents))
+        ended = ops.any(ops.expand_dims(last, 2) == self.end_id, axis=2) | (total == -math.inf)
+        return Beams(tokens, last, native.take_steps(lengths, parents), total, ended), parents
+
+    def penalty(self, lengths: Tensor) -> Tensor:
+        return ((5 + ops.cast(lengths, "float32")) / 6) ** self.length_penalty

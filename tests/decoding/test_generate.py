@@ -10,7 +10,7 @@ from keras import layers as stock
 
 import keras_varlen as kv
 from keras_varlen.decoding import generate
-from keras_varlen.decoding._loop import Loop
+from keras_varlen.decoding._search import Loop
 
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6]]
 
@@ -55,12 +55,12 @@ def test_a_translator(kind):
     assert lists(found) == expected
 
 
-def on_chunks(more=lambda x, resets: x):
+def on_chunks(more=lambda x, resets: x, flags=lambda resets: resets):
     ids, n = keras.Input((None,), 2, "int32"), keras.Input((), 2, "int32")
     resets = keras.Input((None,), 2, "bool")
     x = kv.layers.Embedding(models.IDS, 4)(kv.layers.SequenceMask()(ids, n))
     for _ in range(2):
-        x = kv.layers.GRU(8, return_sequences=True, stateful=True)(x, resets=resets)
+        x = kv.layers.GRU(8, return_sequences=True, stateful=True)(x, resets=flags(resets))
     return keras.Model((resets, ids, n), stock.Dense(models.IDS)(more(x, resets)))
 
 
@@ -80,6 +80,11 @@ def test_a_model_for_chunks_needs_no_resets():
     model = on_chunks(lambda x, resets: x + stock.Embedding(2, 8)(resets))
     with pytest.raises(ValueError, match="not just the `resets`"):
         generate(model, PROMPTS, max_new_tokens=5)
+    model = on_chunks(flags=keras.ops.logical_not)
+    with pytest.raises(ValueError, match="takes data for the inputs"):
+        generate(model, PROMPTS, max_new_tokens=5)
+    with pytest.raises(ValueError, match="must reach its layers unchanged"):
+        generate(model, ([[True, True]], [[1, 2]]), max_new_tokens=5)
 
 
 def searched(model, prompt, count, width, ends, **others):

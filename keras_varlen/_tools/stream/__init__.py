@@ -1,1 +1,1 @@
-"""Runs a model chunk by chunk. `program` reads the model, and `steps` carries state."""
+"""Runs a model chunk by chunk: `program` reads it as `steps`, and `stream` runs those."""

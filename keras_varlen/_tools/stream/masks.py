@@ -10,19 +10,21 @@ import keras
 from keras import ops
 
 from keras_varlen._analysis.graph import is_container
-from keras_varlen._analysis.kinds import padding_values
+from keras_varlen._analysis.kinds import padding_values, stock_name
 from keras_varlen._analysis.likeness import form
 from keras_varlen._backend.types import Nest, Tensor
 from keras_varlen._inputs.signature import ModelInput
-from keras_varlen._keras import get_mask, operations_in, set_mask
+from keras_varlen._keras import author, get_mask, operations_in, set_mask
 from keras_varlen._reading import Call, Spec
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, symbols
 from keras_varlen._reading.stand_ins import by_name
 from keras_varlen._tools.convert.parts import MaskInput
+from keras_varlen._tools.stream.attention_plan import sliding_window
 from keras_varlen._tools.stream.sites import HEADED
 from keras_varlen.layers._base import with_mask
 
 GRAPHS = keras.Function, keras.Sequential
+_KEEP_ZEROS = "Cast", "Copy", "ExpandDims", "Multiply"
 
 
 def mask_parameters(operation: Any) -> list[str]:
@@ -33,8 +35,9 @@ def mask_parameters(operation: Any) -> list[str]:
     return [name for name in inspect.signature(code).parameters if name.endswith("mask")]
 
 
-def filled_in(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Nest]:
+def filled_in(node: Node) -> dict[str, Nest]:
     """Each keyword in which Keras would hand a user's code a mask, with the argument it is of."""
+    operation, args, kwargs, _ = node
     if not (parameters := mask_parameters(operation)):
         return {}
     named = by_name(operation.call, args, kwargs)
@@ -66,6 +69,7 @@ class OwnMasks:
     def __init__(self) -> None:
         self._makers: dict[int, list[Node]] = {}  # The calls that lead to each from a mask
         self.compared: set[int] = set()  # Those that come from testing an input for a value
+        self._zeroed: set[int] = set()  # All that is zero at masked steps
         self._padding_values: dict[int, list[Any]] = {}
 
     def __contains__(self, x: keras.KerasTensor) -> bool:
@@ -73,6 +77,7 @@ class OwnMasks:
 
     def add(self, mask: keras.KerasTensor) -> None:
         self._makers[id(mask)] = []
+        self._zeroed.add(id(mask))
 
     def add_input(self, x: keras.KerasTensor, each: ModelInput) -> None:
         if each.is_mask:
@@ -84,13 +89,26 @@ class OwnMasks:
         operation, given = node.operation, node.inputs
         if isinstance(operation, MaskInput):
             self.add(node.outputs[0])
-        elif isinstance(operation, keras.Layer):
+        if isinstance(operation, keras.Layer):
             return
-        elif all(x in self for x in given):
+        if stock_name(operation) in _KEEP_ZEROS and not self._zeroed.isdisjoint(map(id, given)):
+            self._zeroed.add(id(node.outputs))
+        if all(x in self for x in given):
             self._makers |= {id(y): self._with_makers(node) for y in symbols(node.outputs)}
         elif padding_values(operation, node.args) == self._padding_values.get(id(given[0])):
             self.add(node.outputs)
             self.compared.add(id(node.outputs))
+
+    def may_read_holes(self, node: Node) -> bool:
+        """Whether a call that looks back may, in the model, read or count a masked step."""
+        operation, given = node.operation, node.inputs
+        if stock_name(operation) == "Cumsum":
+            return id(given[0]) not in self._zeroed
+        if author(operation) != "keras" or not isinstance(operation, (keras.layers.RNN, *HEADED)):
+            return author(operation) != "keras_varlen"
+        is_told = symbols(node.kwargs.get("mask")) or any(x in self for x in given)
+        is_masked = is_told or all(mask_rank(x) for x in given if x.ndim > 2)
+        return not is_masked or bool(sliding_window(operation))
 
     def _with_makers(self, node: Node) -> list[Node]:
         makers = {id(each): each for x in node.inputs for each in self._makers.get(id(x), [])}

@@ -1,27 +1,32 @@
 """Reads a model as a flat list of steps, and finds what in it looks ahead."""
 
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import keras
 from keras import tree
 
 from keras_varlen import layers
-from keras_varlen._analysis.graph import Graph, graph_of, is_container, needed_calls
+from keras_varlen._analysis.graph import graph_of, is_container, needed_calls
 from keras_varlen._analysis.kinds import has_own_mask, skipped_keywords
+from keras_varlen._analysis.likeness import form
 from keras_varlen._analysis.opening import opened
 from keras_varlen._backend.types import Nest
+from keras_varlen._core import masking
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.inputs import ModelInputs
+from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
-from keras_varlen._keras import get_mask, set_mask, sublayers
+from keras_varlen._keras import author, get_mask, set_mask, sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
-from keras_varlen._reading import declared
-from keras_varlen._reading.nodes import Node, bind, mask_rank, node_of, replay, symbols
+from keras_varlen._reading import Reading, Spec, declared, read
+from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, node_of, symbols
+from keras_varlen._tools.check.verdict import judge
 from keras_varlen._tools.convert.entries import policy_for
 from keras_varlen._tools.convert.rules import takes_last_step
-from keras_varlen._tools.stream import steps
-from keras_varlen._tools.stream.choice import Chooser, Kind, attends, refuse
+from keras_varlen._tools.stream.attention_plan import AttentionPlan, plan_attention
+from keras_varlen._tools.stream.cached import Cached
 from keras_varlen._tools.stream.masks import (
     GRAPHS,
     OwnMasks,
@@ -30,199 +35,173 @@ from keras_varlen._tools.stream.masks import (
     is_step_mask,
     mask_parameters,
 )
-from keras_varlen._tools.stream.placed import Placed
-from keras_varlen._tools.stream.survey import Survey, Unstreamable, survey
-from keras_varlen.layers._base import with_symbolic_mask
+from keras_varlen._tools.stream.sites import has_attention
+from keras_varlen._tools.stream.steps import Clock, Lagged, Step, Summary, Unstreamable, known_step
+from keras_varlen.layers._base import with_mask, with_symbolic_mask
 
 _MASKING = keras.Operation(name="mask")
+_DECLARE = "If it treats each step on its own, set its `time_behaviour` to 'stepwise'"
 
 
-class Instruction(NamedTuple):
-    step: steps.Step
-    args: Any  # With `KerasTensor`s, which stand for values by their `id`
-    kwargs: dict[str, Any]
-    mask: Nest = None  # Any masks that the model computes itself
-    takes_lengths: bool = False  # Whether the call is given the lengths, which override any mask
-
-    @property
-    def inputs(self) -> list[keras.KerasTensor]:
-        return symbols((self.args, self.kwargs, self.mask))
-
-    @property
-    def outputs(self) -> Nest:
-        return self.step.outputs
-
-
-class Program:
-    """A model as a flat list of calls, each with the `Step` that runs it on a chunk.
+class StreamProgram:
+    """A model as a flat list of calls, each as the `Step` that runs it on a chunk.
 
     `inputs` stand for the signature's. From those that are not on the stream's axis, `fixed`
-    computes all that stays the same from step to step. `instructions`, in order, then compute
-    `outputs`. Nested models are unfolded, and calls that no output needs are dropped. For example:
+    computes all that stays the same from step to step. `steps`, in order, then compute `outputs`.
+    Nested models are unfolded, and calls that no output needs are dropped. For example:
 
-        the model's layers                     its instructions' steps
-        SequenceMask()                         Entry
+        the model's layers                     its steps
+        SequenceMask()                         Step
         Sequential([causal Conv1D(8, 3),       Sliding, which remembers 2 steps
                     Dense(8)])                 Step
         LSTM(4)                                Recurrent, which remembers its state and last output
         Dense(2)                               Summary, since its input has no time axis
+
+    Without attention or `parts`, sequences are on one axis unless the model or `axes` parts them.
     """
 
-    def __init__(self, model_inputs: ModelInputs, signature: ModelSignature, axis: Axes) -> None:
-        model, specs = model_inputs.model, model_inputs.specs
-        self._lengths = keras.KerasTensor(specs[0].shape[:1], "int32")
-        self.axis = axis
+    def __init__(self, inputs: ModelInputs, axes: Any, parts: bool = False) -> None:
+        self.model = model = inputs.model
+        signature = read_signature(inputs, axes, one_axis=not (parts or has_attention(model)))
+        self.signature, self.axis = signature, _axis_of(model, signature)
+        self.memories = [level for level in signature.levels if level != self.axis]
+        self.declared_axes = {each.name: each.entry for each in signature.inputs}
         self.fixed: list[Node] = []
-        self.instructions: list[Instruction] = []
-        self.sequences: dict[int, keras.KerasTensor] = {}
-        self._constants: dict[int, keras.KerasTensor] = {}  # Known before the first step
-        self._surveys: dict[Any, Survey] = {}  # Equal blocks share one.
-        self._hands_masks = any(map(mask_parameters, sublayers(model)))
-        self._masks, self._chooser = OwnMasks(), Chooser(self.sequences)
-        self.inputs = [self._input(each, model_inputs, signature) for each in signature.inputs]
-        self._clocks = dict.fromkeys(self.sequences, steps.Clock())
+        self.steps: list[Step] = []
+        # These go by the `id` of a symbol.
+        self.clocks: dict[int, Clock] = {}  # Of each sequence with the stream's steps
+        self._constants: set[int] = set()  # Known before the first step
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
         # output depends on it.
         self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
-        inputs = tree.pack_sequence_as(signature.structure, self.inputs)
+        # Equal blocks share their readings and their plans.
+        self._readings: dict[Any, Reading] = {}
+        self._plans: dict[Any, AttentionPlan] = {}
+        self._lengths = keras.KerasTensor(inputs.specs[0].shape[:1], "int32")
+        self._masks, self._hands_masks = OwnMasks(), any(map(mask_parameters, sublayers(model)))
+        self.inputs = [self._input(each, inputs) for each in signature.inputs]
+
+        x = tree.pack_sequence_as(signature.structure, self.inputs)
         kwargs = {"valid_length": self._lengths} if signature.keyword else {}
         with quiet_about_masks():
-            self.outputs = self._apply(model, inputs, **kwargs)
+            self.outputs = self._apply(model, x, **kwargs)
         if refusal := self._refusal(self.outputs):
             raise refusal
         if any(y is self._lengths for y in symbols(self.outputs)):
-            raise refuse(model, "returns the lengths of whole rows")
-        self.instructions = needed_calls(self.instructions, self.outputs)
-        self.fixed = needed_calls(self.fixed, [self.outputs, [i.inputs for i in self.instructions]])
+            raise Unstreamable(model, "returns the lengths of whole rows")
+        self.steps = needed_calls(self.steps, self.outputs)
+        self.fixed = needed_calls(self.fixed, [self.outputs, [step.inputs for step in self.steps]])
+        # A stream skips a masked step in all layers, where a whole call may read it in these.
+        has_values = any(each.padding_value is not None for each in signature.sequences)
+        may_mask = has_values or any(map(has_own_mask, sublayers(model)))
+        self.hole_readers = [s.operation for s in self.steps if may_mask and s.may_read_holes]
 
-    def _input(
-        self, each: ModelInput, model_inputs: ModelInputs, signature: ModelSignature
-    ) -> keras.KerasTensor:
+    def _input(self, each: ModelInput, inputs: ModelInputs) -> keras.KerasTensor:
         if each.axes == self.axis and each.is_length and not each.is_mask:
             return self._lengths
-        spec = model_inputs.specs[each.index]
-        is_free = each.axes and not model_inputs.declares_sizes and spec.ndim > 1
-        shape = (spec.shape[0], None, *spec.shape[2:]) if is_free else spec.shape
-        x = keras.KerasTensor(shape, spec.dtype)
+        spec = inputs.specs[each.index]
+        is_free = each.axes and not inputs.declares_sizes and spec.ndim > 1
+        x = _at_any_width(spec) if is_free else keras.KerasTensor(spec.shape, spec.dtype)
         if each.axes == self.axis:
-            self.sequences[id(x)] = x
+            self.clocks[id(x)] = Clock()
             self._masks.add_input(x, each)
             return x
-        self._constants[id(x)] = x
-        if each in signature.sequences and signature.attaches_mask(each):
+        self._constants.add(id(x))
+        if each in self.signature.sequences and self.signature.attaches_mask(each):
             with_symbolic_mask(x, len(each.axes) + 1)
         return x
 
-    def sized(self, max_length: int | None) -> list[Instruction]:
-        """The instructions, for rows of at most so many steps."""
-
-        def sized(step: steps.Step) -> steps.Step:
-            try:
-                return step.sized(max_length)
-            except Unstreamable as error:
-                raise refuse(step.operation, str(error)) from error.__cause__
-
-        return [each._replace(step=sized(each.step)) for each in self.instructions]
-
-    def _enter(self, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Nest:
-        """Follows the calls inside a model or a user's layer. Gives None if they cannot be seen."""
-        if isinstance(layer, keras.Sequential):
-            return functools.reduce(lambda x, inner: self._apply(inner, x), layer.layers, args[0])
-        node = node_of(layer, args, self._told(layer, kwargs)[0])
-        graph: Graph | None
-        if isinstance(layer, keras.Function):
-            graph, node = graph_of(layer), node._replace(args=args[:1], kwargs={})
-        elif not self._may_open(node) or (graph := opened(self._free(node), True)) is None:
-            return None
-        return replay(graph.nodes, bind(graph.inputs, node.inputs), graph.outputs, self._replayed)
-
-    def _replayed(self, node: Node, values: dict[int, Any]) -> Nest:
-        names = "mask", *mask_parameters(node.operation)
-        own = {name: node.kwargs[name] for name in names if name in node.kwargs}
-        node = node._replace(kwargs=node.without_attached_masks().kwargs | own)
-        operation, args, kwargs, _ = node.on(values)
-        return self._apply(operation, *args, **kwargs)
-
-    def _free(self, node: Node) -> Node:
-        """The call at any width, so that its graph freezes no positions."""
-        timed = (x for x in node.inputs if id(x) in self.sequences)
-        shapes = ((x, (x.shape[0], None, *x.shape[2:])) for x in timed)
-        return node.on({id(x): keras.KerasTensor(shape, x.dtype) for x, shape in shapes})
-
-    def _may_open(self, node: Node) -> bool:
-        if isinstance(node.operation, keras.Model):
-            return True
-        if attends(node.operation):  # Its graph would lack what it does with a memory's mask.
-            data = symbols((node.args, {k: v for k, v in node.kwargs.items() if k != "mask"}))
-            return all(id(x) in self.sequences and x not in self._masks for x in data)
-        if any(x in self._masks for x in node.inputs):
-            return True
-        return not self._chooser.has_short_reach(node)  # Opening it would gain nothing.
+    # Unfolding containers
 
     def _apply(self, operation: Any, /, *args: Any, **kwargs: Any) -> Nest:
-        given = symbols((args, kwargs))
-        if not any(id(x) in self.sequences or id(x) in self._refusals for x in given):
-            return self._whole(operation, args, kwargs)
-        if takes_last_step(node_of(operation, args, kwargs)):
+        node, first = node_of(operation, args, kwargs), len(self.steps)
+        given = node.inputs
+        if not any(id(x) in self.clocks or id(x) in self._refusals for x in given):
+            return self._whole(node)
+        if takes_last_step(node):
             return self._apply(layers.SequenceLast(dtype=policy_for(args[0])), args[0])
-        kwargs |= self._handed_masks(operation, args, kwargs)
-        if (outputs := self._unfolded(operation, args, kwargs)) is None:
-            return self._whole(operation, args, kwargs)
+        node = node._replace(kwargs=kwargs | self._handed_masks(node))
+        if (outputs := self._unfolded(node)) is None:
+            return self._whole(node)
         if not isinstance(operation, keras.Sequential) and not self._refusal(given):
-            outputs = self._mended(operation, args, kwargs, outputs)
+            outputs = self._mended(node, outputs)
+        for step in self.steps[first:] if author(operation) == "keras_varlen" else ():
+            step.may_read_holes = False  # A wrapper or a copy has seen to that.
         has_masks = has_own_mask(operation) or any(map(mask_rank, given))
         if has_masks and self._hands_masks and not isinstance(operation, GRAPHS):
             # Its parts may pass masks on otherwise than it does, and later code may ask for them.
-            pairs = zip(symbols(outputs), symbols(operation(*args, **kwargs)), strict=True)
-            for y, whole in pairs:
+            for y, whole in zip(symbols(outputs), symbols(node.run({})), strict=True):
                 set_mask(y, get_mask(whole))
         return outputs
 
-    def _unfolded(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
+    def _unfolded(self, node: Node) -> Nest:
         """The outputs of a call that streams as its parts do, or else None."""
-        if isinstance(operation, layers.SkipPadding):  # A chunk has little padding to skip.
+        layer, args, kwargs, _ = node
+        if isinstance(layer, layers.SkipPadding):  # A chunk has little padding to skip.
             x, theirs = args[0], skipped_keywords(kwargs)
             if (lengths := kwargs.get("valid_length")) is not None:
                 x = self._apply(layers.SequenceMask(), x, lengths)
             if is_step_mask(mask := theirs.pop("mask", None)) and lengths is None:
                 x, _ = self._masked(x, mask)
-            return self._apply(operation.layer, x, *args[1:], **theirs)
-        if isinstance(operation, layers.KeepMask):
-            inner, hands_masks = operation.layer, getattr(operation, "hands_masks", True)
+            return self._apply(layer.layer, x, *args[1:], **theirs)
+        if isinstance(layer, layers.KeepMask):
+            inner, hands_masks = layer.layer, getattr(layer, "hands_masks", True)
             if (hands_masks and any(map(mask_parameters, sublayers(inner)))) or (
-                declared(operation) != "stepwise"
-                and (attends(inner) or not self._chooser.read(node_of(inner, args, {})).is_stepwise)
+                declared(layer) != "stepwise"
+                and (has_attention(inner) or not self._read(node_of(inner, args, {})).is_stepwise)
             ):
                 with hidden(() if hands_masks else args):
                     return self._apply(inner, *args)
-        may_open = is_container(operation) and declared(operation) is None
-        return self._enter(operation, args, kwargs) if may_open else None
+        if not is_container(layer) or declared(layer) is not None:
+            return None
+        if isinstance(layer, keras.Sequential):
+            return functools.reduce(lambda x, inner: self._apply(inner, x), layer.layers, args[0])
+        if isinstance(layer, keras.Function):
+            return graph_of(layer).replay(symbols(args[0]), self._replayed)
+        node = self._without_step_mask(node)[0]
+        # At any width, its graph freezes no positions.
+        free = {id(x): _at_any_width(x) for x in node.inputs if id(x) in self.clocks}
+        graph = opened(node.on(free), for_inference=True) if self._may_open(node) else None
+        return graph and graph.replay(node.inputs, self._replayed)
 
-    def _mended(self, operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> Nest:
+    def _replayed(self, node: Node, values: dict[int, Any]) -> Nest:
+        names = "mask", *mask_parameters(node.operation)
+        own = {name: node.kwargs[name] for name in names if name in node.kwargs}
+        node = node._replace(kwargs=node.without_attached_masks().kwargs | own).on(values)
+        return self._apply(node.operation, *node.args, **node.kwargs)
+
+    def _may_open(self, node: Node) -> bool:
+        if isinstance(node.operation, keras.Model):
+            return True
+        if has_attention(node.operation):  # Its graph would lack what it does with a memory's mask.
+            data = symbols((node.args, {k: v for k, v in node.kwargs.items() if k != "mask"}))
+            return all(id(x) in self.clocks and x not in self._masks for x in data)
+        # Opening a call with a short reach would gain nothing.
+        return any(x in self._masks for x in node.inputs) or not _has_short_reach(self._read(node))
+
+    def _mended(self, node: Node, outputs: Nest) -> Nest:
         """A call may stream though its parts do not, as with the scores of attention by hand."""
-        if not self._refusal(outputs):
+        if not self._refusal(outputs) or not is_container(node.operation):
             return outputs
         has_pairs = any(y.shape[1:].count(None) > 1 for y, _ in self._refusals.values())
-        if has_pairs and is_container(operation):
-            whole = self._whole(operation, args, kwargs)
-            if not self._refusal(whole):
-                return whole
-        if is_container(operation) and not isinstance(operation, GRAPHS):
-            for y in (y for y in symbols(outputs) if id(y) in self._refusals):
-                inside = ValueError(f"{self._refusal(y)} It is inside {operation.name!r}.")
-                self._refusals[id(y)] = y, inside
+        if has_pairs and not self._refusal(whole := self._whole(node)):
+            return whole
+        for y in () if isinstance(node.operation, GRAPHS) else symbols(outputs):
+            if refusal := self._refusal(y):
+                self._refuse(y, ValueError(f"{refusal} It is inside {node.operation.name!r}."))
         return outputs
 
-    def _handed_masks(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Nest]:
+    # Masks
+
+    def _handed_masks(self, node: Node) -> dict[str, Nest]:
         """The stream's own masks, where a whole call would hand a user's code those of Keras."""
         found = {}
-        for name, nest in filled_in(operation, args, kwargs).items():
-            masks = kwargs.get(name)
+        for name, nest in filled_in(node).items():
+            masks = node.kwargs.get(name)
             masks = tree.map_structure(get_mask, nest) if masks is None else masks
             pairs = list(zip(tree.flatten(nest), tree.flatten(masks), strict=False))
             if symbols(masks) and all(
-                mask is None or (id(x) in self.sequences and is_step_mask(mask))
-                for x, mask in pairs
+                mask is None or (id(x) in self.clocks and is_step_mask(mask)) for x, mask in pairs
             ):
                 own = [mask if mask is None else self._masked(x, mask)[1] for x, mask in pairs]
                 found[name] = tree.pack_sequence_as(masks, own)
@@ -230,108 +209,187 @@ class Program:
 
     def _masked(self, x: keras.KerasTensor, mask: keras.KerasTensor) -> Nest:
         """A sequence without the steps that `mask` lacks, and a symbol for all that it keeps."""
-        y, own = keras.KerasTensor(x.shape, x.dtype), keras.KerasTensor(x.shape[:2], "bool")
-        set_mask(y, own)
+        own = keras.KerasTensor(x.shape[:2], "bool")
+        outputs = with_mask(keras.KerasTensor(x.shape, x.dtype), own), own
         self._masks.add(own)
         if refusal := self._refusal(x):
-            self._refusals.update({id(each): (each, refusal) for each in (y, own)})
-        else:  # A mask that does not stream is one that Keras passed along, as the stream does.
-            told = mask if self._clocks.get(id(mask)) == self._clocks[id(x)] else None
-            self._add(Instruction(steps.Masked(_MASKING, (y, own)), (x,), {}, told))
-        return y, own
+            self._refuse(outputs, refusal)
+            return outputs
+        step = Step(Node(_MASKING, (x,), {}, outputs), lambda x: (x, masking.full_mask(x)))
+        # A mask that does not stream is one that Keras passed along, as the stream does.
+        step.masks = [mask] if self.clocks.get(id(mask)) == self.clocks[id(x)] else []
+        self._add(step)
+        return outputs
 
-    def _told(self, operation: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Nest]:
-        """The keywords that a call is to get, and the mask of its steps if it was told one."""
-        masks = symbols(kwargs.get("mask"))
-        told = next((x for x in masks if id(x) not in self._constants), None)
+    def _without_step_mask(self, node: Node) -> tuple[Node, Nest]:
+        """A call without a `mask` that the stream applies for it, and that mask."""
+        masks = symbols(node.kwargs.get("mask"))
         is_data = masks and not any(is_step_mask(x) and x not in self._masks for x in masks)
-        if is_data and "mask" in mask_parameters(operation):
-            return kwargs, None
-        return {key: value for key, value in kwargs.items() if key != "mask"}, told
+        if is_data and "mask" in mask_parameters(node.operation):
+            return node, None
+        told = next((x for x in masks if id(x) not in self._constants), None)
+        return _without(node, "mask"), told
 
-    def _whole(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Nest:
-        given = symbols((args, kwargs))
-        outputs = operation(*args, **kwargs)
-        # A layer may return its input, but each value needs a symbol of its own.
-        outputs = tree.map_structure(lambda y: _own_symbol(y, given), outputs)
-        node = Node(operation, args, kwargs, outputs)
+    # Calls that stay whole
+
+    def _whole(self, node: Node) -> Nest:
+        def own_symbol(y: Any) -> Any:  # A layer may return its input.
+            return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
+
+        given = node.inputs
+        outputs = tree.map_structure(own_symbol, node.run({}))
+        node = _without(node, "training")._replace(outputs=outputs)
         if all(id(x) in self._constants for x in given):
             self.fixed.append(node)
-            self._constants.update({id(y): y for y in symbols(outputs)})
+            self._constants.update(map(id, symbols(outputs)))
             return outputs
         self._masks.add_call(node)
         try:
-            self._record(*node)
-        except ValueError as refusal:
-            self._refusals.update({id(y): (y, refusal) for y in symbols(outputs)})
+            self._record(node)
+        except Unstreamable as refusal:
+            self._refuse(outputs, refusal)
         return outputs
 
-    def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], outputs: Nest) -> None:
-        takes_lengths = any(x is self._lengths for x in symbols((args, kwargs)))
-        kwargs, mask = self._told(operation, kwargs)
-        mask = None if takes_lengths else mask
-        if self._refusal(mask) and any(get_mask(x) is not None for x in symbols(args)):
-            mask = None  # Keras passed it along, and the stream does that itself.
-        kwargs = {k: v for k, v in kwargs.items() if k != "training" and v is not self._lengths}
-        if isinstance(operation, layers.SequenceMask | layers.Pad | layers.SequenceLast):
-            args = [x for x in symbols((args, kwargs)) if x is not self._lengths]
-            kwargs = {}
-        kind, args, kwargs, mask = self._kind(Node(operation, args, kwargs, outputs), mask)
-        if kind is steps.Recurrent:
-            given_state = kwargs.get("initial_state", args[1] if len(args) > 1 else None)
-            args, kwargs = args[:1], {**kwargs, "initial_state": given_state}
-            for_rows = symbols([given_state, kwargs.get("constants")])
-            if any(id(x) in self.sequences for x in for_rows):
-                raise refuse(operation, "takes a sequence as its initial state or constants")
-            if any(id(x) not in self.sequences for x in symbols(kwargs.get("resets"))):
-                raise refuse(operation, "takes `resets` that do not come with its steps")
-            kind = steps.Recurrent if given_state is None else steps.Started
-        self._add(Instruction(kind(operation, outputs), args, kwargs, mask, takes_lengths))
-
-    def _add(self, instruction: Instruction) -> None:
-        step = instruction.step
-        clocks = {self._clocks[id(x)] for x in instruction.inputs if id(x) in self._clocks}
-        if instruction.takes_lengths or not clocks:
-            clocks.add(steps.Clock())
-        if len(clocks) > 1:
-            problem = "combines sequences or lengths whose steps come in different chunks"
-            raise refuse(step.operation, f"{problem}. Give them equal strides and padding='causal'")
-        clock = step.clock(clocks.pop())
-        self._clocks.update({id(y): clock for y in step.sequences()})
-        self.sequences.update({id(y): y for y in step.sequences()})
-        self.instructions.append(instruction)
-
-    def _kind(self, node: Node, mask: Nest) -> tuple[Kind, Any, dict[str, Any], Nest]:
-        """The step for a call, with the arguments, keywords and masks that it is to get."""
+    def _record(self, whole: Node) -> None:
+        takes_lengths = any(x is self._lengths for x in whole.inputs)
+        node, mask = self._without_step_mask(whole)
+        if takes_lengths or (self._refusal(mask) and any(map(mask_rank, symbols(node.args)))):
+            mask = None  # The lengths override it, or Keras passed it along as the stream does.
+        node = _without(node, *(k for k, v in node.kwargs.items() if v is self._lengths))
+        if isinstance(node.operation, layers.SequenceMask | layers.Pad | layers.SequenceLast):
+            node = node._replace(args=[x for x in node.inputs if x is not self._lengths], kwargs={})
         operation, (data, masks) = node.operation, self._masks.split(node)
-        if refusal := self._refusal((data if attends(operation) else node.inputs, mask, masks)):
-            raise refusal
+        attends = has_attention(operation)
+        if refusal := self._refusal((data if attends else node.inputs, mask, masks)):
+            self._refuse(node.outputs, refusal)
+            return
         if any(x is self._lengths for x in data):
-            raise refuse(operation, "computes with the lengths of whole rows")
+            raise Unstreamable(operation, "computes with the lengths of whole rows")
         if isinstance(operation, layers.Unpadded):
-            raise refuse(operation, "runs on whole rows")
-        timed = [x for x in node.inputs if id(x) in self.sequences or x in self._masks]
+            raise Unstreamable(operation, "runs on whole rows")
+        timed = [x for x in node.inputs if id(x) in self.clocks or x in self._masks]
         constants = [x for x in node.inputs if id(x) in self._constants]
-        if (timed or attends(operation)) and len(timed) + len(constants) < len(node.inputs):
-            raise refuse(operation, "gives every step a value that describes the whole row")
-        if not attends(operation) and not (masks and is_container(operation)):
-            kind = self._chooser.kind(node_of(*node[:3]), timed, constants)
-            if kind is not None:
-                return kind, node.args, node.kwargs, mask
-        call = self._masks.left_out(node, self._chooser.spec)
-        if (key := (self._masks.likeness(node), repr(call.specs))) not in self._surveys:
-            try:
-                self._surveys[key] = survey(call)
-            except Unstreamable as error:
-                raise refuse(operation, str(error)) from None
+        if (timed or attends) and len(timed) + len(constants) < len(node.inputs):
+            raise Unstreamable(operation, "gives every step a value that describes the whole row")
+        needs_plan = attends or (masks and is_container(operation))
+        step = (None if needs_plan else self._step(node, timed, constants)) or self._cached(node)
+        step.masks, step.takes_lengths = step.masks + symbols(mask), takes_lengths
+        is_first = not step.masks and all(any(x is y for y in self.inputs) for x in step.inputs)
+        if self._add(step) == Clock() and step.looks_back and not (is_first or takes_lengths):
+            step.may_read_holes = self._masks.may_read_holes(whole)
+
+    def _step(self, node: Node, timed: list[Any], constants: list[Any]) -> Step | None:
+        """The step for a call on those sequences and constants, unless it needs a cache."""
+        operation, [first, *others] = node.operation, node.inputs
+        if not timed:
+            return Summary(node)
+        if isinstance(operation, keras.layers.RNN):
+            for_rows = symbols([node.args[1:], _without(node, "resets").kwargs])
+            if any(id(x) in self.clocks for x in for_rows):
+                raise Unstreamable(operation, "takes a sequence as its initial state or constants")
+            if any(id(x) not in self.clocks for x in symbols(node.kwargs.get("resets"))):
+                raise Unstreamable(operation, "takes `resets` that do not come with its steps")
+        elif not _broadcasts(operation, constants, max(x.ndim for x in timed)):
+            problem = "has a value for each row that it may not give to every step alike"
+            raise Unstreamable(operation, f"{problem}. Give that value an axis 1 of size 1")
+        if step := known_step(node):
+            return step
+        if isinstance(operation, layers.KeepMask) and declared(operation) in (None, "stepwise"):
+            return Step(node)  # Its layer was read before.
+        reading = self._read(node)
+        if reading.is_stepwise:
+            return Step(node)
+        if _has_short_reach(reading) and not others and None not in first.shape[2:]:
+            return Lagged(node, int(reading.lag))
+        if reading.is_fixed or not reading.outputs:
+            raise Unstreamable(operation, f"may look ahead, or needs a fixed width. {_DECLARE}")
+        if reading.is_causal:
+            return None
+        is_own = reading.problem and reading.path[-1:] == (operation,)
+        cause = f"it {reading.problem}" if is_own else reading.finding
+        raise Unstreamable(operation, f"looks ahead, or changes the number of steps: {cause}")
+
+    def _cached(self, node: Node) -> Step:
+        call, (data, masks) = self._masks.left_out(node, self._spec), self._masks.split(node)
+        if (key := (self._masks.likeness(node), repr(call.specs))) not in self._plans:
+            self._plans[key] = plan_attention(call)
         compares = not self._masks.compared.isdisjoint(map(id, masks))
-        kind = functools.partial(Placed, call=call, survey=self._surveys[key], compares=compares)
-        return kind, data, {}, [mask, masks]
+        step = Cached(node._replace(args=data, kwargs={}), call, self._plans[key], compares)
+        step.masks = masks
+        return step
+
+    def _add(self, step: Step) -> Clock:
+        """Appends a step, and gives the clock of its inputs."""
+        clocks = {self.clocks[id(x)] for x in step.inputs if id(x) in self.clocks}
+        if step.takes_lengths or not clocks:
+            clocks.add(Clock())
+        clock, *others = clocks
+        if others:
+            raise Unstreamable(
+                step.operation,
+                "combines sequences or lengths whose steps come in different chunks. Give them "
+                "equal strides and padding='causal'",
+            )
+        self.clocks |= dict.fromkeys(map(id, step.sequences), step.clock(clock))
+        self.steps.append(step)
+        return clock
+
+    def _spec(self, x: keras.KerasTensor) -> Spec:
+        if id(x) in self.clocks:
+            return Spec.of(x, None)._replace(axes=(0,), is_zeroed=False)
+        return Spec.of(x, get_mask(x))._replace(axes=(), is_zeroed=False)
+
+    def _read(self, node: Node) -> Reading:
+        """What a call does without masks, as the stream makes it."""
+        node = node_of(*node.without_attached_masks()[:3])
+        specs = [self._spec(x)._replace(mask_rank=0) for x in inputs_of([node])]
+        known = self._readings.get(key := (form(node), repr(specs)))
+        if known is None or (known.problem and known.path[:1] != (node.operation,)):
+            call = call_of([node], node.outputs, specs)  # A problem must name this call's layers.
+            known = self._readings[key] = read(call, training=(False,), losses=False)
+        return known
+
+    def _refuse(self, nest: Nest, refusal: ValueError) -> None:
+        self._refusals |= {id(y): (y, refusal) for y in symbols(nest)}
 
     def _refusal(self, nest: Nest) -> ValueError | None:
         found = (self._refusals[id(x)][1] for x in symbols(nest) if id(x) in self._refusals)
         return next(found, None)
 
 
-def _own_symbol(y: Any, given: list[keras.KerasTensor]) -> Any:
-    return keras.KerasTensor(y.shape, y.dtype) if any(y is x for x in given) else y
+def _axis_of(model: keras.Model, signature: ModelSignature) -> Axes:
+    """The axis that a model's outputs follow. Its others are memories."""
+    levels = signature.levels
+    if len(levels) == 1:
+        return levels[0]
+    outputs = judge(model, signature, attach=True).reading.outputs if levels else []
+    axis = next((levels[y.place // 2] for y in outputs if isinstance(y.place, int)), ("t",))
+    if signature.keyword or axis not in levels or max(map(len, levels)) > 1:
+        raise signature.error(
+            f"A stream advances along one axis, but {model.name!r} has {len(levels)}."
+        )
+    if leak := judge(model, signature, attach=True, unpadded=axis).leak:
+        raise ValueError(
+            f"Cannot stream this model, as the padding of its memory changes the results: {leak}. "
+            "`kv.convert` mends most leaks."
+        )
+    return axis
+
+
+def _has_short_reach(reading: Reading) -> bool:
+    """Whether a call reads only a fixed number of earlier steps, and no position."""
+    return reading.is_causal and reading.lag < math.inf
+
+
+def _broadcasts(operation: Any, constants: list[Any], rank: int) -> bool:
+    """Whether values for each row reach all steps of sequences of this rank alike."""
+    is_wrapped = isinstance(operation, layers.KeepMask)
+    return all(x.shape[1:2] == (1,) if x.ndim == rank else is_wrapped for x in constants)
+
+
+def _at_any_width(x: keras.KerasTensor) -> keras.KerasTensor:
+    return keras.KerasTensor((x.shape[0], None, *x.shape[2:]), x.dtype)
+
+
+def _without(node: Node, *keywords: str) -> Node:
+    return node._replace(kwargs={k: v for k, v in node.kwargs.items() if k not in keywords})

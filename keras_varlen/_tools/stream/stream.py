@@ -1,7 +1,10 @@
-"""`kv.stream`: a model that takes its sequences a chunk at a time."""
+"""`kv.stream`: a model that takes its sequences a chunk at a time, and the machine in it."""
 
-from collections.abc import Mapping
-from typing import Any
+import collections
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
@@ -10,20 +13,22 @@ from keras_varlen._backend import native
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import limits, masking
-from keras_varlen._core.checks import row_mask
-from keras_varlen._core.values import check_count, sizes_agree, to_tensor
+from keras_varlen._core.checks import checked_rows, row_mask
+from keras_varlen._core.values import check_count, is_float, sizes_agree, to_tensor
 from keras_varlen._engine.recurrent import protocol, unroll
 from keras_varlen._host.signature import Axes, match
 from keras_varlen._inputs.examples import Batch
+from keras_varlen._inputs.feeder import Feeder
 from keras_varlen._inputs.inputs import ModelInputs
-from keras_varlen._inputs.rules import read_signature
-from keras_varlen._inputs.signature import ModelSignature
-from keras_varlen._keras import set_mask, sublayers
+from keras_varlen._keras import get_mask, hooks, set_mask, sublayers
 from keras_varlen._keras.unchanged import unchanged
-from keras_varlen._tools.check.verdict import judge
-from keras_varlen._tools.stream.machine import Machine, State
-from keras_varlen._tools.stream.program import Program
-from keras_varlen._tools.stream.sites import HEADED
+from keras_varlen._reading.nodes import Node, symbols
+from keras_varlen._tools.stream.program import StreamProgram
+from keras_varlen._tools.stream.steps import Clock, select_rows
+
+State = dict[str, Tensor]
+
+_HOLES = "state_holes"
 
 
 def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = None) -> "Stream":
@@ -56,35 +61,6 @@ def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = Non
     return Stream(model, axes, max_length=max_length)
 
 
-def program_of(
-    inputs: ModelInputs, axes: Any, parts: bool = False
-) -> tuple[ModelSignature, Program]:
-    """Reads a model, of whose axes all but the one that its outputs follow are memories.
-
-    Without attention or `parts`, sequences are on one axis unless the model or `axes` parts them.
-    """
-    model = inputs.model
-    attends = any(isinstance(layer, HEADED) for layer in sublayers(model))
-    signature = read_signature(inputs, axes, one_axis=not (attends or parts))
-    levels = signature.levels
-    if len(levels) == 1:
-        return signature, Program(inputs, signature, levels[0])
-    axis: Axes = ("t",)
-    if levels:
-        places = (each.place for each in judge(model, signature, attach=True).reading.outputs)
-        axis = next((levels[place // 2] for place in places if isinstance(place, int)), axis)
-    if signature.keyword or axis not in levels or max(map(len, levels)) > 1:
-        raise signature.error(
-            f"A stream advances along one axis, but {model.name!r} has {len(levels)}."
-        )
-    if leak := judge(model, signature, attach=True, unpadded=axis).leak:
-        raise ValueError(
-            f"Cannot stream this model, as the padding of its memory changes the results: {leak}. "
-            "`kv.convert` mends most leaks."
-        )
-    return signature, Program(inputs, signature, axis)
-
-
 class Stream:
     """A model that takes its sequences in chunks. `kv.stream` makes one.
 
@@ -99,10 +75,10 @@ class Stream:
         self._model, self._max_length = model, max_length
         with unchanged([model]):
             self._inputs = ModelInputs(model)
-            self._signature, program = program_of(self._inputs, axes)
-        self._axis = program.axis
-        self._declared_axes = {each.name: each.entry for each in self._signature.inputs}
-        self._machine = Machine(model, self._signature, program, max_length)
+            self._program = program = StreamProgram(self._inputs, axes)
+        self._signature, self._axis = program.signature, program.axis
+        self._declared_axes = program.declared_axes
+        self._machine = Machine(program, max_length)
         self._infers_padding = any(
             getattr(layer, "infer_from", None) is not None for layer in sublayers(model)
         )
@@ -112,7 +88,8 @@ class Stream:
         """Returns the state of `batch_size` rows that have not seen any step."""
         if not ops.is_tensor(batch_size):
             check_count("batch_size", batch_size, 0)
-        return self._machine.initial_state(batch_size)
+        holes = {_HOLES: ops.zeros((batch_size,), "int32")} if self._program.hole_readers else {}
+        return self._machine.initial_state(batch_size) | holes
 
     def step(self, chunk: Nest, state: State, valid_length: Any = None) -> tuple[Nest, State]:
         """Advances each row by its valid steps in a chunk, of which there may be none.
@@ -132,18 +109,15 @@ class Stream:
             chunk, is zero at padding, and carries its Keras mask. Any other output describes
             all the steps that a row has seen so far.
         """
-        x = self._split(chunk)
-        data = self._signature.data
-        firsts = {each.axes: part for part, each in zip(x, data, strict=True) if each.axes}
-        given = self._lengths_by_axis(valid_length)
-        batch, time = ops.shape(firsts[self._axis])[:2]
-        memories = {
-            axes: _lengths.tensor_lengths(given[axes], *ops.shape(part)[:2])
-            if axes in given
-            else masking.count(masking.full_mask(part))
-            for axes, part in firsts.items()
-            if axes != self._axis
-        }
+        x, given = self._split(chunk), self._lengths_by_axis(valid_length)
+        by_axis = {each.axes: part for part, each in zip(x, self._signature.data, strict=True)}
+        batch, time = ops.shape(by_axis[self._axis])[:2]
+        lengths = [
+            _lengths.tensor_lengths(given[axis], *ops.shape(by_axis[axis])[:2])
+            if axis in given
+            else masking.count(masking.full_mask(by_axis[axis]))
+            for axis in self._program.memories
+        ]
         if self._axis in given:
             mask = _lengths.mask_from_lengths(given[self._axis], batch, time)
         elif self._infers_padding:
@@ -152,9 +126,9 @@ class Stream:
                 "which a chunk does not show."
             )
         else:
-            mask = masking.full_mask(firsts[self._axis])
+            mask = masking.full_mask(by_axis[self._axis])
         state = _conformed(state, self.initial_state(batch))
-        outputs, masks, state = self._advance(x, mask, list(memories.values()), state)
+        outputs, masks, state = self._advance(x, mask, lengths, state)
         for index, y in enumerate(tree.flatten(outputs)):
             set_mask(y, masks.get(index))
         return outputs, state
@@ -169,12 +143,8 @@ class Stream:
         if not state:
             return _conformed(state, self.initial_state(0))
         batch = ops.shape(to_tensor(tree.flatten(state)[0]))[0]
-        chosen, initial = row_mask(rows, batch), self.initial_state(batch)
-        return tree.map_structure(
-            lambda fresh, kept: masking.select(chosen, fresh, kept),
-            initial,
-            _conformed(state, initial),
-        )
+        initial = self.initial_state(batch)
+        return select_rows(row_mask(rows, batch), initial, _conformed(state, initial))
 
     def _lengths_by_axis(self, valid_length: Any) -> dict[Axes, Any]:
         signature = self._signature
@@ -219,16 +189,16 @@ class Stream:
     def _run(
         self, x: list[Tensor], mask: Tensor, lengths: list[Tensor], state: State
     ) -> tuple[Nest, Nest, State]:
-        signature, (batch, time) = self._signature, ops.shape(mask)
+        batch, time = ops.shape(mask)
         # As in the layers, an empty axis gets one masked entry.
         x, lengths, state = tree.map_structure(
             lambda part: masking.extend(part, masking.shortfall(batch), 0), (x, lengths, state)
         )
-        memories = (level for level in signature.levels if level != self._axis)
-        advance = self._machine.started(Batch(x, dict(zip(memories, lengths, strict=True))))
-        pairs = zip(x, signature.data, strict=True)
+        pairs, mask = zip(x, self._signature.data, strict=True), masking.never_empty(mask)
         chunk = [masking.never_empty(part) for part, each in pairs if each.axes == self._axis]
-        outputs, masks, state = advance(chunk, masking.never_empty(mask), state)
+        outputs, masks, new, unskipped = self._machine.started(x, lengths)(chunk, mask, state)
+        if self._program.hole_readers:
+            outputs, new[_HOLES] = self._without_holes(outputs, mask, unskipped, state[_HOLES])
 
         results = tree.flatten(outputs)
         for index, y in enumerate(results):
@@ -238,8 +208,30 @@ class Stream:
             kept = batch, ops.shape(masks[index])[1] - masking.shortfall(time)
             results[index] = masking.crop(masking.fill(y, masks[index]), kept)
             masks[index] = masking.crop(masks[index], kept)
-        state = {key: masking.crop(s, (batch,)) for key, s in state.items()}
+        state = {key: masking.crop(part, (batch,)) for key, part in new.items()}
         return tree.pack_sequence_as(outputs, results), masks, state
+
+    def _without_holes(
+        self, outputs: Nest, mask: Tensor, unskipped: Tensor, stage: Tensor
+    ) -> tuple[Nest, Tensor]:
+        """Fails a row that has had a step, then a masked one, and then a step again.
+
+        Its `stage` counts how many of the three it has had. Masked steps at its ends are padding.
+        """
+        reached, before, stage = mask, ops.expand_dims(stage, 1), 0
+        for number, event in enumerate((unskipped, mask & ~unskipped, unskipped)):
+            reached = (masking.running_count(event & reached) > 0) | (before > number)
+            stage += ops.cast(ops.any(reached, axis=1), "int32")
+        problem = (
+            f"has a masked step inside it, which {self._program.hole_readers[0].name!r} may read "
+            "in a whole call. Stream `kv.convert(model)` or, if it is padding, pass `valid_length`."
+        )
+        stage = checked_rows(stage, stage < 3, "The stream", problem)
+
+        def shown(y: Tensor) -> Tensor:
+            return masking.fill(y, stage < 3, math.nan) if is_float(y.dtype) else y
+
+        return tree.map_structure(shown, outputs), stage
 
 
 def _conformed(state: State, expected: State) -> State:
@@ -250,3 +242,91 @@ def _conformed(state: State, expected: State) -> State:
             f"returns. Received: {received}"
         )
     return protocol.conform(state, expected, "`state`")
+
+
+class ChunkResults(NamedTuple):
+    outputs: Nest
+    masks: dict[int, Tensor]  # Of the outputs that are sequences, by their flat places
+    state: State
+    unskipped: Tensor  # The chunk's steps that all of the program's `hole_readers` have got
+
+
+class Machine:
+    """A program, for rows of at most `max_length` steps. No axis of its chunks may be empty."""
+
+    def __init__(self, program: StreamProgram, max_length: int | None) -> None:
+        self._program = program
+        with unchanged([program.model]):
+            self._steps = [step.sized(max_length) for step in program.steps]
+        self.has_strides = any(step.clock(Clock()) != Clock() for step in self._steps)
+
+    def initial_state(self, batch: Size) -> State:
+        return self._named([step.initial_state(batch) for step in self._steps])
+
+    def _named(self, states: list[Nest]) -> State:
+        named: State = {}
+        seen: collections.Counter[str] = collections.Counter()
+        for step, state in zip(self._steps, states, strict=True):
+            # Serving signatures take only lowercase identifiers.
+            name = re.sub(r"\W", "_", step.operation.name, flags=re.ASCII).lower()
+            for value in tree.flatten(state):
+                named[f"state_{name}_{seen[name]}"] = value
+                seen[name] += 1
+        return named
+
+    def started(self, x: list[Tensor], lengths: list[Tensor]) -> Callable[..., ChunkResults]:
+        """Computes all that follows from the memories, of these lengths, and each row's values.
+
+        `x` has the signature's `data`, whose sequences on the stream's axis are not read. The
+        function that this returns takes a chunk of those, its mask, and a state.
+        """
+        program, signature = self._program, self._program.signature
+        batch = Batch(x, dict(zip(program.memories, lengths, strict=True)))
+        x, *told = Feeder(program.model, signature).laid_out(batch)
+        data, fixed = iter(x), {}
+        for each, symbol in zip(signature.inputs, program.inputs, strict=True):
+            value = None if each.is_length else next(data)
+            if each.axes != program.axis:
+                fixed[id(symbol)] = each.told(*told) if each.is_length else value
+        attached = {key: get_mask(value) for key, value in fixed.items()}
+
+        def given(node: Node, values: dict[int, Any]) -> Node:
+            # A memory gets its mask back, which Keras' attention takes off it. A chunk gets none,
+            # since stock layers would act on that, each in its own way.
+            for symbol in node.inputs:
+                set_mask(values[id(symbol)], attached.get(id(symbol)))
+            return node.on(values)
+
+        with hooks.quiet_about_masks(), unchanged([program.model]):
+            for node in program.fixed:
+                node.note(given(node, fixed).run({}), fixed)
+                attached |= {id(y): get_mask(fixed[id(y)]) for y in symbols(node.outputs)}
+        steps = [step.for_one_memory() for step in self._steps]
+
+        def advance(chunk: list[Tensor], mask: Tensor, state: State) -> ChunkResults:
+            values, masks, sequences, unskipped = dict(fixed), {}, iter(chunk), mask
+            for each, symbol in zip(signature.inputs, program.inputs, strict=True):
+                if id(symbol) in program.clocks:
+                    part = ops.cast(mask, each.dtype) if each.is_mask else next(sequences)
+                    values[id(symbol)], masks[id(symbol)] = masking.fill(part, mask), mask
+            initial = [step.initial_state(ops.shape(mask)[0]) for step in steps]
+            states = tree.pack_sequence_as(initial, [state[key] for key in self._named(initial)])
+
+            with unchanged([program.model]):
+                for index, step in enumerate(steps):
+                    own = [masks.get(id(symbol)) for symbol in step.inputs]
+                    own += [ops.cast(values[id(symbol)], "bool") for symbol in step.masks]
+                    valid = mask if step.takes_lengths else _lengths.one_mask(own)
+                    if step.may_read_holes and program.hole_readers:
+                        unskipped = unskipped & valid
+                    call = given(step.node, values)
+                    y, valid, states[index] = step.run(call, valid, states[index])
+                    step.node.note(y, values)
+                    masks |= dict.fromkeys(map(id, step.sequences), valid)
+
+            flat = enumerate(tree.flatten(program.outputs))
+            found = {index: masks[id(y)] for index, y in flat if id(y) in masks}
+            outputs = tree.map_structure(lambda y: values.get(id(y), y), program.outputs)
+            return ChunkResults(outputs, found, self._named(states), unskipped)
+
+        return advance

@@ -121,6 +121,17 @@ def test_steps_that_the_model_masks_are_skipped():
     assert_close(actual, [host(model(row[row > 0][None]))[0] for row in rows])
 
 
+@pytest.mark.torch
+def test_a_masked_step_that_a_stock_layer_would_read_is_padding_or_an_error():
+    embedding, conv = keras.layers.Embedding(5, 3, mask_zero=True), keras.layers.Conv1D(2, 2)
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), embedding, conv])
+    stream = kv.stream(model)
+    y, state = stream.step(np.int32([[0, 1, 2, 0]]), stream.initial_state(1))
+    assert_close(host(y)[mask_of(y)], host(model(np.int32([[1, 2]])))[0])
+    with pytest.raises(Exception, match=rf"masked step inside it, which .?'{conv.name}"):
+        stream.step(np.int32([[0, 0, 0, 3]]), state)
+
+
 def test_lengths_override_the_mask_as_in_the_model():
     inputs = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
     x = keras.layers.Embedding(3, 2, mask_zero=True)(inputs[0])
