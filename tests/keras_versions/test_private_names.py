@@ -87,7 +87,7 @@ def training():
 
 @depends_on("_direction")
 def best_score():
-    model, tags = keras.Sequential([stock.Identity()]), np.ones((1, 2), "int32")
+    model, tags = keras.Sequential([kv.layers.SequenceMask(infer_from=0)]), np.ones((1, 2), "int32")
     score = kv.metrics.SpanF1(["O", "B"], name="score")
     model.compile(loss="mse", metrics=[score], run_eagerly=True)
     model.test_on_batch(tags, tags)
