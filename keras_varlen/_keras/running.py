@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.backend.common import global_state
 
-from keras_varlen._keras import sublayers
+from keras_varlen._keras import relies_on, sublayers
 from keras_varlen._keras.hooks import setting
 
 Method = Callable[..., Any]
@@ -104,12 +104,13 @@ def shared_by_traces() -> dict[Any, Any] | None:
 
 def rematerialised_round(layer: keras.Layer) -> keras.Layer | None:
     """A running model round a layer that `keras.RematScope` gives new outputs, without masks."""
+    relies_on("current_call_ctx")
     context, step = global_state.get_global_attribute("current_call_ctx"), current.get()
     outermost = step.model if step else context and context.entry_layer
     if outermost is None or keras.backend.backend() == "torch":  # There the tensors stay the same.
         return None
     for model in sublayers(outermost):
-        mode = isinstance(model, keras.Model) and getattr(model, "_remat_mode", None)
+        mode = isinstance(model, keras.Model) and model._remat_mode
         repeats = mode and (mode.mode in ("full", "larger_than") or model.name in mode.layer_names)
         if repeats and any(part is layer for part in sublayers(model)):
             return model
