@@ -4,8 +4,7 @@ from keras_varlen import cells, data, decoding, layers, losses, metrics, ops, te
 from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._engine.recurrent.dispatch import EngineChoice, which_engine
 from keras_varlen._engine.recurrent.unroll import unroll
-from keras_varlen._host.packing import PackedSequence, pack, unpack
-from keras_varlen._host.padding import pad, unpad
+from keras_varlen._host.padding import PackedSequence, pack, pad, unpack, unpad
 from keras_varlen._keras.authors import claim_ours as _claim_ours
 from keras_varlen._tools.convert.convert import convert
 from keras_varlen._tools.convert.weights import copy_weights

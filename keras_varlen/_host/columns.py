@@ -1,20 +1,21 @@
 """One input or target of a data set that is in memory, with an entry for each example."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_varlen._core.values import scalar, to_numpy
-from keras_varlen._host.frames import ColumnOrder, ungrouped
+from keras_varlen._core.values import to_numpy
 from keras_varlen._host.padding import pad
 from keras_varlen._host.rows import (
+    ColumnOrder,
     UnevenStepsError,
     as_nested_rows,
     as_rows,
     as_values,
     common_dtype,
     feature_shape,
+    ungrouped,
     unwrapped,
 )
 
@@ -38,7 +39,7 @@ class Column:
         if isinstance(data, Iterable) and not hasattr(data, "__len__") and not ragged:
             data = list(data)
         first = next(iter(data), None) if isinstance(data, Iterable) else None
-        self.is_scalar = np.isscalar(first) or getattr(first, "shape", None) == ()
+        self.is_scalar = is_single(first)
         try:
             try:
                 self._read(data, depth or 1)
@@ -48,7 +49,7 @@ class Column:
                 self._read(data, 2)
         except (TypeError, ValueError) as error:
             raise type(error)(str(error).replace("`sequences`", f"`{name}`")) from error
-        self.lengths = np.fromiter(map(len, self.rows), "int64", len(self.rows))
+        self.lengths = measured(self.rows, 0)
         self.varies = bool((self.lengths != self.lengths[:1]).any())
 
     def _read(self, data: Any, depth: int) -> None:
@@ -72,53 +73,61 @@ class Column:
     def is_text(self) -> bool:
         return self.dtype.kind in "USO"
 
-    @property
-    def steps(self) -> int:
-        """The steps of all examples, at the innermost level."""
-        if self.depth == 1:
-            return int(self.lengths.sum())
-        return sum(len(step) for row in self.rows for step in row)
-
     def longest(self, level: int) -> np.ndarray:
         """Each example's length, or at level 1 that of its longest inner sequence."""
-        if level == 0:
-            return self.lengths
-        return np.array([max(map(len, row), default=0) for row in self.rows], "int64")
+        return measured(self.rows, level) if level else self.lengths
 
-    def take(
+    def difference(self, other: "Column", level: int) -> str:
+        """A sentence on the first row in which their lengths differ down to that level, or `""`."""
+        for row in np.flatnonzero(self.lengths != other.lengths):
+            return f" In row {row} they have {self.lengths[row]} and {other.lengths[row]} steps."
+        for row, pair in enumerate(zip(self.rows, other.rows, strict=True) if level else ()):
+            own, theirs = ([len(step) for step in steps] for steps in pair)
+            if own != theirs:
+                return f" In row {row} their inner lengths are {own} and {theirs}."
+        return ""
+
+    def padded(
         self,
-        indices: Iterable[int],
+        entries: Sequence[Any],
         widths: Sequence[int],
         *,
-        rows: int | None = None,
+        rows: int = 0,
         padding_value: Any = None,
         dtype: Any = None,
         side: str = "right",
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """A padded batch of the examples at `indices`, and the lengths of each level.
+        """A batch of entries that are like this column's, and the lengths of each level.
 
         Empty rows fill the batch up to `rows`. `widths` has a width for each level. If it is
-        empty, the examples are values of one shape, which are stacked.
+        empty, the entries are values of one shape, which are stacked.
         """
-        chosen = [self.rows[i] for i in indices]
         empty: Any = np.zeros((0, *self.features), self.dtype) if self.depth == 1 else []
-        chosen += [empty] * ((rows or 0) - len(chosen))
+        entries = [*entries, *[empty] * (rows - len(entries))]
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         if padding_value is None:
             padding_value = "" if dtype.kind in "USO" else 0
-        if dtype.kind in "US":  # Such a dtype has a size, which must hold the padding too.
-            dtype = np.result_type(dtype, scalar(padding_value, dtype))
         sizes = tuple(widths) or (int(self.lengths[0]),)
         batch, lengths = pad(
-            chosen,
+            entries,
             padding_value,
             side=side,
             depth=self.depth,
             max_length=sizes if self.depth == 2 else sizes[0],
-            dtype=dtype,
+            dtype=None if dtype.kind in "US" else dtype,  # Other entries may be longer strings.
             max_bytes=None,
         )
-        if batch.shape != (shape := (len(chosen), *sizes, *self.features)):
-            batch = np.full(shape, scalar(padding_value, dtype), dtype)  # All rows are empty.
+        if batch.shape != (shape := (len(entries), *sizes, *self.features)):
+            batch = np.full(shape, padding_value, batch.dtype)  # All rows are empty.
         levels = list(lengths) if self.depth == 2 else [lengths]
         return batch[:, 0] if self.is_scalar else batch, levels[: len(widths)]
+
+
+def measured(rows: Sequence[Any], level: int, combine: Callable[..., int] = max) -> np.ndarray:
+    """Each row's length, or at level 1 what `combine` makes of its inner lengths."""
+    lengths = (combine([0, *map(len, row)]) for row in rows) if level else map(len, rows)
+    return np.fromiter(lengths, "int64", len(rows))
+
+
+def is_single(value: Any) -> bool:
+    return np.isscalar(value) or getattr(value, "shape", None) == ()

@@ -1,6 +1,10 @@
-"""Reads sequences in any of their accepted forms as NumPy arrays, losing nothing."""
+"""Reads sequences in any of their accepted forms as NumPy arrays, losing nothing.
+
+Data frames and masked arrays are read by their labels and masks, which NumPy would drop.
+"""
 
 import copy
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,20 +12,30 @@ import keras
 import numpy as np
 
 from keras_varlen._core.values import changed_by_cast, is_float, is_tensor, to_numpy
-from keras_varlen._host.frames import (
-    ColumnOrder,
-    column_names,
-    is_arrow,
-    is_pandas,
-    missing,
-    refuse_dates,
-    ungrouped,
-    unmasked,
-)
 
 
 class UnevenStepsError(ValueError):
     """The steps of some sequences differ in shape, as those of two levels do."""
+
+
+class ColumnOrder:
+    """Gives data frames the columns of the first one that it meets, in that order."""
+
+    def __init__(self) -> None:
+        self._names: Any = None
+
+    def __call__(self, frame: Any, name: str) -> Any:
+        if (names := column_names(frame)) is None:
+            return frame
+        first = self._names = self._names or names
+        if names == first:
+            return frame
+        if set(names) != set(first) or not len(names) == len(first) == len(set(first)):
+            raise ValueError(
+                f"{name[0].upper()}{name[1:]} has the columns {names}, but an earlier row has "
+                f"{first}. Give all rows the same columns."
+            )
+        return frame.select(first) if hasattr(frame, "itercolumns") else frame[first]
 
 
 def as_rows(
@@ -56,7 +70,7 @@ def as_nested_rows(
 
 def _is_stored(row: Any) -> bool:
     """h5py and Zarr have `chunks`. A dtype of objects hides the shape of the steps."""
-    if type(row) in (np.ndarray, list) or not hasattr(row, "chunks") or is_arrow(row):
+    if type(row) in (np.ndarray, list) or not hasattr(row, "chunks") or _is_arrow(row):
         return False
     return bool(row.shape) and isinstance(row.dtype, np.dtype) and row.dtype.kind in "biuf"
 
@@ -75,7 +89,9 @@ def unwrapped(data: Any, name: str) -> Any:
     column of ids or labels into floats for them.
     """
     if isinstance(data, np.ma.MaskedArray):
-        return unmasked(data, name)
+        if data.dtype.kind != "f" and (hidden := np.ma.getmaskarray(data)).any():
+            raise _missing(name, int(hidden.argmax()), "masked value")
+        return data.filled(np.nan) if data.dtype.kind == "f" else np.asarray(data)
     if is_pandas(data) and data.ndim == 2:
         dtypes = set(data.dtypes)
         if len(dtypes) <= 1 and all(isinstance(d, np.dtype) and d.kind not in "Mm" for d in dtypes):
@@ -88,15 +104,15 @@ def unwrapped(data: Any, name: str) -> Any:
         array = np.stack(parts, axis=1, dtype=None if exact else object)
         return _as_row(array, 0) if all(part.dtype.kind in "fbiu" for part in parts) else array
     if not hasattr(data, "isna"):
-        return _from_arrow(data, name) if is_arrow(data) else data
-    refuse_dates(data.dtype, name)
+        return _from_arrow(data, name) if _is_arrow(data) else data
+    _refuse_dates(data.dtype, name)
     if hasattr(data.dtype, "pyarrow_dtype") and data.dtype.kind == "O":  # It holds lists.
         return _from_arrow(data.array.__arrow_array__(), name)
     if not isinstance(data.dtype, np.dtype):
         if data.dtype.kind == "f":
             return data.to_numpy(getattr(data.dtype, "numpy_dtype", None), na_value=np.nan)
         if (absent := np.asarray(data.isna())).any():
-            raise missing(name, int(absent.argmax()))
+            raise _missing(name, int(absent.argmax()))
     return np.asarray(data)
 
 
@@ -111,8 +127,8 @@ def _from_arrow(data: Any, name: str) -> Any:
         return unwrapped(data.struct.unnest(), name)
     absent = np.asarray(data.is_null())
     if absent.any() and not kind.startswith(("float", "double", "halffloat")):
-        raise missing(name, int(absent.argmax()))
-    refuse_dates((array := np.asarray(data)).dtype, name)
+        raise _missing(name, int(absent.argmax()))
+    _refuse_dates((array := np.asarray(data)).dtype, name)
     return array
 
 
@@ -128,7 +144,7 @@ def copied(row: Any) -> Any:
 def _check_present(items: Iterable[Any], name: str) -> None:
     for index, item in enumerate(items):
         if _is_missing(item):
-            raise missing(name, index)
+            raise _missing(name, index)
 
 
 def _is_missing(item: Any) -> bool:
@@ -137,7 +153,7 @@ def _is_missing(item: Any) -> bool:
 
 def _iterable(sequences: Any) -> Iterable[Any]:
     sequences = ungrouped(sequences)
-    if not is_pandas(sequences) and (is_arrow(sequences) or column_names(sequences)):
+    if not is_pandas(sequences) and (_is_arrow(sequences) or column_names(sequences)):
         sequences = unwrapped(sequences, "`sequences`")
     iterable = hasattr(sequences, "__iter__") or hasattr(sequences, "__getitem__")
     if isinstance(sequences, str | bytes | Mapping | np.generic) or not iterable:
@@ -157,7 +173,7 @@ def _as_row(sequence: Any, index: int, order: ColumnOrder | None = None) -> np.n
     name = f"row {index} of `sequences`"
     if not isinstance(sequence, list | tuple):
         sequence = unwrapped(order(sequence, name) if order else sequence, name)
-    elif sequence and (isinstance(sequence[0], np.ma.MaskedArray) or is_arrow(sequence[0])):
+    elif sequence and (isinstance(sequence[0], np.ma.MaskedArray) or _is_arrow(sequence[0])):
         sequence = [unwrapped(step, name) for step in sequence]
     try:
         if isinstance(sequence, list | tuple) and sequence and is_tensor(sequence[0]):
@@ -174,7 +190,7 @@ def _as_row(sequence: Any, index: int, order: ColumnOrder | None = None) -> np.n
         ) from error
     if row.ndim == 0:
         if _is_missing(sequence):
-            raise missing("`sequences`", index)
+            raise _missing("`sequences`", index)
         raise TypeError(
             f"Row {index} of `sequences` is {sequence!r}, which is not a sequence. "
             "To pad one sequence, put it in a list."
@@ -232,7 +248,7 @@ def common_dtype(rows: list[np.ndarray], padding_value: Any = 0) -> np.dtype:
         return np.asarray(padding_value).dtype
     dtypes = {row.dtype for row in filled or rows} or {np.dtype(keras.config.floatx())}
     for each in dtypes:
-        refuse_dates(each, "`sequences`")
+        _refuse_dates(each, "`sequences`")
     textual = [dtype.kind in "USO" for dtype in dtypes if filled]
     if any(textual) and not all(textual):
         raise TypeError(
@@ -266,3 +282,100 @@ def _lost(value: Any, index: int, dtype: np.dtype) -> ValueError:
         f"Row {index} of `sequences` holds {value}, which dtype {dtype} cannot hold. "
         "Choose another `dtype`, or convert the values first."
     )
+
+
+def is_pandas(data: Any) -> bool:
+    """Whether this is a Series or a data frame."""
+    return hasattr(data, "iloc")
+
+
+def _is_arrow(data: Any) -> bool:
+    """Whether this is a polars Series, an Arrow array, or one entry of such an array."""
+    return hasattr(data, "is_null") or hasattr(data, "as_py")
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """Those of a data frame of pandas, polars or Arrow, or None for anything else."""
+    if hasattr(data, "itercolumns"):
+        return data.column_names
+    return list(data.columns) if hasattr(data, "dtypes") and hasattr(data, "columns") else None
+
+
+def _missing(name: str, index: int, kind: str = "missing value (NA)") -> ValueError:
+    return ValueError(
+        f"{name[0].upper()}{name[1:]} has a {kind} at position {index}. Fill or drop it, as with "
+        "`fillna` or `dropna`. Only floats can hold one, as NaN."
+    )
+
+
+def _refuse_dates(dtype: Any, name: str) -> None:
+    if dtype.kind in "Mm":
+        raise TypeError(
+            f"{name[0].upper()}{name[1:]} holds dates or durations ({dtype}), which no model "
+            "takes. Leave them out, or turn them into numbers, such as the hours since a start."
+        )
+
+
+def ungrouped(data: Any) -> Any:
+    """A `groupby` as a Series of its groups, indexed by their keys. Anything else stays."""
+    if not hasattr(data, "ngroups"):
+        return data
+    import pandas as pd
+
+    keys, groups = [], np.empty(data.ngroups, object)
+    for place, (key, group) in enumerate(data):
+        if group.ndim == 2 and group.columns.equals(data.obj.columns):  # No key is a feature.
+            group = group.drop(columns=[name for name in data.exclusions if name in group])
+        keys.append(key[0] if isinstance(key, tuple) and len(key) == 1 else key)
+        groups[place] = group
+    return pd.Series(groups[: len(keys)], pd.Index(keys))
+
+
+def aligned(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns of a data set, with the pandas ones in the order of the first one's index."""
+    found = {name: ungrouped(data) for name, data in columns.items()}
+    indexed = [name for name, data in found.items() if is_pandas(data)]
+    plain = [name for name, data in found.items() if data is not None and name not in indexed]
+    for name in indexed[1:]:
+        own, first = found[name].index, found[indexed[0]].index
+        if len(own) != len(first) or own.equals(first):
+            continue  # The caller reports unequal numbers of examples.
+        if plain or not _is_reordered(own, first):
+            why = f", and `{plain[0]}` has none to say which it follows" if plain else ""
+            raise ValueError(
+                f"`{name}` has the index {_shown(own)}, but `{indexed[0]}` has {_shown(first)}"
+                f"{why}. Give them the same index. If they match by position, pass "
+                "`.reset_index(drop=True)` of each."
+            )
+        found[name] = found[name].reindex(first)
+    _refuse_reordered_steps(found)
+    return found
+
+
+def _refuse_reordered_steps(columns: Mapping[str, Any]) -> None:
+    """Steps in another order may be a slip, or a target that is meant to be reversed."""
+    rows = {name: data for name, data in columns.items() if _holds_pandas(data)}
+    for index, example in enumerate(zip(*rows.values(), strict=False) if len(rows) > 1 else ()):
+        steps = [(name, x.index) for name, x in zip(rows, example, strict=True) if is_pandas(x)]
+        for (other, first), (name, own) in itertools.combinations(steps, 2):
+            if len(own) == len(first) and not own.equals(first) and _is_reordered(own, first):
+                raise ValueError(
+                    f"In row {index}, `{name}` has the steps of `{other}` in another order: "
+                    f"{_shown(own)} against {_shown(first)}. Sort both alike. If the order is "
+                    "meant, drop the index with `.to_numpy()`."
+                )
+
+
+def _holds_pandas(data: Any) -> bool:
+    is_listed = isinstance(data, list) or (is_pandas(data) and data.ndim == 1)
+    return is_listed and is_pandas(next(iter(data), None))
+
+
+def _is_reordered(labels: Any, others: Any) -> bool:
+    is_unique = labels.is_unique and others.is_unique
+    return is_unique and len(labels) == len(others) and bool(labels.isin(others).all())
+
+
+def _shown(index: Iterable[Any]) -> str:
+    first = list(itertools.islice(index, 6))
+    return f"[{', '.join(map(str, first[:5]))}{', ...' * (len(first) > 5)}]"

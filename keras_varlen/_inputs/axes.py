@@ -5,7 +5,6 @@ from typing import Any
 
 from keras_varlen._host.columns import Column
 from keras_varlen._host.signature import Axes, declared_inputs, new_label
-from keras_varlen._inputs.examples import same_lengths
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.signature import OPEN
 
@@ -72,7 +71,7 @@ class Evidence:
                 return True
             if index not in columns or other not in columns:
                 return has_steps(index) and specs[index].shape[1] == specs[other].shape[1]
-            is_as_long = same_lengths(columns[index], columns[other], 0)
+            is_as_long = not columns[index].difference(columns[other], 0)
             return is_as_long and (has_steps(index) or columns[index].varies)
 
         unsettled = [index for index in self.given if index not in self.declared and may_be(index)]
@@ -110,7 +109,7 @@ class Evidence:
             if own or self.inputs.nests_lengths:
                 return False  # The model takes lengths for each.
             if a in self.columns and b in self.columns:
-                return same_lengths(self.columns[a], self.columns[b], level)
+                return not self.columns[a].difference(self.columns[b], level)
             return level == 0 and (self.one_axis or b in self.uses[a].maybe_joined)
 
         groups = [{index} for index in members]

@@ -71,7 +71,7 @@ class Examples:
             _check_column(signature, each, column)
             for level, axes in enumerate(each.levels):
                 name, other = first.setdefault(axes, (each.name, column))
-                if other is not column and not same_lengths(other, column, level):
+                if other is not column and column.difference(other, level):
                     raise signature.error(
                         f"Inputs {name!r} and {each.name!r} must share their lengths on axis "
                         f"{axes[-1]!r}, but their data do not.",
@@ -92,7 +92,8 @@ class Examples:
         for each, column in zip(self.signature.data, self.columns, strict=True):
             dtype = object if each.dtype == "string" else each.dtype
             try:
-                x, lengths = column.take(indices, [widths[a] for a in each.levels], dtype=dtype)
+                rows = [column.rows[index] for index in indices]
+                x, lengths = column.padded(rows, [widths[a] for a in each.levels], dtype=dtype)
             except ValueError as error:
                 problem = f"Input {each.name!r} takes {each.dtype}. In one batch: {error}"
                 raise self.signature.error(problem) from error
@@ -146,14 +147,6 @@ class Examples:
             else:
                 found.append([column.rows[row % len(self)] for row in range(rows)])
         return self.with_rows(found)
-
-
-def same_lengths(a: Column, b: Column, level: int) -> bool:
-    """Whether two columns have the same lengths, down to that level."""
-    if level == 0 or not np.array_equal(a.lengths, b.lengths):
-        return np.array_equal(a.lengths, b.lengths)
-    rows = zip(a.rows, b.rows, strict=True)
-    return all(list(map(len, mine)) == list(map(len, theirs)) for mine, theirs in rows)
 
 
 def _check_column(signature: ModelSignature, each: ModelInput, column: Column) -> None:

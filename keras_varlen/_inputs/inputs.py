@@ -14,7 +14,7 @@ from keras_varlen._backend.types import Nest, Shape
 from keras_varlen._core.values import sizes_agree
 from keras_varlen._engine.recurrent.segments import noting_flags
 from keras_varlen._host.columns import Column
-from keras_varlen._host.frames import column_names
+from keras_varlen._host.rows import column_names
 from keras_varlen._host.signature import match, names_of, numbered, prune
 from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._inputs.uses import Uses, follow

@@ -11,7 +11,7 @@ import numpy as np
 from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import is_float
 from keras_varlen._host.columns import Column
-from keras_varlen._host.frames import aligned
+from keras_varlen._host.rows import aligned
 from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.axes import Evidence
 from keras_varlen._inputs.examples import Examples

@@ -74,7 +74,7 @@ class ModelStep:
     kind: str  # "train", "test" or "predict"
     x: Any
     weights: Weights = Weights()  # noqa: RUF009
-    is_booking: bool = False  # Whether the running loss gets the plain weights of our batches
+    has_our_weights: bool = False  # Whether the running loss gets the plain weights of our batches
     is_snug: bool = False  # Whether its batches are known to hold little padding
     count: Any = None  # What the last loss divided by, if its weights held no scale
 
@@ -88,7 +88,7 @@ def opened(step: ModelStep) -> AbstractContextManager[None]:
 
 def weights_are_plain() -> bool:
     """Whether the calling loss is known to get weights that hold no scale of their batch."""
-    return (step := current.get()) is not None and (step.is_booking or step.weights.are_plain)
+    return (step := current.get()) is not None and (step.has_our_weights or step.weights.are_plain)
 
 
 def is_snug() -> bool:

@@ -45,10 +45,10 @@ def adds_up(function: Callable[[Tensor], Tensor], spec: Spec) -> bool:
     return is_total(a.outputs[0], b.outputs[0])
 
 
-def added_losses(call: Call, training: bool) -> list[tuple[Any, Over]]:
+def added_losses(call: Call, training: bool) -> list[tuple[Any, Over | None]]:
     """Each loss that a call adds, as the operation that adds it and what it is over.
 
-    It is empty for a call that cannot be traced.
+    A loss that is the same in any batch is over None. A call that cannot be traced has none.
     """
     fixed = [call.own_widths.get(time) or n for time, n in enumerate(call.widths(_WIDTHS[0]))]
     for widths in (fixed, *map(call.widths, filter(call.may_need, _WIDTHS[1:]))):
@@ -71,7 +71,7 @@ def _masks(value: Value, widths: list[int]) -> set[Over]:
     return found
 
 
-def _divisors(wide: Trace, narrow: Trace) -> list[tuple[Any, Over]]:
+def _divisors(wide: Trace, narrow: Trace) -> list[tuple[Any, Over | None]]:
     @functools.cache
     def over(value: Value, other: Value) -> Over | None:
         """None for a number that is the same in any batch."""
@@ -92,5 +92,4 @@ def _divisors(wide: Trace, narrow: Trace) -> list[tuple[Any, Over]]:
         return "nothing" if found == {"nothing"} and value.kind in _LINEAR else "rows"
 
     pairs = zip(wide.added, narrow.added, strict=False)
-    found = ((adder, over(value, other)) for (adder, value), (_, other) in pairs)
-    return [(adder, "nothing" if each is None else each) for adder, each in found]
+    return [(adder, over(value, other)) for (adder, value), (_, other) in pairs]

@@ -2,28 +2,37 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_varlen._core.values import check_count
-from keras_varlen._keras import running
-from keras_varlen.data import _conflicts, _cost, _padded, _table, _weighing
-from keras_varlen.data._layout import Options, Parts
-from keras_varlen.data._plan import Batching
-from keras_varlen.data._schedule import Order, Schedule, Slot
-from keras_varlen.data._source import InMemory, Source, Transform
+from keras_varlen.data import _cost, _padded
+from keras_varlen.data._plan import Batching, Slot
+from keras_varlen.data._source import Source, Transform
 from keras_varlen.data._supply import MEASURED, Supply
+from keras_varlen.data._table import ColumnOptions, Parts
+
+
+class Order(NamedTuple):
+    epoch: int
+    slots: list[Slot]
+    examples: np.ndarray  # A slot has those from its `start` to its `stop`.
 
 
 class Served(keras.utils.PyDataset):
-    """The batches of a supply, in the order that a schedule gives each epoch."""
+    """The batches of a supply, in an order for each epoch."""
 
     _supply: Supply
-    _schedule: Any
+    _is_lazy = False  # Whether making a batch runs the user's code
+
+    def __init__(self, shuffle: bool, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_count("seed", seed, 0)
+        self._shuffle, self._seed = shuffle, random.getrandbits(63) if seed is None else seed
 
     @property
     def padding_share(self) -> float | None:
@@ -38,7 +47,7 @@ class Served(keras.utils.PyDataset):
         self._turn_to(self._order.epoch + 1)
 
     def __len__(self) -> int:
-        return len(self._schedule.slots)
+        return len(self._supply.plan.slots)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         order = self._order
@@ -46,16 +55,23 @@ class Served(keras.utils.PyDataset):
 
     def _turn_to(self, epoch: int, is_chosen: bool = False) -> None:
         """An epoch that `is_chosen` overrides `initial_epoch`."""
-        self._order: Order = self._schedule.order(epoch)  # One assignment, since threads read it
+        self._order = self._order_of(epoch)  # One assignment, since threads read it
         self._is_chosen = is_chosen
+
+    def _order_of(self, epoch: int) -> Order:
+        rng = np.random.default_rng([self._seed, epoch]) if self._shuffle else None
+        return Order(epoch, *self._dealt(rng))
+
+    def _dealt(self, rng: np.random.Generator | None) -> tuple[list[Slot], np.ndarray]:
+        raise NotImplementedError
 
     def _parts(self, slot: Slot, order: Order) -> Parts:
         raise NotImplementedError
 
     def _sample(self) -> Iterator[Parts]:
-        chosen = np.unique(np.linspace(0, len(self) - 1, MEASURED).round().astype(int))
-        order = self._schedule.order(0)
-        return (self._parts(self._schedule.slots[index], order) for index in chosen)
+        count = min(len(self), MEASURED) if self._is_lazy else len(self)
+        chosen, order = np.linspace(0, len(self) - 1, count).round().astype(int), self._order_of(0)
+        return (self._parts(self._supply.plan.slots[index], order) for index in chosen)
 
 
 class Batches(Served):
@@ -148,79 +164,61 @@ class Batches(Served):
         max_length: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        running.include_hub_tasks()
+        super().__init__(shuffle, seed, **kwargs)
         batching = Batching(batch_size, max_tokens, max_shapes, num_shards, shard_index, fill)
         batching.check_seed(shuffle or transform is not None, seed)
         check_count("max_length", max_length, 1)
-        self._seed = random.getrandbits(63) if seed is None else seed
         given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
-        options = Options(*given, batch_size, max_length)
+        options = ColumnOptions(*given, batch_size)
         data = _padded.unpadded((sequences, targets, sample_weight), lengths, options, model)
-        if lengths is None and transform is None:
-            self._source = InMemory(_table.read(*data, options, model))
-        else:
-            self._source = Source(data, lengths, transform, self._seed, options, model)
-        table, self._is_transformed = self._source.table, transform is not None
-        self._batching = _cost.for_model(batching, table, model)
-        self._means = _weighing.means_of(table, model)
-        self._examples = np.arange(len(next(iter(self._source.lengths.values()))))
-        self._arrange(shuffle, class_weight)
+        self._source = Source(data, lengths, transform, self._seed, max_length, options, model)
+        self._is_lazy, table = self._source.is_lazy, self._source.table
         if model is not None:
             _padded.refuse_padded_labels(table, model)
-            _conflicts.check(model, table, self._supply.shapes)
+        batching = _cost.for_model(batching, table, model)
+        self._arrange(np.arange(len(self._source)), batching, model, class_weight)
 
-    def _arrange(self, shuffle: bool, class_weight: Any) -> None:
-        """Plans the batches of `_examples`."""
-        table, ones = self._source.table, np.ones_like(self._examples)
-        layout, limit = table.layout, table.layout.options.max_length
-        lengths = {axis: n[self._examples] for axis, n in self._source.lengths.items()}
-        inner = {(name, 1): n[self._examples] for name, n in self._source.inner_steps.items()}
-        cut = [(name, 0) for name in layout.aligned if limit and (name, 0) in lengths]
-        if any(lengths[axis].max() > limit for axis in cut):
-            table.require_cuttable()
-            lengths, inner = lengths | {axis: lengths[axis].clip(max=limit) for axis in cut}, {}
-        longest = np.stack([lengths.get(axis, ones) for axis in layout.axes], axis=1)
-        plan = self._batching.plan(longest, ones, layout.outer, layout.fixed)
+    def _arrange(
+        self, examples: np.ndarray, batching: Batching, model: keras.Model | None, class_weight: Any
+    ) -> None:
+        """Plans the batches of these examples."""
+        source, table, ones = self._source, self._source.table, np.ones_like(examples)
+        longest, steps = source.lengths(examples)
+        lengths = np.stack([longest.get(axis, ones) for axis in table.axes], axis=1)
+        plan = batching.plan(lengths, ones, table.outer, table.fixed)
         # Labels for the steps of a strided output must keep their proportion to the input.
-        shrinks = self._is_transformed and not any(layout.modes.values())
-        axes = ((i, axis in lengths) for i, axis in enumerate(layout.axes) if i not in layout.fixed)
+        shrinks = source.is_transformed and not any(x.per_step for x in table.fields.values())
+        axes = ((i, axis in longest) for i, axis in enumerate(table.axes) if i not in table.fixed)
         free = {index: is_known for index, is_known in axes if shrinks or not is_known}
-        steps = {axis: n for axis, n in lengths.items() if axis[1] == 0} | inner
+        self._examples = examples
         self._supply = Supply(
-            table,
-            self._batching,
-            plan,
-            free,
-            {axis: int(n.sum(dtype="int64")) for axis, n in steps.items()},
-            self._sample,
-            self._means,
-            class_weight,
-            self._is_transformed,
+            table, plan, steps, self._sample, model, class_weight, free, source.is_transformed
         )
-        self._schedule = Schedule(plan, self._batching, self._seed if shuffle else None)
         self._turn_to(0)
-        if class_weight is not None and not isinstance(self._source, Source):
+        if class_weight is not None and not self._is_lazy:
             next(self._sample())  # Labels that are no classes raise now.
 
-    def _split(self, count: int, batch_size: int | None) -> "Batches":
+    def _split(self, count: int, batch_size: int | None, model: keras.Model) -> "Batches":
         """Keeps the first examples, and returns the batches of the others, for validation."""
-        held = copy.copy(self)
-        self._examples, held._examples = np.split(self._examples, [count])
-        held._batching = replace(self._batching, batch_size=batch_size or self._batching.batch_size)
-        held._arrange(False, None)
-        self._arrange(self._schedule.is_shuffled, self._supply.class_weight)
+        held, batching = copy.copy(self), self._supply.plan.batching
+        held._shuffle, sized = (
+            False,
+            replace(batching, batch_size=batch_size or batching.batch_size),
+        )
+        held._arrange(self._examples[count:], sized, model, None)
+        self._arrange(self._examples[:count], batching, model, self._supply.class_weight)
         return held
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """The `(rows, width)` that the first input has in the batches, narrowest first."""
-        found = {(width, rows) for rows, width, *_ in self._supply.shapes}
+        found = {(width, rows) for rows, width, *_ in self._supply.plan.shapes}
         return [(rows, width) for width, rows in sorted(found)]
 
     def indices(self, index: int) -> np.ndarray:
         """The examples in the rows of batch `index`. Any empty rows follow them."""
-        return self._in(self._order.slots[index], self._order)[self._batching.own_rows()]
+        _, slots, examples = self._order
+        return examples[slots[index].start : slots[index].stop][self._supply.plan.batching.own_rows]
 
     def set_epoch(self, epoch: int) -> None:
         """Takes the order of that epoch, counted from 0. The next `fit` starts with it."""
@@ -234,16 +232,24 @@ class Batches(Served):
 
         def one_pass() -> Iterator[Parts]:
             nonlocal epoch
-            order = self._schedule.order(epoch)
+            order = self._order_of(epoch)
             for count, slot in enumerate(order.slots, 1):
                 epoch = order.epoch + (count == len(self))
                 yield self._parts(slot, order)
 
         return batches_of(self._supply, one_pass)
 
-    def _in(self, slot: Slot, order: Order) -> np.ndarray:
-        return self._examples[order.examples[slot.start : slot.stop]]
+    def _dealt(self, rng: np.random.Generator | None) -> tuple[list[Slot], np.ndarray]:
+        slots, places = self._supply.plan.order(rng)
+        return slots, self._examples[places]
 
     def _parts(self, slot: Slot, order: Order) -> Parts:
-        table = self._source.chosen(self._in(slot, order), order.epoch)
-        return self._supply.parts(table, slot.bucket)
+        examples = order.examples[slot.start : slot.stop].tolist()
+        return self._supply.parts(self._source.entries(examples, order.epoch), slot)
+
+    def _by_example(self, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """An output of the first batches, as its rows in the order of their examples."""
+        rows = {
+            i: y[at, ...] for n, y in enumerate(batches) for at, i in enumerate(self.indices(n))
+        }
+        return [rows[example] for example in sorted(rows)]

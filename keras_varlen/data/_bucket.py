@@ -7,15 +7,17 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_varlen._core import limits
 from keras_varlen._core.values import check_count
-from keras_varlen._keras import running
-from keras_varlen.data import _blocks, _conflicts, _cost, _weighing
-from keras_varlen.data._layout import Axis, Layout, Options, Parts
-from keras_varlen.data._plan import Batching, Plan, move_up
+from keras_varlen.data import _columns, _cost
+from keras_varlen.data._columns import Data
+from keras_varlen.data._plan import Batching, Plan, Slot
 from keras_varlen.data._supply import MEASURED, Supply
-from keras_varlen.data._table import Table
+from keras_varlen.data._table import Axis, ColumnOptions, Entries, Parts, Table, split
+
+_BLOCK = 256  # The examples that are read and checked at once
 
 
 def bucket(
@@ -98,105 +100,133 @@ def bucket(
     if boundaries is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("`dataset` is endless. Repeat the batches instead, or pass `boundaries`.")
     given = padding_value, per_step, shared_lengths, axes, with_lengths, target_padding_value
-    first = _blocks.first_table(dataset, Options(*given, batch_size), model)
-    layout, batching = first.layout, _cost.for_model(batching, first, model)
+    table = _first_table(dataset, ColumnOptions(*given, batch_size), model)
+    batching = _cost.for_model(batching, table, model)
+    steps: dict[Axis, int] = {}
+    free: dict[int, bool] = {}
     if boundaries is None:
-        free, (plan, steps) = {}, _planned(dataset, first, batching)
+        plan, steps = _planned(dataset, table, batching)
     else:
-        free, steps = dict.fromkeys(_free_axes(layout), False), {}
-        plan = _given_plan(boundaries, batching, layout, free)
+        plan, free = _given_plan(boundaries, table, batching)
     # The sample has a shuffle of its own, so that taking it does not move the epochs on.
     examples, sampled = (dataset.shuffle(buffer_size, seed) if shuffle else dataset for _ in "ab")
 
     def sample() -> Iterable[Parts]:
         return itertools.islice(_grouped(sampled, supply), MEASURED)
 
-    means = _weighing.means_of(first, model)
-    supply = Supply(first, batching, plan, free, steps, sample, means, class_weight)
-    if model is not None:
-        _conflicts.check(model, first, supply.shapes)
-    running.include_hub_tasks()
+    supply = Supply(table, plan, steps, sample, model, class_weight, free)
     result = batches_of(supply, lambda: _grouped(examples, supply))
     result.padding_share = supply.padding_share
     return result
 
 
-def _longest(table: Table) -> np.ndarray:
-    """(examples, axes): the width that each example needs on each axis."""
-    return np.stack([table.columns[n].longest(level) for n, level in table.layout.axes], axis=1)
+def _first_table(dataset: Any, options: ColumnOptions, model: keras.Model | None) -> Table:
+    """The first examples show what each column is."""
+    x, y, _ = _as_data(dataset.element_spec)
+    specs = split(x, "sequences")[1] | split(y, "targets")[1]
+    for name in (name for name, each in specs.items() if each.shape.rank is None):
+        raise ValueError(f"`{name}` of `dataset` has no known rank. Set it with `tf.ensure_shape`.")
+    if (first := next(_blocks(dataset), None)) is None:
+        raise ValueError("`dataset` is empty.")
+    varying = {name for name, each in specs.items() if each.shape.as_list()[:1] == [None]}
+    return _columns.read(first, options, model, varying)
 
 
-def _planned(dataset: Any, like: Table, batching: Batching) -> tuple[Plan, dict[Axis, int]]:
+def _checked(dataset: Any, table: Table) -> Iterator[tuple[Entries, np.ndarray]]:
+    """Each block of examples, and the width that each example needs on each axis."""
+    for block in _blocks(dataset):
+        entries = _columns.entries_like(table, _columns.read_like(table, block))
+        yield entries, np.stack([*table.measure(entries).values()], axis=1)
+
+
+def _blocks(dataset: Any) -> Iterator[Data]:
+    from keras_varlen.data._datasets import plain
+
+    present = dataset.map(plain(lambda *parts: tuple(x for x in parts if x is not None)))
+    return (_as_data(tree.map_structure(_rows, block)) for block in present.ragged_batch(_BLOCK))
+
+
+def _as_data(element: Any) -> Data:
+    parts: Any = element if type(element) is tuple else (element,)
+    if len(parts) > 3:
+        raise ValueError(
+            "The elements of `dataset` must be `x`, `(x, y)` or `(x, y, sample_weight)`. "
+            f"Received tuples of {len(parts)}. Nest several inputs in a dict."
+        )
+    # TensorFlow 2.20 does not export the spec of None.
+    parts = tuple(None if type(part).__name__ == "NoneTensorSpec" else part for part in parts)
+    return keras.utils.unpack_x_y_sample_weight(parts)
+
+
+def _rows(x: Any) -> Any:
+    """A dense tensor as an array, and a ragged one as a list of its rows."""
+    if not hasattr(x, "row_splits"):
+        return np.asarray(x)
+    values, ends = _rows(x.values), x.row_splits.numpy().tolist()
+    return [values[start:stop].copy() for start, stop in itertools.pairwise(ends)]
+
+
+def _planned(dataset: Any, table: Table, batching: Batching) -> tuple[Plan, dict[Axis, int]]:
     """A plan for the lengths of all examples, and their steps on each axis."""
     counts: collections.Counter[tuple[int, ...]] = collections.Counter()
-    layout, steps = like.layout, dict.fromkeys(like.layout.axes, 0)
-    for table in _blocks.tables(dataset, like):
-        counts.update(map(tuple, _longest(table).tolist()))
-        for name, level in steps:
-            column = table.columns[name]
-            steps[name, level] += column.steps if level else int(column.lengths.sum())
+    steps: collections.Counter[Axis] = collections.Counter()
+    for entries, longest in _checked(dataset, table):
+        counts.update(map(tuple, longest.tolist()))
+        steps.update({axis: n.sum() for axis, n in table.measure(entries, sum).items()})
     if not counts or not list(dataset.take(1)):
         raise ValueError(
             "`dataset` can be read only once, and planning the buckets has used it up. Give "
             "`from_generator` a function that makes a new generator at each call."
         )
     lengths, totals = np.array(list(counts)), np.array(list(counts.values()))
-    return batching.plan(lengths, totals, layout.outer, layout.fixed), steps
+    return batching.plan(lengths, totals, table.outer, table.fixed), steps
 
 
-def _free_axes(layout: Layout) -> list[int]:
-    """Those that given boundaries do not describe: inner ones, and labels of their own length."""
-    labels = [name for name, steps in layout.loss_depths.items() if not steps]
-    axes = ((index, *axis) for index, axis in enumerate(layout.axes) if index not in layout.fixed)
-    return [index for index, name, level in axes if level or name in labels]
-
-
-def _given_plan(boundaries: Sequence[int], batching: Batching, layout: Layout, free: Any) -> Plan:
+def _given_plan(
+    boundaries: Sequence[int], table: Table, batching: Batching
+) -> tuple[Plan, dict[int, bool]]:
+    """A plan, and the axes that it leaves free: inner ones, and labels of their own length."""
     for width in boundaries:
         check_count("boundaries", width, 1)
-    widths = np.array(boundaries, "int64")
-    if not len(widths) or (np.diff(widths) <= 0).any():
+    if not len(boundaries) or (np.diff(boundaries) <= 0).any():
         raise ValueError(f"`boundaries` must be ascending widths. Received: {boundaries!r}")
-    own = np.repeat(widths[:, None], len(layout.axes), axis=1)
-    own[:, list(free)], own[:, list(layout.fixed)] = limits.STEPS, list(layout.fixed.values())
-    return Plan(widths, batching.sizes(widths), own)
+    labels = [name for name in table.target_names if not table.fields[name].loss_depth]
+    free = [index for index, (name, level) in enumerate(table.axes) if level or name in labels]
+    widths = np.repeat(np.array(boundaries, "int64")[:, None], len(table.axes), axis=1)
+    widths[:, free], widths[:, list(table.fixed)] = limits.STEPS, list(table.fixed.values())
+    sizes = batching.sizes(np.delete(widths, free, axis=1).max(axis=1))
+    return Plan(batching, sizes, widths), {i: False for i in free if i not in table.fixed}
 
 
 def _grouped(dataset: Any, supply: Supply) -> Iterator[Parts]:
     """One pass. Each bucket gives a batch when it has enough rows, and the rest come last."""
-    plan, names = supply.plan, list(supply.table.columns)
-    outer = [index for index in supply.layout.outer if index not in supply.free]
+    plan, count = supply.plan, 0
     waiting: list[list[Any]] = [[] for _ in plan.sizes]
 
-    def batch(bucket: int, examples: list[Any]) -> Parts:
-        rows = dict(zip(names, zip(*examples, strict=True), strict=True))
-        return supply.parts(supply.table.with_rows(rows), bucket)
+    def batch(slot: Slot, examples: list[Any]) -> Parts:
+        columns = zip(supply.table.fields, zip(*examples, strict=True), strict=True)
+        return supply.parts(dict(columns), slot)
 
-    count = 0
-    for table in _blocks.tables(dataset, supply.table):
-        count += len(table)
+    full = plan.slots_for(plan.sizes)
+    for entries, lengths in _checked(dataset, supply.table):
+        count += len(lengths)
         # An example that the plan did not see moves up to a bucket that all of it fits.
-        lengths = _longest(table)
-        fits = (lengths[:, None] <= plan.widths).all(axis=2)
-        fits &= lengths[:, outer].max(axis=1, keepdims=True) <= plan.boundaries
+        fits = np.all(lengths[:, None] <= plan.widths, axis=2)
         if not (is_placed := fits.any(axis=1)).all():
             raise ValueError(
                 f"An example fits no bucket. Its lengths are {lengths[is_placed.argmin()]}, and "
                 f"the widest has {plan.widths[-1]}. Pass wider `boundaries`."
             )
-        columns = (table.columns[name].rows for name in names)
-        for bucket, *example in zip(fits.argmax(axis=1), *columns, strict=True):
+        for bucket, *example in zip(fits.argmax(axis=1), *entries.values(), strict=True):
             waiting[bucket].append(example)
             if len(waiting[bucket]) == plan.sizes[bucket]:
-                yield batch(bucket, waiting[bucket])
+                yield batch(full[bucket], waiting[bucket])
                 waiting[bucket] = []
     if plan.counts is not None and count != plan.counts.sum():
         raise ValueError(
             f"`dataset` had {plan.counts.sum()} elements, but now has {count}. For a dataset that "
             "changes, pass `boundaries`."
         )
-    left, queue = np.array(list(map(len, waiting))), list(itertools.chain(*waiting))
-    ends = move_up(left, plan.sizes) if supply.batching.fill is None else left.cumsum().tolist()
-    for bucket, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-        for first in range(start, end, plan.sizes[bucket]):
-            yield batch(bucket, queue[first : min(first + plan.sizes[bucket], end)])
+    queue = list(itertools.chain(*waiting))
+    for slot in plan.slots_for(np.array(list(map(len, waiting)))):
+        yield batch(slot, queue[slot.start : slot.stop])

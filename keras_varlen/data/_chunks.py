@@ -5,20 +5,19 @@ row 1    B b b D | d d d d | E e e .
 """
 
 import heapq
-import random
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from keras import tree
 
 from keras_varlen._core.values import check_count
-from keras_varlen.data import _table, _weighing
-from keras_varlen.data._batches import Served
-from keras_varlen.data._layout import Options, Parts
-from keras_varlen.data._plan import Batching, Plan
-from keras_varlen.data._schedule import Order, Slot
+from keras_varlen._host.columns import Column
+from keras_varlen.data import _columns
+from keras_varlen.data._batches import Order, Served
+from keras_varlen.data._plan import Batching, Plan, Slot
 from keras_varlen.data._supply import Supply
+from keras_varlen.data._table import ColumnOptions, Parts, Table, join
 
 
 class Chunks(Served):
@@ -62,73 +61,36 @@ class Chunks(Served):
         seed: int | None = None,
         sample_weight: Any = None,
     ) -> None:
-        super().__init__()
+        super().__init__(shuffle, seed)
         check_count("batch_size", batch_size or 0, 1)
         check_count("width", width or 0, 1)
-        check_count("seed", seed, 0)
-        seed = random.getrandbits(63) if seed is None else seed
-        table = _with_resets(sequences, targets, sample_weight, batch_size)
-        lengths, axes = table.columns[table.layout.sequences[0]].lengths, table.layout.axes
-        self._schedule = _Rows(lengths, batch_size, width, seed if shuffle else None)
-        # To a supply, each row of each batch is an example.
-        plan = Plan(*map(np.array, ([width], [batch_size], [[width] * len(axes)])))
-        self._supply = Supply(
-            table,
-            Batching(batch_size, None, None, 1, None, is_fixed=True),
-            replace(plan, counts=plan.sizes * len(self)),
-            {},
-            dict.fromkeys(axes, int(lengths.sum())),
-            self._sample,
-            _weighing.means_of(table, None),
-            None,
-        )
-        self._turn_to(0)
-
-    def _parts(self, slot: Slot, order: Order) -> Parts:
-        table, rows = self._supply.table, self._schedule.pieces(slot, order)
-
-        def joined(series: Any, pieces: list[tuple[int, slice]]) -> Any:
-            return np.concatenate([series[i][steps] for i, steps in pieces]) if pieces else []
-
-        found = {n: [joined(c.rows, pieces) for pieces in rows] for n, c in table.columns.items()}
-        return self._supply.parts(table.with_rows(found), slot.bucket)
-
-    def _by_series(self, batches: tuple[np.ndarray, ...]) -> list[np.ndarray]:
-        """An output for each step of the first batches, as one array for each series."""
-        found = [[batches[0][0, :0]] for _ in range(len(self._supply.table))]
-        for y, slot in zip(batches, self._order.slots, strict=False):
-            for row, pieces in zip(y, self._schedule.pieces(slot, self._order), strict=True):
-                ends = np.cumsum([steps.stop - steps.start for _, steps in pieces], dtype=int)
-                for (series, _), piece in zip(pieces, np.split(row, ends), strict=False):
-                    found[series].append(piece)
-        return list(map(np.concatenate, found))
-
-
-class _Rows:
-    """Which series lie in which row. That never changes, so all epochs have as many batches."""
-
-    def __init__(self, lengths: np.ndarray, rows: int, width: int, seed: int | None) -> None:
-        self._lengths, self._seed, self._row = lengths, seed, np.zeros_like(lengths)
-        totals = [(0, row) for row in range(rows)]
-        for series in np.argsort(-lengths, kind="stable"):  # Each goes to the shortest row.
+        table = _with_resets(sequences, targets, sample_weight)
+        self._lengths, self._width = table.fields[table.sequences[0]].like.lengths, width
+        # A series never changes its row, so all epochs have as many batches.
+        self._row, totals = np.zeros_like(self._lengths), [(0, row) for row in range(batch_size)]
+        for series in np.argsort(-self._lengths, kind="stable"):  # Each goes to the shortest row.
             total, row = totals[0]
             self._row[series] = row
-            heapq.heapreplace(totals, (total + int(lengths[series]), row))
-        steps = np.bincount(self._row, lengths, rows).astype("int64")
+            heapq.heapreplace(totals, (total + int(self._lengths[series]), row))
+        steps = np.bincount(self._row, self._lengths, batch_size).astype("int64")
         self._bounds = list(zip(steps.cumsum() - steps, steps.cumsum(), strict=True))
-        self.slots = [Slot(0, start, start + width, rows) for start in range(0, steps.max(), width)]
+        # To a supply, each row of each batch is an example.
+        sizes, widths = np.array([batch_size]), np.full((1, len(table.axes)), width)
+        batching = Batching(batch_size, is_fixed=True)
+        plan = Plan(batching, sizes, widths, sizes * -(-steps.max() // width))
+        self._supply = Supply(table, plan, dict.fromkeys(table.axes, steps.sum()), self._sample)
+        self._turn_to(0)
 
-    def order(self, epoch: int) -> Order:
-        """Its examples are the series, row after row, and below them the step where each ends."""
+    def _dealt(self, rng: np.random.Generator | None) -> tuple[list[Slot], np.ndarray]:
+        """The examples are the series, row after row, and below them the step where each ends."""
         series = np.flatnonzero(self._lengths)
-        if self._seed is not None:
-            series = np.random.default_rng([self._seed, epoch]).permutation(series)
+        series = series if rng is None else rng.permutation(series)
         series = series[np.argsort(self._row[series], kind="stable")]
-        return Order(epoch, self.slots, np.stack([series, self._lengths[series].cumsum()]))
+        return self._supply.plan.slots, np.stack([series, self._lengths[series].cumsum()])
 
-    def pieces(self, slot: Slot, order: Order) -> list[list[tuple[int, slice]]]:
+    def _pieces(self, slot: Slot, order: Order) -> list[list[tuple[int, slice]]]:
         """For each row of a batch: the series in it, each with its steps there."""
-        series, ends = order.examples
+        (series, ends), first = order.examples, slot.start // slot.rows * self._width
 
         def between(low: int, high: int) -> list[tuple[int, slice]]:
             own = slice(ends.searchsorted(low, "right"), ends.searchsorted(high) + 1)
@@ -136,17 +98,34 @@ class _Rows:
             steps = map(slice, (low - starts).clip(0), ends[own].clip(max=high) - starts)
             return list(zip(series[own], steps, strict=True)) if low < high else []
 
-        return [between(a + slot.start, min(a + slot.stop, b)) for a, b in self._bounds]
+        return [between(a + first, min(a + first + self._width, b)) for a, b in self._bounds]
+
+    def _parts(self, slot: Slot, order: Order) -> Parts:
+        def joined(series: Sequence[Any], pieces: list[tuple[int, slice]]) -> Any:
+            return np.concatenate([series[i][steps] for i, steps in pieces]) if pieces else []
+
+        columns, rows = self._supply.table.entries, self._pieces(slot, order)
+        entries = {name: [joined(x, pieces) for pieces in rows] for name, x in columns.items()}
+        return self._supply.parts(entries, slot)
+
+    def _by_example(self, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """An output for each step of the first batches, as one array for each series."""
+        found = [[batches[0][0, :0]] for _ in self._lengths]
+        for y, slot in zip(batches, self._order.slots, strict=False):
+            for row, pieces in zip(y, self._pieces(slot, self._order), strict=True):
+                ends = np.cumsum([steps.stop - steps.start for _, steps in pieces], dtype=int)
+                for (series, _), piece in zip(pieces, np.split(row, ends), strict=False):
+                    found[series].append(piece)
+        return list(map(np.concatenate, found))
 
 
-def _with_resets(sequences: Any, targets: Any, sample_weight: Any, batch_size: int) -> _table.Table:
+def _with_resets(sequences: Any, targets: Any, sample_weight: Any) -> Table:
     """The series as a table whose columns all have the same steps. The last input is `resets`."""
-    options = Options(None, None, True, None, True, None, batch_size)
     # With `per_step=False` any targets are read, so that the error below can name the cause.
-    table = _table.read(sequences, targets, None, replace(options, per_step=False), None)
-    lengths = table.columns[table.layout.sequences[0]].lengths
-    for name, column in table.columns.items():
-        if column.is_scalar or not np.array_equal(column.lengths, lengths):
+    table = _columns.read((sequences, targets, None), ColumnOptions(per_step=False), None)
+    lengths = table.fields[table.sequences[0]].like.lengths
+    for name, each in table.fields.items():
+        if each.like.is_scalar or not np.array_equal(each.like.lengths, lengths):
             raise ValueError(
                 f"A row of `Chunks` holds several series, so `{name}` needs an entry for each step "
                 "of each. Repeat a value of a whole series along its steps. To score only the last "
@@ -154,15 +133,12 @@ def _with_resets(sequences: Any, targets: Any, sample_weight: Any, batch_size: i
             )
     if not lengths.any():
         raise ValueError("All series are empty.")
-    x, y = (nest and tree.map_structure(own.get, nest) for nest, own in table.entries()[:2])
-    first = np.arange(lengths.max()) == 0
-    inputs, options = (
-        (x, [first[:n] for n in lengths]),
-        replace(options, per_step=True, resets=True),
-    )
-    table = _table.read(inputs, y, sample_weight, options, None)
-    if not any(table.columns[name].is_scalar for name in table.layout.weights.values()):
-        return table
-    names, given = table.entries()[2]
-    spread = {n: [*map(np.broadcast_to, w, lengths)] for n, w in given.items() if w is not None}
-    return _table.read(inputs, y, tree.map_structure(spread.get, names), options, None)
+    (x, y, _), first = join(table.structure, table.entries), np.arange(lengths.max()) == 0
+    data = (x, [first[:n] for n in lengths]), y, sample_weight
+    table = _columns.read(data, ColumnOptions(per_step=True, resets=True), None)
+    fields = dict(table.fields)
+    for name, each in fields.items():
+        if each.like.is_scalar:  # The weight of a series goes to each of its steps.
+            spread = Column([*map(np.broadcast_to, each.like.rows, lengths)], name)
+            fields[name] = replace(each, like=spread, depth=1)
+    return replace(table, fields=fields)

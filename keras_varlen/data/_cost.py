@@ -26,7 +26,7 @@ _USUAL_MODEL = 10, 200_000  # Its variables, and its weights that work at each s
 
 def for_model(batching: Batching, table: Table, model: keras.Model | None) -> Batching:
     """The options with what a model adds to them."""
-    batching = batching.with_rows(table.layout.options.rows)
+    batching = batching.with_rows(table.options.rows)
     if not (COMPILES_BY_DEFAULT if model is None else compiles(model)):
         return batching
     variables, weights = _USUAL_MODEL
@@ -40,9 +40,9 @@ def is_snug(supply: Supply) -> bool:
     """Whether batches hold too little padding to repay the tiles of a compiled `SkipPadding`."""
     if (share := supply.padding_share) is None:
         return False
-    batching, plan = supply.batching, supply.plan
-    saved = batching.rows_in_all(plan) @ plan.boundaries * (1 - _STEPS_IN_TILES * (1 - share))
-    return bool(saved < _SHAPES_FOR_TILES * len(plan.boundaries) * batching.shape_cost)
+    plan = supply.plan
+    saved = plan.rows @ plan.widths.max(axis=1) * (1 - _STEPS_IN_TILES * (1 - share))
+    return bool(saved < _SHAPES_FOR_TILES * len(plan.sizes) * plan.batching.shape_cost)
 
 
 def compiles(model: keras.Model) -> bool:

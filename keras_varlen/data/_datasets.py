@@ -11,8 +11,8 @@ from keras import tree
 
 from keras_varlen._backend.types import Nest
 from keras_varlen._keras import get_tensor_spec
-from keras_varlen.data._layout import Parts
 from keras_varlen.data._supply import Supply
+from keras_varlen.data._table import Parts
 
 plain = tf.autograph.experimental.do_not_convert
 
@@ -85,9 +85,9 @@ def batches_of(supply: Supply, start: Callable[[], Iterable[Parts]]) -> Any:
     """A supply's batches, of which `start` makes one pass."""
 
     def pair(parts: Parts) -> tuple[Any, Parts]:
-        return supply.item(parts), parts._replace(x=(), row_weights={})
+        return supply.item(parts), parts._replace(x=())
 
-    count = None if supply.plan.counts is None else supply.batching.count(supply.plan)
+    count = None if supply.plan.counts is None else len(supply.plan.slots)
     spec = get_tensor_spec(list(map(pair, supply.blanks())))
     return _followed(supply, True, dataset_of(lambda: map(pair, start()), spec, count))
 

@@ -1,9 +1,11 @@
-"""Chooses the widths and sizes of batches."""
+"""Chooses the widths and sizes of batches, and deals the examples out to them."""
 
+import functools
+import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,39 +65,92 @@ def _add_bucket(
     return new_cost, starts
 
 
-def move_up(left: np.ndarray, sizes: np.ndarray) -> list[int]:
-    """Queues the rows that buckets have `left` over, and returns where each bucket's part ends.
+class Slot(NamedTuple):
+    """The place of a batch in every epoch. Only the examples in it change."""
 
-    The queue runs from narrow to wide. Each bucket takes the whole batches that fit it,
-    and the last one that has rows left takes all the rest. With batches of 4, the rows
-    `[3, 2, 1, 0]` end at `[0, 4, 6, 6]`.
-    """
-    ends = [0]
-    for total, size in zip(left.cumsum().tolist(), sizes.tolist(), strict=True):
-        ends.append(total if total == left.sum() else total - (total - ends[-1]) % size)
-    return ends[1:]
+    bucket: int
+    start: int  # Among the examples, sorted by their bucket
+    stop: int
+    rows: int  # With the empty ones
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For each bucket: its longest sequence, its rows a batch, and each axis' width."""
+    """The buckets of a data set, from narrow to wide."""
 
-    boundaries: np.ndarray
-    sizes: np.ndarray
+    batching: "Batching"
+    sizes: np.ndarray  # The rows of each bucket's batches
     widths: np.ndarray  # (buckets, axes)
-    counts: Any = None  # The examples of its lengths, if they are known
+    counts: Any = None  # The examples of each bucket's lengths, if they are known
     buckets: Any = None  # The bucket of each entry that was planned for
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """The batches of an epoch, or without `counts` a full one for each bucket."""
+        return self.slots_for(self.sizes if self.counts is None else self.counts)
+
+    def slots_for(self, counts: np.ndarray) -> list[Slot]:
+        """The batches for so many examples of each bucket.
+
+        Without `fill`, the rows that a bucket has left over move up, and the last bucket with such
+        rows takes all the rest. In batches of 4, `[3, 2, 1, 0]` rows are served as `[0, 4, 2, 0]`.
+        """
+        batching, slots, first = self.batching, [], 0
+        last = np.flatnonzero(counts % self.sizes).max(initial=0) if batching.fill is None else 0
+        for bucket, end in enumerate(counts.cumsum().tolist()):
+            size = int(self.sizes[bucket])
+            end -= (end - first) % size if bucket < last else 0
+            for start in range(first, end, size):
+                stop = min(start + size, end)
+                rows = batching.whole_shards(size if batching.fill else stop - start)
+                slots.append(Slot(bucket, start, stop, rows))
+            first = end
+        return slots
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The rows of all batches of each bucket, with the empty ones."""
+        buckets, *_, rows = zip(*self.slots, strict=True)
+        return np.bincount(buckets, rows, len(self.sizes))
+
+    @functools.cached_property
+    def shapes(self) -> set[tuple[int, ...]]:
+        """The rows that this worker gets and the widths, of all batches that can be foreseen."""
+        kinds, own = {(slot.bucket, slot.rows) for slot in self.slots}, self.batching.own_rows
+        return {(len(range(rows)[own]), *self.widths[bucket].tolist()) for bucket, rows in kinds}
+
+    def order(self, rng: np.random.Generator | None) -> tuple[list[Slot], np.ndarray]:
+        """The slots and the examples of an epoch, which `rng` shuffles."""
+        examples, places = np.arange(len(self.buckets)), np.arange(len(self.slots))
+        if rng is not None:
+            examples, places = rng.permutation(examples), rng.permutation(places)
+        slots = [self.slots[place] for place in places]
+
+        def kind(slot: Slot) -> tuple[int, int]:
+            return slot.bucket, slot.rows if self.batching.fill else slot.stop - slot.start
+
+        def unlikeness(pair: Sequence[tuple[int, int]]) -> tuple[int, bool]:
+            (a, a_rows), (b, b_rows) = pair
+            return int(np.sum(self.widths[a] != self.widths[b])), a_rows != b_rows
+
+        # TensorFlow traces a step again for each axis that it first sees change. Two batches that
+        # differ on all of them lead each epoch, so that the second trace is the last.
+        firsts = {kind(slot): slot for slot in reversed(slots)}
+        pair = max(itertools.combinations(sorted(firsts), 2), key=unlikeness, default=())
+        leading = [firsts[each] for each in pair]
+        slots = leading + [slot for slot in slots if slot not in leading]
+        return slots, examples[np.argsort(self.buckets[examples], kind="stable")]
 
 
 @dataclass(frozen=True)
 class Batching:
-    """The options that `Batches` and `bucket` share."""
+    """The options about the sizes of batches."""
 
     batch_size: int | None
-    max_tokens: int | None
-    max_shapes: int | None
-    num_shards: int
-    shard_index: int | None
+    max_tokens: int | None = None
+    max_shapes: int | None = None
+    num_shards: int = 1
+    shard_index: int | None = None
     fill: bool | None = None
     is_fixed: bool = False  # Whether the model demands `batch_size`
     shape_cost: float = 0  # Without `max_shapes`, the padded steps that a further shape must save
@@ -117,6 +172,12 @@ class Batching:
     @property
     def has_empty_rows(self) -> bool:
         return bool(self.fill) or self.num_shards > 1
+
+    @property
+    def own_rows(self) -> slice:
+        """This worker's part of a batch. Dealing rows in turn spreads the empty ones."""
+        step = None if self.shard_index is None else self.num_shards
+        return slice(self.shard_index, None, step)
 
     def with_rows(self, rows: int | None) -> "Batching":
         """The options for a model that may take only one number of rows."""
@@ -158,19 +219,23 @@ class Batching:
             lengths[:, axis] = width
         keys = lengths[:, outer].max(axis=1)
         alone = self._outliers(keys, lengths, counts, outer)
-        usual = self._plan(keys[~alone], lengths[~alone], counts[~alone])
-        powers, kinds = np.unique(np.ceil(np.log2(lengths[alone])), axis=0, return_inverse=True)
-        widths = np.ones(powers.shape, "int64")
-        np.maximum.at(widths, kinds.ravel(), lengths[alone])
-        buckets = np.empty(len(keys), "int64")
-        buckets[~alone], buckets[alone] = usual.buckets, len(usual.sizes) + kinds.ravel()
-        return Plan(
-            np.append(usual.boundaries, widths[:, outer].max(axis=1)),
-            np.append(usual.sizes, np.ones(len(widths), "int64")),
-            np.concatenate([usual.widths, widths]),
-            np.bincount(buckets, counts).astype("int64"),
-            buckets,
-        )
+        boundaries = self._boundaries(keys[~alone], counts[~alone])
+        buckets, usual = np.searchsorted(boundaries, keys), len(boundaries)
+        _, kinds = np.unique(np.ceil(np.log2(lengths[alone])), axis=0, return_inverse=True)
+        buckets[alone] = usual + kinds.ravel()
+        examples = np.bincount(buckets, counts).astype("int64")
+        widths = np.ones((len(examples), lengths.shape[1]), "int64")
+        np.maximum.at(widths, buckets, lengths)
+        if self.fill is None:  # Rows that move up must fit on every axis.
+            widths[:usual] = np.maximum.accumulate(widths[:usual])
+        sizes = np.ones_like(examples)
+        sizes[:usual] = self.sizes(boundaries)
+        if not self.batch_size:  # Rows that nobody asked for must not be mostly empty.
+            most = examples if self.max_tokens else examples[:usual].sum()
+            if self.fill is None and self.max_tokens:  # Nor must a whole bucket move up.
+                most = np.maximum(most - most % self.num_shards, 1)
+            sizes = np.minimum(sizes, self.whole_shards(most))
+        return Plan(self, sizes, widths, examples, buckets)
 
     def _outliers(
         self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray, outer: list[int]
@@ -178,54 +243,27 @@ class Batching:
         alone = keys * self.num_shards > (self.max_tokens or np.inf)
         rank = min(self.batch_size or 32, counts.sum() // 2)
         for axis, own in enumerate(() if self.is_fixed else lengths.T):
-            longest_first = np.argsort(-own)
-            near = own[
-                longest_first[np.searchsorted(counts[longest_first].cumsum(), rank, "right")]
-            ]
+            order = np.argsort(-own)
+            near = own[order[np.searchsorted(counts[order].cumsum(), rank, "right")]]
             alone |= own > max(_OUTLYING * near, _LEAST_OUTER if axis in outer else _LEAST_INNER)
         return alone & ~alone.all()
 
-    def _plan(self, keys: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> Plan:
-        distinct, index = np.unique(keys, return_inverse=True)
+    def _boundaries(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        lengths, index = np.unique(keys, return_inverse=True)
         totals = np.bincount(index, counts).astype("int64")
         if self.fill is None and not self.max_tokens:
             # A width only serves whole batches, so the search must count nothing else.
             served = totals.cumsum()
-            served[:-1] -= served[:-1] % self.sizes(distinct)[0]
+            served[:-1] -= served[:-1] % self.sizes(lengths)[0]
             totals = np.diff(served, prepend=0)
-            distinct, totals = distinct[totals > 0], totals[totals > 0]
-        boundaries = self._boundaries(distinct, totals)
-        buckets = np.searchsorted(boundaries, keys)
-        widths = np.ones((len(boundaries), lengths.shape[1]), "int64")
-        np.maximum.at(widths, buckets, lengths)
-        if self.fill is None:  # Rows that move up must fit on every axis.
-            widths = np.maximum.accumulate(widths)
-        examples = np.bincount(buckets, counts).astype("int64")
-        sizes = self.sizes(boundaries)
-        if not self.batch_size:  # Rows that nobody asked for must not be mostly empty.
-            most = examples if self.max_tokens else examples.sum()
-            if self.fill is None and self.max_tokens:  # Nor must a whole bucket move up.
-                most = np.maximum(most - most % self.num_shards, 1)
-            sizes = np.minimum(sizes, self.whole_shards(most))
-        return Plan(boundaries, sizes, widths, examples, buckets)
+            lengths, totals = lengths[totals > 0], totals[totals > 0]
 
-    def _boundaries(self, lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
         def cost(widths: np.ndarray) -> float:
-            return widths[np.searchsorted(widths, lengths)] @ counts + len(widths) * self.shape_cost
+            return widths[np.searchsorted(widths, lengths)] @ totals + len(widths) * self.shape_cost
 
         most = self.max_shapes or _MOST_SHAPES
         tried = range(1, most + 1) if self.shape_cost and not self.max_shapes else [most]
-        return min((np.array(best_boundaries(lengths, counts, n)) for n in tried), key=cost)
-
-    def leftovers(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-        """The rows beyond each bucket's whole batches, and how many of all such it takes."""
-        left = plan.counts % plan.sizes
-        return left, np.diff(move_up(left, plan.sizes), prepend=0) if self.fill is None else left
-
-    def served(self, plan: Plan) -> np.ndarray:
-        """The examples in each bucket's batches."""
-        left, taken = self.leftovers(plan)
-        return plan.counts - left + taken
+        return min((np.array(best_boundaries(lengths, totals, n)) for n in tried), key=cost)
 
     def sizes(self, boundaries: np.ndarray) -> np.ndarray:
         if not self.max_tokens:
@@ -239,34 +277,6 @@ class Batching:
         sizes = self.max_tokens // boundaries // self.num_shards * self.num_shards
         return np.minimum(sizes, self.batch_size or sizes)
 
-    def count(self, plan: Plan) -> int:
-        """The batches of an epoch."""
-        return int(np.sum(-(-self.served(plan) // plan.sizes)))
-
-    def rows_in_all(self, plan: Plan) -> np.ndarray:
-        """The rows of each bucket's batches, with the empty ones."""
-        whole, rest = np.divmod(self.served(plan), plan.sizes)
-        return whole * self.whole_shards(plan.sizes) + (rest > 0) * self.rows(rest, plan.sizes)
-
-    def shapes(self, plan: Plan) -> set[tuple[int, ...]]:
-        """The rows that this worker gets and the widths, of all batches that can be foreseen."""
-        served = plan.sizes if plan.counts is None else self.served(plan)
-        found = set()
-        for examples, size, widths in zip(served, plan.sizes, plan.widths.tolist(), strict=True):
-            counts = {min(examples, size), examples % size} - {0}
-            found |= {(len(range(self.rows(n, size))[self.own_rows()]), *widths) for n in counts}
-        return found
-
-    def rows(self, examples: Size, size: Size) -> Size:
-        """The rows, empty ones included, of a batch that has that many of its `size`."""
-        return self.whole_shards(size if self.fill else examples)
-
     def whole_shards(self, rows: Size) -> Size:
         """Rounds a number of rows up, so that it splits evenly."""
         return rows + -rows % self.num_shards
-
-    def own_rows(self) -> slice:
-        """This worker's part of a batch. Dealing rows in turn spreads the empty ones."""
-        if self.shard_index is None:
-            return slice(None)
-        return slice(self.shard_index, None, self.num_shards)

@@ -57,7 +57,9 @@ class MaskedLoss(keras.losses.Loss):
         counted = weights if self.reduction == "mean_with_sample_weight" else scores.valid
         count = ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         divisor = native.sum_over_replicas(count)
-        if (step := running.current.get()) and (sample_weight is None or step.weights.are_plain):
+        if (step := running.current.get()) and (
+            sample_weight is None or running.weights_are_plain()
+        ):
             step.count = divisor  # `evaluate` weighs this mean by it.
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
@@ -153,4 +155,4 @@ def _gives_vectors(step: running.ModelStep, shape: Shape) -> bool:
     # An axis that is as wide as an input holds steps, unless a layer has that many units.
     widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}
     units = {getattr(layer, "units", 1) for layer in sublayers(step.model)}
-    return step.is_booking or shape[1] not in widths - units
+    return step.has_our_weights or shape[1] not in widths - units

@@ -52,7 +52,7 @@ class Masked(MaskedMetric):
         1.0
     """
 
-    _ignored_by_loss: int | None = None  # The ledger sets it.
+    _ignored_by_loss: int | None = None  # `fit` and `evaluate` set it.
 
     def __init__(
         self, metric: Any, name: str | None = None, ignore_class: int | None = None

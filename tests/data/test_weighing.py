@@ -259,10 +259,56 @@ def test_a_step_of_the_users_own_gets_ordinary_weights():
     class Own(keras.Sequential):
         def train_step(self, data):
             assert ops.is_tensor(data[2])
+            self.label.update_state(data[1], sample_weight=data[2])
             return super().train_step(data)
 
     batches = Batches(ROWS, TAGS, sample_weight=WEIGHTS, batch_size=2)
     model = Own([kv.layers.SequenceMask(), head()])
+    model.label = keras.metrics.Mean("label")
     model.compile(sgd(len(batches)), CE)
-    model.fit(batches, verbose=0)
+    [label] = model.fit(batches, verbose=0).history["label"]
     assert_close(model.get_weights(), one_batch(True)[1])
+    assert label == pytest.approx(np.average(np.hstack(TAGS), weights=WEIGHTS.repeat(LENGTHS)))
+
+
+def test_rows_that_ctc_skips_count_in_no_batch():
+    labels = [[1, 2], [1], [2], [1, 1], [2], [1], [1]]  # The first and the fourth are too long.
+    model, stock = padded_model(), keras.losses.CTC()
+    model.compile(loss=kv.losses.CTC(too_long="skip"), run_eagerly=True)
+    expected = np.mean([host(stock(np.array([labels[i]]), ROWS[i][None])) for i in (1, 2, 4, 5, 6)])
+    found = model.evaluate(Batches(ROWS, labels, model=model, batch_size=4), verbose=0)
+    assert found == pytest.approx(expected, 1e-5)
+
+
+def test_the_weights_count_all_labels_that_are_not_ignored():
+    model, tags = padded_model(), [[0] * (1 + 9 * (i == 2)) + [1] for i in range(200)]
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=1))
+    rows = [np.ones((len(row), 3)) for row in tags]
+    batches = Batches(rows, tags, model=model, batch_size=1)
+    assert np.mean([weights[0, 0] for *_, weights in batches]) == pytest.approx(1)
+
+
+@pytest.mark.portable
+def test_an_added_loss_that_would_count_empty_rows_or_cannot_be_read():
+    class Penalty(keras.Layer):
+        def call(self, x):
+            self.add_loss(ops.mean((x - 1) ** 2))
+            return x
+
+    class Untraceable(Penalty):
+        time_behaviour = "stepwise"
+
+        def call(self, x):
+            return super().call(x * float(host(x).any()))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = padded_model(kv.layers.GlobalAveragePooling1D(), Penalty())
+    model.compile(run_eagerly=True)
+    with pytest.raises(ValueError, match="empty ones"):
+        model.evaluate(Batches(ROWS, batch_size=4, fill=True), verbose=0)
+    model = padded_model(kv.layers.GlobalAveragePooling1D(), Untraceable())
+    model.compile(run_eagerly=True)
+    with pytest.raises(ValueError, match="cannot be traced"):
+        model.evaluate(Batches(ROWS), verbose=0)

@@ -52,7 +52,7 @@ def check(model: keras.Model, kind: str, supply: Supply) -> None:
     if not model.built:
         model(x)  # A batch without steps. Keras cannot make a state in a symbolic call.
     for layer in sublayers(model):
-        if obstacle := _obstacle(layer, supply.batching.batch_size):
+        if obstacle := _obstacle(layer, supply.plan.batching.batch_size):
             _refuse(model, f"{_named(layer)} {obstacle}")
     with kept_with(model, may_be_stateful=True) as kept:
         if _model.placed(kept.inputs, x, range(len(kept.inputs))) is None:
@@ -62,7 +62,7 @@ def check(model: keras.Model, kind: str, supply: Supply) -> None:
 
 
 @contextlib.contextmanager
-def keeping_state(model: keras.Model) -> Iterator[None]:
+def states_restored(model: keras.Model) -> Iterator[None]:
     """Lets other data run in the middle of a series."""
     states = tree.flatten([getattr(layer, "states", []) for layer in stateful_layers(model)])
     values = [state.numpy() for state in states]
@@ -81,7 +81,7 @@ def _named(layer: Any) -> str:
 
 def _check_scores(model: keras.Model, supply: Supply) -> None:
     """A loss or a metric sees a chunk, so it must score each step alone."""
-    given = compiled.losses_by_target(model, supply.layout.targets)
+    given = compiled.losses_by_target(model, supply.table.targets)
     means = {mean.target: mean for mean in _weighing.means_of(supply.table, model)}
     for loss, mean in ((as_loss(loss), means[name]) for name, loss in given.items() if loss):
         inner = loss.loss if isinstance(loss, losses.Masked) else loss
@@ -198,7 +198,7 @@ def _prove(model: keras.Model, supply: Supply, training: bool) -> None:
         _refuse(model, f"the statistics of {_named(cut.unmasked[0])} count the padding")
     if reading.effects[0].updated:
         _refuse(model, f"it keeps state in {reading.effects[0].updated[0]}, which no reset clears")
-    means = [mean.over for _, mean in readings.added_means(model, supply.layout, training)]
+    means = [mean.over for _, mean in readings.added_means(model, supply, training)]
     if means != ["steps" if whole.mixes else "nothing"] * len(traced.added):
         _refuse(model, "it adds a loss that is not a mean over all valid steps of the batch")
 

@@ -15,29 +15,29 @@ from keras import tree
 from keras_varlen._backend import READS_TF_DATA, deals_out_batches
 from keras_varlen._backend.types import Nest
 from keras_varlen._keras import get_tensor_spec, sharing_masks
-from keras_varlen._tools.fit.booking import Booking
+from keras_varlen._tools.fit.batch_weighting import Weigher
 from keras_varlen.data import Chunks
 from keras_varlen.data._batches import Served
 from keras_varlen.data._supply import Supply, origin_of
 
-MakeBooking = Callable[[Supply, Nest], Booking]
-"""Makes the booking of a call, from a supply and the `x` of a batch that may be changed."""
+MakeWeigher = Callable[[Supply, Nest], Weigher]
+"""Makes the weigher of a call, from a supply and the `x` of a batch that may be changed."""
 
 _read_in_worker: Callable[[int], Any]
 
 
-def fed(data: Any, book: MakeBooking) -> tuple[Any, bool]:
-    """What Keras should read in place of `data`, and whether its batches have entries."""
+def fed(data: Any, make: MakeWeigher) -> tuple[Any, bool]:
+    """What Keras should read in place of `data`, and whether its batches have weightings."""
     if followed := getattr(data, "_varlen_followed", None):
         changed = None if followed.is_intact else data.element_spec[0]
-        return _from_dataset(followed, book(followed.supply, changed)), True
+        return _from_dataset(followed, make(followed.supply, changed)), True
     if isinstance(data, Served) and is_intact(data):
-        return _from_batches(data, book(data._supply, None)), True
+        return _from_batches(data, make(data._supply, None)), True
     if isinstance(data, types.GeneratorType):
         first = list(itertools.islice(data, 1))
         origin = origin_of(first[0]) if first else None
-        _refuse_loose_chunks(bool(origin and origin.supply.layout.options.resets))
-        change = book(origin.supply, first[0][0]) if origin else lambda item: item
+        _refuse_loose_chunks(bool(origin and origin.supply.table.options.resets))
+        change = make(origin.supply, first[0][0]) if origin else lambda item: item
         return (change(item) for item in itertools.chain(first, data)), origin is not None
     held = [data, *vars(data).values()] if isinstance(data, keras.utils.PyDataset) else []
     if any(isinstance(each, Served) for each in held):
@@ -45,10 +45,10 @@ def fed(data: Any, book: MakeBooking) -> tuple[Any, bool]:
             not isinstance(data, Served) and any(isinstance(x, Chunks) for x in held)
         )
         origin = origin_of(item := data[0])
-        booking = origin and book(origin.supply, item[0])
+        weigher = origin and make(origin.supply, item[0])
         if isinstance(data, Served):
-            return _from_batches(data, booking), booking is not None
-        return (_Booked(data, booking), True) if booking else (data, False)
+            return _from_batches(data, weigher), weigher is not None
+        return (_Weighted(data, weigher), True) if weigher else (data, False)
     return data, False
 
 
@@ -64,21 +64,21 @@ def is_intact(batches: Served) -> bool:
     return type(batches).__getitem__ is Served.__getitem__
 
 
-def _blanks(supply: Supply, booking: Booking) -> list[Any]:
-    return [booking.booked(supply.item(parts), parts) for parts in supply.blanks()]
+def _blanks(supply: Supply, weigher: Weigher) -> list[Any]:
+    return [weigher.weighted(supply.item(parts), parts) for parts in supply.blanks()]
 
 
-def _from_dataset(followed: Any, booking: Booking) -> Any:
+def _from_dataset(followed: Any, weigher: Weigher) -> Any:
     from keras_varlen.data._datasets import in_python, plain, shaped
 
-    blanks = _blanks(followed.supply, booking)
+    blanks = _blanks(followed.supply, weigher)
     item_spec = followed.pairs.element_spec[0]
     spec = get_tensor_spec(blanks) if followed.is_intact else None
     spec = spec or (*item_spec[:2], get_tensor_spec([blank[-1] for blank in blanks]))
-    return followed.pairs.map(plain(lambda *x: shaped(in_python(booking.booked, x, spec), spec)))
+    return followed.pairs.map(plain(lambda *x: shaped(in_python(weigher.weighted, x, spec), spec)))
 
 
-def _from_batches(batches: Served, booking: Booking | None) -> Any:
+def _from_batches(batches: Served, weigher: Weigher | None) -> Any:
     if deals_out_batches():
         raise ValueError(
             "This distribution gives each process other batches, whose widths differ, so the "
@@ -86,14 +86,14 @@ def _from_batches(batches: Served, booking: Booking | None) -> Any:
             "`auto_shard_dataset=False`, and give `Batches` a `seed`, `num_shards` and this "
             "process's `shard_index`."
         )
-    read = batches.__getitem__ if booking is None else _Booked(batches, booking).__getitem__
+    read = batches.__getitem__ if weigher is None else _Weighted(batches, weigher).__getitem__
     if not READS_TF_DATA:
         return _InOrder(batches, read)
     from keras_varlen.data._datasets import dataset_of
 
     # Keras would take the spec from two batches, and freeze each axis on which they agree.
-    if booking is not None and is_intact(batches):
-        items = _blanks(batches._supply, booking)
+    if weigher is not None and is_intact(batches):
+        items = _blanks(batches._supply, weigher)
     else:
         kinds = {slot.bucket: index for index, slot in enumerate(batches._order.slots)}
         items = list(map(read, kinds.values()))
@@ -101,12 +101,12 @@ def _from_batches(batches: Served, booking: Booking | None) -> Any:
     return dataset_of(lambda: ahead(batches, read, range(len(batches))), spec, len(batches))
 
 
-class _Booked(keras.utils.PyDataset):
-    """A `PyDataset` that passes our batches on, with their entries."""
+class _Weighted(keras.utils.PyDataset):
+    """A `PyDataset` that passes our batches on, with their weightings."""
 
-    def __init__(self, data: keras.utils.PyDataset, booking: Booking) -> None:
+    def __init__(self, data: keras.utils.PyDataset, weigher: Weigher) -> None:
         super().__init__(data.workers, data.use_multiprocessing, data.max_queue_size)
-        self._data, self._booking = data, booking
+        self._data, self._weigher = data, weigher
         self.on_epoch_begin, self.on_epoch_end = data.on_epoch_begin, data.on_epoch_end
 
     @property
@@ -114,7 +114,7 @@ class _Booked(keras.utils.PyDataset):
         return self._data.num_batches
 
     def __getitem__(self, index: int) -> Any:
-        return self._booking(self._data[index])
+        return self._weigher(self._data[index])
 
 
 class _InOrder(keras.utils.PyDataset):

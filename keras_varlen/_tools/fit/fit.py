@@ -7,16 +7,16 @@ from typing import Any
 import keras
 
 from keras_varlen._backend import replicas
-from keras_varlen._host.extents import is_array
 from keras_varlen._keras import running
 from keras_varlen._tools.fit import readings, routing
 from keras_varlen.data import Batches
-from keras_varlen.data._layout import ANY_PADDING
+from keras_varlen.data._padded import is_array
+from keras_varlen.data._table import ANY_PADDING
 
 running.route(routing.route)
 
-_OF_BATCHES = {*inspect.signature(Batches).parameters, "workers", "use_multiprocessing"}
-_OF_BATCHES = (_OF_BATCHES | {"max_queue_size"}) - {"model", "kwargs"}
+_OF_PY_DATASET = "workers", "use_multiprocessing", "max_queue_size"
+_OF_BATCHES = {*inspect.signature(Batches).parameters, *_OF_PY_DATASET} - {"model", "kwargs"}
 _OF_TRAINING_ROWS = "class_weight", "lengths", "sample_weight", "transform"
 
 
@@ -63,7 +63,7 @@ def fit(
         own["batch_size"] = size
     if isinstance(validation_data, tuple | list):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
-        is_shown = "padding_value" in own or batches._supply.layout.options.masked
+        is_shown = "padding_value" in own or batches._supply.table.options.masked
         if own.get("lengths") is not None and is_array(x) and not is_shown:
             raise ValueError(
                 "`lengths` are those of the training rows, so nothing shows the padding of the "
@@ -78,8 +78,9 @@ def fit(
                 f"Of {count} examples, {validation_split=} leaves none for training or for "
                 "validation. It must lie between 0 and 1."
             )
-        validation_data = batches._split(kept, size)
-    _refuse_leak(model, batches, validation_data)
+        validation_data = batches._split(kept, size, model)
+    for each in (each for each in (batches, validation_data) if isinstance(each, Batches)):
+        readings.refuse_leak(model, each._supply)
     return model.fit(batches, validation_data=validation_data, **options)
 
 
@@ -104,7 +105,7 @@ def evaluate(model: keras.Model, sequences: Any, targets: Any = None, **options:
     """
     own = {name: options.pop(name) for name in _OF_BATCHES & set(options)}
     batches = _batches(model, sequences, targets, {"shuffle": False} | own)
-    _refuse_leak(model, batches)
+    readings.refuse_leak(model, batches._supply)
     return model.evaluate(batches, **options)
 
 
@@ -125,10 +126,3 @@ def _batches(model: keras.Model, sequences: Any, targets: Any, options: dict[str
         )
     defaults = {"padding_value": ANY_PADDING, "num_shards": replicas(model)}
     return Batches(sequences, targets, model=model, **defaults | options)
-
-
-def _refuse_leak(model: keras.Model, *data: Any) -> None:
-    for batches in (each for each in data if isinstance(each, Batches)):
-        supply = batches._supply
-        if supply.padding_share != 0 or supply.is_transformed:
-            readings.refuse_leak(model, supply.layout)

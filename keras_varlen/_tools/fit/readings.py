@@ -16,27 +16,29 @@ from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compiled, from_keras, get_mask, operations_in, sublayers
 from keras_varlen._keras.compiled import wrapped_function
 from keras_varlen._reading import Call, Reading, origin, read
-from keras_varlen._reading.sums import Over, added_losses
+from keras_varlen._reading.sums import added_losses
 from keras_varlen._tools.check import advice
 from keras_varlen._tools.check.verdict import judge_call, model_call, numbered_axes
 from keras_varlen._tools.predict.predictor import Made, kept_with
 from keras_varlen.data import _model
-from keras_varlen.data._layout import Layout
+from keras_varlen.data._supply import Supply
+from keras_varlen.data._table import Table
 from keras_varlen.data._weighing import Mean
-from keras_varlen.layers._wrapper import DECLARE
+from keras_varlen.layers._base import SequenceLayer
+from keras_varlen.layers._wrapper import DECLARE, unpadded_layers
 from keras_varlen.losses._functions import accuracy, crossentropy
 
 _STEPS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
 
-def _signature_for(taken: ModelInputs, layout: Layout) -> ModelSignature | None:
+def _signature_for(taken: ModelInputs, table: Table) -> ModelSignature | None:
     """The signature of a model as these batches feed it, if they fit its inputs."""
-    if (found := _model.placed(taken, layout.described(), range(len(taken)))) is None:
+    if (found := _model.placed(taken, table.form, range(len(taken)))) is None:
         return None
     signature = read_signature(taken, {taken.names[i]: x.entry for i, x in found.items()})
-    fillers = {index: layout.fillers.get(each.name) for index, each in found.items()}
+    fillers = {index: table.fields[x.name].filler for index, x in found.items() if not x.is_length}
     inputs = (
-        replace(each, padding_value=fillers[each.index] or None)
+        replace(each, padding_value=fillers.get(each.index) or None)
         if each.padding_value is None
         else each
         for each in signature.inputs
@@ -45,18 +47,20 @@ def _signature_for(taken: ModelInputs, layout: Layout) -> ModelSignature | None:
 
 
 def _once(
-    model: keras.Model, layout: Layout, key: Any, find: Callable[[Call, ModelSignature], Made]
+    model: keras.Model, table: Table, key: Any, find: Callable[[Call, ModelSignature], Made]
 ) -> Made | None:
     """A finding that the model keeps, or None if the batches are not laid out as it is called."""
     with kept_with(model, may_be_stateful=True) as kept:
-        if (signature := _signature_for(kept.inputs, layout)) is None:
+        if (signature := _signature_for(kept.inputs, table)) is None:
             return None
         key = key, *map(repr, signature.inputs)
         return kept.get(key, lambda: find(model_call(model, signature), signature))
 
 
-def refuse_leak(model: keras.Model, layout: Layout) -> None:
+def refuse_leak(model: keras.Model, supply: Supply) -> None:
     """Raises if padding can change a model's outputs, statistics or added losses."""
+    if supply.padding_share == 0 and not supply.is_transformed:
+        return
 
     def find(call: Call, signature: ModelSignature) -> tuple[str | None, Reading]:
         shapes: dict[keras.Layer, set[tuple[int, ...]]] = {}
@@ -73,7 +77,7 @@ def refuse_leak(model: keras.Model, layout: Layout) -> None:
             leak = leak or f"layer {layer.name!r} ({type(layer).__name__}) {counts}"
         return leak, reading
 
-    leak, reading = _once(model, layout, "leak", find) or (None, Reading([]))
+    leak, reading = _once(model, supply.table, "leak", find) or (None, Reading([]))
     if leak is None:
         return
     flattens = any(
@@ -108,23 +112,36 @@ def _normalises(operation: Any) -> bool:
 
 
 def added_means(
-    model: keras.Model, layout: Layout, training: bool
+    model: keras.Model, supply: Supply, training: bool
 ) -> list[tuple[keras.Layer, Mean]]:
     """What each loss that a layer adds is a mean over, in the order of the calls."""
+    table, plan = supply.table, supply.plan
 
-    def watcher(operation: Any, own: Any, /, *args: Any, **kwargs: Any) -> Nest:
-        is_wrapper = isinstance(operation, layers.KeepMask) and not operation.runs_unpadded
-        return (own.__wrapped__ if is_wrapper and _may_add(operation) else own)(*args, **kwargs)
+    def find(call: Call, signature: ModelSignature) -> list[tuple[Any, Any, bool]]:
+        unmasked = set()
 
-    def find(call: Call, signature: ModelSignature) -> list[tuple[Any, Over | tuple[str, ...]]]:
+        def watcher(operation: Any, own: Any, /, *args: Any, **kwargs: Any) -> Nest:
+            if all(get_mask(x) is None for x in tree.flatten(args)):
+                unmasked.add(operation)
+            is_wrapper = isinstance(operation, layers.KeepMask) and not operation.runs_unpadded
+            return (own.__wrapped__ if is_wrapper and _may_add(operation) else own)(*args, **kwargs)
+
         found = pure.outside_traces(lambda: added_losses(replace(call, watcher=watcher), training))
         levels: dict[Any, Any] = {n: level for level, n in numbered_axes(signature).items()}
-        return [(layer, levels.get(over, over)) for layer, over in found]
+        return [(layer, levels.get(over, over), layer in unmasked) for layer, over in found]
 
-    def mean(layer: keras.Layer, over: Any) -> Mean:
-        if over in ("rows", "nothing"):
-            return Mean(over)
-        for name, each in zip(tree.flatten(layout.inputs), layout.signature.inputs, strict=True):
+    def mean(layer: keras.Layer, over: Any, is_unmasked: bool) -> Mean:
+        has_empty_rows = plan.counts is None or plan.rows.sum() > plan.counts.sum()
+        is_blind = over in ("rows", "nothing") and is_unmasked and origin(layer) == "user"
+        if is_blind and has_empty_rows and plan.batching.has_empty_rows:
+            raise ValueError(
+                f"Layer {layer.name!r} adds a loss over all rows, so the empty ones that complete "
+                "a batch would count in it. Leave out `fill`, or give a number of examples that "
+                "fills each batch, or make that value an output which has a loss."
+            )
+        if over in ("rows", "nothing", None):
+            return Mean(over or "nothing")
+        for name, each in zip(tree.flatten(table.inputs), table.signature.inputs, strict=True):
             if over in each.levels:
                 return Mean("steps", axis=(name, len(over) - 1))
         raise ValueError(
@@ -133,19 +150,26 @@ def added_means(
             "`add_loss`, and for other steps take the mean of each row first."
         )
 
-    found = _once(model, layout, ("added", training), find) if _may_add(model) else None
-    return [(layer, mean(layer, over)) for layer, over in found or ()]
+    found = _once(model, table, ("added", training), find) if _may_add(model) else None
+    return [(each[0], mean(*each)) for each in found or ()]
 
 
-def has_own_code(model: keras.Layer) -> bool:
-    return any(origin(part) == "user" for part in sublayers(model))
+def own_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The user's layers, but for those that run unpadded, whose losses are means over rows."""
+    parts = sublayers(model)
+    unpadded = {id(x) for each in unpadded_layers(model) for x in sublayers(each)}
+    return [part for part in parts if origin(part) == "user" and id(part) not in unpadded]
+
+
+def holds_our_layers(model: keras.Layer) -> bool:
+    return any(isinstance(part, SequenceLayer) for part in sublayers(model))
 
 
 def _may_add(model: keras.Layer) -> bool:
-    return has_own_code(model) or any(part.activity_regularizer for part in sublayers(model))
+    return any(origin(part) == "user" or part.activity_regularizer for part in sublayers(model))
 
 
-def takes_repeated_rows(model: keras.Model, layout: Layout, training: bool) -> bool:
+def takes_repeated_rows(model: keras.Model, table: Table, training: bool) -> bool:
     """Whether further rows of weight 0 are proved to change no gradient, statistic or figure."""
     parts = operations_in(model)
     if not compiled.is_stock(model, *_STEPS) or not all(map(_weighs_rows, compiled.scores(model))):
@@ -169,7 +193,7 @@ def takes_repeated_rows(model: keras.Model, layout: Layout, training: bool) -> b
         is_apart = not (found.problem or found.mixes or any(x.losses for x in found.effects))
         return is_apart and all(has_rows.get(id(x)) for x in filter(_normalises, parts) if training)
 
-    return bool(_once(model, layout, ("rows", training), find))
+    return bool(_once(model, table, ("rows", training), find))
 
 
 def _weighs_rows(score: Any) -> bool:

@@ -4,21 +4,25 @@ import contextlib
 import copy
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import tree
 
 from keras_varlen._backend import NAME
+from keras_varlen._backend.types import Nest
 from keras_varlen._keras import compiled, running, sublayers
-from keras_varlen._tools.fit import carrying, feeding, in_order, ledger
-from keras_varlen._tools.fit.booking import Booking
-from keras_varlen.data import Chunks
+from keras_varlen._tools.fit import carrying, feeding, loss_weighting, readings
+from keras_varlen._tools.fit.batch_weighting import Weigher
+from keras_varlen.data import Batches, Chunks, _model
 from keras_varlen.data._batches import Served
 from keras_varlen.layers import _inner
-from keras_varlen.layers._base import SequenceLayer
 from keras_varlen.layers._wrapper import DECLARE, is_unread, unpadded_layers
 from keras_varlen.losses._base import MaskedLoss
+
+_MOST_BYTES = 8 * 2**30  # Of a padded prediction
 
 _validating: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _in_series: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # Those that train on chunks now
@@ -28,7 +32,7 @@ def route(name: str, model: keras.Model, given: dict[str, Any], method: running.
     x, kind = given.get("x"), {"fit": "train", "evaluate": "test"}.get(name, name)
     with contextlib.ExitStack() as stack:
         if model in _in_series:  # With `steps_per_epoch`, validation interrupts the series.
-            stack.enter_context(carrying.keeping_state(model))
+            stack.enter_context(carrying.states_restored(model))
         elif isinstance(x, Chunks) and name == "fit":
             _in_series.add(model)
             stack.callback(_in_series.discard, model)
@@ -46,7 +50,7 @@ def _routed(
         _tell(model, kind, running.Weights())
         return running.stock(name, model, given)
     if name == "predict" and isinstance(x, Served):
-        return in_order.predict(model, x, given)
+        return _predict_in_order(model, x, given)
     if name == "predict" and hasattr(x, "_varlen_followed"):
         raise ValueError(
             "`predict` would return the rows in the order of their buckets. Use `kv.predict`, or "
@@ -57,9 +61,9 @@ def _routed(
         return method(model, **given)
 
     class_weight = given.get("class_weight")
-    given["x"], is_ours = feeding.fed(x, functools.partial(Booking, model, kind, class_weight))
+    given["x"], is_ours = feeding.fed(x, functools.partial(Weigher, model, kind, class_weight))
     if (held := given.get("validation_data")) is not None:
-        own, _ = feeding.fed(held, functools.partial(Booking, model, "test", None))
+        own, _ = feeding.fed(held, functools.partial(Weigher, model, "test", None))
         if own is not held:
             given["validation_data"] = _validating[id(own)] = own
     if not is_ours and not isinstance(x, Served):
@@ -68,7 +72,7 @@ def _routed(
         _tell(model, kind, running.Weights(has_arrays and is_weighted, bool(class_weight)))
         return method(model, **given)
     if is_ours and class_weight:
-        given["class_weight"] = None  # The entries hold it.
+        given["class_weight"] = None  # The weightings hold it.
     _tell(model, kind, running.Weights())
     return running.stock(name, model, given) if name == "evaluate" else _fit(model, x, given)
 
@@ -77,11 +81,11 @@ def _tell(model: keras.Model, kind: str, weights: running.Weights) -> None:
     """Hooks a model that holds anything of ours. Its losses judge weights as they are traced."""
     scores = compiled.scores(model)
     has_ours = any(hasattr(each, "_reads_mask") for each in scores)
-    if not has_ours and not any(isinstance(each, SequenceLayer) for each in sublayers(model)):
+    if not has_ours and not readings.holds_our_layers(model):
         return
     if model.jit_compile and any(map(is_unread, sublayers(model))):
         compiled.hook(model, f"make_{kind}_function", _made_once_read, model, kind)
-    told = ledger.install(model).weights
+    told = loss_weighting.install(model).weights
     before, told[kind] = told.get(kind, running.Weights()), weights
     if before != weights and any(isinstance(each, MaskedLoss) for each in scores):
         running.trace_anew(model, kind)
@@ -133,3 +137,64 @@ def _fit(model: keras.Model, x: Any, given: dict[str, Any]) -> keras.callbacks.H
         else:
             callbacks = [epochs, *tree.flatten(callbacks or [])]
         return running.stock("fit", model, given | {"callbacks": callbacks})
+
+
+def _predict_in_order(model: keras.Model, batches: Any, given: dict[str, Any]) -> Nest:
+    """Gives the rows in the order of the input."""
+    if (steps := given.get("steps")) is not None and steps < len(batches):
+        raise ValueError(
+            f"steps={steps} would predict for only some batches, not for the first rows. "
+            f"Leave `steps` out, and make `{type(batches).__name__}` of the rows that you want."
+        )
+    table, indices = batches._supply.table, range(len(batches))
+    is_plain = isinstance(batches, Batches) and feeding.is_intact(batches)
+    if is_plain and compiled.is_stock(model, "predict_step"):
+        _model.check(model, table, batches._supply.plan.shapes)
+    loss_weighting.install(model)
+    callbacks, verbose = given.get("callbacks"), given.get("verbose", "auto")
+    if not isinstance(callbacks, keras.callbacks.CallbackList):
+        options = {"model": model, "verbose": verbose, "epochs": 1, "steps": len(batches)}
+        callbacks = keras.callbacks.CallbackList(callbacks, add_progbar=verbose != 0, **options)
+    found, model.stop_predicting = [], False
+    callbacks.on_predict_begin()
+    with _one_step_at_once(model):
+        for index, item in enumerate(feeding.ahead(batches, batches.__getitem__, indices)):
+            callbacks.on_predict_batch_begin(index)
+            x = keras.utils.unpack_x_y_sample_weight(item)[0]
+            found.append(keras.Model.predict_on_batch(model, x))
+            callbacks.on_predict_batch_end(index, {"outputs": found[-1]})
+            if model.stop_predicting:
+                break
+    callbacks.on_predict_end()
+    side = table.fields[table.sequences[0]].side
+    return tree.map_structure(lambda *y: _joined(batches._by_example(y), side), *found)
+
+
+@contextlib.contextmanager
+def _one_step_at_once(model: keras.Model) -> Iterator[None]:
+    """Keras would concatenate the outputs of several steps, whose widths differ."""
+    at_once, function = model.steps_per_execution, model.predict_function
+    if at_once > 1:
+        model.steps_per_execution, model.predict_function = 1, None
+    try:
+        yield
+    finally:
+        if at_once > 1:
+            model.steps_per_execution, model.predict_function = at_once, function
+
+
+def _joined(rows: list[np.ndarray], side: str) -> np.ndarray:
+    """One output for all examples, padded with zeros."""
+    shapes = {row.shape for row in rows}
+    shape, dtype = (len(rows), *np.max(list(shapes), axis=0)), rows[0].dtype
+    if len(shapes) > 1 and np.prod(shape, dtype=float) * dtype.itemsize > _MOST_BYTES:
+        raise ValueError(
+            f"Padded to the longest row, an output of shape {shape} would take more than "
+            f"{_MOST_BYTES:,} bytes. `kv.predict` returns each row at its own length."
+        )
+    joined = np.full(shape, b"" if dtype.hasobject else 0, dtype)
+    for place, row in enumerate(rows):
+        starts = np.subtract(shape[1:], row.shape) * (side == "left")
+        index: Any = place, *map(slice, starts, starts + row.shape), ...
+        joined[index] = row
+    return joined

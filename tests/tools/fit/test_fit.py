@@ -172,6 +172,13 @@ def test_a_leak_is_refused_and_convert_is_the_cure(name):
     assert np.isfinite(kv.fit(copy, ROWS, targets, verbose=0).history["loss"]).all()
 
 
+def test_the_models_own_fit_refuses_a_leak_between_our_layers():
+    model = keras.Sequential([kv.layers.SequenceMask(), layers.GlobalMaxPooling1D(name="culprit")])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"'culprit'.*`kv\.convert`"):
+        model.fit(Batches(ROWS, MEANS))
+
+
 def test_advice_for_what_convert_cannot_do():
     model = keras.Sequential([keras.Input((9, 3)), layers.Flatten(), layers.Dense(3)])
     model.compile("sgd", "mse")
