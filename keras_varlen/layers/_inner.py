@@ -12,7 +12,6 @@ wrapper opens a scope, which says what counts for each layer inside it, and hook
 import contextlib
 import inspect
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -24,7 +23,6 @@ from keras import ops
 from keras_varlen._backend.types import Nest, Size, Tensor
 from keras_varlen._core import lengths as _lengths
 from keras_varlen._core import masking
-from keras_varlen._core.checks import PaddingWarning
 from keras_varlen._core.values import at_least_float32, sizes_agree
 from keras_varlen._keras import (
     AVERAGES_PENALTIES,
@@ -118,13 +116,11 @@ def counted(layer: keras.Layer, x: Tensor, mask: Tensor | None) -> Tensor | None
         elif scope.mask is not None and rank >= max(scope.least_rank, len(scope.mask.shape)):
             if sizes_agree(scope.mask.shape, x.shape):
                 masks.append(scope.mask)
-            elif not sizes_agree(scope.mask.shape[:1], x.shape):
-                warnings.warn(
-                    f"Padding reaches the statistics or the activity penalty of layer "
+            elif not sizes_agree(scope.mask.shape[:1], x.shape) and adds_up(layer):
+                raise ValueError(
+                    f"Padding would reach the statistics or the activity penalty of layer "
                     f"{layer.name!r}, because its rows are not those of the wrapper round it. "
-                    "To fold an axis into the batch, use `kv.layers.TimeDistributed`.",
-                    PaddingWarning,
-                    stacklevel=2,
+                    "To fold an axis into the batch, use `kv.layers.TimeDistributed`."
                 )
         if scope.time is not None:
             break  # Its mask includes those of the scopes outside, which have other rows.

@@ -143,6 +143,14 @@ def test_a_penalty_that_is_no_sum_over_steps_is_named():
         layer(masked())
 
 
+def test_statistics_over_other_rows_than_the_steps_are_refused():
+    fold, unfold = (stock.Lambda(lambda x, n=n: ops.reshape(x, (-1, n))) for n in (1, 2))
+    inner = keras.Sequential([fold, stock.BatchNormalization(name="norm"), unfold])
+    x = layers.SequenceMask()(np.ones((1, 4, 2)), [2])
+    with pytest.raises(ValueError, match="'norm', because its rows are not those of the wrapper"):
+        layers.TimeDistributed(inner)(x, training=True)
+
+
 @pytest.mark.filterwarnings("error::keras_varlen.PaddingWarning")
 @pytest.mark.parametrize("jit", [False, True] if BACKEND == "tensorflow" else ["auto"])
 @pytest.mark.portable
