@@ -18,8 +18,7 @@ from keras_varlen._reading.nodes import as_mask_input
 from keras_varlen._tools.check.state import stateful_layers
 from keras_varlen._tools.convert.calls import numbered
 from keras_varlen._tools.convert.containers import Copy
-from keras_varlen._tools.convert.parts import MaskInput
-from keras_varlen._tools.convert.shield import Shielded
+from keras_varlen._tools.convert.parts import MaskInput, Shielded
 from keras_varlen.layers._sequence import ValueMask
 
 

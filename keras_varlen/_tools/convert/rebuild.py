@@ -45,8 +45,8 @@ from keras_varlen._tools.convert.calls import Inexact, fresh
 from keras_varlen._tools.convert.containers import NestedFunctional, NestedSequential, assembled
 from keras_varlen._tools.convert.copies import Copier, Copies
 from keras_varlen._tools.convert.entries import Start
+from keras_varlen._tools.convert.parts import Shielded
 from keras_varlen._tools.convert.regions import Region
-from keras_varlen._tools.convert.shield import Shielded
 from keras_varlen.layers._inner import adds_up
 from keras_varlen.layers._window import is_channels_first
 

@@ -1,6 +1,7 @@
 """Exact rules for stock operations that mix or move steps. Each takes a call on a masked tensor.
 
-Keras does not export the classes of its operations, so the rules know them by name.
+Keras does not export the classes of its operations, so the rules know them by name. Saved models
+hold the layers at the end, which stand in for some of those operations.
 """
 
 import math
@@ -12,11 +13,16 @@ from keras import ops, tree
 
 from keras_varlen import layers
 from keras_varlen._analysis import kinds
-from keras_varlen._backend.types import Nest, Tensor
+from keras_varlen._backend import native
+from keras_varlen._backend.types import Nest, Shape, Tensor
+from keras_varlen._core import masking
+from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import is_float
+from keras_varlen._keras import get_mask
 from keras_varlen._reading.nodes import Node, mask_rank
-from keras_varlen._tools.convert import parts
 from keras_varlen._tools.convert.calls import numbered
+from keras_varlen._tools.convert.parts import MaskingPart
+from keras_varlen.layers._base import SequenceLayer, with_mask
 
 _ALL = slice(None)
 # One step is a value for each row, which may be broadcast along other steps.
@@ -59,12 +65,12 @@ def substitute(node: Node) -> keras.Layer | None:
         if None not in features[0] and math.prod(features[0]) == math.prod(features[1]):
             return keras.layers.Reshape((-1, *features[1]), name=old.name, dtype=old.dtype_policy)
     if x.ndim == mask_rank(x) == 3 and _swaps_last_axes(old, name):  # As after a mel spectrogram
-        return parts.FramesFirst(dtype=x.dtype)
+        return FramesFirst(dtype=x.dtype)
     if max(map(mask_rank, node.inputs)) != 2:
         return None
     if name == "Concatenate" and _axes(node) == {1}:
         is_layer = isinstance(old, keras.Layer)
-        return parts.Join(**old.get_config()) if is_layer else parts.Join(1, dtype=x.dtype)
+        return Join(**old.get_config()) if is_layer else Join(1, dtype=x.dtype)
     if name == "Flip" and _axes(node) == {1}:
         return layers.SequenceReverse(dtype=x.dtype)
     key = _key(node) if name == "GetItem" else None
@@ -77,7 +83,7 @@ def substitute(node: Node) -> keras.Layer | None:
         # Unlike a `Slice`, it streams.
         return layers.MaxPooling1D(1, step, dtype=x.dtype, name=numbered(f"one_step_in_{step}"))
     # From the end to a place at the front, a short row gives more steps than the whole width.
-    return None if start < 0 <= (-1 if stop is None else stop) else parts.Slice(start, stop, step)
+    return None if start < 0 <= (-1 if stop is None else stop) else Slice(start, stop, step)
 
 
 def expansion(node: Node) -> Callable[[Tensor], Nest] | None:
@@ -158,3 +164,69 @@ def _swaps_last_axes(old: Any, name: str) -> bool:
         return {old.axis1 % 3, old.axis2 % 3} == {1, 2}
     order = getattr(old, "dims", None) or getattr(old, "axes", None) or ()
     return name in ("Permute", "Transpose") and tuple(order)[-2:] == (2, 1)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Slice(MaskingPart):
+    """`row[start:stop:step]` of each row's valid steps, for a positive `step`."""
+
+    def __init__(self, start: int, stop: int | None, step: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.start, self.stop, self.step = start, stop, step
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        x, mask = self._masked_input(inputs, None, mask)
+        whole = x[:, self.start : self.stop : self.step]
+        if mask is None:
+            return whole
+        prefix, width = Prefix.forwards(masking.never_empty(mask)), ops.shape(whole)[1]
+
+        def place(index: int) -> Tensor:
+            n = prefix.lengths
+            return ops.maximum(n + index, 0) if index < 0 else ops.minimum(n, index)
+
+        first, end = place(self.start), prefix.lengths if self.stop is None else place(self.stop)
+        lengths = (ops.maximum(end - first, 0) + self.step - 1) // self.step
+        valid = masking.first_steps(lengths, width)
+        steps = ops.expand_dims(first, 1) + self.step * ops.arange(width, dtype="int32")
+        y = native.take_steps(prefix.to_front(masking.never_empty(x)), masking.fill(steps, valid))
+        return with_mask(masking.fill(y, valid), valid)
+
+    def compute_output_spec(self, inputs: Tensor, mask: Tensor | None = None) -> keras.KerasTensor:
+        rows, width, *rest = inputs.shape
+        width = width and len(range(width)[self.start : self.stop : self.step])
+        return keras.KerasTensor((rows, width, *rest), inputs.dtype)
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class Join(SequenceLayer, keras.layers.Concatenate):
+    """Puts each row's valid steps end to end. All steps of an input without a mask are valid."""
+
+    time_behaviour = "global"
+
+    def call(self, inputs: list[Tensor]) -> Tensor:
+        joined, masks = super().call(list(map(ops.copy, inputs))), list(map(get_mask, inputs))
+        if all(mask is None for mask in masks):
+            return joined
+        pairs = zip(inputs, masks, strict=True)
+        own = [
+            masking.full_mask(x) if mask is None else ops.cast(mask, "bool") for x, mask in pairs
+        ]
+        prefix = Prefix.forwards(ops.concatenate(own, axis=1))
+        valid = masking.first_steps(prefix.lengths, ops.shape(joined)[1])
+        return with_mask(masking.fill(prefix.to_front(joined), valid), valid)
+
+    def compute_mask(self, inputs: Nest, mask: Nest = None) -> None:
+        return None  # `call` attaches it.
+
+
+@keras.saving.register_keras_serializable("keras_varlen")
+class FramesFirst(MaskingPart):
+    """Swaps axes 1 and 2 of a mel spectrogram, whose mask marks the frames on its last axis."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y, mask = ops.swapaxes(inputs, 1, 2), get_mask(inputs)
+        return with_mask(y, None if mask is None else ops.any(mask, axis=1))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape[0], input_shape[2], input_shape[1]

@@ -24,7 +24,7 @@ from keras import ops
 import keras_varlen as kv
 from keras_varlen._analysis.likeness import form
 from keras_varlen._tools.convert import regions, rules
-from keras_varlen._tools.convert.shield import Shielded
+from keras_varlen._tools.convert.parts import Shielded
 from keras_varlen.layers._wrapper import unpadded_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking", "error:.*but slow")
