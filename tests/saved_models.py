@@ -218,6 +218,19 @@ def transcriber():
     return model
 
 
+def resets():
+    """Rows that start anew at the id 1, and scores that ignore a class."""
+    inputs, x = start()
+    flags = keras.ops.equal(inputs[0], 1)
+    x = layers.Bidirectional(layers.GRU(2, return_sequences=True))(x, resets=flags)
+    model = keras.Model(inputs, Dense(7, "softmax")(x))
+    loss = kv.losses.Masked(keras.losses.SparseCategoricalCrossentropy(ignore_class=1))
+    metrics = [kv.metrics.Masked("accuracy", ignore_class=2), kv.metrics.Perplexity(ignore_class=2)]
+    model.compile("sgd", loss, metrics=metrics)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
 def results(model):
     """Its outputs and, if it is compiled, its loss and metrics."""
     found = keras.tree.flatten(host(model(INPUTS)))
@@ -229,7 +242,8 @@ def results(model):
 
 if __name__ == "__main__":
     makers = windows, spectrograms, recurrent, operations, decoding, positions, converted, skipping
-    for make in (*makers, exact, labelling, mask_input, chain, by_value, tagger, transcriber):
+    makers += exact, labelling, mask_input, chain, by_value, tagger, transcriber, resets
+    for make in makers:
         if not (path := SAVED / f"{make.__name__}.keras").exists():
             model = make()
             randomize(model)

@@ -1,6 +1,7 @@
 """What no source file of the package may do, since it would depend on more than its arguments."""
 
 import ast
+import collections
 import re
 
 import pytest
@@ -52,6 +53,13 @@ def test_private_names_of_keras_stay_in_one_folder():
     found = {path.name: words & set(mentions(tree)) for path, tree in outside.items()}
     assert {name: used for name, used in found.items() if used} == {}
     assert [path.name for path in outside if "keras.src" in path.read_text()] == []
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in sources().values() for node in ast.walk(tree))
+    counts = collections.Counter(n.name.lstrip("_") for n in nodes if isinstance(n, ast.ClassDef))
+    # Each of these is public in two modules, as `kv.layers.CRF` and `kv.losses.CRF` are.
+    assert {name for name in counts if counts[name] > 1} == {"CRF", "Masked"}
 
 
 def floors():
