@@ -1,5 +1,6 @@
 """What training must know of a model: its leaks, its added losses, and whether its rows meet."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelSignature
 from keras_varlen._keras import compiled, from_keras, get_mask, operations_in, sublayers
 from keras_varlen._keras.compiled import wrapped_function
-from keras_varlen._reading import Call, Reading, origin, read
+from keras_varlen._reading import Call, Reading, declared, origin, read
 from keras_varlen._reading.sums import added_losses
 from keras_varlen._tools.check import advice
 from keras_varlen._tools.check.verdict import judge_call, model_call, numbered_axes
@@ -120,13 +121,19 @@ def added_means(
     def find(call: Call, signature: ModelSignature) -> list[tuple[Any, Any, bool]]:
         unmasked = set()
 
-        def watcher(operation: Any, own: Any, /, *args: Any, **kwargs: Any) -> Nest:
+        def watcher(opened: set[Any], layer: Any, own: Any, /, *args: Any, **kwargs: Any) -> Nest:
             if all(get_mask(x) is None for x in tree.flatten(args)):
-                unmasked.add(operation)
-            is_wrapper = isinstance(operation, layers.KeepMask) and not operation.runs_unpadded
-            return (own.__wrapped__ if is_wrapper and _may_add(operation) else own)(*args, **kwargs)
+                unmasked.add(layer)
+            is_wrapper = isinstance(layer, layers.KeepMask) and not layer.runs_unpadded
+            is_open = layer in opened or (is_wrapper and _may_add(layer))
+            return (own.__wrapped__ if is_open else own)(*args, **kwargs)
 
-        found = pure.outside_traces(lambda: added_losses(replace(call, watcher=watcher), training))
+        def added(opened: set[Any]) -> list[tuple[Any, Any]]:
+            return added_losses(replace(call, watcher=functools.partial(watcher, opened)), training)
+
+        # A declared layer shows its losses only if it is traced, which may be impossible.
+        told = set(filter(declared, own_layers(model)))
+        found = pure.outside_traces(lambda: (told and added(told)) or added(set()))
         levels: dict[Any, Any] = {n: level for level, n in numbered_axes(signature).items()}
         return [(layer, levels.get(over, over), layer in unmasked) for layer, over in found]
 

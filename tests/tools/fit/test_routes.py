@@ -197,7 +197,12 @@ def test_the_comparison_can_fail():
     assert abs(found["accuracy"] - one_batch(CE, False)[0]["accuracy"]) > 1e-3
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, kv.layers.KeepMask])
+def declared(layer):
+    layer.time_behaviour = "stepwise"
+    return layer
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, declared, kv.layers.KeepMask])
 @pytest.mark.portable
 def test_only_an_added_loss_and_no_targets(wrap):
     stock = keras.Sequential([keras.Input((3,)), head(), Spread()])
