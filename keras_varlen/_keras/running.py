@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.backend.common import global_state
 
-from keras_varlen._keras import relies_on, sublayers
+from keras_varlen._keras import compiled, relies_on, sublayers
 from keras_varlen._keras.hooks import setting
 
 Method = Callable[..., Any]
@@ -102,11 +102,33 @@ def shared_by_traces() -> dict[Any, Any] | None:
     return vars(function).setdefault("_varlen_shared", {}) if function else None
 
 
+def _calling_layer() -> keras.Layer | None:
+    """The outermost layer or model whose call is running."""
+    relies_on("current_call_ctx")
+    context = global_state.get_global_attribute("current_call_ctx")
+    return context and context.entry_layer
+
+
+def meet_model() -> None:
+    """Shows our losses and metrics the model that calls a layer, where no wrapper has done so.
+
+    Nothing wraps `train_on_batch` or `test_on_batch`, but there too the layers run before the loss.
+    """
+    model = None if current.get() else _calling_layer()
+    is_new = isinstance(model, keras.Model) and model.compiled and "compute_loss" not in vars(model)
+    if is_new and any(hasattr(each, "_reads_mask") for each in compiled.scores(model)):
+        for name in ("compute_loss", "compute_metrics"):
+            compiled.hook(model, name, _scoring, model)
+
+
+def _scoring(model: keras.Model, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with opened(current.get() or ModelStep(model, "test", args[0] if args else kwargs.get("x"))):
+        return method(*args, **kwargs)
+
+
 def rematerialised_round(layer: keras.Layer) -> keras.Layer | None:
     """A running model round a layer that `keras.RematScope` gives new outputs, without masks."""
-    relies_on("current_call_ctx")
-    context, step = global_state.get_global_attribute("current_call_ctx"), current.get()
-    outermost = step.model if step else context and context.entry_layer
+    outermost = step.model if (step := current.get()) else _calling_layer()
     if outermost is None or keras.backend.backend() == "torch":  # There the tensors stay the same.
         return None
     for model in sublayers(outermost):

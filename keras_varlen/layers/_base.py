@@ -59,6 +59,7 @@ class SequenceLayer(keras.Layer):
             args = (to_tensor(args[0]), *args[1:])
         inputs = self._sequences(args, kwargs)
         self._note_raggedness(inputs)
+        running.meet_model()
         masks = (value for name, value in kwargs.items() if name.endswith("mask"))
         if isinstance(inputs[0], keras.KerasTensor) and all(x is None for x in (lengths, *masks)):
             self._refuse_lost_mask(inputs)

@@ -44,7 +44,8 @@ class MaskedLoss(keras.losses.Loss):
             return values / native.sum_over_replicas(ops.ones_like(values))
         weights = scores.weights(sample_weight, self.dtype)
         has_steps = any(size != 1 for size in getattr(sample_weight, "shape", ())[1:2])
-        if has_steps and scores.by_row and not running.weights_are_plain():
+        is_plain = sample_weight is None or running.weights_are_plain()
+        if has_steps and scores.by_row and not is_plain:
             weights = _refuse_scaled(weights)
         # The NaN that stands for uneven weights must show in the loss, but not in the gradient.
         usable = ops.not_equal(weights, 0)
@@ -57,9 +58,7 @@ class MaskedLoss(keras.losses.Loss):
         counted = weights if self.reduction == "mean_with_sample_weight" else scores.valid
         count = ops.sum(ops.cast(masking.spread(counted, shape), self.dtype))
         divisor = native.sum_over_replicas(count)
-        if (step := running.current.get()) and (
-            sample_weight is None or running.weights_are_plain()
-        ):
+        if (step := running.current.get()) and is_plain:
             step.count = divisor  # `evaluate` weighs this mean by it.
         return ops.divide_no_nan(ops.sum(weighted), divisor)
 
@@ -150,7 +149,8 @@ def _gives_vectors(step: running.ModelStep, shape: Shape) -> bool:
     if shape[1] is None:
         return False
     declared = [y.shape[1:] for y in getattr(step.model, "outputs", [])]
-    if (None,) in declared:
+    given = {x.shape[1] for x in getattr(step.model, "inputs", []) if x.ndim > 1}
+    if (None,) in declared or (given == {None} and shape[1:] in declared):  # Steps have no size.
         return shape[1:] in declared
     # An axis that is as wide as an input holds steps, unless a layer has that many units.
     widths = {x.shape[1] for x in tree.flatten(step.x) if len(getattr(x, "shape", ())) > 1}

@@ -24,7 +24,7 @@ class Masked(MaskedLoss):
     Padded labels and weights may hold anything, as may labels whose weight is 0. Ragged ones
     go to the valid steps.
     The loss keeps its own reduction, in which a mean divides by the number of valid steps
-    on all replicas. Predictions need a mask, unless `fit` or `evaluate` shows that they are one
+    on all replicas. Predictions need a mask, unless the running model shows that they are one
     vector a row. With a `(batch, time, inner)` mask each inner step counts, and weights may be
     given for rows, steps or inner steps.
 

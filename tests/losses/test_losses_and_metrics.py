@@ -180,6 +180,19 @@ def test_predictions_without_a_mask_must_be_known_to_be_vectors(make, expected):
             assert_close(np.ravel(model.evaluate(x, x, verbose=0))[-1], expected)
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("method", ["train_on_batch", "test_on_batch"])
+def test_a_pooled_classifier_needs_no_mask(method):
+    inputs = keras.Input((None, 2)), keras.Input((), dtype="int32")
+    means = kv.layers.GlobalAveragePooling1D()(kv.layers.SequenceMask()(*inputs))
+    head = keras.layers.EinsumDense("ab,bc->ac", 2, kernel_initializer="identity")
+    model = keras.Model(inputs, head(means))
+    model.compile("sgd", kv.losses.Masked("crossentropy"), metrics=[kv.metrics.Masked("accuracy")])
+    x = kv.pad([[[0.9, 0.1], [0.7, 0.3]], [[0.6, 0.4]]])  # It has as many steps as classes.
+    found = getattr(model, method)(x, np.array([0, 1]))
+    assert_close(np.array(found), np.array([-np.log(0.8 * 0.4) / 2, 0.5]))
+
+
 class AddsPositions(keras.Layer):
     def call(self, tokens):
         return tokens + ops.arange(5, dtype="float32")[:, None]
