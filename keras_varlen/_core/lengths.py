@@ -1,7 +1,7 @@
 """The one place that validates lengths and masks."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,7 @@ from keras_varlen._core.values import (
     to_numpy,
     to_tensor,
 )
+from keras_varlen._keras.hooks import setting
 
 SIDES = ("right", "left")
 _MAX_LENGTH = 2**31 - 1
@@ -282,22 +283,16 @@ def one_mask(masks: Any) -> Tensor | None:
 _listener: ContextVar[Callable[[Tensor, Any], None] | None] = ContextVar("listener", default=None)
 
 
-@contextlib.contextmanager
-def reporting(listener: Callable[[Tensor, Any], None]) -> Iterator[None]:
+def reporting(listener: Callable[[Tensor, Any], None]) -> AbstractContextManager[None]:
     """Within this, `listener(x, valid_length)` hears of each use of lengths.
 
     That shows which input of a subclassed model holds them.
     """
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+    return setting(_listener, listener)
 
 
 def report(x: Tensor | None, valid_length: Any) -> None:
-    listener = _listener.get()
-    if valid_length is not None and listener:
+    if valid_length is not None and (listener := _listener.get()):
         listener(x, valid_length)
 
 

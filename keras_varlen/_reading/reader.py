@@ -92,15 +92,8 @@ def read_wrapped(call: Call, parts: bool = False) -> Reading:
 
 def own_gradients(call: Call) -> int | None:
     """How many gradients a call defines or cuts off by itself, which symbols would not show."""
-
-    def count() -> int | None:
-        declared = [spec.shape[1] for spec in call.specs if spec.axes and spec.shape[1]]
-        for width in filter(call.may_need, (*declared[:1], *(high for _, high in _PAIRS))):
-            if isinstance(found := tracing.trace(call, 5, call.widths(width), True, True), Trace):
-                return len(found.gradients) + sum(x.is_detached for x in behind(found.outputs))
-        return None
-
-    return pure.outside_traces(count)
+    found = pure.outside_traces(lambda: next(tracing.widening(call, True, gradients=True), None))
+    return found and len(found.gradients) + sum(x.is_detached for x in behind(found.outputs))
 
 
 def ways_to_part(specs: Sequence[Spec]) -> list[list[Spec]]:

@@ -1,6 +1,7 @@
 """Reads whether a loss or a penalty is a sum or a mean, and over what."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,39 +11,60 @@ from keras_varlen._backend.programs.values import Value, behind
 from keras_varlen._backend.types import Tensor
 from keras_varlen._core import pure
 from keras_varlen._reading.flow import Flow, operands
-from keras_varlen._reading.tracing import Call, Spec, Trace, trace
+from keras_varlen._reading.tracing import Call, Spec, Trace, trace, widening
 
 Over = int | Literal["rows", "nothing", "unknown"]
 """A number is the axis of time whose valid steps it divides by. A sum is over `"nothing"`. It is
 `"unknown"` if it divides by other steps, or adds such a mean to another kind. Whatever else
 depends on the batch is over its `"rows"`, which is how Keras reports any loss."""
 
-_WIDTHS = 12, 64, 1024, 20_480  # The first that leaves steps after all strides is read.
 _LINEAR = "add", "copy", "product", "quotient", "reshape", "sum"
 
 
 def adds_up(function: Callable[[Tensor], Tensor], spec: Spec) -> bool:
     """Whether a function of a batch is the sum of its values on each step of each row."""
-    call = Call(lambda x, _: function(x[0]), [spec._replace(mask_rank=0, is_zeroed=False)])
+    specs = [spec._replace(mask_rank=0, is_zeroed=False)]
+    return is_linear(Call(lambda x, _: function(*x), specs), "sum")
+
+
+def is_linear(call: Call, reduction: Literal["sum", "mean"]) -> bool:
+    """Whether a call's result is linear in such reductions of a term for each step alone."""
     sizes = (131, [1009, 67]), (2, [3, 4])
     a, b = pure.outside_traces(lambda: [trace(call, *size, False) for size in sizes])
     if not (isinstance(a, Trace) and isinstance(b, Trace)):
         return False
-    flow = Flow(a, b)
+    flow, is_mean = Flow(a, b), reduction == "mean"
 
-    def is_total(wide: Value, narrow: Value) -> bool:
+    def holds(wide: Value, narrow: Value) -> bool:
         fact, pairs = flow.fact(wide, narrow), operands(wide, narrow)
-        if not fact.problem:
+        if not fact.problem:  # In a sum, a term that lacks an axis would count once for a batch.
             is_zero = wide.kind == "constant" and not wide.detail.any()
-            has_all = len(fact.marks) > len(spec.axes)
-            return is_zero or (has_all and not any(m.lag or m.ahead for m in fact.marks))
+            is_term = is_mean or is_zero or len(fact.marks) > len(call.specs[0].axes)
+            return is_term and not any(mark.lag or mark.ahead for mark in fact.marks)
+        if is_mean and (terms := _averaged(wide)) and (others := _averaged(narrow)):
+            return holds(terms, others)
         if wide.kind in ("product", "quotient"):
             rest = [each for each in pairs if flow.fact(*each)[:2] != ((), None)]
             is_scaled = len(rest) == 1 and (wide.kind == "product" or rest == pairs[:1])
-            return is_scaled and is_total(*rest[0])
-        return wide.kind in _LINEAR and bool(pairs) and all(is_total(*each) for each in pairs)
+            return is_scaled and holds(*rest[0])
+        is_allowed = wide.kind in _LINEAR and not (is_mean and wide.kind == "sum")
+        return is_allowed and bool(pairs) and all(holds(*each) for each in pairs)
 
-    return is_total(a.outputs[0], b.outputs[0])
+    has_rows = bool(a.outputs[0].shape)
+    return (has_rows or not is_mean) and holds(a.outputs[0], b.outputs[0])
+
+
+def _averaged(value: Value) -> Value | None:
+    """What a value is the mean of. JAX divides a sum."""
+    if value.name.lower() == "mean":
+        return value.operands[0]
+    if value.kind != "quotient" or value.operands[0].kind != "sum":
+        return None
+    total, count = value.operands
+    terms = total.operands[0]
+    is_count = count.kind == "constant" and not count.shape
+    fits = is_count and count.detail * math.prod(total.shape) == math.prod(terms.shape)
+    return terms if fits else None
 
 
 def added_losses(call: Call, training: bool) -> list[tuple[Any, Over | None]]:
@@ -50,12 +72,9 @@ def added_losses(call: Call, training: bool) -> list[tuple[Any, Over | None]]:
 
     A loss that is the same in any batch is over None. A call that cannot be traced has none.
     """
-    fixed = [call.own_widths.get(time) or n for time, n in enumerate(call.widths(_WIDTHS[0]))]
-    for widths in (fixed, *map(call.widths, filter(call.may_need, _WIDTHS[1:]))):
-        if isinstance(wide := trace(call, 5, widths, training), Trace) and not wide.is_thin:
-            narrow = trace(call, 3, widths, training) if wide.added else None
-            return _divisors(wide, narrow) if isinstance(narrow, Trace) else []
-    return []
+    wide = next((each for each in widening(call, training) if not each.is_thin), None)
+    narrow = trace(call, 3, wide.widths, training) if wide and wide.added else None
+    return _divisors(wide, narrow) if wide and isinstance(narrow, Trace) else []
 
 
 def _masks(value: Value, widths: list[int]) -> set[Over]:

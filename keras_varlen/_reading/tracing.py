@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from keras_varlen._keras.unchanged import unchanged
 from keras_varlen._reading.stand_ins import Given, StandIns, current
 
 _UNKNOWN_SIZE, _MODEST_WIDTH = 16, 1024
+_WIDTHS = 12, 64, 1024, 20_480
 OWN_STATE = "a variable of the backend's own"
 
 
@@ -233,6 +234,14 @@ def trace(
         hands_masks=stand_ins.hands_masks,
         is_thin=stand_ins.is_thin,
     )
+
+
+def widening(call: Call, training: bool, gradients: bool = False) -> Iterator[Trace]:
+    """The traces of five rows that succeed: at the widths of the specs, and then ever wider."""
+    own = [call.own_widths.get(time) or n for time, n in enumerate(call.widths(_WIDTHS[0]))]
+    for widths in (own, *map(call.widths, filter(call.may_need, _WIDTHS[1:]))):
+        if isinstance(found := trace(call, 5, widths, training, gradients), Trace):
+            yield found
 
 
 def own_mask(y: Tensor) -> Tensor | None:

@@ -2,19 +2,15 @@
 
 import functools
 import inspect
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from keras_varlen._backend.programs.values import Value
 from keras_varlen._backend.types import Tensor
-from keras_varlen._core import pure
 from keras_varlen._keras import LossFunctionWrapper, compiled
-from keras_varlen._reading import Call, Spec, read, tracing
-from keras_varlen._reading.flow import Flow
+from keras_varlen._reading import Call, Spec, read, sums
 
 OVERLAPS = (keras.losses.Dice, keras.losses.Tversky)
 # The losses that are told apart by their class
@@ -127,14 +123,9 @@ def require_elementwise(
     """Predictions without features get an axis of one, which must not change what is meant."""
 
     def find() -> bool:
-        call = _call(function, [y[..., 0] for y in pair], mask)
-        sizes = (131, [1009, 67]), (2, [3, 4])
-        a, b = (tracing.trace(call, *size, False) for size in sizes)
-        if not (isinstance(a, tracing.Trace) and isinstance(b, tracing.Trace)):
-            return False
-        return bool(a.outputs[0].shape) and _is_mean(a.outputs[0], b.outputs[0], Flow(a, b))
+        return sums.is_linear(_call(function, [y[..., 0] for y in pair], mask), "mean")
 
-    if not _once(owner, ("elementwise", len(mask.shape)), lambda: pure.outside_traces(find)):
+    if not _once(owner, ("elementwise", len(mask.shape)), find):
         raise ValueError(
             f"The last axis of the predictions holds steps, and {owner.name!r} does more along it "
             "than take a mean. For one value a row, give it the parameters `(y_true, y_pred, "
@@ -152,34 +143,3 @@ def _once(owner: Any, question: Any, find: Callable[[], Any]) -> Any:
 def _call(function: Callable[..., Tensor], pair: Sequence[Tensor], mask: Tensor) -> Call:
     specs = [Spec.of(y, mask)._replace(mask_rank=0, is_zeroed=False) for y in pair]
     return Call(lambda pair, _: function(*pair), specs)
-
-
-def _is_mean(wide: Value, narrow: Value, flow: Flow) -> bool:
-    """Whether a value is a term for each step alone, or is linear in the means of such terms."""
-    if not flow.fact(wide, narrow).problem:
-        return not any(mark.lag or mark.ahead for mark in flow.fact(wide, narrow).marks)
-    if (wide.name, len(wide.operands)) != (narrow.name, len(narrow.operands)):
-        return False
-    terms = [_averaged(wide), _averaged(narrow)]
-    if terms[0] and terms[1]:
-        return _is_mean(terms[0], terms[1], flow)
-    pairs = list(zip(wide.operands, narrow.operands, strict=True))
-    rest = [each for each in pairs if flow.fact(*each)[:2] != ((), None)]  # Without constants
-    is_scaled = (wide.kind == "product" and len(rest) == 1) or (
-        wide.kind == "quotient" and rest == pairs[:1]
-    )
-    is_linear = is_scaled or wide.kind in ("add", "copy", "reshape") or wide.name.lower() == "neg"
-    return is_linear and all(_is_mean(*each, flow) for each in rest)
-
-
-def _averaged(value: Value) -> Value | None:
-    """What a value is the mean of. JAX divides a sum."""
-    if value.name.lower() == "mean":
-        return value.operands[0]
-    if value.kind != "quotient" or value.operands[0].kind != "sum":
-        return None
-    total, count = value.operands
-    terms = total.operands[0]
-    is_count = count.kind == "constant" and not count.shape
-    fits = is_count and count.detail * math.prod(total.shape) == math.prod(terms.shape)
-    return terms if fits else None

@@ -18,7 +18,6 @@ from keras_varlen._core.lengths import with_sizes
 from keras_varlen._core.masking import Prefix
 from keras_varlen._core.values import sizes_agree, to_tensor
 from keras_varlen._engine.labelling import logspace, messages
-from keras_varlen._engine.labelling.recursion import accumulate
 from keras_varlen._keras import get_tensor_attr, set_tensor_attr
 
 
@@ -132,7 +131,7 @@ def _viterbi(
     arriving = masking.extend(ops.transpose(transitions), 1, axis=0)
     start = ops.zeros_like(ops.expand_dims(front.lengths, 1)) + count
     last_first = Prefix.of(masking.prefix_mask(mask), True, True).to_front(best)
-    path = accumulate(_step_back, last_first, front.lengths, start, shared=(arriving,))[..., 0]
+    path = messages.accumulate(_step_back, last_first, front.lengths, start, (arriving,))[..., 0]
     score = logspace.infinite(score)
     # A row without a best path has a NaN or is wholly forbidden, and must not look right.
     path = masking.fill(back.to_places(path), ops.abs(score) < math.inf, -1)
