@@ -44,12 +44,12 @@ class Source:
         self.is_lazy = self.is_transformed or lengths is not None
         if lengths is None:
             self._raw = raw = _columns.read(data, options, model)
-            self._structure, self._columns = raw.structure, dict(raw.entries)
+            self._structure, self._data = raw.structure, dict(raw.entries)
             for name in (name for name, each in raw.fields.items() if each.like.is_scalar):
-                self._columns[name] = raw.fields[name].like.rows[:, 0]
+                self._data[name] = raw.fields[name].like.rows[:, 0]
             self._longest, self._steps = raw.measure(raw.entries), raw.measure(raw.entries, sum)
         else:
-            self._structure, self._columns, stated = _indexable(data, lengths)
+            self._structure, self._data, stated = _indexable(data, lengths)
             sample = _spread(stated)
             self._raw = _columns.read(self._joined(map(self._item, sample)), options, model)
             self._longest = self._steps = self._described(stated, sample)
@@ -108,7 +108,7 @@ class Source:
         return found
 
     def _item(self, example: int) -> Data:
-        entries = {name: x[example] for name, x in self._columns.items()}
+        entries = {name: x[example] for name, x in self._data.items()}
         for name in (name for name, entry in entries.items() if entry is None):
             raise ValueError(
                 f"Example {example} of `{name}` is None, as are those that Grain's `filter` "
@@ -141,8 +141,8 @@ class Source:
             found |= {(name, 0): each for name in columns if misses[name] == min(misses.values())}
         _check_lengths(columns, found, sample)
         for name in (name for name in columns if (name, 0) not in found):
-            if isinstance(self._columns.get(name), list):
-                found[name, 0] = np.array(list(map(len, self._columns[name])))
+            if isinstance(self._data.get(name), list):
+                found[name, 0] = np.array(list(map(len, self._data[name])))
             elif name in self._raw.target_names and self._raw.fields[name].per_step:
                 raise ValueError(
                     f"`{name}` must be as wide as the model's output, so its lengths must be known "

@@ -246,9 +246,8 @@ def _is_of_lengths(mask: Value) -> bool:
         if value.kind != "given":
             found[value] = all(map(found.get, value.operands))
         else:
-            masks = [*filter(_is_lengths, value.operands)] or value.operands[
-                len(value.detail.masked) :
-            ]
+            taken = value.operands[len(value.detail.masked) :]
+            masks = [*filter(_is_lengths, value.operands)] or taken
             is_passed_on = value.detail.is_mask and masks and all(map(found.get, masks))
             found[value] = bool(_is_lengths(value) or is_passed_on)
     return found[mask] and any(map(_is_lengths, found))
