@@ -478,12 +478,17 @@ def test_convert_wraps_in_a_sequential_only_what_can_train(last):
     assert_close(kv.unpad(host(y), [4, 1]), [host(stock(row[None]))[0] for row in rows], 1e-4)
 
 
-def test_convert_wraps_a_part_of_a_nested_model():
+@pytest.mark.torch
+@pytest.mark.parametrize("thawed", [False, True])
+def test_convert_wraps_a_part_of_a_nested_model_and_trains_the_same_weights(thawed):
     base = keras.Sequential(
         [keras.Input((None, 64)), Dense(256), keras.layers.BatchNormalization()]
     )
+    base.trainable = not thawed
+    base.layers[0].trainable, base.layers[1].trainable = thawed, False
     stock = keras.Sequential([keras.Input((None, 64)), base, Dense(1)])
     copy, rows = kv.convert(stock, skip_padding=True), sequences([4, 1], 64)
     assert wrapped(copy) == [["Dense"]]
+    assert len(copy.trainable_weights) == len(stock.trainable_weights) == (4 if thawed else 2)
     y = host(copy(kv.pad(rows, np.nan)))
     assert_close(kv.unpad(y, [4, 1]), [host(stock(row[None]))[0] for row in rows], 1e-4)

@@ -49,6 +49,8 @@ class Skipper:
     def model(self, old: keras.Model, x: Nest = None) -> Any:
         """The new model. A nested one is told its argument `x`, since that has the masks."""
         is_chain = isinstance(old, keras.Sequential)
+        # A frozen model may hold a thawed layer, which the model round it trains.
+        has_thawed = x is not None and any(weight.trainable for weight in old.weights)
         if x is None:
             x = calls.fresh(old.inputs[0]) if is_chain else old.input
         graph = _in_turn(old.layers, calls.all_fresh(x)) if is_chain else graph_of(old).pruned()
@@ -62,8 +64,8 @@ class Skipper:
                 replay(map(self._inside, run), values, run=_with_its_masks)
         outputs = tree.map_structure(lambda y: values[id(y)], graph.outputs)
         new = assembled(type(old), x, outputs, old.name)
-        if not old.trainable_weights:
-            new.trainable = old.trainable
+        if not (old.trainable or has_thawed):
+            new.trainable = False  # Either value would reach all of its layers.
         return new
 
     def _wrapped(self, run: list[Node], outputs: list[Any], is_chain: bool) -> Node:
