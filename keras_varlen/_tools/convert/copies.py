@@ -86,11 +86,8 @@ class Copier:
     def _once(self, old: keras.Layer, given: Nest, make: Callable[[], Any]) -> keras.Layer:
         """One replacement for all calls of a layer whose arguments are alike."""
         flat = tree.flatten(given)
-        key = (
-            id(old),
-            str([(x.shape[1:], x.dtype, mask_rank(x)) if symbols(x) else x for x in flat]),
-        )
-        if key not in self._replacements:
+        forms = [(x.shape[1:], x.dtype, mask_rank(x)) if symbols(x) else x for x in flat]
+        if (key := (id(old), str(forms))) not in self._replacements:
             self._replacements[key] = old, make()  # Holding the layer keeps its id unique.
         return self._replacements[key][1]
 
@@ -142,11 +139,8 @@ class Copies:
         self, old: keras.Layer, kind: type[keras.Layer], options: dict[str, Any]
     ) -> keras.Layer:
         # `Bidirectional` clones the layers that it is given, so it shares none.
-        held = (
-            {}
-            if isinstance(old, keras.layers.Bidirectional | keras.Model)
-            else {part.name: part for part in sublayers(old, recursive=False)[1:]}
-        )
+        shares_none = isinstance(old, keras.layers.Bidirectional | keras.Model)
+        held = {} if shares_none else {x.name: x for x in sublayers(old, recursive=False)[1:]}
         made: dict[str, keras.Layer] = {}
 
         class Held:

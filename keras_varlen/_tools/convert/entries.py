@@ -41,13 +41,16 @@ class Conversion:
         self.infer_from, self.side = infer_from, side
         is_told = any(each.ragged or each.is_length for each in signature.inputs)
         self.makes_masks = is_told or kinds.has_mask_source(self.model)
-        self.has_holes = has_holes(self.model, signature)
-        self.has_width = any(inputs.specs[each.index].shape[1] for each in signature.sequences)
+        sequences, parts = signature.sequences, sublayers(self.model)
+        is_flat = all(len(each.axes) == 1 and not each.ragged for each in sequences)
+        by_value = is_flat and any(each.padding_value is not None for each in sequences)
+        self._is_copy = isinstance(self.model, Copy)  # It has seen to its holes and its masks.
+        # Whether the model masks a value that may stand inside a row of one level
+        self.has_holes = by_value and not self._is_copy and any(map(kinds.makes_holes, parts))
+        self.has_width = any(inputs.specs[each.index].shape[1] for each in sequences)
         self.masks = [each for each in signature.inputs if each.is_mask]
         self.without_mask_input = [
-            each
-            for each in signature.sequences
-            if not any(m.axes in each.levels for m in self.masks)
+            each for each in sequences if not any(m.axes in each.levels for m in self.masks)
         ]
 
     def attempts(self) -> list[Attempt]:
@@ -56,7 +59,7 @@ class Conversion:
         covers = [False, True] if may_cover else [False]
         # A mask that is made inside a user's layer comes too late for the rest of that layer.
         own = filter(kinds.is_users, sublayers(self.model)[1:])
-        hides_source = any(map(kinds.has_mask_source, own)) and not isinstance(self.model, Copy)
+        hides_source = any(map(kinds.has_mask_source, own)) and not self._is_copy
         if hides_source and len(self.signature.sequences) == 1:
             covers.reverse()
         widths = [True, False] if self.has_width else [True]
@@ -67,16 +70,6 @@ class Conversion:
         """Whether nothing masks a sequence's axis, in a model that makes masks for others."""
         sharers = [each for each in self.signature.inputs if each.axes[:1] == sequence.axes[:1]]
         return not any(e.is_length or e.ragged or e.padding_value is not None for e in sharers)
-
-
-def has_holes(model: keras.Model, signature: ModelSignature) -> bool:
-    """Whether the model masks a value that may stand inside a row of one level."""
-    if isinstance(model, Copy):  # It has seen to that.
-        return False
-    sequences = signature.sequences
-    is_flat = all(len(each.axes) == 1 and not each.ragged for each in sequences)
-    has_value = any(each.padding_value is not None for each in sequences)
-    return is_flat and has_value and any(map(kinds.makes_holes, sublayers(model)))
 
 
 class Start:
@@ -145,12 +138,12 @@ class Start:
         conversion, x = self._conversion, self._inputs[each.index]
         signature, value, side = conversion.signature, conversion.infer_from, conversion.side
         if self.adds_lengths:
-            return self._by_length(each, self._lengths[each.index], side or "right")
+            layer = self._masking(each, side or "right", "mask_by_length")
+            return layer(x, self._lengths[each.index])
         told = [e.index for e in signature.inputs if e.is_length and e.axes in each.levels]
         if told and self._covers and not isinstance(conversion.model, keras.Sequential):
-            return self._by_length(
-                each, one_or_all(tuple(self._inputs[i] for i in told)), each.side
-            )
+            lengths = one_or_all(tuple(self._inputs[index] for index in told))
+            return self._masking(each, each.side, "mask_by_length")(x, lengths)
         sharers = [e for e in signature.sequences if e.axes == each.axes and e.dtype != "bool"]
         if each.dtype == "bool" and sharers and value not in (None, 0, 1):
             return x  # It cannot hold that value, and gets the mask of the others.
@@ -169,12 +162,8 @@ class Start:
         if conversion.inputs.uses[each.index].padding_values:
             return x
         # The model tests the value only after other layers have changed it.
-        return self._by_value(
-            each, value, "left" if (each.side, side) == ("left", "both") else side
-        )
-
-    def _by_length(self, each: ModelInput, lengths: Nest, side: str) -> keras.KerasTensor:
-        return self._masking(each, side, "mask_by_length")(self._inputs[each.index], lengths)
+        side = "left" if (each.side, side) == ("left", "both") else side
+        return self._by_value(each, value, side)
 
     def _by_value(self, each: ModelInput, value: Any, side: str, filler: Any = None) -> Nest:
         layer = self._masking(each, side, "mask_by_value", value, filler)

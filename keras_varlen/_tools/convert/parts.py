@@ -219,10 +219,10 @@ class PaddedOnTheLeft(MaskingPart):
         masks = {i: masking.full_mask(flat[i]) if m is None else m for i, m in masks.items()}
         lengths = {index: masking.count(mask) for index, mask in masks.items()}
         fits = functools.reduce(ops.logical_and, (lengths[i] <= widths[i] for i in widths))
-        filled = functools.reduce(ops.logical_or, (n > 0 for n in lengths.values()))
+        has_steps = functools.reduce(ops.logical_or, (n > 0 for n in lengths.values()))
         # The model may have no finite result for an empty row, so another takes its place.
-        rows = ops.arange(ops.shape(filled)[0], dtype="int32")
-        rows = ops.where(filled, rows, first_failure(~filled))
+        rows = ops.arange(ops.shape(has_steps)[0], dtype="int32")
+        rows = ops.where(has_steps, rows, first_failure(~has_steps))
         for index, width in widths.items():
             back = ops.arange(width - 1, -1, -1, dtype="int32")  # How far each step is from the end
             x, mask = (masking.never_empty(each, width) for each in (flat[index], masks[index]))
@@ -239,7 +239,7 @@ class PaddedOnTheLeft(MaskingPart):
             own = get_mask(y)
             y = masking.fill_output(y, fits, math.nan) if is_float(y.dtype) else y
             if place is None:
-                return masking.fill_output(y, filled)
+                return masking.fill_output(y, has_steps)
             start = ops.expand_dims(widths[place] - lengths[place], 1)
             steps = ops.clip(start + masking.rank(masks[place]), 0, widths[place] - 1)
             mask = masks[place] if own is None else masks[place] & native.take_steps(own, steps)

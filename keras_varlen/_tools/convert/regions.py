@@ -4,7 +4,7 @@ After a transpose, or in the scores of attention, no mask can describe a tensor.
 follow join the region, until all that it gives has its rows on axis 0 and its steps on axis 1.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,31 +85,25 @@ class Readings:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Reading, list[Any]]] = {}
 
-    def of(self, region: Region) -> Reading:
-        return self._once(region, _for_wrapper)
-
     def is_placed(self, region: Region) -> bool:
         """Whether a mask can describe each output."""
         levels = max(map(mask_rank, region.inputs))
         if any(None in y.shape[max(levels, 2) :] for y in symbols(region.outputs)):
             return False
         # A long region is asked after each call, so it is read whole only once it is placed.
-        found = self._once(region, _for_inference if len(region.nodes) > 1 else _for_wrapper)
+        found = self.of(region, only_places=len(region.nodes) > 1)
         return all(each.place != "elsewhere" for each in found.outputs)
 
-    def _once(self, region: Region, reader: Callable[[Call], Reading]) -> Reading:
+    def of(self, region: Region, only_places: bool = False) -> Reading:
         call = region.call
-        key = reader, form([region.nodes, region.outputs]), tuple(call.specs)
+        key = only_places, form([region.nodes, region.outputs]), tuple(call.specs)
         operations = [each for owner in call.owners for each in operations_in(owner)]
         if key not in self._known:
-            self._known[key] = reader(call), operations
+            reading = read(call, training=(False,)) if only_places else _for_wrapper(call)
+            self._known[key] = reading, operations
         found, theirs = self._known[key]
         own = dict(zip(map(id, theirs), operations, strict=True))
         return replace(found, path=tuple(own.get(id(each), each) for each in found.path))
-
-
-def _for_inference(call: Call) -> Reading:
-    return read(call, training=(False,))
 
 
 def _for_wrapper(call: Call) -> Reading:

@@ -48,11 +48,12 @@ class Equations:
         `d_gates` is the gradient that `update` gives the gates. The result is the gates' whole
         gradient, and the gradient of `h`.
         """
-        return d_gates, transposed[0](d_gates[0])
+        [(_, d_product)] = self.products(gates, d_gates, h)
+        return d_gates, transposed[0](d_product)
 
     def input_gradient(self, d_gates: Tensors) -> Tensor:
         """The gradient of the projected input."""
-        return d_gates[0]
+        return _join(list(d_gates))
 
     def products(self, gates: Tensors, d_gates: Tensors, h: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each recurrent matmul, its operand and the gradient of its result."""
@@ -108,10 +109,6 @@ class GRUResetAfter(Equations):
         keep, reset = ops.split(ops.reshape(both, (-1, 2 * x_new.shape[1])), 2, axis=-1)
         return (keep * state[0] + (1 - keep) * self.activation(x_new + reset * h_new),)
 
-    def backward(self, gates: Tensors, d_gates: Tensors, h: Tensor, transposed: Linears) -> Pair:
-        [(_, d_product)] = self.products(gates, d_gates, h)
-        return d_gates, transposed[0](d_product)
-
     def input_gradient(self, d_gates: Tensors) -> Tensor:
         return ops.concatenate(d_gates[:2], axis=-1)
 
@@ -140,9 +137,6 @@ class GRUResetBefore(Equations):
         d_reset, d_h = xla.vjp(self._reset, (gates[1], h), transposed[1](d_new))
         d_h += transposed[0](ops.concatenate([d_keep, d_reset], axis=-1))
         return (d_keep, d_reset, d_new), d_h
-
-    def input_gradient(self, d_gates: Tensors) -> Tensor:
-        return ops.concatenate(d_gates, axis=-1)
 
     def products(self, gates: Tensors, d_gates: Tensors, h: Tensor) -> list[tuple[Tensor, Tensor]]:
         d_both = ops.concatenate(d_gates[:2], axis=-1)
