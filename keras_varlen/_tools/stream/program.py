@@ -9,7 +9,7 @@ from keras import tree
 
 from keras_varlen import layers
 from keras_varlen._analysis.graph import graph_of, is_container, needed_calls
-from keras_varlen._analysis.kinds import has_own_mask, skipped_keywords
+from keras_varlen._analysis.kinds import has_own_mask, padding_values, skipped_keywords
 from keras_varlen._analysis.likeness import form
 from keras_varlen._analysis.opening import opened
 from keras_varlen._backend.types import Nest
@@ -18,7 +18,7 @@ from keras_varlen._host.signature import Axes
 from keras_varlen._inputs.inputs import ModelInputs
 from keras_varlen._inputs.rules import read_signature
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
-from keras_varlen._keras import author, get_mask, set_mask, sublayers
+from keras_varlen._keras import author, get_mask, operations_in, set_mask, sublayers
 from keras_varlen._keras.hooks import quiet_about_masks
 from keras_varlen._reading import Reading, Spec, declared, read
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, node_of, symbols
@@ -74,6 +74,8 @@ class StreamProgram:
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
         # output depends on it.
         self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
+        self._remasked: set[int] = set()  # The outputs of a block that passes its own mask on
+        self._guarded: set[Step] = set()  # A wrapper or a copy keeps masked steps from these.
         # Equal blocks share their readings and their plans.
         self._readings: dict[Any, Reading] = {}
         self._plans: dict[Any, AttentionPlan] = {}
@@ -91,10 +93,7 @@ class StreamProgram:
             raise Unstreamable(model, "returns the lengths of whole rows")
         self.steps = needed_calls(self.steps, self.outputs)
         self.fixed = needed_calls(self.fixed, [self.outputs, [step.inputs for step in self.steps]])
-        # A stream skips a masked step in all layers, where a whole call may read it in these.
-        has_values = any(each.padding_value is not None for each in signature.sequences)
-        may_mask = has_values or any(map(has_own_mask, sublayers(model)))
-        self.hole_readers = [s.operation for s in self.steps if may_mask and s.may_read_holes]
+        self.hole_readers = self._hole_readers() if self._may_mask() else {}
 
     def _input(self, each: ModelInput, inputs: ModelInputs) -> keras.KerasTensor:
         if each.axes == self.axis and each.is_length and not each.is_mask:
@@ -125,8 +124,10 @@ class StreamProgram:
             return self._whole(node)
         if not isinstance(operation, keras.Sequential) and not self._refusal(given):
             outputs = self._mended(node, outputs)
-        for step in self.steps[first:] if author(operation) == "keras_varlen" else ():
-            step.may_read_holes = False  # A wrapper or a copy has seen to that.
+        if author(operation) == "keras_varlen":
+            self._guarded.update(self.steps[first:])
+        if not isinstance(operation, GRAPHS) and operation.supports_masking and _strips(operation):
+            self._remasked.update(map(id, symbols(outputs)))
         has_masks = has_own_mask(operation) or any(map(mask_rank, given))
         if has_masks and self._hands_masks and not isinstance(operation, GRAPHS):
             # Its parts may pass masks on otherwise than it does, and later code may ask for them.
@@ -230,6 +231,33 @@ class StreamProgram:
         told = next((x for x in masks if id(x) not in self._constants), None)
         return _without(node, "mask"), told
 
+    def _may_mask(self) -> bool:
+        """Whether the model may mask a step that is not padding to the stream."""
+        made = {id(y) for step in self.steps for y in step.sequences}
+        return (
+            any(each.padding_value is not None for each in self.signature.sequences)
+            or any(has_own_mask(x) or padding_values(x) for x in sublayers(self.model))
+            or any(id(x) in made and x not in self._masks for s in self.steps for x in s.masks)
+        )
+
+    def _hole_readers(self) -> dict[Clock, Any]:
+        """For each clock, the first layer that may read a masked step, which a stream skips."""
+        found: dict[Clock, Any] = {}
+        steps = [step for step in self.steps if step not in self._guarded]
+        # The order of a whole call is not known, so all other users of these may find no mask.
+        stripper = {id(x): s for s in steps if _strips(s.operation) for x in s.node.inputs}
+        unmasked: set[int] = set()
+        for step in self.steps:
+            given = [id(x) for x in step.node.inputs if id(x) in self.clocks and x.ndim > 2]
+            lacks_mask = any(x in unmasked or stripper.get(x, step) is not step for x in given)
+            if lacks_mask and not step.takes_lengths:
+                unmasked |= set(map(id, step.sequences)) - self._remasked
+                step.may_read_holes |= step.looks_back
+            step.may_read_holes &= step not in self._guarded
+            if step.may_read_holes:
+                found.setdefault(step.input_clock, step.operation)
+        return found
+
     # Calls that stay whole
 
     def _whole(self, node: Node) -> Nest:
@@ -275,8 +303,9 @@ class StreamProgram:
         step = (None if needs_plan else self._step(node, timed, constants)) or self._cached(node)
         step.masks, step.takes_lengths = step.masks + symbols(mask), takes_lengths
         is_first = not step.masks and all(any(x is y for y in self.inputs) for x in step.inputs)
-        if self._add(step) == Clock() and step.looks_back and not (is_first or takes_lengths):
+        if step.looks_back and not (is_first or takes_lengths):
             step.may_read_holes = self._masks.may_read_holes(whole)
+        self._add(step)
 
     def _step(self, node: Node, timed: list[Any], constants: list[Any]) -> Step | None:
         """The step for a call on those sequences and constants, unless it needs a cache."""
@@ -318,21 +347,19 @@ class StreamProgram:
         step.masks = masks
         return step
 
-    def _add(self, step: Step) -> Clock:
-        """Appends a step, and gives the clock of its inputs."""
+    def _add(self, step: Step) -> None:
         clocks = {self.clocks[id(x)] for x in step.inputs if id(x) in self.clocks}
         if step.takes_lengths or not clocks:
             clocks.add(Clock())
-        clock, *others = clocks
+        step.input_clock, *others = clocks
         if others:
             raise Unstreamable(
                 step.operation,
                 "combines sequences or lengths whose steps come in different chunks. Give them "
                 "equal strides and padding='causal'",
             )
-        self.clocks |= dict.fromkeys(map(id, step.sequences), step.clock(clock))
+        self.clocks |= dict.fromkeys(map(id, step.sequences), step.clock(step.input_clock))
         self.steps.append(step)
-        return clock
 
     def _spec(self, x: keras.KerasTensor) -> Spec:
         if id(x) in self.clocks:
@@ -374,6 +401,12 @@ def _axis_of(model: keras.Model, signature: ModelSignature) -> Axes:
             "`kv.convert` mends most leaks."
         )
     return axis
+
+
+def _strips(operation: Any) -> bool:
+    """Whether it holds Keras' own `MultiHeadAttention`, which takes the masks off its inputs."""
+    attention = (x for x in operations_in(operation) if author(x) != "keras_varlen")
+    return any(isinstance(x, keras.layers.MultiHeadAttention) for x in attention)
 
 
 def _has_short_reach(reading: Reading) -> bool:

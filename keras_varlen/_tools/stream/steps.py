@@ -49,6 +49,7 @@ class Step:
         self.node, self.operation, self.outputs = node, node.operation, node.outputs
         self.sequences = symbols(node.outputs)  # Any other outputs describe each row so far.
         self.masks: list[keras.KerasTensor] = []  # Those that the model computes for this call
+        self.input_clock = Clock()
         self.takes_lengths = False  # They override any mask.
         self.may_read_holes = False  # Masked steps inside a row, in a whole call of the model
         self._function = node.operation if function is None else function

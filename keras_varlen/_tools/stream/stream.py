@@ -28,8 +28,6 @@ from keras_varlen._tools.stream.steps import Clock, select_rows
 
 State = dict[str, Tensor]
 
-_HOLES = "state_holes"
-
 
 def stream(model: keras.Model, axes: Any = None, *, max_length: int | None = None) -> "Stream":
     """Returns a `kv.Stream`, which runs a model on its sequences one chunk at a time.
@@ -79,6 +77,7 @@ class Stream:
         self._signature, self._axis = program.signature, program.axis
         self._declared_axes = program.declared_axes
         self._machine = Machine(program, max_length)
+        self._holes = {clock: f"state_holes{n}" for n, clock in enumerate(program.hole_readers)}
         self._infers_padding = any(
             getattr(layer, "infer_from", None) is not None for layer in sublayers(model)
         )
@@ -88,7 +87,7 @@ class Stream:
         """Returns the state of `batch_size` rows that have not seen any step."""
         if not ops.is_tensor(batch_size):
             check_count("batch_size", batch_size, 0)
-        holes = {_HOLES: ops.zeros((batch_size,), "int32")} if self._program.hole_readers else {}
+        holes = {key: ops.zeros((batch_size,), "int32") for key in self._holes.values()}
         return self._machine.initial_state(batch_size) | holes
 
     def step(self, chunk: Nest, state: State, valid_length: Any = None) -> tuple[Nest, State]:
@@ -196,9 +195,10 @@ class Stream:
         )
         pairs, mask = zip(x, self._signature.data, strict=True), masking.never_empty(mask)
         chunk = [masking.never_empty(part) for part, each in pairs if each.axes == self._axis]
-        outputs, masks, new, unskipped = self._machine.started(x, lengths)(chunk, mask, state)
-        if self._program.hole_readers:
-            outputs, new[_HOLES] = self._without_holes(outputs, mask, unskipped, state[_HOLES])
+        outputs, masks, new, seen = self._machine.started(x, lengths)(chunk, mask, state)
+        for clock, key in self._holes.items():
+            reader = self._program.hole_readers[clock]
+            outputs, new[key] = _without_holes(outputs, state[key], reader, *seen[clock])
 
         results = tree.flatten(outputs)
         for index, y in enumerate(results):
@@ -211,27 +211,28 @@ class Stream:
         state = {key: masking.crop(part, (batch,)) for key, part in new.items()}
         return tree.pack_sequence_as(outputs, results), masks, state
 
-    def _without_holes(
-        self, outputs: Nest, mask: Tensor, unskipped: Tensor, stage: Tensor
-    ) -> tuple[Nest, Tensor]:
-        """Fails a row that has had a step, then a masked one, and then a step again.
 
-        Its `stage` counts how many of the three it has had. Masked steps at its ends are padding.
-        """
-        reached, before, stage = mask, ops.expand_dims(stage, 1), 0
-        for number, event in enumerate((unskipped, mask & ~unskipped, unskipped)):
-            reached = (masking.running_count(event & reached) > 0) | (before > number)
-            stage += ops.cast(ops.any(reached, axis=1), "int32")
-        problem = (
-            f"has a masked step inside it, which {self._program.hole_readers[0].name!r} may read "
-            "in a whole call. Stream `kv.convert(model)` or, if it is padding, pass `valid_length`."
-        )
-        stage = checked_rows(stage, stage < 3, "The stream", problem)
+def _without_holes(
+    outputs: Nest, stage: Tensor, reader: Any, mask: Tensor, unskipped: Tensor
+) -> tuple[Nest, Tensor]:
+    """Fails a row that has had a step, then a masked one, and then a step again.
 
-        def shown(y: Tensor) -> Tensor:
-            return masking.fill(y, stage < 3, math.nan) if is_float(y.dtype) else y
+    Its `stage` counts how many of the three it has had. Masked steps at its ends are padding.
+    """
+    reached, before, stage = mask, ops.expand_dims(stage, 1), 0
+    for number, event in enumerate((unskipped, mask & ~unskipped, unskipped)):
+        reached = (masking.running_count(event & reached) > 0) | (before > number)
+        stage += ops.cast(ops.any(reached, axis=1), "int32")
+    problem = (
+        f"has a masked step inside it, which {reader.name!r} may read "
+        "in a whole call. Stream `kv.convert(model)` or, if it is padding, pass `valid_length`."
+    )
+    stage = checked_rows(stage, stage < 3, "The stream", problem)
 
-        return tree.map_structure(shown, outputs), stage
+    def shown(y: Tensor) -> Tensor:
+        return masking.fill(y, stage < 3, math.nan) if is_float(y.dtype) else y
+
+    return tree.map_structure(shown, outputs), stage
 
 
 def _conformed(state: State, expected: State) -> State:
@@ -248,7 +249,8 @@ class ChunkResults(NamedTuple):
     outputs: Nest
     masks: dict[int, Tensor]  # Of the outputs that are sequences, by their flat places
     state: State
-    unskipped: Tensor  # The chunk's steps that all of the program's `hole_readers` have got
+    # For each clock: the chunk's steps, and those that all that may read holes have got
+    seen: dict[Clock, tuple[Tensor, Tensor]]
 
 
 class Machine:
@@ -304,7 +306,7 @@ class Machine:
         steps = [step.for_one_memory() for step in self._steps]
 
         def advance(chunk: list[Tensor], mask: Tensor, state: State) -> ChunkResults:
-            values, masks, sequences, unskipped = dict(fixed), {}, iter(chunk), mask
+            values, masks, sequences, seen = dict(fixed), {}, iter(chunk), {Clock(): (mask, mask)}
             for each, symbol in zip(signature.inputs, program.inputs, strict=True):
                 if id(symbol) in program.clocks:
                     part = ops.cast(mask, each.dtype) if each.is_mask else next(sequences)
@@ -317,16 +319,18 @@ class Machine:
                     own = [masks.get(id(symbol)) for symbol in step.inputs]
                     own += [ops.cast(values[id(symbol)], "bool") for symbol in step.masks]
                     valid = mask if step.takes_lengths else _lengths.one_mask(own)
-                    if step.may_read_holes and program.hole_readers:
-                        unskipped = unskipped & valid
+                    if step.may_read_holes and step.input_clock in program.hole_readers:
+                        given_steps, unskipped = seen[step.input_clock]
+                        seen[step.input_clock] = given_steps, unskipped & valid
                     call = given(step.node, values)
                     y, valid, states[index] = step.run(call, valid, states[index])
                     step.node.note(y, values)
                     masks |= dict.fromkeys(map(id, step.sequences), valid)
+                    seen.setdefault(step.clock(step.input_clock), (valid, valid))
 
             flat = enumerate(tree.flatten(program.outputs))
             found = {index: masks[id(y)] for index, y in flat if id(y) in masks}
             outputs = tree.map_structure(lambda y: values.get(id(y), y), program.outputs)
-            return ChunkResults(outputs, found, self._named(states), unskipped)
+            return ChunkResults(outputs, found, self._named(states), seen)
 
         return advance

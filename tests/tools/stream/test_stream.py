@@ -132,6 +132,32 @@ def test_a_masked_step_that_a_stock_layer_would_read_is_padding_or_an_error():
         stream.step(np.int32([[0, 0, 0, 3]]), state)
 
 
+class Reusing(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.masking, self.attention = keras.layers.Masking(), keras.layers.MultiHeadAttention(1, 2)
+        self.reader = keras.layers.GRU(1, return_sequences=True, name="reader")
+
+    def call(self, x):
+        x = self.masking(x)
+        return self.attention(x, x, use_causal_mask=True) + self.reader(x)
+
+
+def masking_late():
+    conv = keras.layers.Conv1D(1, 2, padding="causal", name="reader")
+    return keras.Sequential([keras.layers.MaxPooling1D(2), keras.layers.Masking(), conv])
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("make", [masking_late, Reusing])
+def test_a_masked_step_after_a_stride_or_beside_attention_is_an_error(make):
+    model, x = make(), np.float32([1, 2, 0, 0, 3, 4]).reshape(1, 6, 1)
+    expected, stream = model(x + 1), kv.stream(model, max_length=6)
+    assert_close(stream.step(x + 1, stream.initial_state(1))[0], expected)
+    with pytest.raises(Exception, match=r"masked step inside it, which .?'reader"):
+        stream.step(x, stream.initial_state(1))
+
+
 def test_lengths_override_the_mask_as_in_the_model():
     inputs = keras.Input((None,), dtype="int32"), keras.Input((), dtype="int32")
     x = keras.layers.Embedding(3, 2, mask_zero=True)(inputs[0])
