@@ -12,11 +12,24 @@ from keras_varlen._engine.recurrent.unroll import unroll
 from keras_varlen._keras import DropoutRNNCell, sublayers
 
 
-class Cell(CompositeCell, DropoutRNNCell):
+class SavedByArguments(keras.Layer):
+    """A layer whose config holds its arguments, which may be layers."""
+
+    _arguments: tuple[str, ...] = ()  # Those of `__init__`, which it keeps as attributes
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in self._arguments}
+        return super().get_config() | keras.saving.serialize_keras_object(own)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class Cell(SavedByArguments, CompositeCell, DropoutRNNCell):
     """A cell that can step, unroll, and run inside `keras.layers.RNN`."""
 
     dropout = recurrent_dropout = 0.0
-    _arguments: tuple[str, ...] = ()  # Those of `__init__`, which it keeps as attributes
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -64,14 +77,6 @@ class Cell(CompositeCell, DropoutRNNCell):
     def build_from_config(self, config: dict[str, Any]) -> None:
         constants.expect_from_config(config, self)
         super().build_from_config(config)
-
-    def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in self._arguments}
-        return super().get_config() | keras.saving.serialize_keras_object(own)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Cell":
-        return cls(**keras.saving.deserialize_keras_object(config))
 
 
 class WrapperCell(Cell):

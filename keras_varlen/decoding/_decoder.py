@@ -14,11 +14,12 @@ from keras_varlen._engine.recurrent import protocol, unroll
 from keras_varlen._engine.recurrent.runners import check_can_step
 from keras_varlen._keras import get_mask, sublayers
 from keras_varlen.cells._attention import Attention, AttentionCell
+from keras_varlen.cells._base import SavedByArguments
 from keras_varlen.layers._base import SequenceLayer, with_mask
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class Decoder(SequenceLayer):
+class Decoder(SavedByArguments, SequenceLayer):
     """Predicts each token from those before it: `embedding`, then `cell`, then `head`.
 
     Calling it is teacher forcing. `decoder(tokens, memory)` returns logits of shape
@@ -43,6 +44,8 @@ class Decoder(SequenceLayer):
         >>> tuple(kv.decoding.beam_search(decoder, memory, max_length=9).tokens.shape)
         (2, 4, 9)
     """
+
+    _arguments = "embedding", "cell", "head", "start_id", "end_id"
 
     def __init__(
         self,
@@ -104,10 +107,9 @@ class Decoder(SequenceLayer):
         self._vocabulary, self._logits_dtype = logits.shape[-1], logits.dtype
         if self._attention is not None:
             protocol.build(self._attention.memory_dense, memory_shape)
-        known = getattr(self.embedding, "input_dim", None) or max(
-            self._vocabulary, self.start_id + 1
-        )
-        if self.end_id >= self._vocabulary or max(self.start_id + 1, self._vocabulary) > known:
+        needed = max(self._vocabulary, self.start_id + 1)
+        known = getattr(self.embedding, "input_dim", None) or needed
+        if self.end_id >= self._vocabulary or needed > known:
             raise ValueError(
                 f"The head gives {self._vocabulary} logits, and the embedding knows {known} ids. "
                 f"The head must cover end_id={self.end_id}, and the embedding all of the "
@@ -121,9 +123,7 @@ class Decoder(SequenceLayer):
                 "`AttentionCell`. Without attention, pass the encoder's state as `initial_state`."
             )
 
-    def _prepare_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _prepare_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, {**kwargs, "memory_length": as_argument(kwargs.get("memory_length"))}
 
     def call(
@@ -176,9 +176,8 @@ class Decoder(SequenceLayer):
         state = protocol.initial_state(self.cell, batch)
         if initial_state is not None:
             recurrent = replace_attention(state, ())
-            given = iter(
-                tree.flatten(protocol.conform(initial_state, recurrent, "`initial_state`"))
-            )
+            initial_state = protocol.conform(initial_state, recurrent, "`initial_state`")
+            given = iter(tree.flatten(initial_state))
             slots = tree.flatten(replace_attention(state, Attention(None, None, None, None)))
             state = tree.pack_sequence_as(state, [s if s is None else next(given) for s in slots])
         if self._attention is None:
@@ -213,19 +212,6 @@ class Decoder(SequenceLayer):
 
     def _masked_outputs(self, outputs: Nest, input_is_masked: bool) -> list[Tensor]:
         return tree.flatten(outputs)
-
-    def get_config(self) -> dict[str, Any]:
-        layers = {"embedding": self.embedding, "cell": self.cell, "head": self.head}
-        return {
-            **super().get_config(),
-            **keras.saving.serialize_keras_object(layers),
-            "start_id": self.start_id,
-            "end_id": self.end_id,
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Decoder":
-        return cls(**keras.saving.deserialize_keras_object(config))
 
 
 def replace_attention(state: Nest, value: Any) -> Nest:

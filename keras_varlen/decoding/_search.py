@@ -20,6 +20,7 @@ from keras_varlen._core.values import (
     to_tensor,
 )
 from keras_varlen.cells._attention import Attention
+from keras_varlen.cells._base import SavedByArguments
 from keras_varlen.decoding._decoder import Decoder, as_argument, replace_attention
 from keras_varlen.layers._base import with_mask
 
@@ -108,11 +109,13 @@ def _decode(search: "Search", memory: Tensor, memory_length: Any, initial_state:
 
 
 @keras.saving.register_keras_serializable("keras_varlen")
-class Search(keras.Layer):
+class Search(SavedByArguments):
     """A search as a layer, so that a functional model can hold it.
 
     With `beam_width=None` the search is greedy, and its results have no axis of beams.
     """
+
+    _arguments = "decoder", "max_length", "beam_width", "length_penalty"
 
     def __init__(
         self,
@@ -188,19 +191,6 @@ class Search(keras.Layer):
 
     def compute_mask(self, inputs: Nest, previous_mask: Nest) -> None:
         return None
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "decoder": keras.saving.serialize_keras_object(self.decoder),
-            "max_length": self.max_length,
-            "beam_width": self.beam_width,
-            "length_penalty": self.length_penalty,
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Search":
-        return cls(**keras.saving.deserialize_keras_object(config))
 
 
 class Beams(NamedTuple):

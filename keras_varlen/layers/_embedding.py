@@ -73,9 +73,8 @@ class Embedding(SequenceLayer, keras.layers.Embedding):
         # Narrow ids would wrap a padding id that they cannot hold.
         wide = ops.cast(inputs, "int32") if dtype_of(inputs).endswith(("8", "16")) else inputs
         real = ops.not_equal(wide, self.padding_id)
-        return (
-            real if mask is None else ops.logical_and(masking.to_rank(mask, len(real.shape)), real)
-        )
+        rank = len(real.shape)
+        return real if mask is None else ops.logical_and(masking.to_rank(mask, rank), real)
 
     def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
