@@ -24,6 +24,7 @@ from keras_varlen._reading import Reading, Spec, declared, read
 from keras_varlen._reading.nodes import Node, call_of, inputs_of, mask_rank, node_of, symbols
 from keras_varlen._tools.check.verdict import judge
 from keras_varlen._tools.convert.entries import policy_for
+from keras_varlen._tools.convert.parts import WithMask
 from keras_varlen._tools.convert.rules import takes_last_step
 from keras_varlen._tools.stream.attention_plan import AttentionPlan, plan_attention
 from keras_varlen._tools.stream.cached import Cached
@@ -74,11 +75,13 @@ class StreamProgram:
         # Keras' own arithmetic on masks need not stream, so a refusal waits until an
         # output depends on it.
         self._refusals: dict[int, tuple[keras.KerasTensor, ValueError]] = {}
-        self._remasked: set[int] = set()  # The outputs of a block that passes its own mask on
-        self._guarded: set[Step] = set()  # A wrapper or a copy keeps masked steps from these.
+        # Where a whole call lacks a mask that the stream keeps, and where it has one again
+        self._unmasked: set[int] = set()
+        self._remasked: set[int] = set()
         # Equal blocks share their readings and their plans.
         self._readings: dict[Any, Reading] = {}
         self._plans: dict[Any, AttentionPlan] = {}
+        self._guarded: set[Step] = set()  # A wrapper keeps masked steps from these.
         self._lengths = keras.KerasTensor(inputs.specs[0].shape[:1], "int32")
         self._masks, self._hands_masks = OwnMasks(), any(map(mask_parameters, sublayers(model)))
         self.inputs = [self._input(each, inputs) for each in signature.inputs]
@@ -124,10 +127,7 @@ class StreamProgram:
             return self._whole(node)
         if not isinstance(operation, keras.Sequential) and not self._refusal(given):
             outputs = self._mended(node, outputs)
-        if author(operation) == "keras_varlen":
-            self._guarded.update(self.steps[first:])
-        if not isinstance(operation, GRAPHS) and operation.supports_masking and _strips(operation):
-            self._remasked.update(map(id, symbols(outputs)))
+        self._note_holes(operation, self.steps[first:], outputs)
         has_masks = has_own_mask(operation) or any(map(mask_rank, given))
         if has_masks and self._hands_masks and not isinstance(operation, GRAPHS):
             # Its parts may pass masks on otherwise than it does, and later code may ask for them.
@@ -231,6 +231,16 @@ class StreamProgram:
         told = next((x for x in masks if id(x) not in self._constants), None)
         return _without(node, "mask"), told
 
+    def _note_holes(self, container: Any, steps: list[Step], outputs: Nest) -> None:
+        """Notes what a container that was unfolded into these steps does about masked ones."""
+        is_ours, own = author(container) == "keras_varlen", set(map(id, symbols(outputs)))
+        if is_ours and any(isinstance(x, WithMask) for x in operations_in(container)):
+            self._unmasked |= own  # A copy attaches the original's mask for one call alone.
+        elif is_ours:
+            self._guarded.update(steps)
+        elif not isinstance(container, GRAPHS) and container.supports_masking:
+            self._remasked |= own if _strips(container) else set()
+
     def _may_mask(self) -> bool:
         """Whether the model may mask a step that is not padding to the stream."""
         made = {id(y) for step in self.steps for y in step.sequences}
@@ -246,14 +256,15 @@ class StreamProgram:
         steps = [step for step in self.steps if step not in self._guarded]
         # The order of a whole call is not known, so all other users of these may find no mask.
         stripper = {id(x): s for s in steps if _strips(s.operation) for x in s.node.inputs}
-        unmasked: set[int] = set()
+        unmasked = set(self._unmasked)
         for step in self.steps:
             given = [id(x) for x in step.node.inputs if id(x) in self.clocks and x.ndim > 2]
             lacks_mask = any(x in unmasked or stripper.get(x, step) is not step for x in given)
-            if lacks_mask and not step.takes_lengths:
+            attaches = isinstance(step.operation, WithMask) and len(step.node.inputs) > 1
+            step.may_read_holes &= step not in self._guarded
+            if lacks_mask and not (attaches or step.takes_lengths):
                 unmasked |= set(map(id, step.sequences)) - self._remasked
                 step.may_read_holes |= step.looks_back
-            step.may_read_holes &= step not in self._guarded
             if step.may_read_holes:
                 found.setdefault(step.input_clock, step.operation)
         return found

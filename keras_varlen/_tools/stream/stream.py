@@ -225,7 +225,8 @@ def _without_holes(
         stage += ops.cast(ops.any(reached, axis=1), "int32")
     problem = (
         f"has a masked step inside it, which {reader.name!r} may read "
-        "in a whole call. Stream `kv.convert(model)` or, if it is padding, pass `valid_length`."
+        "in a whole call. If it is padding, pass `valid_length`. Otherwise leave it out, or try "
+        "the copy from `kv.convert`."
     )
     stage = checked_rows(stage, stage < 3, "The stream", problem)
 

@@ -148,14 +148,20 @@ def masking_late():
     return keras.Sequential([keras.layers.MaxPooling1D(2), keras.layers.Masking(), conv])
 
 
+def a_copy():
+    gru = keras.layers.GRU(1, return_sequences=True)
+    conv = keras.layers.Conv1D(1, 2, padding="causal", name="reader")
+    return kv.convert(keras.Sequential([keras.Input((None, 1)), keras.layers.Masking(), gru, conv]))
+
+
 @pytest.mark.torch
-@pytest.mark.parametrize("make", [masking_late, Reusing])
-def test_a_masked_step_after_a_stride_or_beside_attention_is_an_error(make):
+@pytest.mark.parametrize("make", [masking_late, Reusing, a_copy])
+def test_a_masked_step_that_reaches_a_layer_without_its_mask_is_an_error(make):
     model, x = make(), np.float32([1, 2, 0, 0, 3, 4]).reshape(1, 6, 1)
     expected, stream = model(x + 1), kv.stream(model, max_length=6)
-    assert_close(stream.step(x + 1, stream.initial_state(1))[0], expected)
+    assert_close(stream.step(x + 1, stream.initial_state(1), [6])[0], expected)
     with pytest.raises(Exception, match=r"masked step inside it, which .?'reader"):
-        stream.step(x, stream.initial_state(1))
+        stream.step(x, stream.initial_state(1), [6])
 
 
 def test_lengths_override_the_mask_as_in_the_model():
