@@ -87,6 +87,9 @@ FAST = {
     "positions": lambda x: Positions()(x),
     "attention with the mask": lambda x: Attention(True)(x),
     "transposed and back": lambda x: ops.swapaxes(ops.softmax(ops.swapaxes(x, 1, 2), 1), 1, 2),
+    "transposed in a Lambda": lambda x: ops.swapaxes(
+        stock.Lambda(lambda t: ops.swapaxes(ops.tanh(t), 1, 2))(x), 1, 2
+    ),
     "attention mask": lambda x: stock.MultiHeadAttention(1, 2)(
         x, x, attention_mask=(x[..., 0] > -9)[:, None]
     ),
