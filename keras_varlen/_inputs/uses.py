@@ -60,7 +60,9 @@ def follow(model: keras.Model, specs: Nest, keywords: dict[str, Any]) -> tuple[l
     with quiet_about_masks():
         if not (ran := follower.enter(Node(model, (specs,), keywords, ()))):
             follower.unseen(Node(model, (specs,), {}, ()))
-    return follower.uses, ran
+    # A model may list an input twice, as in `(outer, (outer, inner))`. Keras then reads the last.
+    last = dict(zip(map(id, tree.flatten(specs)), follower.uses, strict=True))
+    return [last[id(x)] for x in tree.flatten(specs)], ran
 
 
 class _Follower:

@@ -264,3 +264,18 @@ def test_a_stream_takes_values_for_each_row(way):
         assert found == [[11, 22, 33, 0, 12, 0], [0, 0, 21, 42, 0, 0]]
     with pytest.raises(ValueError, match=r"(?s)must have the inputs.*value: a value for each row"):
         stream.step(steps, state)
+
+
+@pytest.mark.portable
+def test_lengths_that_a_model_lists_twice():
+    words, letters = keras.Input((None, 1)), keras.Input((None, None, 1))
+    outer, inner = keras.Input((), dtype="int32"), keras.Input((None,), dtype="int32")
+    spelled = layers.SequenceMask()(letters, (outer, inner))
+    spelled = layers.TimeDistributed(layers.GlobalMaxPooling1D())(spelled)
+    both = keras.layers.Add()([layers.SequenceMask()(words, outer), spelled])
+    inputs = (words, letters), (outer, (outer, inner))
+    model = keras.Model(inputs, layers.GlobalMaxPooling1D()(both))
+    model.compile(loss="mae")
+    data = [[[-1.0], [-2.0]], [[-3.0]]], [[[[-4.0]], [[-1.0], [-5.0]]], [[[-2.0]]]]
+    assert kv.predict(model, data, verbose=0).tolist() == [[-3], [-5]]
+    assert kv.evaluate(model, data, [0.0, 0.0], verbose=0) == 4
