@@ -142,7 +142,7 @@ class Supply:
 
     def _total(self, mean: Mean) -> int | None:
         """The count of an epoch, if the plan gives it."""
-        if (plan := self.plan).counts is None or mean.ignored is not None:
+        if (plan := self.plan).counts is None or mean.ignored is not None or mean.by_weight:
             return None
         if mean.axis is not None:
             return None if self.is_transformed else self._steps.get(mean.axis)

@@ -35,6 +35,7 @@ class Mean(NamedTuple):
     target: str | None = None  # None for the loss of a layer
     axis: Axis | None = None  # The one whose steps it counts
     ignored: int | None = None  # The class of labels that it leaves out
+    by_weight: bool = False  # Whether a filled row counts as much as its weight
 
     def units(self, parts: Parts, table: Table, with_empty: bool = False) -> float:
         """How many of those a batch has. Only a mean over rows can include the empty ones."""
@@ -42,6 +43,9 @@ class Mean(NamedTuple):
             return 1.0
         if self.over == "all rows" or (self.over == "rows" and with_empty):
             found = np.ones_like(parts.real)
+        elif self.by_weight and self.target is not None:
+            weights = parts.weights[self.target]
+            found = parts.filled * weights.max(tuple(range(1, weights.ndim)), initial=0)
         elif self.over in ("rows", "filled"):
             found = parts.real if self.over == "rows" else parts.filled
         elif self.target is None:
@@ -69,7 +73,7 @@ def _mean(loss: Any, table: Table, name: str) -> Mean:
     if isinstance(loss, losses.Masked) and depth:  # It may compare the steps of each row.
         pools = pools or loss._has_row_values((None,) * (1 + depth) + target.like.features)
     if (is_ours and loss._by_row) or pools or (loss is None and target.depth and not depth):
-        return Mean("filled", name)
+        return Mean("filled", name, by_weight=reduction == "mean_with_sample_weight")
     ignored = compiled.ignored_class(loss)
     if reduction == "mean_with_sample_weight":
         return Mean("weights", name, ignored=ignored)

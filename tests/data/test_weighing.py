@@ -200,6 +200,9 @@ def test_a_crf_counts_rows_though_its_tags_are_steps():
     x, y, w = Batches(ROWS, TAGS, **options)[0]
     with pytest.raises(ValueError, match="pass that `model=`"):
         loss(y, model(x), w)
+    model.compile(loss=kv.losses.CRF(reduction="mean_with_sample_weight"), run_eagerly=True)
+    found = kv.evaluate(model, ROWS, TAGS, verbose=0, **options)
+    assert found == pytest.approx(np.average(host(alone), weights=WEIGHTS), 1e-5)
 
 
 @pytest.mark.parametrize("is_listed", marked([False, True], jax=[True], oldest=[True]))
