@@ -215,10 +215,10 @@ class _Generator:
             problem = f"Model {self._model.name!r} gave NaN for prompt {np.isnan(scores).argmax()}"
             if self._sees_holes and way.beams > 1:
                 raise self._masked_id(f"{problem}, as it does when a beam has")
-            raise ValueError(
-                f"{problem}. Look for a NaN in its weights, or a row longer than its table of "
-                "positions."
-            )
+            causes = "a NaN in its weights, or a row longer than its table of positions"
+            if readers := [*self._program.hole_readers.values()]:
+                causes = f"a step that the model masks and {readers[0].name!r} may read, {causes}"
+            raise ValueError(f"{problem}. Look for {causes}.")
         new = [row[:n].copy() for row, n in zip(tokens[:count], counts, strict=False)]
         for row, own in enumerate(new if self._sees_holes else ()):
             if self._ids.padding_value in (*ids[row][valid[row]], *own[:-1]):
@@ -228,8 +228,8 @@ class _Generator:
     def _masked_id(self, subject: str) -> ValueError:
         return ValueError(
             f"{subject} the masked id {self._ids.padding_value} inside it, which some layers of "
-            f"{self._model.name!r} would read and others skip. Generate from "
-            "`kv.convert(model)`, or pass that id as `end_id`."
+            f"{self._model.name!r} would read and others skip. Pass that id as `end_id`, or if "
+            "this is the original, try `kv.convert(model)`."
         )
 
     def _cache_length(self, needed: int) -> int:
@@ -262,27 +262,40 @@ class _Generator:
         """`x`, `lengths` and `valid` have a row for each beam, the others one for each prompt."""
         machine, ids, rows = self._machine(length), x[self._place], valid.shape[0]
         advance = machine.started(x, lengths)
-        state = advance([x[index] for index in self._own], valid, machine.initial_state(rows)).state
+        prompt = advance([x[index] for index in self._own], valid, machine.initial_state(rows))
+        has_hole = self._masks_a_token(ids, prompt.seen)
         one = masking.first_steps(ops.ones((rows,), "int32"), 1)
 
         def step(number: Tensor, last: Tensor, carried: Nest) -> tuple[Tensor, Nest]:
             before, state = carried
             token = ops.cast(ops.expand_dims(last, 1), ids.dtype)
             chunk = [x[index][:, :1] if index in self._flags else token for index in self._own]
-            outputs, masks, state, _ = advance(chunk, one, state)
+            outputs, masks, state, seen = advance(chunk, one, state)
             [y] = tree.flatten(outputs)
             if masks:  # The model skips an id that it takes for padding.
                 y = masking.select(masks[0][:, 0], y[:, 0], before)
             scores = _logits_of(y) if way.samples or way.beams > 1 else y
             if self._sees_holes and way.beams > 1:  # A beam that is dropped would go unnoticed.
                 scores = masking.fill(scores, last != self._ids.padding_value, math.nan)
+            if self._program.hole_readers:
+                is_known = ~(has_hole | self._masks_a_token(token, seen))
+                scores = masking.fill(scores, is_known, math.nan)
             if way.samples:
                 scores = _noisy(scores, number, sampling, way)
             return scores, (y, state)
 
-        carried = ops.zeros((rows, self.vocabulary), self._dtype), state
+        carried = ops.zeros((rows, self.vocabulary), self._dtype), prompt.state
         beams = Loop(way.beams, length, ends).run(step, first, carried, steps)
         return beams.tokens[:, 0], beams.lengths[:, 0], beams.log_probability[:, 0]
+
+    def _masks_a_token(self, ids: Tensor, seen: dict[Any, tuple[Tensor, Tensor]]) -> Tensor:
+        """The rows in which a layer masks a token that another may read, and its id hides that."""
+        found = ops.zeros(ids.shape, "bool")
+        for given, unskipped in (seen[clock] for clock in self._program.hole_readers):
+            found = found | (given & ~unskipped)
+        if self._ids.padding_value is not None:
+            found = found & ops.not_equal(ids, self._ids.padding_value)
+        return ops.any(found, axis=1)
 
 
 def _noisy(logits: Tensor, step: Tensor, options: _Sampling, way: _Way) -> Tensor:

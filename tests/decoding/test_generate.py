@@ -190,6 +190,15 @@ def test_a_copy_reads_a_masked_id_inside_a_row_as_the_original_does():
         generate(model, [[5]], max_new_tokens=2, beam_width=models.IDS)
 
 
+def test_a_step_that_is_masked_by_its_vector_is_not_silently_skipped():
+    table, window = models.embedding(), stock.Conv1D(8, 3, padding="causal", name="window")
+    model = never_zero(models.chain(table, stock.Masking(), window))
+    table.embeddings.assign(table.embeddings.numpy() * (np.arange(models.IDS) != 3)[:, None])
+    assert lists(generate(model, [[5, 1, 2]], max_new_tokens=2)) == [uncached(model, [5, 1, 2], 2)]
+    with pytest.raises(ValueError, match="a step that the model masks and 'window' may read"):
+        generate(model, [[5, 3, 2]], max_new_tokens=2)
+
+
 def constant(p, activation=None):
     head = stock.Dense(4, activation, kernel_initializer="zeros")
     model = keras.Sequential([models.ids(), stock.Embedding(4, 1), head])
