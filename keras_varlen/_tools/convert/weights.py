@@ -18,6 +18,11 @@ import keras
 
 from keras_varlen._keras import sublayers
 
+_OTHER_ORDER = (
+    "The file has its layers in another order than this copy. Load it into the model that saved "
+    "it, and then call `kv.copy_weights`."
+)
+
 
 def copy_weights(source: keras.Model, target: keras.Model) -> None:
     """Gives a model the weights of its converted copy, or a copy those of its original.
@@ -95,7 +100,11 @@ def as_of_today(model: keras.Model, filepath: Any) -> Iterator[Any]:
 def _transfer(source: str, target: pathlib.Path) -> bool:
     """Writes the values of one file into the other, if each has exactly one place there."""
     with h5py.File(source, "r") as old, h5py.File(target, "r+") as new:
-        if "layers" not in old or _paths(old["layers"]) == _paths(new["layers"]):
+        # Only a copy whose weights are not in its original's order files their origins.
+        filed, ours = (list(each.get("vars/origins", ())) for each in (old, new))
+        if filed and filed != ours:
+            raise ValueError(_OTHER_ORDER)
+        if "layers" not in old or (not ours and _paths(old["layers"]) == _paths(new["layers"])):
             return False
         pairs = list(_matched(old["layers"], new["layers"]))
         is_complete = len(pairs) == len(_shapes(old["layers"])) == len(_shapes(new["layers"]))
@@ -143,6 +152,8 @@ def _refuse_other_order(given: list[h5py.Group], places: list[h5py.Group]) -> No
     def name(group: h5py.Group) -> tuple[str, list[int]]:
         if "layer" in group:  # A wrapper
             return name(group["layer"])
+        if len(held := [x for x in group.get("layers", {}).values() if _shapes(x)]) == 1:
+            return name(*held)  # A model round the one layer that has weights
         own = group["vars"].attrs.get("name", "") if "vars" in group else ""
         return re.sub(r"_\d+", "", own), list(map(int, re.findall(r"_(\d+)", own)))
 
@@ -151,10 +162,7 @@ def _refuse_other_order(given: list[h5py.Group], places: list[h5py.Group]) -> No
     stems = [sorted(stem for stem, _ in each) for each in names]
     ranks = [list(map(sorted(each).index, each)) for each in names]
     if stems[0] == stems[1] and ranks[0] != ranks[1]:
-        raise ValueError(
-            "The file has its layers in another order than this copy. Load it into the model that "
-            "saved it, and then call `kv.copy_weights`."
-        )
+        raise ValueError(_OTHER_ORDER)
 
 
 def _parts(group: Any) -> tuple[Any, dict[Any, dict[str, list[Any]]]]:

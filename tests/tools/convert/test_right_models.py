@@ -282,6 +282,19 @@ def test_no_file_swaps_the_weights_of_layers_that_a_copy_has_in_another_order(tm
         model.load_weights(path)
 
 
+@pytest.mark.torch
+def test_no_file_swaps_the_weights_of_branches_that_skip_padding(tmp_path):
+    x, path = keras.Input((None, 128)), tmp_path / "model.weights.h5"
+    first, second, third = (stock.Conv1D(128, 3, padding="same") for _ in range(3))
+    model = keras.Model(x, first(x) - third(stock.BatchNormalization()(second(x))))
+    plain, skipping = (kv.convert(model, skip_padding=each) for each in (False, True))
+    for source, target in (model, skipping), (skipping, plain):
+        source.save_weights(path)
+        with pytest.raises(ValueError, match=r"another order.*`kv\.copy_weights`"):
+            target.load_weights(path)
+    skipping.load_weights(path)
+
+
 @pytest.mark.parametrize(
     ("target", "error"),
     [
