@@ -89,9 +89,9 @@ class ModelInputs:
         by_place = dict(zip(data, names_of(self.nest(data)), strict=True))
         names: dict[int, str] = {}
         for index in sorted(range(len(self)), key=lambda index: index not in data):
-            path, own = tree.flatten_with_path(self.structure)[index][0], self.specs[index].name
+            path = tree.flatten_with_path(self.structure)[index][0]
             key = by_place.get(index, path[-1]) if path and isinstance(path[-1], str) else None
-            chosen = None if re.fullmatch(_KERAS_NAME, own) else own
+            chosen = chosen_name(self.specs[index])
             choices = key, chosen, by_place.get(index, "valid_length"), f"length{index}"
             names[index] = next(name for name in choices if name and name not in names.values())
         return [names[index] for index in range(len(self))]
@@ -188,6 +188,11 @@ class ModelInputs:
         found = () if not taken and found == (None,) and (column.lengths == 1).all() else found
         fits = len(found) == len(taken) and (not self.declares_sizes or sizes_agree(found, taken))
         return found if fits else None
+
+
+def chosen_name(x: keras.KerasTensor) -> str | None:
+    """The name of an input, unless Keras has made that up."""
+    return None if re.fullmatch(_KERAS_NAME, x.name) else x.name
 
 
 def _entry(column: Column) -> Shape:

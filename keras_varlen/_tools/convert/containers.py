@@ -13,6 +13,7 @@ from keras import tree
 
 from keras_varlen._analysis.kinds import is_users
 from keras_varlen._backend.types import Nest
+from keras_varlen._inputs.inputs import chosen_name
 from keras_varlen._keras import (
     Functional,
     after_earlier_calls,
@@ -31,7 +32,11 @@ def assembled(kind: type[keras.Model], inputs: Nest, outputs: Nest, name: str) -
     """The model of the calls that lead from the inputs to the outputs."""
     calls.name_apart(outputs)
     if issubclass(kind, keras.Sequential):
-        first = [] if tree.is_nested(inputs) else [calls.fresh(inputs, masked=False)]
+        first = (
+            []
+            if tree.is_nested(inputs)
+            else [calls.fresh(inputs, masked=False, name=chosen_name(inputs))]
+        )
         model = kind([*first, *calls.chain_to(outputs)], name=name)
     else:
         model = kind(inputs, outputs, name=name)

@@ -11,7 +11,7 @@ from keras_varlen._analysis import kinds
 from keras_varlen._analysis.graph import one_or_all
 from keras_varlen._backend.types import Nest
 from keras_varlen._core.values import is_float
-from keras_varlen._inputs.inputs import ModelInputs
+from keras_varlen._inputs.inputs import ModelInputs, chosen_name
 from keras_varlen._inputs.signature import ModelInput, ModelSignature
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import as_mask_input
@@ -187,7 +187,7 @@ def _input(original: ModelInputs, each: ModelInput, free_time: bool) -> keras.Ke
     if free_time and each.axes and (each.is_mask or not each.is_length):
         shape[0] = None
     dtype = spec.dtype if original.has_dtypes else "int32" if each.holds == "ids" else each.dtype
-    name = spec.name if is_graph else None if original.has_dtypes else each.name
+    name = chosen_name(spec) if original.has_dtypes else each.name
     dtype = "float32" if "float16" in dtype and not is_graph else dtype
     rows = spec.shape[0] if is_graph or stateful_layers(model) else None
     return keras.Input(shape, rows, dtype, ragged=spec.ragged, name=name)

@@ -11,6 +11,7 @@ from keras_varlen._analysis.graph import Graph, graph_of, one_or_all
 from keras_varlen._backend.types import Nest
 from keras_varlen._engine.grouping import cost
 from keras_varlen._engine.grouping.job import UnfitError
+from keras_varlen._inputs.inputs import chosen_name
 from keras_varlen._keras import sublayers
 from keras_varlen._reading.nodes import Node, bind, inputs_of, mask_rank, replay, symbols
 from keras_varlen._tools.convert import calls
@@ -52,7 +53,11 @@ class Skipper:
         # A frozen model may hold a thawed layer, which the model round it trains.
         has_thawed = x is not None and any(weight.trainable for weight in old.weights)
         if x is None:
-            x = calls.fresh(old.inputs[0]) if is_chain else old.input
+            x = (
+                calls.fresh(old.inputs[0], name=chosen_name(old.inputs[0]))
+                if is_chain
+                else old.input
+            )
         graph = _in_turn(old.layers, calls.all_fresh(x)) if is_chain else graph_of(old).pruned()
         values = bind(graph.inputs, symbols(x))
         for run in _runs(graph.nodes):

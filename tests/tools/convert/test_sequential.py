@@ -84,3 +84,12 @@ def test_h5_is_refused_only_if_it_would_not_load(model, tmp_path):
     for each in stack, reloaded(stack, tmp_path / "stack.keras"), *copies:
         with pytest.raises(ValueError, match=r"Save it as `\.keras`"):
             each.save(path)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_the_input_keeps_its_name(skip_padding):
+    layers = [keras.layers.Embedding(3, 2, mask_zero=True), keras.layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((None,), dtype="int32", name="ids"), *layers])
+    found = kv.convert(model, skip_padding=skip_padding)({"ids": np.array([[1, 2, 0]])})
+    assert_close(found, model(np.array([[1, 2]])))
