@@ -44,7 +44,7 @@ def assert_repaired(model, converted=None, rows=ROWS):
 
 
 @register
-class Block(keras.Layer):
+class SubclassedBlock(keras.Layer):
     """Has `+`, dropout, a weight of its own, and attention."""
 
     def build(self, shape):
@@ -73,7 +73,7 @@ REPAIRED = {
     "attention": lambda x: stock.Attention()([x, x]) + stock.AdditiveAttention()([x, x]),
     "grouped attention": lambda x: stock.GroupQueryAttention(2, 2, 1)(x, x),
     "end to end": lambda x: mean()(stock.Concatenate(axis=1)([x, stock.Dense(4)(x)])),
-    "subclassed": lambda x: mean()(Block()(x)),
+    "subclassed": lambda x: mean()(SubclassedBlock()(x)),
 }
 
 
@@ -89,7 +89,7 @@ def test_a_subclassed_model_keeps_its_dropout_and_saves(tmp_path):
     class Model(keras.Model):
         def __init__(self):
             super().__init__()
-            self.block, self.head = Block(), keras.Sequential([stock.Dense(2), mean()])
+            self.block, self.head = SubclassedBlock(), keras.Sequential([stock.Dense(2), mean()])
 
         def call(self, x, training=False):
             return self.head(ops.cumsum(self.block(x, training=training), axis=1))

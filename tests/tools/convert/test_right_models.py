@@ -90,7 +90,7 @@ def test_quantised_attention(tmp_path):
 
 
 @register
-class TiedHead(keras.Layer):
+class SharingHead(keras.Layer):
     def __init__(self, table, **kwargs):
         super().__init__(**kwargs)
         self.table = table
@@ -118,7 +118,7 @@ def tied(head, table=None):
 TIED = {
     "reversible": lambda: tied(lambda x, e: e(x, reverse=True), stock.ReversibleEmbedding(7, 4)),
     "operation": lambda: tied(lambda x, e: ops.einsum("btd,vd->btv", x, e.embeddings)),
-    "layer": lambda: tied(lambda x, e: TiedHead(e)(x)),
+    "layer": lambda: tied(lambda x, e: SharingHead(e)(x)),
     "subclass": lambda: models.ready(Tied()),
 }
 
